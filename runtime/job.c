@@ -2,9 +2,9 @@
 #include "runtime/job.h"
 
 #include "runtime/checkpoint/folder.h"
-#include "runtime/metrics.h"
+#include "runtime/metrics/metrics.h"
 #include "runtime/trace/trace.h"
-#include "runtime/weights.h"
+#include "runtime/weights/weights.h"
 
 #include <dlfcn.h>
 #include <errno.h>

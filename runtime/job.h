@@ -3,8 +3,8 @@
 #define MLC_RUNTIME_JOB_H
 
 #include "runtime/backend.h"
-#include "runtime/dataset.h"
-#include "runtime/weight_files.h"
+#include "runtime/data/dataset.h"
+#include "runtime/weights/weight_files.h"
 
 typedef struct {
   const MlcProgram *program;

@@ -1,7 +1,7 @@
 // The trainer's entry point. A process is either the one that the user started, which checks what
 // it can and then trains alone or starts the ranks, or it is one of the ranks that a launcher
 // started.
-#include "runtime/bus_error.h"
+#include "runtime/data/bus_error.h"
 #include "runtime/launch/launch.h"
 
 #include <stdlib.h>

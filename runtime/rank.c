@@ -3,16 +3,16 @@
 #include "runtime/rank.h"
 
 #include "runtime/checkpoint/checkpoint.h"
-#include "runtime/evaluation.h"
-#include "runtime/gpu_claims.h"
-#include "runtime/metrics.h"
-#include "runtime/prefetch.h"
-#include "runtime/progress.h"
-#include "runtime/stop.h"
+#include "runtime/data/prefetch.h"
+#include "runtime/launch/gpu_claims.h"
+#include "runtime/launch/stop.h"
+#include "runtime/metrics/metrics.h"
+#include "runtime/metrics/progress.h"
+#include "runtime/step/evaluation.h"
+#include "runtime/step/timeline.h"
 #include "runtime/support/host.h"
 #include "runtime/support/numbers.h"
-#include "runtime/timeline.h"
-#include "runtime/weights.h"
+#include "runtime/weights/weights.h"
 
 #include <inttypes.h>
 #include <math.h>

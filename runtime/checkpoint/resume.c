@@ -4,7 +4,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/origin.h"
-#include "runtime/tensor_part.h"
+#include "runtime/tensors/tensor_part.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

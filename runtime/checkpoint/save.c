@@ -5,8 +5,8 @@
 
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
-#include "runtime/safetensors_header.h"
-#include "runtime/tensor_part.h"
+#include "runtime/tensors/safetensors_header.h"
+#include "runtime/tensors/tensor_part.h"
 
 #include <errno.h>
 #include <fcntl.h>

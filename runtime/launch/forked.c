@@ -3,8 +3,8 @@
 #include "runtime/launch/launch.h"
 
 #include "runtime/launch/member.h"
+#include "runtime/launch/stop.h"
 #include "runtime/launch/supervisor.h"
-#include "runtime/stop.h"
 
 #include <errno.h>
 #include <stdatomic.h>

@@ -2,8 +2,8 @@
 #include "runtime/launch/launch.h"
 
 #include "runtime/launch/member.h"
-#include "runtime/metrics.h"
-#include "runtime/stop.h"
+#include "runtime/launch/stop.h"
+#include "runtime/metrics/metrics.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

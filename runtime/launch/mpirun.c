@@ -2,8 +2,8 @@
 // own files, and is removed at the end.
 #include "runtime/launch/launch.h"
 
+#include "runtime/launch/stop.h"
 #include "runtime/launch/supervisor.h"
-#include "runtime/stop.h"
 
 #include <errno.h>
 #include <fcntl.h>

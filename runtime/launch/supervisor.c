@@ -1,7 +1,7 @@
 // Signals are blocked and taken one at a time in a loop, so there are no handlers and no races.
 #include "runtime/launch/supervisor.h"
 
-#include "runtime/stop.h"
+#include "runtime/launch/stop.h"
 #include "runtime/support/failure.h"
 #include "runtime/support/host.h"
 

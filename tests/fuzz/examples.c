@@ -1,7 +1,7 @@
 // Reads the first batches in shuffled order, and the last example.
 #include "tests/fuzz/examples.h"
 
-#include "runtime/dataset.h"
+#include "runtime/data/dataset.h"
 #include "tests/fuzz/support.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
 // A .safetensors file, as weights and as examples. If it begins with `{`, the first line is the
 // header, and gets its length put before it, so that a mutation need not change the two together.
-#include "runtime/safetensors.h"
+#include "runtime/tensors/safetensors.h"
 #include "tests/fuzz/examples.h"
 #include "tests/fuzz/support.h"
 

@@ -1,5 +1,5 @@
 // The index of a folder with the shards `one` and `two`, each of which has a tensor of its name.
-#include "runtime/weight_files.h"
+#include "runtime/weights/weight_files.h"
 #include "tests/fuzz/support.h"
 
 #include <string.h>

@@ -1,9 +1,9 @@
 // Token streams and files of examples, their order, and what is refused.
 #include "tests/runtime/fixture.h"
 
-#include "runtime/dataset.h"
-#include "runtime/prefetch.h"
-#include "runtime/shuffle.h"
+#include "runtime/data/dataset.h"
+#include "runtime/data/prefetch.h"
+#include "runtime/data/shuffle.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

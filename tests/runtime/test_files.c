@@ -1,10 +1,10 @@
 // Reading safetensors files, slices of tensors, and the kernel cache.
 #include "tests/runtime/fixture.h"
 
-#include "runtime/safetensors.h"
-#include "runtime/slice.h"
 #include "runtime/support/cache.h"
 #include "runtime/support/numbers.h"
+#include "runtime/tensors/safetensors.h"
+#include "runtime/tensors/slice.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -7,7 +7,7 @@
 
 #include <cmocka.h>
 
-#include "runtime/replay.h"
+#include "runtime/step/replay.h"
 
 typedef struct {
   int microbatches, slots[2]; // the latter of each stage

@@ -5,7 +5,7 @@
 #include "tests/runtime/fixture.h"
 
 #include "runtime/mlc_program.h"
-#include "runtime/safetensors.h"
+#include "runtime/tensors/safetensors.h"
 
 #include <stdlib.h>
 #include <string.h>

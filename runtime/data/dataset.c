@@ -1,0 +1,159 @@
+// Which example a rank takes depends on the seed and on its number in the run, never on the layout.
+#include "runtime/data/dataset.h"
+
+#include "runtime/data/shuffle.h"
+#include "runtime/support/numbers.h"
+#include "runtime/tensors/slice.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { NO_INDEX = -1, INDICES_CHECKED_AT_START = 1 << 23 };
+
+// A shell's corpus/* names a Megatron corpus twice: PREFIX.bin, and then PREFIX.idx.
+static bool is_index_of(const char *path, const char *tokens) {
+  size_t length = strlen(path);
+  return path_ends_with(path, ".idx") && path_ends_with(tokens, ".bin") &&
+         strlen(tokens) == length && strncmp(path, tokens, length - strlen(".idx")) == 0;
+}
+
+bool dataset_open(Dataset *dataset, const MlcProgram *program, const TrainerOptions *options,
+                  Failure *failure) {
+  *dataset = (Dataset){.program = program,
+                       .sources = allocate_zeroed(options->data_count, sizeof(Source)),
+                       .first_example = allocate_zeroed(options->data_count, sizeof(int64_t)),
+                       .shuffle = options->shuffle};
+  for (int i = 0; i < options->data_count && program->input_count > 0; i++) {
+    if (i > 0 && is_index_of(options->data[i], options->data[i - 1]))
+      continue;
+    dataset->first_example[dataset->source_count] = dataset->examples;
+    Source *source = &dataset->sources[dataset->source_count++];
+    if (!source_open(source, program, options->data[i], options->data_format, failure))
+      return false;
+    dataset->examples += source->examples;
+  }
+  return true;
+}
+
+void dataset_close(Dataset *dataset) {
+  for (int i = 0; i < dataset->source_count; i++)
+    source_close(&dataset->sources[i]);
+  free(dataset->sources);
+  free(dataset->first_example);
+}
+
+static int64_t example_elements(const MlcInput *input) {
+  int64_t count = 1;
+  for (int i = 1; i < input->rank; i++)
+    count *= input->dims[i].size;
+  return count;
+}
+
+static bool read_index(const Source *source, const MlcInput *input, const Column *column,
+                       int64_t number, int32_t *index, Failure *failure) {
+  int64_t value = element_integer(column->element, source->file.bytes + column->offset, number);
+  *index = value < input->limit ? (int32_t)larger(value, INT32_MIN) : NO_INDEX;
+  if (value < input->limit)
+    return true;
+  return FAIL(failure,
+              "%s: token %" PRId64 " at byte offset %" PRId64
+              " is beyond the vocabulary of %" PRId64 " (input '%s', example %" PRId64
+              "); use the tokenizer that the model is sized for%s",
+              source->path, value, column->offset + number * element_bytes(column->element),
+              input->limit, input->name, number / example_elements(input),
+              source->is_bare ? ", and check --data-format" : "");
+}
+
+static bool check_column(const Source *source, const MlcInput *input, const Column *column,
+                         int64_t most, Failure *failure) {
+  bool all_bytes_fit = column->element == ELEMENT_U8 && input->limit > UINT8_MAX;
+  if (input->format != MLC_I32 || all_bytes_fit)
+    return true;
+  int64_t count = smaller(most, source->examples * example_elements(input));
+  int32_t index = 0;
+  for (int64_t i = 0; i < count; i++)
+    if (!read_index(source, input, column, i, &index, failure))
+      return false;
+  return true;
+}
+
+bool dataset_check_start(const Dataset *dataset, Failure *failure) {
+  for (int s = 0; s < dataset->source_count; s++) {
+    const Source *source = &dataset->sources[s];
+    for (int i = 0; i < dataset->program->input_count; i++)
+      if (!check_column(source, &dataset->program->inputs[i], &source->columns[i],
+                        INDICES_CHECKED_AT_START / dataset->source_count, failure))
+        return false;
+  }
+  return true;
+}
+
+// The source that holds example number `position` of the run, and the example's number there.
+static const Source *locate(const Dataset *dataset, int64_t position, int64_t *example) {
+  int64_t number = dataset->shuffle
+                       ? shuffled_example(dataset->program->seed, position, dataset->examples)
+                       : position % dataset->examples;
+  int low = 0, high = dataset->source_count;
+  while (high - low > 1) {
+    int middle = (low + high) / 2;
+    if (dataset->first_example[middle] <= number)
+      low = middle;
+    else
+      high = middle;
+  }
+  *example = number - dataset->first_example[low];
+  return &dataset->sources[low];
+}
+
+static bool read_example(const Dataset *dataset, int input_index, int64_t position,
+                         const Slice *slice, void *destination, Failure *failure) {
+  const MlcInput *input = &dataset->program->inputs[input_index];
+  int64_t example = 0, end = slice_elements(slice);
+  const Source *source = locate(dataset, position, &example);
+  const Column *column = &source->columns[input_index];
+  bool ok = true;
+  for (SliceRun run = {0}; slice_next_run(slice, end, &run);) {
+    int64_t first = example * example_elements(input) + run.whole;
+    if (input->format == MLC_F32)
+      elements_to_floats(column->element, source->file.bytes + column->offset, first, run.count,
+                         (float *)destination + run.local);
+    else
+      for (int64_t i = 0; i < run.count; i++)
+        ok &= read_index(source, input, column, first + i, (int32_t *)destination + run.local + i,
+                         failure);
+  }
+  return ok;
+}
+
+int64_t input_bytes(const MlcInput *input) {
+  Slice slice = {.dims = input->dims, .rank = input->rank};
+  return slice_elements(&slice) * format_bytes(input->format);
+}
+
+bool dataset_read(const Dataset *dataset, int input_index, int64_t step, const Place *place,
+                  void *microbatch, Failure *failure) {
+  const MlcInput *input = &dataset->program->inputs[input_index];
+  memset(microbatch, input->format == MLC_I32 ? NO_INDEX : 0, input_bytes(input));
+  const MlcDim *batch = &input->dims[0];
+  Slice slice = {.dims = input->dims + 1, .rank = input->rank - 1, .place = *place};
+  int64_t start = position_at(&batch->start, place), bytes = input_bytes(input) / batch->extent;
+  bool ok = true;
+  for (int64_t i = 0; i < batch->extent && start + i < batch->size; i++)
+    ok &= read_example(dataset, input_index, (step - 1) * batch->size + start + i, &slice,
+                       (char *)microbatch + i * bytes, failure);
+  return ok;
+}
+
+void dataset_visit(const Dataset *dataset, int input_index, int64_t step, const Place *place,
+                   ExampleVisitor *visitor) {
+  const MlcInput *input = &dataset->program->inputs[input_index];
+  const MlcDim *batch = &input->dims[0];
+  int64_t start = position_at(&batch->start, place);
+  for (int64_t i = start; i < smaller(start + batch->extent, batch->size); i++) {
+    int64_t example = 0;
+    const Source *source = locate(dataset, (step - 1) * batch->size + i, &example);
+    const Column *column = &source->columns[input_index];
+    int64_t bytes = example_elements(input) * element_bytes(column->element);
+    visitor(source->file.bytes + column->offset + example * bytes, bytes);
+  }
+}

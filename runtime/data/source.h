@@ -1,0 +1,34 @@
+// One file of examples, of either kind, seen as a column of numbers for each input of the model.
+#ifndef MLC_RUNTIME_DATA_SOURCE_H
+#define MLC_RUNTIME_DATA_SOURCE_H
+
+#include "runtime/options.h"
+#include "runtime/support/files.h"
+#include "runtime/tensors/elements.h"
+
+// The examples of one input follow each other from byte `offset` of the file.
+typedef struct {
+  Element element;
+  int64_t offset;
+} Column;
+
+typedef struct {
+  char *path;
+  MappedFile file;
+  int64_t examples;
+  Column *columns; // in the order of the inputs
+  bool is_bare;    // then the format was a guess, or the user's word
+} Source;
+
+// Close the source whatever the result.
+bool source_open(Source *source, const MlcProgram *program, const char *path, TokenFormat format,
+                 Failure *failure);
+void source_close(Source *source);
+
+// Whether the model's inputs are those that a token stream gives.
+bool takes_token_stream(const MlcProgram *program);
+// source_open for all that is not a .safetensors file.
+bool token_stream_open(Source *source, const MlcProgram *program, TokenFormat format,
+                       Failure *failure);
+
+#endif

@@ -1,0 +1,48 @@
+// RUN/metrics.jsonl, with one JSON object for each step and for each evaluation, and the same
+// numbers as TensorBoard events.
+#ifndef MLC_RUNTIME_METRICS_METRICS_H
+#define MLC_RUNTIME_METRICS_METRICS_H
+
+#include "runtime/metrics/events.h"
+#include "runtime/mlc_program.h"
+#include "runtime/support/failure.h"
+
+#include <stdio.h>
+
+typedef struct {
+  int64_t step;
+  const float *reports; // in the order of the program's
+  double seconds;
+} StepResult;
+
+// The first report of a kind; 0 where the program has none.
+float step_report(const MlcProgram *program, const StepResult *result, MlcReportKind kind);
+
+// Whether the gradients overflowed fp16, so that the step changed nothing but the loss scale.
+bool step_was_skipped(const MlcProgram *program, const StepResult *result);
+
+// Zero-initialised, it is closed.
+typedef struct {
+  char *path;
+  FILE *file;
+  Events events;
+  int64_t resumed_step;
+} Metrics;
+
+// Makes the run's folder, and checks that it can be written to.
+bool metrics_check_folder(const char *folder, Failure *failure);
+// A run that resumes drops what was logged after `resumed_step`. Where that is 0 and there will be
+// steps, an earlier run's metrics become metrics.1.jsonl and metrics.1/, or the next free number.
+// `folder` must last until the metrics are closed.
+bool metrics_open(Metrics *metrics, const char *folder, int64_t resumed_step, bool has_steps,
+                  Failure *failure);
+bool metrics_write(Metrics *metrics, const MlcProgram *program, const StepResult *result,
+                   Failure *failure);
+// An evaluation of the step that the run resumed from replaces an earlier one.
+bool metrics_write_evaluation(Metrics *metrics, const MlcProgram *program, const StepResult *result,
+                              Failure *failure);
+// Puts all that has been written on the disk, so that no checkpoint is ahead of it.
+bool metrics_sync(Metrics *metrics, Failure *failure);
+void metrics_close(Metrics *metrics);
+
+#endif

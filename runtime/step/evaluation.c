@@ -1,0 +1,94 @@
+// Plays the held-out examples in file order, a batch at a time. Each term of a loss or metric is
+// the sum of its sums over the sum of its counts, so it does not matter where the batches end.
+#include "runtime/step/evaluation.h"
+
+#include "runtime/launch/stop.h"
+#include "runtime/support/numbers.h"
+
+#include <stdlib.h>
+
+typedef struct {
+  double sum, count;
+} Total;
+
+bool evaluation_is_due(const TrainerOptions *options, int64_t step) {
+  return options->eval_data_count &&
+         (step >= options->steps || (options->eval_every && step % options->eval_every == 0));
+}
+
+// Every rank of the scalar's stage has it, and the first of them speaks for all.
+static void add_scalar(Rank *rank, const MlcScalar *scalar, double *total) {
+  if (rank->team->rank != grid_rank(rank->job->program, (Place){.stage = scalar->stage}))
+    return;
+  float value = 0;
+  rank->is_lost |= !rank->job->backend->download(rank->device, &value, rank->arena + scalar->offset,
+                                                 sizeof value);
+  *total += value;
+}
+
+// A model with no inputs has no examples, and still takes one batch.
+static bool add_up_batches(Timeline *timeline, Total *totals) {
+  Rank *rank = timeline->rank;
+  const MlcProgram *program = rank->job->program;
+  int64_t left = larger(rank->job->held_out.examples, 1);
+  for (int64_t batch = 1; left > 0 && !stop_agree(rank->team); batch++, left -= program->batch) {
+    if (!timeline_play_evaluation(timeline, batch, smaller(left, program->batch)))
+      return false;
+    for (int i = 0; i < program->term_count; i++) {
+      add_scalar(rank, &program->terms[i].sum, &totals[i].sum);
+      add_scalar(rank, &program->terms[i].count, &totals[i].count);
+    }
+    if (rank->is_lost || !ranks_agree(rank->team, rank->failure))
+      return false;
+  }
+  return true;
+}
+
+static double mean_of_term(const Team *team, const Total *all, int term_count, int term) {
+  Total total = {0};
+  for (int rank = 0; rank < team->size; rank++) {
+    total.sum += all[rank * term_count + term].sum;
+    total.count += all[rank * term_count + term].count;
+  }
+  return total.count > 0 ? total.sum / total.count : 0;
+}
+
+// Fills in the losses, the metrics and the total among the program's reports.
+static void gather_reports(const Rank *rank, const Total *totals, float *reports) {
+  const MlcProgram *program = rank->job->program;
+  size_t bytes = program->term_count * sizeof *totals;
+  Total *all = allocate_zeroed(rank->team->size, bytes);
+  rank->team->all_gather(rank->team, totals, all, bytes);
+  double *means = allocate_zeroed(program->report_count, sizeof *means), loss = 0;
+  for (int i = 0; i < program->term_count; i++) {
+    int report = program->terms[i].report;
+    double mean = mean_of_term(rank->team, all, program->term_count, i);
+    means[report] += mean;
+    loss += program->reports[report].kind == MLC_REPORT_LOSS ? mean : 0;
+  }
+  for (int i = 0; i < program->report_count; i++)
+    reports[i] = (float)(program->reports[i].kind == MLC_REPORT_TOTAL ? loss : means[i]);
+  free(means);
+  free(all);
+}
+
+bool evaluate(Timeline *timeline, int64_t step, Metrics *metrics, Progress *progress) {
+  Rank *rank = timeline->rank;
+  const MlcProgram *program = rank->job->program;
+  Total *totals = allocate_zeroed(program->term_count, sizeof *totals);
+  float *reports = allocate_zeroed(program->report_count, sizeof *reports);
+  whereabouts_enter(rank->team->whereabouts, PHASE_EVALUATION, step);
+  bool ok = add_up_batches(timeline, totals);
+  bool is_complete = ok && !stop_signal();
+  if (is_complete)
+    gather_reports(rank, totals, reports);
+  if (is_complete && rank->team->rank == 0) {
+    StepResult result = {.step = step, .reports = reports};
+    progress_show_evaluation(progress, step, step_report(program, &result, MLC_REPORT_TOTAL),
+                             rank->job->held_out.examples);
+    metrics_write_evaluation(metrics, program, &result, rank->failure);
+  }
+  free(reports);
+  free(totals);
+  return ok && ranks_agree(rank->team, rank->failure);
+}

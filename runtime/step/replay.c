@@ -1,0 +1,114 @@
+// A recording fixes every address and every number that a task is given. Only three things differ
+// between steps: what they load, which goes through the inbox; which turns are due, so that only a
+// step in mid-run is replayed; and, where steps overlap, the slots, which come round after a
+// period.
+#include "runtime/step/replay.h"
+
+#include "runtime/support/numbers.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+  MOST_TASKS = 1 << 18, // in all of a rank's recordings, which take memory outside the plan
+  // A replay starts once all its inputs are read. More than this is better read as the step runs.
+  MOST_INBOX_BYTES = 16 << 20,
+  INBOX_ALIGNMENT = 16,
+};
+
+int64_t load_bytes(const MlcProgram *program, const MlcTask *task) {
+  if (task->kind == MLC_TASK_INPUT)
+    return input_bytes(&program->inputs[task->index]);
+  return task->kind == MLC_TASK_STEP ? sizeof(int32_t) : 0;
+}
+
+int64_t inbox_room(int64_t bytes) {
+  return divide_up(bytes, INBOX_ALIGNMENT) * INBOX_ALIGNMENT;
+}
+
+static bool runs_ahead(const MlcProgram *program) {
+  for (const MlcStage *stage = program->stages; stage < program->stages + program->stage_count;
+       stage++)
+    for (int i = 0; i < stage->turn_count; i++)
+      if (stage->turns[i].timing == MLC_TURN_AHEAD)
+        return true;
+  return false;
+}
+
+static bool slots_come_round(const MlcProgram *program, const MlcStage *stage, int period) {
+  int64_t microbatches = (int64_t)period * program->axis_size[MLC_AXIS_MICRO], end = 0;
+  for (int i = 0; i < stage->turn_count; i++)
+    end = larger(end, stage->turns[i].first_task + stage->turns[i].task_count);
+  for (const MlcTask *task = stage->tasks; task < stage->tasks + end; task++) {
+    for (int i = 0; i < task->argument_count; i++) {
+      const MlcBuffer *buffer = &stage->arguments[task->first_argument + i].buffer;
+      if (buffer->slot_bytes && (buffer->by_step ? period : microbatches) % buffer->slots)
+        return false;
+    }
+  }
+  return true;
+}
+
+// 0 if it is too long.
+static int find_period(const MlcProgram *program) {
+  for (int period = 1; period <= MOST_RECORDINGS; period++) {
+    int stage = 0;
+    while (stage < program->stage_count &&
+           slots_come_round(program, &program->stages[stage], period))
+      stage++;
+    if (stage == program->stage_count)
+      return period;
+  }
+  return 0;
+}
+
+// Also finds the size of the inbox.
+static bool step_is_small(Replay *replay, const MlcProgram *program, const MlcStage *stage) {
+  int64_t tasks = 0;
+  for (const MlcTurn *turn = stage->turns; turn < stage->turns + stage->turn_count; turn++) {
+    if (turn->timing == MLC_TURN_FILL)
+      continue;
+    tasks += (int64_t)turn->task_count * replay->period;
+    for (int i = 0; i < turn->task_count && replay->inbox_bytes <= MOST_INBOX_BYTES; i++)
+      replay->inbox_bytes += inbox_room(load_bytes(program, &stage->tasks[turn->first_task + i]));
+    if (tasks > MOST_TASKS || replay->inbox_bytes > MOST_INBOX_BYTES)
+      return false;
+  }
+  return true;
+}
+
+static bool holds_on_all_ranks(const Team *team, bool holds) {
+  bool *all = allocate_zeroed(team->size, sizeof *all);
+  team->all_gather(team, &holds, all, sizeof holds);
+  for (int i = 0; i < team->size; i++)
+    holds &= all[i];
+  free(all);
+  return holds;
+}
+
+Replay replay_plan(const Rank *rank) {
+  const MlcProgram *program = rank->job->program;
+  if (!rank->job->backend->replay)
+    return (Replay){0};
+  const char *setting = getenv("MLC_CUDA_GRAPH");
+  Replay replay = {.runs_ahead = runs_ahead(program)};
+  replay.period = replay.runs_ahead ? find_period(program) : 1;
+  bool suits =
+      !(setting && strcmp(setting, "0") == 0) && step_is_small(&replay, program, rank->stage);
+  return holds_on_all_ranks(rank->team, suits) ? replay : (Replay){0};
+}
+
+bool replay_keep(Replay *replay, const Rank *rank, int number) {
+  bool has_room = false;
+  if (!rank->job->backend->end_recording(rank->device, number, &has_room))
+    return false;
+  replay->is_recorded[number] = holds_on_all_ranks(rank->team, has_room);
+  if (replay->is_recorded[number])
+    return true;
+  replay->period = 0;
+  if (rank->team->rank == 0)
+    fputs("warning: a GPU has no room for the step's graph, so tasks are launched one by one; a "
+          "smaller --memory would make room\n",
+          stderr);
+  return true;
+}

@@ -1,0 +1,25 @@
+// Which steps a back end records once and then replays, as a GPU does with graphs.
+#ifndef MLC_RUNTIME_STEP_REPLAY_H
+#define MLC_RUNTIME_STEP_REPLAY_H
+
+#include "runtime/rank.h"
+
+// All ranks come to the same decisions, since a recorded collective only meets its own kind.
+typedef struct {
+  int period;          // steps that lie this far apart share a recording; 0 where there are none
+  bool runs_ahead;     // on some stage
+  int64_t inbox_bytes; // for all that a step loads
+  char *inbox;
+  bool is_recorded[MOST_RECORDINGS];
+} Replay;
+
+// All ranks call it together.
+Replay replay_plan(const Rank *rank);
+// Ends the recording, and gives up on all of them if any rank has no room for it.
+bool replay_keep(Replay *replay, const Rank *rank, int number);
+
+// The bytes that a task brings from the trainer, and the room that they take in the inbox.
+int64_t load_bytes(const MlcProgram *program, const MlcTask *task);
+int64_t inbox_room(int64_t bytes);
+
+#endif

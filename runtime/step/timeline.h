@@ -1,0 +1,41 @@
+// Plays a stage's tasks on a device.
+#ifndef MLC_RUNTIME_STEP_TIMELINE_H
+#define MLC_RUNTIME_STEP_TIMELINE_H
+
+#include "runtime/rank.h"
+#include "runtime/step/replay.h"
+#include "runtime/trace/trace.h"
+
+typedef struct {
+  Rank *rank;
+  Place place;  // the rank's, at the microbatch in hand
+  int32_t step; // what MLC_TASK_STEP delivers
+  const Dataset *dataset;
+  int64_t batch;      // of the dataset, from 1
+  bool runs_ahead;    // steps overlap, so one takes up the slots where the one before left off
+  int64_t begun_step; // the one whose first turns have run ahead, and are in the arena; 0 for none
+  MlcValue *arguments;
+  void *microbatch;
+  Transfer *transfers; // the run of sends and receives so far
+  int transfer_count;
+  Replay replay;
+  char *inbox_next; // while a step is recorded or replayed, where its next load goes
+  bool only_loads;  // a replay does the rest
+  Trace trace;
+  bool is_traced; // the step in hand
+  Span run;       // the transfers so far
+} Timeline;
+
+// Allocates all that a step needs.
+Timeline timeline_make(Rank *rank);
+void timeline_free(Timeline *timeline);
+
+// All ranks call these together. They return with idle streams, or else false, with the rank lost.
+// Bad data only sets the rank's failure: the step goes on, because the other ranks are counting on
+// it.
+bool timeline_play_init(Timeline *timeline);
+bool timeline_play_step(Timeline *timeline, int64_t step);
+// Only the first `examples` of the held-out batch count.
+bool timeline_play_evaluation(Timeline *timeline, int64_t batch, int64_t examples);
+
+#endif

@@ -1,0 +1,163 @@
+// A part passes through a window, as float32, which holds every 16-bit number exactly.
+#include "runtime/tensors/tensor_part.h"
+
+#include "runtime/support/numbers.h"
+#include "runtime/tensors/slice.h"
+
+#include <stdlib.h>
+
+enum { WINDOW_ELEMENTS = 1 << 20 };
+
+// Elements [begin, end) of the part.
+typedef struct {
+  Slice slice;
+  int64_t begin, end;
+  float *floats;
+  unsigned char *narrow; // room for the same in 16 bits
+} Window;
+
+static Window window_make(const Rank *rank, const MlcTensor *tensor) {
+  Slice slice = {.dims = tensor->dims, .rank = tensor->rank, .place = rank->place};
+  int64_t count = smaller(slice_elements(&slice), WINDOW_ELEMENTS);
+  return (Window){.slice = slice,
+                  .floats = allocate_zeroed(count, sizeof(float)),
+                  .narrow = allocate_zeroed(count, sizeof(uint16_t))};
+}
+
+static void window_free(Window *window) {
+  free(window->floats);
+  free(window->narrow);
+}
+
+static bool window_advance(Window *window) {
+  window->begin = window->end;
+  window->end = smaller(window->begin + WINDOW_ELEMENTS, slice_elements(&window->slice));
+  return window->begin < window->end;
+}
+
+Element part_element(const MlcTensor *tensor) {
+  return tensor->format == MLC_F32    ? ELEMENT_F32
+         : tensor->format == MLC_BF16 ? ELEMENT_BF16
+                                      : ELEMENT_F16;
+}
+
+bool part_is_split_on(const MlcTensor *tensor, int axis) {
+  for (int i = 0; i < tensor->rank; i++)
+    if (tensor->dims[i].start.step[axis] != 0)
+      return true;
+  return false;
+}
+
+bool part_is_first_copy(const MlcTensor *tensor, const Place *place) {
+  for (int axis = 0; axis < MLC_AXES; axis++)
+    if (!part_is_split_on(tensor, axis) && place->coordinate[axis] != 0)
+      return false;
+  return true;
+}
+
+// `count` of the window's floats as `element`. NULL if one is too large for it.
+static const void *narrowed(const Window *window, int64_t first, int64_t count, Element element) {
+  const float *floats = window->floats + (first - window->begin);
+  if (element == ELEMENT_F32)
+    return floats;
+  return elements_from_floats(element, floats, count, window->narrow) ? window->narrow : NULL;
+}
+
+// Between steps the streams are idle, so what is on the host is simply read and written.
+static char *window_address(const Rank *rank, const MlcTensor *tensor, const Window *window) {
+  return (tensor->on_host ? rank->host : rank->arena) + tensor->offset +
+         window->begin * format_bytes(tensor->format);
+}
+
+static bool upload(const Rank *rank, const MlcTensor *tensor, const Window *window,
+                   const void *data) {
+  int64_t bytes = (window->end - window->begin) * format_bytes(tensor->format);
+  char *address = window_address(rank, tensor, window);
+  if (tensor->on_host)
+    memcpy(address, data, bytes);
+  return tensor->on_host || rank->job->backend->upload(rank->device, address, data, bytes);
+}
+
+static bool download(const Rank *rank, const MlcTensor *tensor, const Window *window) {
+  int64_t bytes = format_bytes(tensor->format), count = window->end - window->begin;
+  bool is_narrow = tensor->format != MLC_F32;
+  void *data = is_narrow ? (void *)window->narrow : window->floats;
+  const char *address = window_address(rank, tensor, window);
+  if (tensor->on_host)
+    memcpy(data, address, count * bytes);
+  else if (!rank->job->backend->download(rank->device, data, address, count * bytes))
+    return false;
+  if (is_narrow)
+    elements_to_floats(part_element(tensor), window->narrow, 0, count, window->floats);
+  return true;
+}
+
+static bool load_window(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
+                        const StoredTensor *stored, const Window *window) {
+  int64_t count = window->end - window->begin;
+  memset(window->floats, 0, count * sizeof *window->floats);
+  for (SliceRun run = {.local = window->begin}; slice_next_run(&window->slice, window->end, &run);)
+    elements_to_floats(stored->element, file->file.bytes + stored->begin, run.whole, run.count,
+                       window->floats + (run.local - window->begin));
+  file_release_pages(&file->file);
+  const void *data = narrowed(window, window->begin, count, part_element(tensor));
+  if (!data)
+    return FAIL(rank->failure,
+                "%s: tensor '%s' has a number too large for %s, in which the model keeps it; "
+                "compile with another --precision",
+                file->path, stored->name, element_name(part_element(tensor)));
+  return upload(rank, tensor, window, data);
+}
+
+bool part_load(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
+               const StoredTensor *stored) {
+  Window window = window_make(rank, tensor);
+  bool ok = true;
+  while (ok && window_advance(&window))
+    ok = load_window(rank, tensor, file, stored, &window);
+  window_free(&window);
+  return ok;
+}
+
+static bool visit_window(const Rank *rank, const MlcTensor *tensor, const Window *window,
+                         Element element, PartVisitor *visitor, void *context) {
+  for (SliceRun run = {.local = window->begin};
+       slice_next_run(&window->slice, window->end, &run);) {
+    PartRun part = {run.whole, run.count, narrowed(window, run.local, run.count, element)};
+    if (!part.data)
+      return FAIL(rank->failure, "'%s' has a number too large for %s; choose a wider type",
+                  tensor->name, element_name(element));
+    if (!visitor(context, &part, rank->failure))
+      return false;
+  }
+  return true;
+}
+
+bool part_visit(const Rank *rank, const MlcTensor *tensor, Element element, PartVisitor *visitor,
+                void *context) {
+  Window window = window_make(rank, tensor);
+  bool ok = true;
+  while (ok && window_advance(&window))
+    ok = download(rank, tensor, &window) &&
+         visit_window(rank, tensor, &window, element, visitor, context);
+  window_free(&window);
+  return ok;
+}
+
+typedef struct {
+  int descriptor;
+  const char *path;
+  int64_t offset, element_bytes;
+} Destination;
+
+static bool write_run(void *context, const PartRun *run, Failure *failure) {
+  const Destination *to = context;
+  return file_write_at(to->descriptor, to->path, to->offset + run->first * to->element_bytes,
+                       run->data, run->count * to->element_bytes, failure);
+}
+
+bool part_write(const Rank *rank, const MlcTensor *tensor, Element element, int descriptor,
+                const char *path, int64_t offset) {
+  return part_visit(rank, tensor, element, write_run,
+                    &(Destination){descriptor, path, offset, element_bytes(element)});
+}

@@ -1,0 +1,131 @@
+// An index comes from a download, so it may name only plain files of its own folder. Those may be
+// links, as they are in Hugging Face's cache.
+#include "runtime/weights/weight_files.h"
+
+#include "runtime/weights/json_file.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static bool open_single(WeightFiles *weights, const char *path, Failure *failure) {
+  weights->files = allocate_zeroed(1, sizeof *weights->files);
+  weights->count = 1;
+  if (!safetensors_open(weights->files, path, failure))
+    return false;
+  for (int i = 0; i < weights->files->count; i++)
+    json_object_set_new(weights->file_of, weights->files->tensors[i].name, json_integer(0));
+  return true;
+}
+
+static bool open_shard(WeightFiles *weights, const char *folder, const char *name,
+                       Failure *failure) {
+  if (strchr(name, '/') || strspn(name, ".") == strlen(name))
+    return FAIL(failure,
+                "%s names the shard '%s', which is not a plain file name; shards must lie in the "
+                "index's own folder",
+                weights->index, name);
+  char *path = allocate_text("%s/%s", folder, name);
+  bool ok =
+      access(path, F_OK) == 0
+          ? safetensors_open(&weights->files[weights->count++], path, failure)
+          : FAIL(failure, "the shard %s is missing, and %s names it; copy or download it again",
+                 path, weights->index);
+  free(path);
+  return ok;
+}
+
+// `numbers` has the number of each shard that is open, by its name.
+static bool add_mapping(WeightFiles *weights, const char *folder, const char *tensor,
+                        const char *shard, json_t *numbers, Failure *failure) {
+  if (!shard)
+    return FAIL(failure, "%s is damaged: its weight_map has no file name for '%s'", weights->index,
+                tensor);
+  if (!json_object_get(numbers, shard)) {
+    json_object_set_new(numbers, shard, json_integer(weights->count));
+    if (!open_shard(weights, folder, shard, failure))
+      return false;
+  }
+  json_t *number = json_object_get(numbers, shard);
+  const Safetensors *file = &weights->files[json_integer_value(number)];
+  if (!safetensors_find(file, tensor, &(Failure){0}))
+    return FAIL(failure, "%s has no tensor '%s', which %s puts there; they are not of one model",
+                file->path, tensor, weights->index);
+  json_object_set(weights->file_of, tensor, number);
+  return true;
+}
+
+static bool open_sharded(WeightFiles *weights, const char *folder, Failure *failure) {
+  weights->index = allocate_text("%s/" FOLDER_INDEX, folder);
+  json_t *index = json_file_read(weights->index, failure), *numbers = json_object();
+  json_t *map = json_object_get(index, "weight_map"), *shard = NULL;
+  bool ok = json_object_size(map) > 0 ||
+            FAIL(failure, "%s is damaged: it has no weight_map with tensors", weights->index);
+  weights->files = allocate_zeroed(json_object_size(map), sizeof *weights->files);
+  const char *tensor = NULL;
+  json_object_foreach(map, tensor, shard) {
+    ok = ok && add_mapping(weights, folder, tensor, json_string_value(shard), numbers, failure);
+  }
+  json_decref(numbers);
+  json_decref(index);
+  return ok;
+}
+
+bool folder_has_weights(const char *folder) {
+  return folder_holds(folder, FOLDER_WEIGHTS) || folder_holds(folder, FOLDER_INDEX);
+}
+
+static bool open_folder(WeightFiles *weights, const char *folder, Failure *failure) {
+  if (!folder_has_weights(folder)) {
+    bool has_pickles = folder_holds(folder, "pytorch_model.bin") ||
+                       folder_holds(folder, "pytorch_model.bin.index.json");
+    return FAIL(failure, "%s has neither " FOLDER_WEIGHTS " nor " FOLDER_INDEX "; %s", folder,
+                has_pickles ? "load its PyTorch files with transformers, and call save_pretrained"
+                            : "name a Hugging Face model's folder, or a .safetensors file");
+  }
+  // Where there are both, transformers takes the single file too.
+  if (!folder_holds(folder, FOLDER_WEIGHTS))
+    return open_sharded(weights, folder, failure);
+  char *path = allocate_text("%s/" FOLDER_WEIGHTS, folder);
+  bool ok = open_single(weights, path, failure);
+  free(path);
+  return ok;
+}
+
+bool weight_files_open(WeightFiles *weights, const char *path, Failure *failure) {
+  *weights = (WeightFiles){.file_of = json_object()};
+  if (path_ends_with(path, FOLDER_INDEX))
+    return FAIL(failure, "%s is an index of shards; name its folder", path);
+  return path_is_folder(path) ? open_folder(weights, path, failure)
+                              : open_single(weights, path, failure);
+}
+
+void weight_files_close(WeightFiles *weights) {
+  for (int i = 0; i < weights->count; i++)
+    safetensors_close(&weights->files[i]);
+  free(weights->files);
+  free(weights->index);
+  json_decref(weights->file_of);
+  *weights = (WeightFiles){0};
+}
+
+static FoundTensor find_exactly(const WeightFiles *weights, const char *name) {
+  const json_t *number = json_object_get(weights->file_of, name);
+  if (!number)
+    return (FoundTensor){0};
+  const Safetensors *file = &weights->files[json_integer_value(number)];
+  const StoredTensor *stored = safetensors_find(file, name, &(Failure){0});
+  return (FoundTensor){file, stored};
+}
+
+FoundTensor weight_files_find(const WeightFiles *weights, const char *name) {
+  static const char *const base_prefixes[] = {"transformer.", "model."};
+  FoundTensor found = find_exactly(weights, name);
+  for (size_t i = 0; !found.stored && i < sizeof base_prefixes / sizeof *base_prefixes; i++) {
+    const char *rest = after_prefix(name, base_prefixes[i]);
+    char *other = allocate_text("%s%s", rest ? "" : base_prefixes[i], rest ? rest : name);
+    found = find_exactly(weights, other);
+    free(other);
+  }
+  return found;
+}
