@@ -11,7 +11,11 @@ static cudnnBackendDescriptor_t device;
 #define REAL(name) ((__typeof__(&(name)))dlsym(library, #name))
 
 bool pretend_device(int architecture) {
-  const bool is_ampere = architecture == 80;
+  // An A100, an H100 and a B200. The smaller GPUs of each generation have less shared memory.
+  const int processors = architecture == 80 ? 108 : architecture == 100 ? 148 : 132;
+  const int shared_bytes = architecture == 80                          ? 166912
+                           : architecture == 90 || architecture == 100 ? 232448
+                                                                       : 101376;
   char text[1024];
   int length = snprintf(
       text, sizeof text,
@@ -23,8 +27,8 @@ bool pretend_device(int architecture) {
       " \"maxCtasPerSM\": 32, \"regsPerBlock\": 65536, \"maxRegistersPerSM\": 65536,"
       " \"maxBlockSize\": [1024, 1024, 64], \"maxGridSize\": [2147483647, 65535, 65535],"
       " \"totalGlobalMem\": 85899345920, \"l2CacheSize\": 41943040,"
-      " \"smClockRateKHz\": 1410000, \"memClockRateKHz\": 1593000}",
-      architecture, 10 * architecture, is_ampere ? 108 : 132, is_ampere ? 166912 : 232448);
+      " \"smClockRateKHz\": 1410000, \"memClockRateKHz\": 1593000, \"memoryBusWidth\": 5120}",
+      architecture, 10 * architecture, processors, shared_bytes);
   library = dlopen("libcudnn.so.9", RTLD_NOW | RTLD_NOLOAD);
   return library &&
          !REAL(cudnnBackendCreateDescriptor)(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &device) &&
