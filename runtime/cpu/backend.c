@@ -11,7 +11,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <malloc.h>
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -62,9 +61,6 @@ static Device *open_device(const DeviceSetup *setup, DeviceInfo *info) {
   stream_open(&device->stream, setup->program, setup->stage, setup->team);
   omp_set_dynamic(0);
   omp_set_num_threads(device->threads);
-  // sgemm allocates its packing buffers in every call. Kept by malloc, they cause no page faults.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 128 << 20);
   *info = (DeviceInfo){.free_bytes = host_free_bytes(), .is_host_memory = true};
   snprintf(info->description, sizeof info->description, "%d thread%s a rank", device->threads,
            device->threads == 1 ? "" : "s");

@@ -104,11 +104,12 @@ static bool is_dense(const MlcMatrix *matrix, int64_t rows, int64_t columns) {
 }
 
 // Without bf16 instructions, oneDNN refuses bf16 or emulates it, which is slower than widening.
-// Few processors have any for f16, which is always widened.
+// Few processors have any for f16, which is always widened. Our tiles have no form for AMX.
 static bool has_better_instructions(const MlcProduct *product, Instructions ours) {
-  const unsigned native = dnnl_cpu_isa_avx512_core_bf16;
+  const unsigned better = ours == INSTRUCTIONS_AVX512_BF16 ? dnnl_cpu_isa_avx512_core_amx
+                                                           : dnnl_cpu_isa_avx512_core_bf16;
   if (product->a.format == MLC_BF16)
-    return product->c.format != MLC_F16 && (dnnl_get_effective_cpu_isa() & native) == native;
+    return product->c.format != MLC_F16 && (dnnl_get_effective_cpu_isa() & better) == better;
   return product->a.format == MLC_F32 && product->c.format == MLC_F32 &&
          ours == INSTRUCTIONS_PORTABLE;
 }

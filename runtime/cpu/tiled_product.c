@@ -19,13 +19,14 @@ static TileFunction *const tile_functions[] = {
 #ifdef __x86_64__
     [INSTRUCTIONS_AVX2] = tile_multiply_avx2,
     [INSTRUCTIONS_AVX512] = tile_multiply_avx512,
+    [INSTRUCTIONS_AVX512_BF16] = tile_multiply_avx512_bf16,
 #endif
 };
 
 Instructions best_instructions(void) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-    return INSTRUCTIONS_AVX512;
+    return __builtin_cpu_supports("avx512bf16") ? INSTRUCTIONS_AVX512_BF16 : INSTRUCTIONS_AVX512;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     return INSTRUCTIONS_AVX2;
 #endif
@@ -38,7 +39,7 @@ static int64_t most_columns(void) {
 #ifdef _SC_LEVEL2_CACHE_SIZE
   bytes = larger(bytes, sysconf(_SC_LEVEL2_CACHE_SIZE));
 #endif
-  int64_t panels = bytes * 5 / 8 / ((int64_t)sizeof(float) * TILE_TERMS * TILE_COLUMNS);
+  int64_t panels = bytes * 5 / 8 / ((int64_t)sizeof(float) * TILE_CELLS * TILE_COLUMNS);
   return smaller(MOST_COLUMNS, panels * TILE_COLUMNS);
 }
 
@@ -57,6 +58,8 @@ static double tiling_cost(const MlcProduct *product, const Tiling *tiling, int t
 }
 
 Tiling tiling_choose(const MlcProduct *product, Instructions instructions, int threads) {
+  if (instructions == INSTRUCTIONS_AVX512_BF16 && product->a.format != MLC_BF16)
+    instructions = INSTRUCTIONS_AVX512;
   int64_t fewest_down = divide_up(product->m, MOST_ROWS);
   int64_t fewest_across = divide_up(product->n, most_columns());
   Tiling best = {0};
@@ -69,7 +72,7 @@ Tiling tiling_choose(const MlcProduct *product, Instructions instructions, int t
         best = tiling;
     }
   best.scratch_floats =
-      (TILE_GROUP + best.n) * TILE_TERMS + (product->k > TILE_TERMS ? best.m * best.n : 0);
+      (TILE_GROUP + best.n) * TILE_CELLS + (product->k > TILE_CELLS ? best.m * best.n : 0);
   return best;
 }
 
@@ -108,8 +111,8 @@ static void run_tile(const MlcProduct *product, const Tiling *tiling, int64_t nu
                .accumulate = product->accumulate};
   if (product->has_bias)
     tile.bias = (const char *)bias + column * format_bytes(product->c.format);
-  TileScratch parts = {.a = scratch, .b = scratch + (int64_t)TILE_GROUP * TILE_TERMS};
-  parts.sums = parts.b + tiling->n * TILE_TERMS;
+  TileScratch parts = {.a = scratch, .b = scratch + (int64_t)TILE_GROUP * TILE_CELLS};
+  parts.sums = parts.b + tiling->n * TILE_CELLS;
   tile_functions[tiling->instructions](&tile, &parts);
 }
 

@@ -115,7 +115,8 @@ static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, in
   free_operands((Operand *[]){&a, &b, &bias, &c, NULL});
 }
 
-// With portable instructions, float32 goes to oneDNN.
+// With portable instructions, float32 goes to oneDNN. So does bf16 with all but the best, on a
+// processor that has instructions for it.
 static void check_formats(const int64_t size[4], int variant, int threads) {
   for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
     check_product(size, MLC_F32, MLC_F32, variant, threads, set);
@@ -147,7 +148,8 @@ static void a_bias_for_every_row(void **state) {
 
 static void several_tiles_and_threads(void **state) {
   (void)state;
-  static const int64_t sizes[][4] = {{1, 1100, 20, 9}, {1, 20, 1100, 9}, {2, 14, 67, 800}};
+  static const int64_t sizes[][4] = {
+      {1, 1100, 20, 9}, {1, 20, 1100, 9}, {2, 14, 67, 800}, {1, 7, 66, 1025}};
   for (int i = 0; i < COUNT(sizes); i++) {
     check_formats(sizes[i], TRANSPOSE_A | ACCUMULATE | GAPS, 3);
     check_formats(sizes[i], TRANSPOSE_B, 2);

@@ -1,105 +1,40 @@
-// Multiplies a tile in float32, whatever its formats. For each run of terms, b is packed into
-// panels that stay in the second cache, and the rows of a pass by them in small groups. A panel of
-// each gives a block of sums that fills the registers. While that is computed, the memory that is
-// needed next is fetched a line at a time, so packing rarely waits.
+// Multiplies a tile, with sums in float32. For each run of terms, b is packed into panels that stay
+// in the second cache, and the rows of a pass by them in small groups. A panel of each gives a
+// block of sums that fills the registers. While that is computed, the memory that is needed next is
+// fetched a line at a time, so packing rarely waits.
 //
 // A sum's order depends on its length alone, and a 16-bit result is rounded once.
 #include "runtime/cpu/tile/tile.h"
 
-#include "runtime/cpu/convert.h"
-
-// ZIP(i) lists the lanes of two vectors in turns, from lane i of each.
-#define ZIP_4(i) (i), (i) + LANES, (i) + 1, (i) + 1 + LANES
-#if defined(__AVX512F__)
-enum { LANES = 16, VECTORS = 4 };
-#define ZIP(i) ZIP_4(i), ZIP_4((i) + 2), ZIP_4((i) + 4), ZIP_4((i) + 6)
-#elif defined(__AVX__)
-enum { LANES = 8, VECTORS = 2 };
-#define ZIP(i) ZIP_4(i), ZIP_4((i) + 2)
-#else
-enum { LANES = 4, VECTORS = 2 };
-#define ZIP(i) ZIP_4(i)
-#endif
-
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (LaneNumbers){__VA_ARGS__})
-#endif
+#include "runtime/cpu/tile/cells.h"
 
 enum {
   ROWS = TILE_ROWS,
   COLUMNS = VECTORS * LANES,
   CACHE_LINE = 64,
-  TERMS_PER_FETCH = 8,
-  TERMS_AHEAD = 4
+  CELLS_PER_FETCH = 8,
+  CELLS_AHEAD = 4
 };
 
-#define INLINE static inline __attribute__((always_inline))
-#define OUTLINE static __attribute__((noinline)) // with all the registers to itself
-#define UNROLL _Pragma("GCC unroll 32")
-
-typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
-typedef Vector LooseVector __attribute__((aligned(4)));
-typedef int LaneNumbers __attribute__((vector_size(4 * LANES)));
-
-// With a literal `count` these become a few whole vectors, which memcpy would not.
-INLINE void copy(void *to, const void *from, int64_t count) {
-  if (!__builtin_constant_p(count) || count % LANES != 0) {
-    memcpy(to, from, count * sizeof(float));
-    return;
-  }
-  UNROLL
-  for (int i = 0; i < count / LANES; i++)
-    ((LooseVector *)to)[i] = ((const LooseVector *)from)[i];
-}
-
-INLINE void widen(float *restrict to, const void *restrict from, MlcFormat format, int64_t count) {
-  if (format == MLC_F32)
-    copy(to, from, count);
-  else
-    widen_run(format, from, to, count);
-}
-
-INLINE void narrow(void *restrict to, const float *restrict from, MlcFormat format, int64_t count) {
-  if (format == MLC_F32)
-    copy(to, from, count);
-  else
-    round_run(format, from, to, count);
-}
-
-static void widen_edge(float *to, const void *from, MlcFormat format, int64_t count, int width) {
-  memset(to, 0, width * sizeof *to);
-  widen(to, from, format, count);
-}
-
-// Fills `width` floats, with zeros from `count` on.
-INLINE void widen_padded(float *to, const void *from, MlcFormat format, int64_t count, int width) {
-  if (__builtin_expect(count >= width, true))
-    widen(to, from, format, width);
-  else
-    widen_edge(to, from, format, count, width);
-}
-
-// Where adjacent lines are adjacent in memory: into panels of [term][width].
+// Where adjacent lines are adjacent in memory: into panels of [cell][width].
 INLINE void pack_across_as(MlcFormat format, float *panels, Lines from, int width) {
   from.format = format;
-  const int64_t bytes = element_bytes(format);
-  for (int64_t term = 0; term < from.length; term++, panels += width) {
-    const char *source = element_at(&from, 0, term);
+  const int64_t bytes = element_bytes(format), cells = cells_in(&from);
+  for (int64_t term = 0; term < from.length; term += CELL_TERMS, panels += width) {
+    const char *ahead = element_at(&from, 0, term + CELLS_PER_FETCH * CELL_TERMS);
     for (int64_t at = 0; at < from.lines * bytes; at += CACHE_LINE)
-      __builtin_prefetch(source + TERMS_PER_FETCH * from.stride * bytes + at);
+      for (int i = 0; i < CELL_TERMS; i++)
+        __builtin_prefetch(ahead + i * from.stride * bytes + at);
     for (int64_t line = 0; line < from.lines; line += width)
-      widen_padded(panels + line * from.length, source + line * bytes, format, from.lines - line,
-                   width);
+      fill_across(panels + line * cells, &from, line, term, width);
   }
 }
 
 INLINE void pack_across(float *panels, const Lines *from, int width) {
-  if (from->format == MLC_F32)
-    pack_across_as(MLC_F32, panels, *from, width);
-  else if (from->format == MLC_BF16)
+  if (CELL_FORMAT == MLC_BF16 || from->format == MLC_BF16)
     pack_across_as(MLC_BF16, panels, *from, width);
+  else if (from->format == MLC_F32)
+    pack_across_as(MLC_F32, panels, *from, width);
   else
     pack_across_as(MLC_F16, panels, *from, width);
 }
@@ -112,49 +47,40 @@ OUTLINE void pack_b_across(float *panels, const Lines *b) {
   pack_across(panels, b, COLUMNS);
 }
 
-// Each perfect shuffle rotates the bits of an element's index by one.
-INLINE void transpose(Vector square[LANES]) {
-  UNROLL
-  for (int done = 1; done < LANES; done *= 2) {
-    Vector shuffled[LANES];
-    UNROLL
-    for (int i = 0; i < LANES / 2; i++) {
-      shuffled[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], ZIP(0));
-      shuffled[2 * i + 1] = SHUFFLE(square[i], square[i + LANES / 2], ZIP(LANES / 2));
-    }
-    UNROLL
-    for (int i = 0; i < LANES; i++)
-      square[i] = shuffled[i];
-  }
-}
-
-// Where a line's terms are adjacent in memory: into panels of [term][COLUMNS].
+// Where a line's terms are adjacent in memory: into panels of [cell][COLUMNS].
 OUTLINE void pack_transposing(float *panels, const Lines *matrix) {
   const Lines from = *matrix;
+  const int64_t cells = cells_in(&from);
   for (int64_t line = 0; line < divide_up(from.lines, COLUMNS) * COLUMNS; line += LANES) {
-    float *panel = panels + line / COLUMNS * COLUMNS * from.length + line % COLUMNS;
-    for (int64_t term = 0; term < from.length; term += LANES) {
+    float *panel = panels + line / COLUMNS * COLUMNS * cells + line % COLUMNS;
+    for (int64_t cell = 0; cell < cells; cell += LANES) {
+      const int64_t term = cell * CELL_TERMS;
       Vector square[LANES];
       for (int i = 0; i < LANES; i++)
         if (line + i < from.lines)
-          widen_padded((float *)&square[i], element_at(&from, line + i, term), from.format,
-                       from.length - term, LANES);
+          fill_along((float *)&square[i], element_at(&from, line + i, term), from.format,
+                     from.length - term, LANES);
         else
           square[i] = (Vector){0};
       transpose(square);
-      for (int i = 0; i < smaller(LANES, from.length - term); i++)
-        *(Vector *)(panel + (term + i) * COLUMNS) = square[i];
+      for (int i = 0; i < smaller(LANES, cells - cell); i++)
+        *(Vector *)(panel + (cell + i) * COLUMNS) = square[i];
     }
   }
 }
 
-// a is read one number at a time, so its rows can stay rows.
+// a is read one cell at a time, so its rows can stay rows.
 OUTLINE void pack_rows(float *panel, const Lines *from) {
-  for (int row = 0; row < ROWS; row++, panel += TILE_TERMS)
+  for (int row = 0; row < ROWS; row++, panel += TILE_CELLS)
     if (row < from->lines)
-      widen(panel, element_at(from, row, 0), from->format, from->length);
+      fill_along(panel, element_at(from, row, 0), from->format, from->length, cells_in(from));
     else
-      memset(panel, 0, from->length * sizeof *panel);
+      memset(panel, 0, cells_in(from) * sizeof *panel);
+}
+
+static bool is_made_of_cells(const Lines *rows) {
+  return rows->stride == 1 && rows->format == CELL_FORMAT && rows->length % CELL_TERMS == 0 &&
+         rows->line_stride % CELL_TERMS == 0 && (uintptr_t)rows->data % sizeof(float) == 0;
 }
 
 // Walks the cache lines of a matrix, as runs of adjacent bytes.
@@ -187,29 +113,29 @@ INLINE void fetch_next(Fetcher *fetcher) {
 
 typedef struct {
   const float *a, *b;
-  int64_t terms;
+  int64_t cells;
   int64_t row_stride;    // of a, unless it was packed across
   const Vector *earlier; // the sums so far, or NULL
   Vector *sums;
   Fetcher result, next_a;
 } Block;
 
-INLINE void add_term(Vector sums[VECTORS * ROWS], const float *a, int64_t row_stride,
+INLINE void add_cell(Vector sums[VECTORS * ROWS], const float *a, int64_t row_stride,
                      const float *b) {
   UNROLL
   for (int i = 0; i < VECTORS * ROWS; i++)
-    sums[i] += a[i / VECTORS * row_stride] * ((const Vector *)b)[i % VECTORS];
+    sums[i] = add_products(sums[i], a + i / VECTORS * row_stride, ((const Vector *)b)[i % VECTORS]);
 }
 
-INLINE void multiply_panels(Block *block, int64_t row_stride, int term_stride) {
+INLINE void multiply_panels(Block *block, int64_t row_stride, int cell_stride) {
   const float *a = block->a, *b = block->b;
   const char *wanted = (const char *)block->sums, *end = wanted + VECTORS * ROWS * sizeof(Vector);
   Vector sums[VECTORS * ROWS];
   UNROLL
   for (int i = 0; i < VECTORS * ROWS; i++)
     sums[i] = (Vector){0};
-  int64_t terms = block->terms;
-  for (; terms >= TERMS_PER_FETCH; terms -= TERMS_PER_FETCH) {
+  int64_t cells = block->cells;
+  for (; cells >= CELLS_PER_FETCH; cells -= CELLS_PER_FETCH) {
     if (wanted < end) {
       __builtin_prefetch(wanted, 0, 2);
       wanted += CACHE_LINE;
@@ -217,15 +143,15 @@ INLINE void multiply_panels(Block *block, int64_t row_stride, int term_stride) {
     fetch_next(&block->result);
     fetch_next(&block->next_a);
     UNROLL
-    for (int i = 0; i < TERMS_PER_FETCH; i++, a += term_stride, b += COLUMNS) {
+    for (int i = 0; i < CELLS_PER_FETCH; i++, a += cell_stride, b += COLUMNS) {
       UNROLL
       for (size_t j = 0; j < COLUMNS; j += CACHE_LINE / sizeof *b)
-        __builtin_prefetch(b + TERMS_AHEAD * COLUMNS + j);
-      add_term(sums, a, row_stride, b);
+        __builtin_prefetch(b + CELLS_AHEAD * COLUMNS + j);
+      add_cell(sums, a, row_stride, b);
     }
   }
-  for (; terms > 0; terms--, a += term_stride, b += COLUMNS)
-    add_term(sums, a, row_stride, b);
+  for (; cells > 0; cells--, a += cell_stride, b += COLUMNS)
+    add_cell(sums, a, row_stride, b);
   const Vector *earlier = block->earlier;
   Vector *to = block->sums;
   if (earlier) {
@@ -263,24 +189,23 @@ OUTLINE void store_block(const Tile *tile, const Lines *result, int64_t column, 
     if (tile->bias)
       add_row(sums, tile->bias + column * element_bytes(to.format), &to);
     if (to.length == COLUMNS)
-      narrow(line, (float *)sums, to.format, COLUMNS);
+      narrow(line, sums, to.format, COLUMNS);
     else
-      narrow(line, (float *)sums, to.format, to.length);
+      narrow(line, sums, to.format, to.length);
   }
 }
 
 // The panel of a from `row`, against all of b's, for the terms from `term`.
 static void multiply_strip(const Tile *tile, const TileScratch *scratch, Block *block, int64_t row,
                            int64_t term) {
-  const bool is_last = term + block->terms == tile->a.length;
+  const bool is_last = term + block->cells * CELL_TERMS >= tile->a.length;
   const int64_t columns = divide_up(tile->b.lines, COLUMNS) * COLUMNS;
   for (int64_t column = 0; column < columns; column += COLUMNS) {
     Vector whole[VECTORS * ROWS];
     const Lines result = part_of(&tile->c, row, is_last ? ROWS : 0, column, COLUMNS);
-    Vector *kept = block->terms == tile->a.length
-                       ? whole
-                       : (Vector *)(scratch->sums + row * columns + column * ROWS);
-    block->b = scratch->b + column * block->terms;
+    Vector *kept =
+        term == 0 && is_last ? whole : (Vector *)(scratch->sums + row * columns + column * ROWS);
+    block->b = scratch->b + column * block->cells;
     block->earlier = term > 0 ? kept : NULL;
     block->sums = kept;
     block->result = fetcher_of(result);
@@ -295,14 +220,14 @@ static void multiply_run(const Tile *tile, const TileScratch *scratch, int64_t t
     pack_transposing(scratch->b, &b);
   else
     pack_b_across(scratch->b, &b);
-  Block block = {.terms = b.length};
+  Block block = {.cells = cells_in(&b)};
   const int64_t rows = tile->a.lines, group = tile->a.stride == 1 ? ROWS : TILE_GROUP;
   for (int64_t first = 0; first < rows; first += group) {
     const Lines a = part_of(&tile->a, first, group, term, run);
-    const bool in_place = a.stride == 1 && a.format == MLC_F32 && a.lines == ROWS;
+    const bool in_place = is_made_of_cells(&a) && a.lines == ROWS;
     if (!in_place)
       (a.stride == 1 ? pack_rows : pack_a_across)(scratch->a, &a);
-    block.row_stride = in_place ? a.line_stride : TILE_TERMS;
+    block.row_stride = in_place ? a.line_stride / CELL_TERMS : TILE_CELLS;
     block.next_a =
         fetcher_of(first + group < rows ? part_of(&tile->a, first + group, group, term, run)
                                         : part_of(&tile->a, 0, group, term + run, run));
@@ -315,7 +240,8 @@ static void multiply_run(const Tile *tile, const TileScratch *scratch, int64_t t
 
 void TILE_MULTIPLY(const Tile *tile, const TileScratch *scratch) {
   const int64_t terms = tile->a.length;
-  const int64_t run = divide_up(divide_up(terms, divide_up(terms, TILE_TERMS)), 32) * 32;
+  const int64_t run =
+      divide_up(divide_up(terms, divide_up(terms, TILE_CELLS * CELL_TERMS)), 32) * 32;
   for (int64_t term = 0; term < terms; term += run)
     multiply_run(tile, scratch, term, run);
 }

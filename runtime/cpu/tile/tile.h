@@ -4,9 +4,9 @@
 
 #include "runtime/support/numbers.h"
 
-// A tile's sides are best multiples of the first two. Its sums are made at most TILE_TERMS at a
-// time, for TILE_GROUP rows at a time.
-enum { TILE_ROWS = 6, TILE_COLUMNS = 64, TILE_TERMS = 256, TILE_GROUP = 48 };
+// A tile's sides are best multiples of the first two. Its sums are made at most TILE_CELLS cells
+// (see cells.h) at a time, for TILE_GROUP rows at a time.
+enum { TILE_ROWS = 6, TILE_COLUMNS = 64, TILE_CELLS = 256, TILE_GROUP = 48 };
 
 // A matrix as lines, which are the rows of a or c and the columns of b. One stride is 1.
 typedef struct {
@@ -46,13 +46,14 @@ typedef struct {
 
 // Each points to floats at the start of a cache line, for a tile whose sides are rounded up.
 typedef struct {
-  float *a;    // TILE_GROUP * TILE_TERMS
-  float *b;    // columns * TILE_TERMS
-  float *sums; // rows * columns, if there are more than TILE_TERMS terms
+  float *a;    // TILE_GROUP * TILE_CELLS
+  float *b;    // columns * TILE_CELLS
+  float *sums; // rows * columns, if there are more than TILE_CELLS terms
 } TileScratch;
 
 typedef void TileFunction(const Tile *tile, const TileScratch *scratch);
 
 TileFunction tile_multiply_portable, tile_multiply_avx2, tile_multiply_avx512;
+TileFunction tile_multiply_avx512_bf16; // for bf16 operands alone
 
 #endif

@@ -1,0 +1,124 @@
+// A cell is the 32 bits that one lane multiplies at a time: a float32, or with bf16 instructions
+// two successive terms of a sum. Tiles differ in nothing else.
+#ifndef MLC_RUNTIME_CPU_TILE_CELLS_H
+#define MLC_RUNTIME_CPU_TILE_CELLS_H
+
+#include "runtime/cpu/convert.h"
+#include "runtime/cpu/tile/tile.h"
+#include "runtime/cpu/tile/vector.h"
+
+INLINE void widen(float *restrict to, const void *restrict from, MlcFormat format, int64_t count) {
+  if (format == MLC_F32)
+    copy(to, from, count);
+  else
+    widen_run(format, from, to, count);
+}
+
+static void widen_edge(float *to, const void *from, MlcFormat format, int64_t count, int width) {
+  memset(to, 0, width * sizeof *to);
+  widen(to, from, format, count);
+}
+
+// Fills `width` floats, with zeros from `count` on.
+INLINE void widen_padded(float *to, const void *from, MlcFormat format, int64_t count, int width) {
+  if (__builtin_expect(count >= width, true))
+    widen(to, from, format, width);
+  else
+    widen_edge(to, from, format, count, width);
+}
+
+INLINE void narrow_floats(void *restrict to, const float *restrict from, MlcFormat format,
+                          int64_t count) {
+  if (format == MLC_F32)
+    copy(to, from, count);
+  else
+    round_run(format, from, to, count);
+}
+
+// Each form has these:
+//   fill_along    `width` cells from `count` adjacent terms, and zeros after them
+//   fill_across   a cell for each of `width` adjacent lines of `from`, and zeros where it has none
+//   add_products  sums + a b, for the cell at `a`
+//   narrow        rounds sums to the result's format
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+
+#define CELL_FORMAT MLC_BF16
+enum { CELL_TERMS = 2 };
+
+INLINE __mmask32 first_lanes(int64_t count) {
+  return count >= 32 ? ~0U : (1U << larger(count, 0)) - 1;
+}
+
+INLINE void fill_along(float *to, const void *from, MlcFormat format, int64_t count,
+                       int64_t width) {
+  (void)format;
+  for (int64_t i = 0; i < width; i += LANES)
+    _mm512_storeu_si512(
+        to + i, _mm512_maskz_loadu_epi16(first_lanes(count - 2 * i), (uint16_t *)from + 2 * i));
+}
+
+INLINE __m512i spread(const uint16_t *from, __mmask16 lanes) {
+  return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, from));
+}
+
+INLINE void fill_across(float *to, const Lines *from, int64_t line, int64_t term, int width) {
+  const uint16_t *first = (const uint16_t *)from->data + line + term * from->stride;
+  const bool is_whole = line + width <= from->lines && term + 1 < from->length;
+  UNROLL
+  for (int i = 0; i < width; i += LANES) {
+    __mmask16 lanes = 0xffff, next_lanes = 0xffff;
+    if (__builtin_expect(!is_whole, false)) {
+      lanes = first_lanes(from->lines - line - i);
+      next_lanes = term + 1 < from->length ? lanes : 0;
+    }
+    __m512i next = spread(first + from->stride + i, next_lanes);
+    _mm512_storeu_si512(to + i, spread(first + i, lanes) | _mm512_slli_epi32(next, 16));
+  }
+}
+
+INLINE Vector add_products(Vector sums, const float *a, Vector b) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(*a), (__m512bh)b);
+}
+
+INLINE void narrow(void *restrict to, const Vector *restrict from, MlcFormat format,
+                   int64_t count) {
+  if (format != MLC_BF16) {
+    narrow_floats(to, (const float *)from, format, count);
+    return;
+  }
+  UNROLL
+  for (int64_t i = 0; i < VECTORS; i += 2)
+    _mm512_mask_storeu_epi16((uint16_t *)to + i * LANES, first_lanes(count - i * LANES),
+                             (__m512i)_mm512_cvtne2ps_pbh(from[i + 1], from[i]));
+}
+
+#else
+#define CELL_FORMAT MLC_F32
+enum { CELL_TERMS = 1 };
+
+INLINE void fill_along(float *to, const void *from, MlcFormat format, int64_t count,
+                       int64_t width) {
+  widen_padded(to, from, format, count, (int)width);
+}
+
+INLINE void fill_across(float *to, const Lines *from, int64_t line, int64_t term, int width) {
+  widen_padded(to, from->data + (line + term * from->stride) * element_bytes(from->format),
+               from->format, from->lines - line, width);
+}
+
+INLINE Vector add_products(Vector sums, const float *a, Vector b) {
+  return sums + *a * b;
+}
+
+INLINE void narrow(void *restrict to, const Vector *restrict from, MlcFormat format,
+                   int64_t count) {
+  narrow_floats(to, (const float *)from, format, count);
+}
+#endif
+
+INLINE int64_t cells_in(const Lines *matrix) {
+  return divide_up(matrix->length, CELL_TERMS);
+}
+
+#endif
