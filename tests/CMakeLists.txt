@@ -19,7 +19,8 @@ function(mlc_unit_tests)
     add_executable(${folder}_${name} ${program})
     target_link_libraries(${folder}_${name} ${libraries})
     target_compile_definitions(${folder}_${name} PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-    add_test(NAME ${folder}/${name} COMMAND ${folder}_${name})
+    add_test(NAME ${folder}/${name}
+             COMMAND ${PROJECT_SOURCE_DIR}/tests/offline $<TARGET_FILE:${folder}_${name}>)
   endforeach()
 endfunction()
 

@@ -77,6 +77,6 @@ run_tests() {
   OMP_NUM_THREADS=1 ctest --test-dir "$folder" --parallel "$(nproc)" --output-on-failure \
     --no-tests=error --output-junit unit-tests.xml --test-output-size-passed 1000000
   announce "End-to-end tests"
-  MLC_BUILD=$folder pytest --numprocesses auto --maxprocesses 8 --durations 5 \
+  MLC_BUILD=$folder tests/offline pytest --numprocesses auto --maxprocesses 8 --durations 5 \
     --junitxml "$folder/e2e-tests.xml" "$@"
 }

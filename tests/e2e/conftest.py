@@ -1,10 +1,20 @@
+import os
+import sys
 from functools import cache, partial
 
 import pytest
 
 from cluster import two_hosts
-from harness import MLC, Workspace
+from harness import MLC, OFFLINE, Workspace
 from parity import language_model
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Starts pytest again under tests/offline, unless only the tests that download are wanted."""
+    if not os.environ.get("MLC_TEST_NETWORK") and config.option.markexpr != "online":
+        config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
+        os.execv(OFFLINE, [OFFLINE, sys.executable, *sys.orig_argv[1:]])
 
 
 def pytest_sessionstart():

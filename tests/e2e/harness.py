@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
 BUILD = Path(os.environ.get("MLC_BUILD", ROOT / "build")).resolve()
 MLC = BUILD / "bin" / "mlc"
+OFFLINE = ROOT / "tests" / "offline"
 SIMULATE_GPU = ROOT / "tools" / "simulate-gpu"
 
 # Tests run side by side on few cores, and share their compiled kernels.

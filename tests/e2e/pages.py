@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from harness import BUILD, run
+from harness import BUILD, OFFLINE, run
 
 TOOLS = {"PATH": f"{BUILD / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
 INTERPRETERS = {"sh": ["bash", "-eo", "pipefail"], "python": ["python"]}
@@ -20,7 +20,9 @@ def run_blocks(blocks, folder):
     """Returns what each printed. Any command that fails is an error."""
     outputs = []
     for language, code in blocks:
-        result = run(*INTERPRETERS[language], "-c", code, cwd=folder, env=TOOLS, timeout=1800)
+        network = [] if code.startswith("hf download") else [OFFLINE]
+        words = [*network, *INTERPRETERS[language], "-c", code]
+        result = run(*words, cwd=folder, env=TOOLS, timeout=1800)
         print(result.stdout)
         outputs.append(result.stdout)
     return outputs

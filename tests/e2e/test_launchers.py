@@ -42,6 +42,11 @@ time.sleep(600)
 """
 
 
+def test_what_any_test_starts_has_no_route_out():
+    routes = run("ip", "route", "show", "table", "all").stdout.splitlines()
+    assert routes and [route for route in routes if " dev lo " not in route] == []
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_parity_under_mpirun_on_two_hosts(shared_work, cluster, out, device):
     words = job(shared_work, out, "--steps", STEPS, device=device)

@@ -81,17 +81,16 @@ def test_the_tarball_holds_what_the_deb_does_and_all_can_read_it(packages):
 
 @pytest.mark.long
 def test_the_installed_deb_trains(packages, place):
-    """Needs root, or sudo. It installs the package on this system, and removes it again."""
-    dpkg = ["dpkg"] if os.geteuid() == 0 else ["sudo", "dpkg"]
+    """Needs root. It installs the package on this system, and removes it again."""
     assert not Path("/usr/bin/mlc").exists(), "this test would replace the mlc that is installed"
     try:
-        run(*dpkg, "--install", packages[".deb"])
+        run("dpkg", "--install", packages[".deb"])
         assert as_user(place, "/usr", "zsh", "-fc", "print $^fpath/_mlc(N)").stdout.strip()
         vim = ["vim", "-es", "-u", "/etc/vim/vimrc", "+filetype on", "+edit m.dsl"]
         as_user(place, "/usr", *vim, "+if &filetype != 'mlc' | cquit | endif", "+quit")
-        check_installation(place, Path("/usr"), lambda: run(*dpkg, "--purge", "mlc"))
+        check_installation(place, Path("/usr"), lambda: run("dpkg", "--purge", "mlc"))
     finally:
-        run(*dpkg, "--purge", "mlc")
+        run("dpkg", "--purge", "mlc")
 
 
 @pytest.mark.long

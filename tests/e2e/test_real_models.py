@@ -13,7 +13,7 @@ from harness import ROOT, run
 from pages import TOOLS, code_blocks, run_blocks
 from published import imported, next_token_loss
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.online
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 
