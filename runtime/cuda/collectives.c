@@ -122,13 +122,34 @@ static bool transfer(Device *device, ncclComm_t comm, Transfer what) {
              : NCCL(device, ncclRecv, what.data, what.count, type, what.peer, comm, stream);
 }
 
-bool collectives_exchange(Device *device, const Transfer *transfers, int count) {
+// The first transfer of the earliest meeting after `meeting`, or `count`.
+static int next_meeting(const Transfer *transfers, int count, int meeting) {
+  int next = count;
+  for (int i = 0; i < count; i++)
+    if (transfers[i].meeting > meeting &&
+        (next == count || transfers[i].meeting < transfers[next].meeting))
+      next = i;
+  return next;
+}
+
+static bool meet(Device *device, const Transfer *transfers, int count) {
   if (!marks_enter(device, MLC_STREAM_COMMUNICATION, transfers[0].task) || !start_group(device))
     return false;
   bool ok = true;
   for (int i = 0; i < count && ok; i++)
-    ok = transfer(device, device->world, transfers[i]);
-  return end_group(device) && ok && marks_leave(device, MLC_STREAM_COMMUNICATION);
+    if (transfers[i].meeting == transfers[0].meeting)
+      ok = transfer(device, device->world, transfers[i]);
+  return end_group(device) && ok;
+}
+
+// A group for each meeting. NCCL orders a group's transfers as it likes, and sets up both
+// directions to a peer in one message, so the two ends of a group must match.
+bool collectives_exchange(Device *device, const Transfer *transfers, int count) {
+  bool ok = true;
+  for (int first = next_meeting(transfers, count, -1); first < count && ok;
+       first = next_meeting(transfers, count, transfers[first].meeting))
+    ok = meet(device, transfers + first, count - first);
+  return ok && marks_leave(device, MLC_STREAM_COMMUNICATION);
 }
 
 static bool copy(Device *device, CUstream stream, char *to, const char *from, int64_t bytes) {
@@ -183,12 +204,11 @@ static bool all_to_all(Device *device, const MlcTask *task, int ranks, char *sou
   if (!start_group(device))
     return false;
   bool ok = true;
-  for (int peer = 0; peer < ranks && ok; peer++)
-    ok = transfer(device, comm,
-                  (Transfer){true, peer, source + peer * block, task->format, task->count, task}) &&
-         transfer(
-             device, comm,
-             (Transfer){false, peer, destination + peer * block, task->format, task->count, task});
+  for (int i = 0; i < 2 * ranks && ok; i++) {
+    Transfer part = {.is_send = i % 2, .peer = i / 2, .format = task->format, .count = task->count};
+    part.data = (part.is_send ? source : destination) + part.peer * block;
+    ok = transfer(device, comm, part);
+  }
   return end_group(device) && ok;
 }
 

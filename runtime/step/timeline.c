@@ -2,20 +2,17 @@
 // sends and receives into runs.
 #include "runtime/step/timeline.h"
 
+#include "runtime/step/meetings.h"
 #include "runtime/support/numbers.h"
 
 #include <stdlib.h>
 
 enum { FIXED_ARGUMENTS = 4 }; // of any task but a kernel, at most
 
-static bool is_transfer(const MlcTask *task) {
-  return task->kind == MLC_TASK_SEND || task->kind == MLC_TASK_RECEIVE;
-}
-
 static int64_t transfers_in(const MlcStage *stage, const MlcTurn *turn) {
   int64_t count = 0;
   for (int i = 0; i < turn->task_count; i++)
-    count += is_transfer(&stage->tasks[turn->first_task + i]);
+    count += task_is_transfer(&stage->tasks[turn->first_task + i]);
   return count;
 }
 
@@ -46,6 +43,8 @@ void timeline_free(Timeline *timeline) {
   free(timeline->arguments);
   free(timeline->microbatch);
   free(timeline->transfers);
+  for (Play play = 0; play < PLAYS; play++)
+    free(timeline->meetings[play]);
   trace_free(&timeline->trace);
 }
 
@@ -94,7 +93,8 @@ static void add_transfer(Timeline *timeline, const MlcTask *task) {
                  .data = timeline->arguments[0].pointer,
                  .format = task->format,
                  .count = task->count,
-                 .task = task};
+                 .task = task,
+                 .meeting = *timeline->next_meeting++};
 }
 
 static bool begin_transfers(Timeline *timeline) {
@@ -156,7 +156,7 @@ static bool start_task(Timeline *timeline, const MlcTask *task) {
 }
 
 static bool play_task(Timeline *timeline, const MlcTask *task) {
-  if (is_transfer(task))
+  if (task_is_transfer(task))
     return start_task(timeline, task);
   bool is_timed =
       timeline->is_traced && task->kind != MLC_TASK_RECORD && task->kind != MLC_TASK_WAIT;
@@ -169,12 +169,10 @@ static bool play_task(Timeline *timeline, const MlcTask *task) {
 
 static bool play_turn(Timeline *timeline, const MlcTurn *turn) {
   const Rank *rank = timeline->rank;
-  bool is_last = turn->microbatch == rank->job->program->axis_size[MLC_AXIS_MICRO] - 1;
   timeline->place.coordinate[MLC_AXIS_MICRO] = turn->microbatch;
   for (int i = 0; i < turn->task_count; i++) {
     const MlcTask *task = &rank->stage->tasks[turn->first_task + i];
-    bool is_due = (turn->microbatch == 0 || !task->first_microbatch_only) &&
-                  (is_last || !task->last_microbatch_only);
+    bool is_due = task_is_due(rank->job->program, turn, task);
     bool loads = task->kind == MLC_TASK_INPUT || task->kind == MLC_TASK_STEP;
     if (is_due && (loads || !timeline->only_loads) && !play_task(timeline, task))
       return false;
@@ -182,42 +180,41 @@ static bool play_turn(Timeline *timeline, const MlcTurn *turn) {
   return true;
 }
 
-static bool finish(Timeline *timeline, bool ok) {
-  Rank *rank = timeline->rank;
-  ok = ok && begin_transfers(timeline) && rank->job->backend->finish(rank->device);
-  rank->is_lost = !ok;
-  return ok;
-}
-
-// What is not a step overwrites whatever has run ahead.
-static bool play(Timeline *timeline, int64_t step, const MlcTurn *turns, int count) {
-  timeline->step = (int32_t)step;
-  timeline->begun_step = 0;
+static bool play_turns(Timeline *timeline, int64_t step, Play play) {
+  const Rank *rank = timeline->rank;
+  if (!timeline->meetings[play])
+    timeline->meetings[play] = meetings_find(rank->job->program, rank->place.stage, play);
+  timeline->next_meeting = timeline->meetings[play];
+  const Turns turns = turns_of(rank->stage, play);
   bool ok = true;
-  for (int i = 0; ok && i < count; i++)
-    ok = play_turn(timeline, &turns[i]);
-  return finish(timeline, ok);
-}
-
-bool timeline_play_init(Timeline *timeline) {
-  timeline->replay = replay_plan(timeline->rank);
-  return play(timeline, 0, &timeline->rank->stage->init, 1);
-}
-
-static bool play_turns(Timeline *timeline, int64_t step, const bool *is_due) {
-  const MlcStage *stage = timeline->rank->stage;
-  bool ok = true;
-  for (int i = 0; ok && i < stage->turn_count; i++) {
-    const MlcTurn *turn = &stage->turns[i];
-    timeline->batch = step + (turn->timing == MLC_TURN_AHEAD);
-    timeline->step = (int32_t)timeline->batch;
-    ok = !is_due[turn->timing] || play_turn(timeline, turn);
+  for (const MlcTurn *turn = turns.first; ok && turn < turns.end; turn++) {
+    if (play < PLAY_INIT)
+      timeline->batch = step + (turn->timing == MLC_TURN_AHEAD);
+    timeline->step = (int32_t)(play < PLAY_INIT ? timeline->batch : step);
+    ok = !turn_is_due(turn, play) || play_turn(timeline, turn);
   }
   return ok && begin_transfers(timeline);
 }
 
+static bool finish(Timeline *timeline, bool ok) {
+  Rank *rank = timeline->rank;
+  rank->is_lost = !(ok && rank->job->backend->finish(rank->device));
+  return !rank->is_lost;
+}
+
+// What is not a step overwrites whatever has run ahead.
+static bool play_aside(Timeline *timeline, int64_t step, Play play) {
+  timeline->begun_step = 0;
+  return finish(timeline, play_turns(timeline, step, play));
+}
+
+bool timeline_play_init(Timeline *timeline) {
+  timeline->replay = replay_plan(timeline->rank);
+  return play_aside(timeline, 0, PLAY_INIT);
+}
+
 // Fills the inbox, and records the step as well if it is the first of its kind.
-static bool prepare_replay(Timeline *timeline, int64_t step, const bool *is_due, int number) {
+static bool prepare_replay(Timeline *timeline, int64_t step, Play play, int number) {
   const Rank *rank = timeline->rank;
   Replay *replay = &timeline->replay;
   bool records = !replay->is_recorded[number];
@@ -226,43 +223,41 @@ static bool prepare_replay(Timeline *timeline, int64_t step, const bool *is_due,
     return false;
   timeline->only_loads = !records;
   timeline->inbox_next = replay->inbox;
-  bool ok = play_turns(timeline, step, is_due);
+  bool ok = play_turns(timeline, step, play);
   timeline->only_loads = false;
   timeline->inbox_next = NULL;
   return ok && (!records || replay_keep(replay, rank, number));
 }
 
-static bool issue_step(Timeline *timeline, int64_t step, const bool *is_due) {
+static bool issue_step(Timeline *timeline, int64_t step, Play play) {
   const Rank *rank = timeline->rank;
   const Replay *replay = &timeline->replay;
-  if (!replay->period || timeline->is_traced || is_due[MLC_TURN_FILL] ||
-      (replay->runs_ahead && !is_due[MLC_TURN_AHEAD]))
-    return play_turns(timeline, step, is_due);
+  if (!replay->period || timeline->is_traced || play & PLAY_FILL ||
+      (replay->runs_ahead && !(play & PLAY_AHEAD)))
+    return play_turns(timeline, step, play);
   int number = (int)(step % replay->period);
-  if (!prepare_replay(timeline, step, is_due, number))
+  if (!prepare_replay(timeline, step, play, number))
     return false;
   return replay->is_recorded[number] ? rank->job->backend->replay(rank->device, number)
-                                     : play_turns(timeline, step, is_due);
+                                     : play_turns(timeline, step, play);
 }
 
 // A run's first step has its fill turns due, and so is never recorded: libraries connect, load and
 // allocate on first use.
 bool timeline_play_step(Timeline *timeline, int64_t step) {
   const Job *job = timeline->rank->job;
-  const bool is_due[] = {[MLC_TURN_OWN] = true,
-                         [MLC_TURN_FILL] = step != timeline->begun_step,
-                         [MLC_TURN_AHEAD] = step < job->options.steps};
-  timeline->begun_step = is_due[MLC_TURN_AHEAD] ? step + 1 : 0;
+  const Play play =
+      (step != timeline->begun_step ? PLAY_FILL : 0) | (step < job->options.steps ? PLAY_AHEAD : 0);
+  timeline->begun_step = play & PLAY_AHEAD ? step + 1 : 0;
   timeline->dataset = &job->dataset;
   timeline->is_traced = trace_covers(&timeline->trace, step);
-  bool ok = issue_step(timeline, step, is_due);
+  bool ok = issue_step(timeline, step, play);
   timeline->is_traced = false;
   return finish(timeline, ok);
 }
 
 bool timeline_play_evaluation(Timeline *timeline, int64_t batch, int64_t examples) {
-  const MlcStage *stage = timeline->rank->stage;
   timeline->dataset = &timeline->rank->job->held_out;
   timeline->batch = batch;
-  return play(timeline, examples, stage->evaluation_turns, stage->evaluation_turn_count);
+  return play_aside(timeline, examples, PLAY_EVALUATION);
 }

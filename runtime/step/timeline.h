@@ -3,6 +3,7 @@
 #define MLC_RUNTIME_STEP_TIMELINE_H
 
 #include "runtime/rank.h"
+#include "runtime/step/plays.h"
 #include "runtime/step/replay.h"
 #include "runtime/trace/trace.h"
 
@@ -18,6 +19,8 @@ typedef struct {
   void *microbatch;
   Transfer *transfers; // the run of sends and receives so far
   int transfer_count;
+  int *meetings[PLAYS];
+  const int *next_meeting;
   Replay replay;
   char *inbox_next; // while a step is recorded or replayed, where its next load goes
   bool only_loads;  // a replay does the rest

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, ROOT, SIMULATE_GPU, run
+from harness import BUILD, ROOT, SIMULATE_GPU, assert_close, run
+from tiny_model import SEQ, VOCAB, compile_tiny
 
 PROGRAMS = BUILD / "tests" / "gpu"
 CONFORMANCE = PROGRAMS / "conformance"
@@ -82,6 +83,15 @@ def test_the_fastest_method_is_found_once_and_kept(tmp_path):
     for text, method in [("4\n", 4), ("600", 0)]:
         entry.write_text(text)
         assert chosen() == method
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_pipeline_of_one_microbatch_keeps_nccls_groups_matched(work, stages):
+    """A stage's run then holds its forward send, and the receive that answers it."""
+    trainer = compile_tiny(work, f"--pp {stages} --microbatch 3")
+    data = work.tokens(examples=9, length=SEQ, vocab=VOCAB)
+    run = trainer.train(data, steps=3, device="cuda", env={"MLC_STANDIN_PRIORITY": "reverse"})
+    assert_close(run.losses, compile_tiny(work).train(data, steps=3).losses, 1e-5)
 
 
 def test_ranks_share_a_gpu_only_when_told_to():

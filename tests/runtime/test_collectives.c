@@ -141,8 +141,8 @@ static void check_stream_order(void) {
   int peer = (team.rank + STAGE_RANKS) % team.size, first = peer / 3 * 3;
   float *sent = contributions(MLC_F32, task.count);
   float *received = allocate_zeroed(task.count, sizeof(float));
-  Transfer run[] = {{true, peer, sent, MLC_F32, task.count, NULL},
-                    {false, peer, received, MLC_F32, task.count, NULL}};
+  Transfer run[] = {{true, peer, sent, MLC_F32, task.count, NULL, 0},
+                    {false, peer, received, MLC_F32, task.count, NULL, 0}};
   backend->exchange(device, run, COUNT(run));
   backend->collective(device, &task, received, received, NULL);
   backend->record(device, MLC_STREAM_COMMUNICATION, 0);

@@ -81,8 +81,8 @@ enum { DP = 1 << MLC_AXIS_DP };
 static void communicate(void) {
   static const MlcTask bucket = {MLC_TASK_REDUCE_SCATTER, .stream = MLC_STREAM_BUCKETS,
                                  .format = MLC_F32, .axes = DP, .count = 1};
-  Transfer run[] = {{true, !team.rank, arena + 8, MLC_F32, 1, NULL},
-                    {false, !team.rank, arena + 12, MLC_F32, 1, NULL}};
+  Transfer run[] = {{true, !team.rank, arena + 8, MLC_F32, 1, NULL, 0},
+                    {false, !team.rank, arena + 12, MLC_F32, 1, NULL, 0}};
   EXPECT(mlc_backend.collective(gpu, &bucket, arena, arena + 4L * team.rank, NULL) &&
          mlc_backend.exchange(gpu, run, 2));
 }

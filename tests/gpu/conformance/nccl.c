@@ -77,12 +77,19 @@ static void transfers(void) {
   int other = !team.rank;
   put(4L * LARGE - 4, &(float){10 + team.rank}, 4);
   put(0, &(float){20 + team.rank}, 4);
-  Transfer run[] = {{true, other, arena, MLC_F32, LARGE, NULL},
-                    {true, other, arena, MLC_F32, 1, NULL},
-                    {false, other, arena + 4L * LARGE, MLC_F32, LARGE, NULL},
-                    {false, other, arena + 8L * LARGE, MLC_F32, 1, NULL}};
+  Transfer run[] = {{true, other, arena, MLC_F32, LARGE, NULL, 0},
+                    {true, other, arena, MLC_F32, 1, NULL, 0},
+                    {false, other, arena + 4L * LARGE, MLC_F32, LARGE, NULL, 0},
+                    {false, other, arena + 8L * LARGE, MLC_F32, 1, NULL, 0}};
   EXPECT(mlc_backend.exchange(gpu, run, 4));
   EXPECT(get_float(8L * LARGE - 4) == 10 + other && get_float(8L * LARGE) == 20 + other);
+}
+
+static void answers(void) {
+  open_gpu();
+  put(0, &(float){1 + team.rank}, 4);
+  send_and_answer(2, false);
+  EXPECT(get_float(team.rank ? 0 : ARENA_BYTES / 2) == 1);
 }
 
 static void in_place(void) {
@@ -115,6 +122,7 @@ const Case nccl_cases[] = {
     {"every collective and format on 2 ranks", collectives, 2},
     {"every collective and format on 2 x 2 ranks", collectives, 4},
     {"grouped transfers progress together, and match in order", transfers, 2},
+    {"a run may hold sends and the answers to them", answers, 2},
     {"collectives work in place", in_place, 2},
     {"two ranks on one GPU of one host are refused", duplicate_gpu, 2},
     {0},

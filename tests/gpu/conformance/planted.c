@@ -157,9 +157,24 @@ static void wrong_buffers(void) {
 
 static void sends_in_a_ring(void) {
   open_gpu();
-  Transfer send = {true, (team.rank + 1) % 3, arena, MLC_F32, 1, NULL};
-  Transfer receive = {false, (team.rank + 2) % 3, arena + 4, MLC_F32, 1, NULL};
+  Transfer send = {true, (team.rank + 1) % 3, arena, MLC_F32, 1, NULL, 0};
+  Transfer receive = {false, (team.rank + 2) % 3, arena + 4, MLC_F32, 1, NULL, 0};
   EXPECT(mlc_backend.exchange(gpu, &send, 1) && mlc_backend.exchange(gpu, &receive, 1));
+  expect_report("deadlock");
+}
+
+static void lopsided_connection(void) {
+  open_gpu();
+  send_and_answer(1, true);
+  expect_report(team.rank ? "only one connects" : "has left");
+  mlc_backend.close(gpu);
+  gpu = NULL;
+}
+
+static void answer_within_a_group(void) {
+  open_gpu();
+  send_and_answer(1, false);
+  send_and_answer(2, true);
   expect_report("deadlock");
 }
 
@@ -226,6 +241,8 @@ const Case planted_cases[] = {
     {"ranks call different collectives", mismatched_operation, 2},
     {"a collective's buffers overlap, overrun or are the host's", wrong_buffers, 2},
     {"every rank sends first", sends_in_a_ring, 3},
+    {"only one end connects both ways at once", lopsided_connection, 2},
+    {"a group holds two sends and the answers to them", answer_within_a_group, 2},
     {"ranks use two communicators in different orders", crossed_communicators, 2},
     {"NCCL gets two streams that nothing orders", unordered_streams, 2},
     {"only one rank captures a collective", one_rank_captures, 2},

@@ -49,6 +49,10 @@ double number_at(const void *array, MlcFormat format, int64_t index);
 // Waits, and returns the stream's status.
 CUresult drain(CUstream stream);
 
+// Rank 0 has one run, in which it sends `count` large messages and receives as many. Rank 1 answers
+// in a second run. With `in_one_meeting` the back end makes one group of rank 0's, which is wrong.
+void send_and_answer(int count, bool in_one_meeting);
+
 // A kernel of kernels.cu. Each takes a pointer and a number.
 CUfunction kernel_named(const char *name);
 CUresult launch(CUfunction kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,

@@ -92,6 +92,21 @@ CUresult drain(CUstream stream) {
   return status;
 }
 
+void send_and_answer(int count, bool in_one_meeting) {
+  enum { MOST = 2, BYTES = ARENA_BYTES / 2 / MOST };
+  Transfer run[2 * MOST];
+  for (int i = 0; i < 2 * count; i++)
+    run[i] = (Transfer){.is_send = (i < count) == (team.rank == 0),
+                        .peer = !team.rank,
+                        .data = arena + (int64_t)BYTES * (team.rank ? i % count : i),
+                        .format = MLC_BOOL,
+                        .count = BYTES,
+                        .meeting = i >= count && !in_one_meeting};
+  EXPECT(team.rank ? mlc_backend.exchange(gpu, run, count) &&
+                         mlc_backend.exchange(gpu, run + count, count)
+                   : mlc_backend.exchange(gpu, run, 2 * count));
+}
+
 CUfunction kernel_named(const char *name) {
   CUfunction kernel;
   EXPECT(gpu->module || module_load(gpu, "kernels.cu", conformance_kernels_text, &gpu->module));

@@ -167,14 +167,60 @@ ncclResult_t ncclGroupStart(void) {
   return ncclSuccess;
 }
 
+// NCCL deals a group's transfers to rounds. In round r a rank sends to the one r above it, and
+// receives from the one r below. A second transfer with the same peer waits for a second pass
+// through the rounds. Steps that share a channel run in turn, and here all do.
+static int step_of(const Operation *op) {
+  int size = op->comm->size, pass = 0;
+  for (const Operation *earlier = group.operations; earlier < op; earlier++)
+    pass += earlier->peer == op->peer && earlier->signature.kind == op->signature.kind;
+  int distance = op->signature.kind == SEND ? op->peer - op->comm->rank : op->comm->rank - op->peer;
+  bool reversed = standin_setting_is("MLC_STANDIN_PRIORITY", "reverse");
+  return pass * size + ((reversed ? -distance : distance) + size) % size;
+}
+
+static int compare_steps(const void *left, const void *right) {
+  return ((const Operation *)left)->step - ((const Operation *)right)->step;
+}
+
+// Returns whether the transfer is the first in its direction.
+static bool connect_peer(const Operation *op) {
+  bool *is_connected = &op->comm->peers[op->peer].is_connected[op->signature.kind == SEND];
+  bool is_first = !*is_connected;
+  *is_connected = true;
+  return is_first;
+}
+
+// Where a round has the same peer both ways, one message sets up whichever directions are new.
+static void launch_step(Operation *first, int count) {
+  int connected = 0;
+  for (int i = 0; i < count; i++)
+    connected += first[i].signature.kind >= SEND && connect_peer(&first[i]);
+  for (int i = 0; i < count; i++)
+    first[i].signature.connects_both_ways = connected == 2 && first[0].peer == first[1].peer;
+  exchange_enqueue(group.stream, first, count);
+}
+
+static void launch_group(void) {
+  Operation *const end = group.operations + group.count;
+  for (Operation *op = group.operations; op < end; op++)
+    op->step = op->signature.kind >= SEND ? step_of(op) : -1;
+  qsort(group.operations, group.count, sizeof *group.operations, compare_steps);
+  for (Operation *first = group.operations, *next = first; first < end; first = next) {
+    while (next < end && next->step == first->step)
+      next++;
+    launch_step(first, (int)(next - first));
+  }
+}
+
 ncclResult_t ncclGroupEnd(void) {
   if (!group.depth)
     return refuse(ncclInvalidUsage, "ncclGroupEnd without ncclGroupStart");
   if (--group.depth)
     return ncclSuccess;
   ncclResult_t status = group.error;
-  if (!status && group.count)
-    exchange_enqueue(group.stream, group.operations, group.count);
+  if (!status)
+    launch_group();
   group.count = 0;
   group.error = ncclSuccess;
   return status;

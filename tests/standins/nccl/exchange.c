@@ -287,6 +287,10 @@ static ncclResult_t take_result(Operation *op) {
     if (theirs.capture != mine.capture)
       return refuse(ncclInvalidUsage, "mismatch: rank %d and rank %d did not capture %s together",
                     world->rank, peer_in_world(op, i), describe(texts[0], mine));
+    if (theirs.connects_both_ways != mine.connects_both_ways)
+      return refuse(ncclInternalError,
+                    "mismatch: of rank %d and rank %d, only one connects both ways in one group",
+                    world->rank, peer_in_world(op, i));
     if (theirs.kind != (mine.kind == RECEIVE ? SEND : mine.kind) || theirs.count != mine.count ||
         theirs.type != mine.type || theirs.reduction != mine.reduction)
       return refuse(ncclInvalidUsage, "mismatch: rank %d has %s where rank %d has %s", world->rank,

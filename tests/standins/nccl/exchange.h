@@ -21,6 +21,7 @@ struct ncclComm {
   struct Peer {
     int world_rank;
     uint64_t sends, receives;
+    bool is_connected[2]; // from it, and to it
   } peers[];
 };
 
@@ -33,12 +34,14 @@ typedef struct {
   ncclRedOp_t reduction;
   size_t count;
   uint64_t capture; // the number of the one that it is in, or 0
+  bool connects_both_ways;
 } Signature;
 
 typedef struct {
   Signature signature;
   ncclComm_t comm;
   int peer; // of a send or a receive
+  int step; // of its group
   uint64_t sequence;
   const char *input;
   char *output;
