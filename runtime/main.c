@@ -17,18 +17,11 @@ static int terminal_columns(void) {
   return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;
 }
 
-static void gather_alone(const Team *team, const void *mine, void *all, size_t bytes) {
-  (void)team;
-  memcpy(all, mine, bytes);
-}
-
-static const Team team_of_one = {.size = 1, .local_size = 1, .all_gather = gather_alone};
-
 static int run_as_started(Job *job, int argc, char **argv, Failure *failure) {
   if (!job_open(job, failure) || !job_prepare(job, failure))
     return STATUS_FAILURE;
   if (grid_ranks(job->program) == 1)
-    return rank_status(rank_run(job, &team_of_one, failure));
+    return rank_status(rank_run(job, &(Team){.size = 1, .local_size = 1}, failure));
   if (job->backend->prepare && !job->backend->prepare(job->program, job->folder, failure))
     return STATUS_FAILURE;
   int status = job->on_gpu ? launch_forked(job, failure) : launch_mpirun(job, argc, argv, failure);

@@ -4,7 +4,7 @@
 
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/data/prefetch.h"
-#include "runtime/launch/gpu_claims.h"
+#include "runtime/launch/claims.h"
 #include "runtime/launch/stop.h"
 #include "runtime/metrics/metrics.h"
 #include "runtime/metrics/progress.h"
@@ -18,80 +18,6 @@
 #include <math.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <unistd.h>
-
-// What a process takes beside its arena, for libraries and their scratch.
-enum { PROCESS_BYTES = 16 << 20 };
-
-// On a cluster, what rank 0 does not share is often the fault of one machine.
-static void name_machine(const Team *team, Failure *failure) {
-  char machine[256] = "";
-  gethostname(machine, sizeof machine - 1);
-  Failure cause = *failure;
-  *failure = (Failure){0};
-  failure_set(failure, "rank %d on %s: %s", team->rank, machine, cause.message);
-}
-
-bool ranks_agree(const Team *team, Failure *failure) {
-  bool failed = has_failed(failure), *all = allocate_zeroed(team->size, sizeof *all);
-  team->all_gather(team, &failed, all, sizeof failed);
-  int first = 0;
-  while (first < team->size && !all[first])
-    first++;
-  free(all);
-  if (first == team->size)
-    return true;
-  if (team->rank == first && first > 0 && team->local_size < team->size)
-    name_machine(team, failure);
-  Failure *failures = allocate_zeroed(team->size, sizeof *failures);
-  team_gather(team, failure, failures, sizeof *failure);
-  *failure = failures[first];
-  team_broadcast(team, failure, sizeof *failure);
-  free(failures);
-  return false;
-}
-
-typedef struct {
-  char machine[256];
-  int64_t bytes;
-} MemoryClaim;
-
-// The bytes that this rank and the others on its machine need.
-static int64_t machine_needs(const Rank *rank, int64_t own_bytes) {
-  const Team *team = rank->team;
-  MemoryClaim mine = {.bytes = own_bytes + PROCESS_BYTES};
-  gethostname(mine.machine, sizeof mine.machine - 1);
-  MemoryClaim *claims = allocate_zeroed(team->size, sizeof *claims);
-  team->all_gather(team, &mine, claims, sizeof mine);
-  int64_t bytes = 0;
-  for (int i = 0; i < team->size; i++)
-    if (strcmp(claims[i].machine, mine.machine) == 0)
-      bytes += claims[i].bytes;
-  free(claims);
-  return bytes;
-}
-
-static void check_memory(const Rank *rank, const DeviceInfo *info) {
-  const double gibibyte = 1 << 30;
-  int64_t shared = machine_needs(rank, rank->stage->host_bytes +
-                                           (info->is_host_memory ? rank->stage->arena_bytes : 0));
-  int64_t needed = info->is_host_memory ? shared : rank->stage->arena_bytes;
-  if (needed > info->free_bytes)
-    failure_set(
-        rank->failure,
-        "the plan does not fit: %s %.2f GiB of memory, and %.2f GiB is free; compile with a "
-        "smaller --memory or --microbatch%s",
-        info->is_host_memory ? "the ranks on this machine need" : "a GPU needs",
-        (double)needed / gibibyte, (double)info->free_bytes / gibibyte,
-        info->is_host_memory ? ", or for fewer ranks or a smaller model"
-                             : ", or with more --tp or --pp");
-  else if (rank->stage->host_bytes && shared > host_free_bytes())
-    failure_set(
-        rank->failure,
-        "the plan does not fit: the ranks on this machine need %.2f GiB of host memory, and "
-        "%.2f GiB is free; compile with less in --offload, or use more machines",
-        (double)shared / gibibyte, (double)host_free_bytes() / gibibyte);
-}
 
 static void print_first_line(const Rank *rank, const DeviceInfo *info) {
   const Job *job = rank->job;
@@ -112,8 +38,7 @@ static bool start_device(Rank *rank, const DeviceSetup *setup) {
   rank->device = backend->open(setup, &info);
   if (!ranks_agree(rank->team, rank->failure))
     return false;
-  gpus_check_own(rank->team, &info, rank->failure);
-  check_memory(rank, &info);
+  claims_check(rank->team, rank->stage, &info, rank->failure);
   if (!ranks_agree(rank->team, rank->failure))
     return false;
   if (rank->team->rank == 0)
@@ -126,11 +51,12 @@ static bool start_device(Rank *rank, const DeviceSetup *setup) {
   return !rank->is_lost;
 }
 
-// Gives every rank the step's reports. One exchange serves for them and for failures: a rank's last
-// number says whether it has failed.
+// Gives every rank the step's reports. One exchange serves for them and for failures: the last
+// number says whether any rank has failed.
 static bool share_reports(Rank *rank, float *reports) {
   const MlcProgram *program = rank->job->program;
-  int count = program->report_count, stride = count + 1;
+  int count = program->report_count;
+  memset(reports, 0, count * sizeof *reports);
   for (int i = 0; i < count; i++) {
     const MlcReport *report = &program->reports[i];
     if (rank->team->rank == grid_rank(program, (Place){.stage = report->stage}))
@@ -140,15 +66,8 @@ static bool share_reports(Rank *rank, float *reports) {
   if (rank->is_lost)
     return false;
   reports[count] = has_failed(rank->failure);
-  float *all = allocate_zeroed(rank->team->size, stride * sizeof *all);
-  rank->team->all_gather(rank->team, reports, all, stride * sizeof *all);
-  for (int i = 0; i < count; i++)
-    reports[i] = all[grid_rank(program, (Place){.stage = program->reports[i].stage}) * stride + i];
-  bool any_failed = false;
-  for (int i = 0; i < rank->team->size; i++)
-    any_failed |= all[i * stride + count] != 0;
-  free(all);
-  return !any_failed || ranks_agree(rank->team, rank->failure);
+  team_merge(rank->team, reports, (count + 1) * sizeof *reports);
+  return reports[count] == 0 || ranks_agree(rank->team, rank->failure);
 }
 
 // All ranks have the same reports, so they all stop.

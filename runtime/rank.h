@@ -30,7 +30,4 @@ RankOutcome rank_run(const Job *job, const Team *team, Failure *failure);
 // The exit status for an outcome.
 int rank_status(RankOutcome outcome);
 
-// All ranks call it. If any has failed, all return false, with the message of the first that did.
-bool ranks_agree(const Team *team, Failure *failure);
-
 #endif

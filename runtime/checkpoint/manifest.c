@@ -3,6 +3,7 @@
 #include "runtime/checkpoint/manifest.h"
 
 #include "runtime/checkpoint/folder.h"
+#include "runtime/support/files.h"
 #include "runtime/support/numbers.h"
 
 #include <errno.h>
@@ -130,11 +131,11 @@ static uint32_t shared_crc(const Team *team, const MappedFile *file) {
     file_release_pages(file);
   }
   uint32_t crc = 0, mine = checksum_term(&checksum, file->size);
-  uint32_t *terms = allocate_zeroed(team->size, sizeof *terms);
-  team->all_gather(team, &mine, terms, sizeof mine);
-  for (int i = 0; i < team->size; i++)
+  uint32_t *terms = team_gather(team, &mine, sizeof mine);
+  for (int i = 0; terms && i < team->size; i++)
     crc ^= terms[i];
   free(terms);
+  team_broadcast(team, &crc, sizeof crc);
   return crc;
 }
 

@@ -2,7 +2,7 @@
 #ifndef MLC_RUNTIME_CHECKPOINT_MANIFEST_H
 #define MLC_RUNTIME_CHECKPOINT_MANIFEST_H
 
-#include "runtime/rank.h"
+#include "runtime/support/team.h"
 
 #include <jansson.h>
 

@@ -227,9 +227,8 @@ static bool write_all(Save *save, json_t *origin) {
   write_files(save);
   if (!ranks_agree(team, failure))
     return false;
-  uint32_t *terms = allocate_zeroed((size_t)team->size * save->count, sizeof *terms);
-  team_gather(team, save->terms, terms, save->count * sizeof *terms);
-  if (team->rank == 0) {
+  uint32_t *terms = team_gather(team, save->terms, save->count * sizeof *terms);
+  if (terms) {
     join_parts(save, terms);
     compare_copies(save, terms);
     write_manifest(save, terms, origin);

@@ -155,14 +155,13 @@ void products_agree(Device *device) {
   const int count = device->setup.program->product_count;
   if (team->size == 1 || !count)
     return;
-  uint8_t *mine = allocate_zeroed(count, 1), *all = allocate_zeroed(count, team->size);
-  for (int i = 0; i < count; i++)
-    mine[i] = device->products[i].chosen;
-  team->all_gather(team, mine, all, count);
-  const int stage_ranks = team->size / device->setup.program->stage_count;
-  const uint8_t *first = all + (size_t)(team->rank - team->rank % stage_ranks) * count;
+  const int stages = device->setup.program->stage_count, stage_ranks = team->size / stages;
+  uint8_t *choices = allocate_zeroed(stages, count);
+  uint8_t *first = choices + (size_t)(team->rank / stage_ranks) * count;
+  for (int i = 0; team->rank % stage_ranks == 0 && i < count; i++)
+    first[i] = device->products[i].chosen;
+  team_merge(team, choices, (size_t)stages * count);
   for (int i = 0; i < count; i++)
     device->products[i].chosen = first[i] < device->products[i].method_count ? first[i] : 0;
-  free(mine);
-  free(all);
+  free(choices);
 }

@@ -2,11 +2,10 @@
 // read around each shuffled example. Then it touches them, which waits for them and maps them.
 #include "runtime/data/prefetch.h"
 
-#include <signal.h>
+#include "runtime/support/host.h"
+
 #include <sys/mman.h>
 #include <unistd.h>
-
-enum { STACK_BYTES = 512 << 10 };
 
 static void request_pages(const unsigned char *bytes, int64_t size) {
   uintptr_t before = (uintptr_t)bytes % sysconf(_SC_PAGESIZE);
@@ -45,20 +44,11 @@ static void *fetch(void *prefetch) {
   return NULL;
 }
 
-// Should no thread be had, the step reads its pages itself. Signals stay with the main thread.
+// Should no thread be had, the step reads its pages itself.
 void prefetch_begin(Prefetch *prefetch, int64_t step) {
   prefetch_wait(prefetch);
   prefetch->step = step;
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, STACK_BYTES);
-  sigset_t all, before;
-  sigfillset(&all);
-  sigdelset(&all, SIGBUS); // a file that was cut short; blocked, it would kill without a word
-  pthread_sigmask(SIG_BLOCK, &all, &before);
-  prefetch->is_running = pthread_create(&prefetch->thread, &attributes, fetch, prefetch) == 0;
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  pthread_attr_destroy(&attributes);
+  prefetch->is_running = host_start_thread(&prefetch->thread, fetch, prefetch) == 0;
 }
 
 void prefetch_wait(Prefetch *prefetch) {

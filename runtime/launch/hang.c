@@ -77,7 +77,7 @@ static void print_place(const Report *report, int first) {
           list.count == 1 ? "s" : "");
   print_phase(sighting, report->out);
   if (sighting->wait == WAIT_RESULTS)
-    fputs(" at an all-gather of the ranks' results", report->out);
+    fputs(" at an exchange of the ranks' results", report->out);
   else if (sighting->wait == WAIT_CONNECTION)
     fputs(" for NCCL or MPI to connect", report->out);
   else if (sighting->wait >= 0 && sighting->wait < stage->task_count) {

@@ -2,7 +2,6 @@
 #include "runtime/launch/member.h"
 
 #include "runtime/launch/sockets.h"
-#include "runtime/rank.h"
 
 #include <math.h>
 #include <string.h>
@@ -15,7 +14,8 @@ static void move(const Team *team, int link, bool is_send, void *data, size_t by
     return;
   linger();
   Failure failure = {0};
-  failure_set(&failure, "the connection to rank %d on %s broke", link, links->to[link].machine);
+  failure_set(&failure, "the connection to rank %d on %s broke", link,
+              links->to[link].machine.text);
   watch_abandon(&failure);
 }
 
@@ -39,11 +39,6 @@ static void broadcast(const Team *team, void *data, size_t bytes) {
   whereabouts_go_on(team->whereabouts);
 }
 
-static void all_gather(const Team *team, const void *mine, void *all, size_t bytes) {
-  gather(team, mine, all, bytes);
-  broadcast(team, all, team->size * bytes);
-}
-
 bool member_join(Member *member, const Job *job, const Launcher *launcher, Rendezvous *rendezvous,
                  Reporter reporter, Failure *failure) {
   *member = (Member){.launcher = *launcher,
@@ -59,7 +54,6 @@ bool member_join(Member *member, const Job *job, const Launcher *launcher, Rende
                         .local_rank = member->launcher.local_rank,
                         .local_size = member->launcher.local_size,
                         .has_launcher = launcher->name != NULL,
-                        .all_gather = all_gather,
                         .gather = gather,
                         .broadcast = broadcast,
                         .context = &member->links,
@@ -94,8 +88,7 @@ bool member_use_mpi(Member *member, const Job *job, Failure *failure) {
 void member_leave(Member *member) {
   whereabouts_enter(member->team.whereabouts, PHASE_END, 0);
   if (member->team.leave) {
-    team_broadcast(&member->team, &(char){0},
-                   1); // shows the watch who is late, as MPI's end cannot
+    team_barrier(&member->team); // shows the watch who is late, as MPI's end cannot
     member->team.leave(&member->team);
   }
   watch_end();

@@ -6,7 +6,6 @@
 #include "runtime/launch/rank_list.h"
 #include "runtime/launch/sockets.h"
 #include "runtime/support/files.h"
-#include "runtime/support/host.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -29,12 +28,13 @@ static const double seconds_for_attempt = 10;
 typedef struct {
   unsigned char password[PASSWORD_BYTES];
   uint32_t plan, rank, channel;
-  char machine[MACHINE_NAME_BYTES + 3];
+  HostName machine;
+  char padding[3];
 } Greeting;
 
 typedef struct {
   int32_t local_rank, local_size;
-  char machine[MACHINE_NAME_BYTES]; // rank 0's
+  HostName machine; // rank 0's
   Failure failure;
 } Welcome;
 
@@ -96,10 +96,7 @@ bool rendezvous_open(Rendezvous *rendezvous, const Launcher *launcher, Failure *
   const char *host = launcher->is_one_machine ? "127.0.0.1"
                      : chosen && *chosen      ? chosen
                                               : launcher->first_host;
-  if (host)
-    snprintf(invitation->host, sizeof invitation->host, "%s", host);
-  else
-    gethostname(invitation->host, sizeof invitation->host - 1);
+  snprintf(invitation->host, sizeof invitation->host, "%s", host ? host : host_name().text);
   if (getentropy(invitation->password, PASSWORD_BYTES) != 0 ||
       getentropy(invitation->answer, PASSWORD_BYTES) != 0)
     return FAIL(failure, "cannot get random numbers for the ranks' password: %s", strerror(errno));
@@ -137,13 +134,13 @@ static void admit(Door *door, Caller *caller) {
                 greeting->rank);
     return;
   }
-  memcpy(link->machine, greeting->machine, MACHINE_NAME_BYTES - 1);
+  memcpy(link->machine.text, greeting->machine.text, HOST_NAME_MAX);
   // It stays until all have come, and then hears of the failure with them.
   if (greeting->plan != door->rendezvous->plan)
     failure_set(door->failure,
                 "rank %" PRIu32 " on %s runs another compiled plan than rank 0 on %s; compile "
                 "once, and copy that folder to every machine",
-                greeting->rank, link->machine, door->links->to[0].machine);
+                greeting->rank, link->machine.text, door->links->to[0].machine.text);
   close_socket(socket);
   if (socket_send(caller->socket, invitation->answer, PASSWORD_BYTES)) {
     *socket = caller->socket;
@@ -210,10 +207,9 @@ static void admit_all(const Rendezvous *rendezvous, Links *links, Failure *failu
 
 static void welcome_all(Links *links, const Failure *failure) {
   for (int rank = 0; rank < links->count; rank++) {
-    Welcome welcome = {.failure = *failure};
-    memcpy(welcome.machine, links->to[0].machine, MACHINE_NAME_BYTES);
+    Welcome welcome = {.machine = links->to[0].machine, .failure = *failure};
     for (int other = 0; other < links->count; other++)
-      if (strcmp(links->to[other].machine, links->to[rank].machine) == 0) {
+      if (strcmp(links->to[other].machine.text, links->to[rank].machine.text) == 0) {
         welcome.local_rank += other < rank;
         welcome.local_size++;
       }
@@ -228,7 +224,7 @@ static bool host(Rendezvous *rendezvous, const Launcher *launcher, const char *p
                  Failure *failure) {
   if (path && !rendezvous_open(rendezvous, launcher, failure))
     return false;
-  gethostname(links->to[0].machine, MACHINE_NAME_BYTES - 1);
+  links->to[0].machine = host_name();
   if (!path || post_invitation(&rendezvous->invitation, path, failure))
     admit_all(rendezvous, links, failure);
   close_socket(&rendezvous->listener);
@@ -259,9 +255,8 @@ static bool read_invitation(Rendezvous *rendezvous, const char *path, Failure *c
 static bool call(const Rendezvous *rendezvous, int rank, double seconds, Link *link,
                  Failure *cause) {
   const Invitation *invitation = &rendezvous->invitation;
-  Greeting greeting = {.plan = rendezvous->plan, .rank = rank};
+  Greeting greeting = {.plan = rendezvous->plan, .rank = rank, .machine = host_name()};
   memcpy(greeting.password, invitation->password, PASSWORD_BYTES);
-  gethostname(greeting.machine, MACHINE_NAME_BYTES - 1);
   for (; greeting.channel < CHANNELS; greeting.channel++) {
     Failure why = {0};
     unsigned char answer[PASSWORD_BYTES];
@@ -309,7 +304,7 @@ static bool visit(Rendezvous *rendezvous, int rank, const char *path, Links *lin
                       host_seconds() + rendezvous->timeout + 1))
     return FAIL(failure, "rank 0 on %s died or stopped while the ranks were meeting",
                 rendezvous->invitation.host);
-  memcpy(links->to->machine, welcome.machine, MACHINE_NAME_BYTES - 1);
+  memcpy(links->to->machine.text, welcome.machine.text, HOST_NAME_MAX);
   links->local_rank = welcome.local_rank;
   links->local_size = welcome.local_size;
   if (has_failed(&welcome.failure))

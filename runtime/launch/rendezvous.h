@@ -5,8 +5,9 @@
 #define MLC_RUNTIME_RENDEZVOUS_H
 
 #include "runtime/launch/launcher.h"
+#include "runtime/support/host.h"
 
-enum { PASSWORD_BYTES = 16, MACHINE_NAME_BYTES = 65 };
+enum { PASSWORD_BYTES = 16 };
 
 typedef struct {
   char host[256];
@@ -28,7 +29,7 @@ typedef enum { CHANNEL_TEAM, CHANNEL_WATCH, CHANNELS } Channel;
 
 typedef struct {
   int sockets[CHANNELS]; // -1 without a connection
-  char machine[MACHINE_NAME_BYTES];
+  HostName machine;
 } Link;
 
 // Rank 0 has a link for each rank, of which its own has only a name. Any other has one, to rank 0.

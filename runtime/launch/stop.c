@@ -8,7 +8,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 enum { SIGNAL_COUNT = 2 };
@@ -51,14 +50,14 @@ void stop_release_signals(void) {
 }
 
 bool stop_agree(const Team *team) {
-  int mine = caught, *all = allocate_zeroed(team->size, sizeof *all);
+  int mine = caught;
   bool keeps_notes = shared_folder && team->rank == 0;
   if (!mine && keeps_notes)
     mine = stop_read_note(shared_folder);
-  team->all_gather(team, &mine, all, sizeof mine);
-  for (int i = 0; i < team->size && !agreed; i++)
-    agreed = all[i];
-  free(all);
+  bool has_come[SIGNAL_COUNT] = {mine == signals[0], mine == signals[1]};
+  team_merge(team, has_come, sizeof has_come);
+  for (int i = 0; i < SIGNAL_COUNT && !agreed; i++)
+    agreed = has_come[i] ? signals[i] : 0;
   if (agreed && keeps_notes)
     stop_write_note(shared_folder, agreed);
   return agreed != 0;

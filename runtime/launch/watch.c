@@ -18,7 +18,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { BEATS_IN_TIMEOUT = 16, STACK_BYTES = 512 << 10 };
+enum { BEATS_IN_TIMEOUT = 16 };
 
 static const double longest_beat = 1, seconds_to_linger = 3;
 // A death makes the survivors' libraries fail too, and is the better message.
@@ -244,20 +244,6 @@ static void free_watch(Watch *watch) {
   free(watch);
 }
 
-// Signals stay with the rank's own thread.
-static int start_thread(Watch *watch) {
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, STACK_BYTES);
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &before);
-  int error = pthread_create(&watch->thread, &attributes, keep_watch, watch);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  pthread_attr_destroy(&attributes);
-  return error;
-}
-
 bool watch_begin(const WatchSetup *setup, Failure *failure) {
   const Links *links = setup->links;
   struct sigaction hangup;
@@ -273,11 +259,11 @@ bool watch_begin(const WatchSetup *setup, Failure *failure) {
   watch->trails[watch->rank].machine = "this machine";
   for (int link = 0; link < links->count; link++) {
     watch->entries[link] = (struct pollfd){socket_to(watch, link), POLLIN, 0};
-    watch->trails[link] = (Trail){links->to[link].machine, .sighting.wait = WAIT_NONE};
+    watch->trails[link] = (Trail){links->to[link].machine.text, .sighting.wait = WAIT_NONE};
   }
   watch->bell = eventfd(0, EFD_CLOEXEC);
   watch->entries[links->count] = (struct pollfd){watch->bell, POLLIN, 0};
-  int error = watch->bell < 0 ? errno : start_thread(watch);
+  int error = watch->bell < 0 ? errno : host_start_thread(&watch->thread, keep_watch, watch);
   if (error) {
     free_watch(watch);
     return FAIL(failure, "rank %d cannot start the thread that watches the others: %s",

@@ -44,32 +44,20 @@ static bool add_up_batches(Timeline *timeline, Total *totals) {
   return true;
 }
 
-static double mean_of_term(const Team *team, const Total *all, int term_count, int term) {
-  Total total = {0};
-  for (int rank = 0; rank < team->size; rank++) {
-    total.sum += all[rank * term_count + term].sum;
-    total.count += all[rank * term_count + term].count;
-  }
-  return total.count > 0 ? total.sum / total.count : 0;
-}
-
 // Fills in the losses, the metrics and the total among the program's reports.
-static void gather_reports(const Rank *rank, const Total *totals, float *reports) {
+static void gather_reports(const Rank *rank, Total *totals, float *reports) {
   const MlcProgram *program = rank->job->program;
-  size_t bytes = program->term_count * sizeof *totals;
-  Total *all = allocate_zeroed(rank->team->size, bytes);
-  rank->team->all_gather(rank->team, totals, all, bytes);
+  team_merge(rank->team, totals, program->term_count * sizeof *totals);
   double *means = allocate_zeroed(program->report_count, sizeof *means), loss = 0;
   for (int i = 0; i < program->term_count; i++) {
     int report = program->terms[i].report;
-    double mean = mean_of_term(rank->team, all, program->term_count, i);
+    double mean = totals[i].count > 0 ? totals[i].sum / totals[i].count : 0;
     means[report] += mean;
     loss += program->reports[report].kind == MLC_REPORT_LOSS ? mean : 0;
   }
   for (int i = 0; i < program->report_count; i++)
     reports[i] = (float)(program->reports[i].kind == MLC_REPORT_TOTAL ? loss : means[i]);
   free(means);
-  free(all);
 }
 
 bool evaluate(Timeline *timeline, int64_t step, Metrics *metrics, Progress *progress) {

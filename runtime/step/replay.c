@@ -77,15 +77,6 @@ static bool step_is_small(Replay *replay, const MlcProgram *program, const MlcSt
   return true;
 }
 
-static bool holds_on_all_ranks(const Team *team, bool holds) {
-  bool *all = allocate_zeroed(team->size, sizeof *all);
-  team->all_gather(team, &holds, all, sizeof holds);
-  for (int i = 0; i < team->size; i++)
-    holds &= all[i];
-  free(all);
-  return holds;
-}
-
 Replay replay_plan(const Rank *rank) {
   const MlcProgram *program = rank->job->program;
   if (!rank->job->backend->replay)
@@ -95,14 +86,14 @@ Replay replay_plan(const Rank *rank) {
   replay.period = replay.runs_ahead ? find_period(program) : 1;
   bool suits =
       !(setting && strcmp(setting, "0") == 0) && step_is_small(&replay, program, rank->stage);
-  return holds_on_all_ranks(rank->team, suits) ? replay : (Replay){0};
+  return team_any(rank->team, !suits) ? (Replay){0} : replay;
 }
 
 bool replay_keep(Replay *replay, const Rank *rank, int number) {
   bool has_room = false;
   if (!rank->job->backend->end_recording(rank->device, number, &has_room))
     return false;
-  replay->is_recorded[number] = holds_on_all_ranks(rank->team, has_room);
+  replay->is_recorded[number] = !team_any(rank->team, !has_room);
   if (replay->is_recorded[number])
     return true;
   replay->period = 0;

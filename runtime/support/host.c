@@ -6,10 +6,13 @@
 
 #include <errno.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
+
+enum { THREAD_STACK_BYTES = 512 << 10 };
 
 // The number after `label` at the start of a line. -1 where there is none, as for a limit of "max".
 static int64_t read_number(const char *folder, const char *name, const char *label, int skipped) {
@@ -75,6 +78,12 @@ static int64_t tightest(int64_t (*limit)(const char *folder)) {
   return least;
 }
 
+HostName host_name(void) {
+  HostName name = {0};
+  gethostname(name.text, sizeof name.text);
+  return name;
+}
+
 int host_cores(void) {
   cpu_set_t allowed;
   int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
@@ -99,4 +108,18 @@ void host_sleep(double seconds) {
   left.tv_nsec = (long)(1e9 * (seconds - (double)left.tv_sec));
   while (nanosleep(&left, &left) != 0 && errno == EINTR)
     ;
+}
+
+int host_start_thread(pthread_t *thread, void *(*run)(void *), void *context) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, THREAD_STACK_BYTES);
+  sigset_t all, before;
+  sigfillset(&all);
+  sigdelset(&all, SIGBUS); // a file that was cut short; blocked, it would kill without a word
+  pthread_sigmask(SIG_BLOCK, &all, &before);
+  int error = pthread_create(thread, &attributes, run, context);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pthread_attr_destroy(&attributes);
+  return error;
 }

@@ -3,6 +3,7 @@
 #ifndef MLC_RUNTIME_TEAM_H
 #define MLC_RUNTIME_TEAM_H
 
+#include "runtime/support/failure.h"
 #include "runtime/support/whereabouts.h"
 
 #include <stdbool.h>
@@ -12,8 +13,8 @@ typedef struct Team Team;
 struct Team {
   int rank, size;
   int local_rank, local_size; // on this machine
-  // Gives every rank the `bytes` of each, in the order of the ranks. If another rank has died, it
-  // ends this process.
+  // For the functions below. A team of several has this, which gives every rank the `bytes` of
+  // each, or else `gather` and `broadcast`. If another rank has died, they end this process.
   void (*all_gather)(const Team *team, const void *mine, void *all, size_t bytes);
   // Messages between two ranks, which match in order. Only a team that MPI started has them.
   // `post` begins one. `settle` says whether all that were begun have finished, or waits until so.
@@ -21,7 +22,6 @@ struct Team {
   bool (*settle)(const Team *team, bool wait);
   void (*leave)(Team *team);
   void *context;
-  // Cheaper than the all-gather that stands in for them where they are NULL.
   void (*gather)(const Team *team, const void *mine, void *all, size_t bytes);
   void (*broadcast)(const Team *team, void *data, size_t bytes);
   Whereabouts *whereabouts; // NULL where nobody watches this rank
@@ -32,9 +32,18 @@ struct Team {
 // whereabouts.
 typedef void TeamJoiner(Team *team);
 
-// As the all-gather, but only rank 0's `all` counts afterwards.
-void team_gather(const Team *team, const void *mine, void *all, size_t bytes);
-// Replaces `data` with rank 0's. All ranks call it.
+// All ranks call each of these.
+
+// Rank 0 gets the `bytes` of each rank, in the order of the ranks, and frees them. Others get NULL.
+void *team_gather(const Team *team, const void *mine, size_t bytes);
+// Replaces `data` with rank 0's.
 void team_broadcast(const Team *team, void *data, size_t bytes);
+// Replaces `data` with the bitwise OR of every rank's. So a value that one rank writes, where the
+// others leave zeros, reaches all.
+void team_merge(const Team *team, void *data, size_t bytes);
+bool team_any(const Team *team, bool holds);
+void team_barrier(const Team *team);
+// If any has failed, all return false, with the message of the first that did.
+bool ranks_agree(const Team *team, Failure *failure);
 
 #endif

@@ -45,7 +45,7 @@ bool trace_begin_step(Trace *trace, int64_t step) {
   rank->is_lost = !trace->steps && !backend->make_stamps(rank->device, stamp_count(trace));
   if (rank->is_lost)
     return false;
-  team_broadcast(rank->team, &(char){0}, 1);
+  team_barrier(rank->team);
   trace->epoch = trace->steps ? trace->epoch : host_seconds();
   trace->step_seconds = host_seconds() - trace->epoch;
   team_broadcast(rank->team, &trace->step_seconds, sizeof trace->step_seconds);
@@ -80,13 +80,11 @@ static bool report(Trace *trace) {
   rank->is_lost = !rank->job->backend->find_roof(rank->device, &report.roof);
   if (rank->is_lost)
     return false;
-  Tally own = {trace->count, trace->is_cut_short},
-        *tallies = allocate_zeroed(team->size, sizeof own);
-  team->all_gather(team, &own, tallies, sizeof own);
-  for (int i = 0; i < team->size; i++)
+  Tally own = {trace->count, trace->is_cut_short}, *tallies = team_gather(team, &own, sizeof own);
+  for (int i = 0; tallies && i < team->size; i++)
     report.stride = (int)larger(report.stride, tallies[i].count);
-  Span *spans = allocate_zeroed((size_t)team->size * report.stride, sizeof *spans);
-  team_gather(team, trace->spans, spans, report.stride * sizeof *spans);
+  team_broadcast(team, &report.stride, sizeof report.stride);
+  Span *spans = team_gather(team, trace->spans, report.stride * sizeof *spans);
   report.tallies = tallies;
   report.spans = spans;
   if (team->rank == 0)

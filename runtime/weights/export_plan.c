@@ -2,6 +2,7 @@
 #include "runtime/weights/export_plan.h"
 
 #include "runtime/support/files.h"
+#include "runtime/support/host.h"
 #include "runtime/weights/model_folder.h"
 #include "runtime/weights/name_globs.h"
 
@@ -106,12 +107,11 @@ static void cut_last_name(char *path) {
 
 // Beside a file. Inside a folder, or else inside the nearest folder above it that exists.
 void export_name_temporary(const ExportPlan *plan, char path[PATH_MAX]) {
-  char *folder = allocate_text("%s", plan->destination), machine[64] = "";
+  char *folder = allocate_text("%s", plan->destination);
   if (!plan->origin)
     cut_last_name(folder);
   while (plan->origin && access(folder, F_OK) != 0 && strcmp(folder, ".") != 0)
     cut_last_name(folder);
-  gethostname(machine, sizeof machine - 1);
-  snprintf(path, PATH_MAX, "%s/.export-%s-%d.partial", folder, machine, getpid());
+  snprintf(path, PATH_MAX, "%s/.export-%s-%d.partial", folder, host_name().text, getpid());
   free(folder);
 }

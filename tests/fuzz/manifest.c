@@ -1,16 +1,12 @@
 // A checkpoint's manifest, for step 3, beside two small files. The input is all but the first line,
 // which gets the right checksum: otherwise no mutation would get past it.
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/support/files.h"
 #include "tests/fuzz/support.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <zlib.h>
-
-static void gather_alone(const Team *team, const void *mine, void *all, size_t bytes) {
-  assert(team->size == 1);
-  memcpy(all, mine, bytes);
-}
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   if (!folder_holds(scratch_folder(), "weights.safetensors")) {
@@ -24,7 +20,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   free(rest);
   json_t *manifest = NULL;
   Failure why = {0};
-  Team team = {.size = 1, .all_gather = gather_alone};
+  Team team = {.size = 1};
   Verdict verdict = checkpoint_verify(&team, scratch_folder(), 3, &manifest, &why);
   assert((verdict != VERDICT_SOUND) == has_failed(&why));
   json_decref(manifest);

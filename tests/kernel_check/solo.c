@@ -29,11 +29,6 @@ void require(bool condition, const char *cause) {
   exit(2);
 }
 
-static void gather_alone(const Team *team, const void *mine, void *all, size_t bytes) {
-  (void)team;
-  memcpy(all, mine, bytes);
-}
-
 Solo *solo_open(const char *backend, const char *folder, const MlcKernel *kernels, int kernel_count,
                 int64_t bytes, char **arena) {
   Solo *solo = malloc(sizeof *solo);
@@ -47,7 +42,7 @@ Solo *solo_open(const char *backend, const char *folder, const MlcKernel *kernel
                   .kernels = kernels},
       .stage = {.arena_bytes = bytes, .task_count = 1, .tasks = &solo->task},
       .task = {.argument_count = MOST_ARGUMENTS},
-      .team = {.size = 1, .local_size = 1, .all_gather = gather_alone},
+      .team = {.size = 1, .local_size = 1},
       .setup = {&solo->program, &solo->stage, folder, &solo->team, .failure = &solo->failure},
   };
   void *library = dlopen(backend, RTLD_NOW);

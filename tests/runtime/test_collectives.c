@@ -160,7 +160,7 @@ static void check_no_blocking(void) {
   bool is_late = team.rank / 3 % 2;
   if (!is_late)
     backend->collective(device, &task, &value, &value, NULL);
-  team_broadcast(&team, &(char){0}, 1);
+  team_barrier(&team);
   if (is_late)
     backend->collective(device, &task, &value, &value, NULL);
   backend->finish(device);

@@ -22,7 +22,7 @@ static bool replay_nothing(Device *device, int number) {
 
 static void gather(const Team *team, const void *mine, void *all, size_t bytes) {
   memcpy(all, mine, bytes);
-  ((bool *)all)[1] = !((const Sketch *)team->context)->other_rank_objects;
+  ((bool *)all)[1] = ((const Sketch *)team->context)->other_rank_objects;
 }
 
 // Each microbatch loads an input into its slot. Then the step's number goes to a twinned buffer.

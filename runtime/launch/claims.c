@@ -1,0 +1,92 @@
+// Rank 0 gathers the claims and judges them.
+#include "runtime/launch/claims.h"
+
+#include "runtime/support/host.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+// What a process takes beside its arena, for libraries and their scratch.
+enum { PROCESS_BYTES = 16 << 20 };
+
+static const double gibibyte = 1 << 30;
+
+typedef struct {
+  HostName machine;
+  char gpu[sizeof((DeviceInfo){0}).identity];
+  int64_t bytes, free_bytes; // of the host
+} Claim;
+
+// The first rank that has less free than its machine's ranks need together.
+typedef struct {
+  int64_t rank; // -1 for none
+  int64_t bytes;
+} Shortage;
+
+static void check_gpus_differ(const Claim *claims, int ranks, Failure *failure) {
+  static const char none[sizeof claims->gpu];
+  for (int second = 1; second < ranks; second++)
+    for (int first = 0; first < second && memcmp(claims[second].gpu, none, sizeof none) != 0;
+         first++)
+      if (memcmp(claims[first].gpu, claims[second].gpu, sizeof none) == 0)
+        failure_set(failure,
+                    "the ranks need a GPU each, but ranks %d and %d were given the same one; ask "
+                    "the launcher for as many GPUs as ranks, or compile for fewer ranks",
+                    first, second);
+}
+
+static int64_t total_of(const json_t *totals, const Claim *claim) {
+  return json_integer_value(json_object_get(totals, claim->machine.text));
+}
+
+static Shortage find_shortage(const Claim *claims, int ranks) {
+  json_t *totals = json_object();
+  for (const Claim *claim = claims; claim < claims + ranks; claim++)
+    json_object_set_new_nocheck(totals, claim->machine.text,
+                                json_integer(total_of(totals, claim) + claim->bytes));
+  Shortage shortage = {.rank = -1};
+  for (int rank = 0; rank < ranks && shortage.rank < 0; rank++)
+    if (total_of(totals, &claims[rank]) > claims[rank].free_bytes)
+      shortage = (Shortage){rank, total_of(totals, &claims[rank])};
+  json_decref(totals);
+  return shortage;
+}
+
+static Claim own_claim(const MlcStage *stage, const DeviceInfo *info) {
+  Claim claim = {host_name(), .bytes = PROCESS_BYTES + stage->host_bytes, .free_bytes = INT64_MAX};
+  memcpy(claim.gpu, info->identity, sizeof claim.gpu);
+  if (info->is_host_memory) {
+    claim.bytes += stage->arena_bytes;
+    claim.free_bytes = info->free_bytes;
+  } else if (stage->host_bytes) {
+    claim.free_bytes = host_free_bytes();
+  }
+  return claim;
+}
+
+void claims_check(const Team *team, const MlcStage *stage, const DeviceInfo *info,
+                  Failure *failure) {
+  Claim mine = own_claim(stage, info), *claims = team_gather(team, &mine, sizeof mine);
+  Shortage shortage = {0};
+  if (claims) {
+    check_gpus_differ(claims, team->size, failure);
+    shortage = find_shortage(claims, team->size);
+  }
+  free(claims);
+  team_broadcast(team, &shortage, sizeof shortage);
+  if (!info->is_host_memory && stage->arena_bytes > info->free_bytes)
+    failure_set(failure,
+                "the plan does not fit: a GPU needs %.2f GiB of memory, and %.2f GiB is free; "
+                "compile with a smaller --memory or --microbatch, or with more --tp or --pp",
+                (double)stage->arena_bytes / gibibyte, (double)info->free_bytes / gibibyte);
+  if (shortage.rank == team->rank)
+    failure_set(failure,
+                "the plan does not fit: the ranks on this machine need %.2f GiB of %smemory, and "
+                "%.2f GiB is free; compile with %s",
+                (double)shortage.bytes / gibibyte, info->is_host_memory ? "" : "host ",
+                (double)mine.free_bytes / gibibyte,
+                info->is_host_memory
+                    ? "a smaller --memory or --microbatch, or for fewer ranks or a smaller model"
+                    : "less in --offload, or use more machines");
+}
