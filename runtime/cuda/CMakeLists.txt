@@ -2,5 +2,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(mlc_cuda_objects OBJECT ${sources})
 mlc_embed(mlc_cuda_objects plain_product_text product.cu)
+mlc_embed(mlc_cuda_objects interleave_text interleave.cu)
 mlc_runtime_module(mlc_cuda $<TARGET_OBJECTS:mlc_cuda_objects>)
 target_link_libraries(mlc_cuda PRIVATE ${CMAKE_DL_LIBS})

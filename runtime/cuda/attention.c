@@ -121,7 +121,7 @@ bool attentions_run(Device *device, int kernel, const MlcValue *arguments) {
   cudnnStatus_t status = cudnn_run(device->attentions[kernel], arguments,
                                    device->arena + device->setup.stage->workspace_offset);
   // An error may be that of earlier work, which NCCL explains better.
-  return !status || (collectives_are_sound(device) &&
+  return !status || (communicators_are_sound(device) &&
                      nvidia_check(&device->nvidia, LIBRARY_CUDNN, status, "attention in cuDNN",
                                   device->setup.failure));
 }

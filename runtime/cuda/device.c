@@ -65,9 +65,10 @@ bool device_attach(Device *device, DeviceInfo *info) {
 static void close_device(Device *device) {
   const Nvidia *nvidia = &device->nvidia;
   graphs_destroy(device);
-  collectives_disconnect(device);
+  communicators_disconnect(device);
   attentions_destroy(device);
   products_destroy(device);
+  collectives_unload(device);
   kernels_unload(device);
   staging_destroy(device);
   stamps_destroy(device);
@@ -94,7 +95,7 @@ static Device *open_device(const DeviceSetup *setup, DeviceInfo *info) {
   device->setup = *setup;
   if (nvidia_load(&device->nvidia, LIBRARY_DRIVER, setup->failure) && device_attach(device, info) &&
       nvidia_load(&device->nvidia, LIBRARY_NVRTC, setup->failure) &&
-      nvidia_load(&device->nvidia, LIBRARY_BLAS, setup->failure) && collectives_load(device))
+      nvidia_load(&device->nvidia, LIBRARY_BLAS, setup->failure) && communicators_load(device))
     return device;
   close_device(device);
   return NULL;
@@ -108,7 +109,7 @@ bool device_await(Device *device, CUevent event, MlcStream stream) {
         event ? nvidia->cuEventQuery(event) : nvidia->cuStreamQuery(device->streams[stream]);
     if (status == CUDA_SUCCESS)
       return true;
-    if (!collectives_are_sound(device))
+    if (!communicators_are_sound(device))
       return false;
     if (status != CUDA_ERROR_NOT_READY)
       return nvidia_check(nvidia, LIBRARY_DRIVER, status, "work on the GPU", device->setup.failure);
@@ -164,8 +165,8 @@ static bool make_streams(Device *device) {
 
 static bool load(Device *device, char **arena) {
   bool ok = make_streams(device) && staging_create(device) && marks_create(device) &&
-            kernels_load(device) && products_plan(device) && make_arena(device) &&
-            products_tune(device) && finish(device);
+            kernels_load(device) && collectives_load(device) && products_plan(device) &&
+            make_arena(device) && products_tune(device) && finish(device);
   if (ok)
     attentions_plan(device);
   *arena = device->arena;
@@ -174,7 +175,7 @@ static bool load(Device *device, char **arena) {
 
 static bool connect_ranks(Device *device) {
   products_agree(device);
-  return collectives_connect(device);
+  return communicators_connect(device);
 }
 
 static bool record(Device *device, MlcStream stream, int event) {

@@ -57,6 +57,8 @@ struct Device {
   CudnnGraph **attentions; // by kernel; NULL for one that runs as it was generated
 
   ncclComm_t world, groups[AXIS_SETS]; // none on a single rank
+  CUmodule interleaving;               // interleave.cu, if a collective needs it
+  CUfunction interleave;
 };
 
 // Each calls a function of that library, and is false with the device's failure set if it fails.
@@ -126,10 +128,13 @@ CudnnGraph *attention_plan(const Device *device, const MlcAttention *attention, 
 
 // Whether the user lets several ranks use one GPU.
 bool ranks_share_gpus(void);
+bool communicators_load(Device *device);
+bool communicators_connect(Device *device);
+void communicators_disconnect(Device *device);
+bool communicators_are_sound(Device *device);
+
 bool collectives_load(Device *device);
-bool collectives_connect(Device *device);
-void collectives_disconnect(Device *device);
-bool collectives_are_sound(Device *device);
+void collectives_unload(Device *device);
 bool collectives_run(Device *device, const MlcTask *task, void *source, void *destination,
                      void *scratch);
 bool collectives_exchange(Device *device, const Transfer *transfers, int count);

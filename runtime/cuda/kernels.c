@@ -54,16 +54,36 @@ static bool compile(void *context, const char *path, Failure *failure) {
   return ok;
 }
 
+// A cubin runs on later GPUs of its own major version too. 0 if NVRTC knows none that fits.
+static int nearest_architecture(const Device *device) {
+  int count = 0, nearest = 0;
+  device->nvidia.nvrtcGetNumSupportedArchs(&count);
+  int *known = allocate_zeroed(count, sizeof *known);
+  device->nvidia.nvrtcGetSupportedArchs(known);
+  for (int i = 0; i < count; i++)
+    if (known[i] / 10 == device->architecture / 10 && known[i] <= device->architecture)
+      nearest = known[i];
+  free(known);
+  return nearest;
+}
+
 static char *find_cubin(Device *device, const char *name, const char *source) {
-  int major, minor;
+  const char *compiler = nvidia_library_path((void (*)(void))device->nvidia.nvrtcVersion);
+  int major, minor, architecture = nearest_architecture(device);
   if (!NVRTC(device, nvrtcVersion, &major, &minor))
     return NULL;
+  if (!architecture) {
+    failure_set(device->setup.failure,
+                "NVRTC %d.%d (%s) cannot compile for %s, which is sm_%d; put a newer one on "
+                "LD_LIBRARY_PATH",
+                major, minor, compiler, device->name, device->architecture);
+    return NULL;
+  }
   char target[32], version[32];
-  snprintf(target, sizeof target, "--gpu-architecture=sm_%d", device->architecture);
+  snprintf(target, sizeof target, "--gpu-architecture=sm_%d", architecture);
   snprintf(version, sizeof version, "%d.%d", major, minor);
   Compilation compilation = {device, name, source, {target, "--std=c++17"}};
   // The version leaves out the patch level, so the library's path counts too.
-  const char *compiler = nvidia_library_path((void (*)(void))device->nvidia.nvrtcVersion);
   const char *key[] = {source, target, compilation.options[1], version, compiler, NULL};
   return cache_find(key, "cubin", compile, &compilation, device->setup.failure);
 }
@@ -88,7 +108,7 @@ static bool check_kernel(Device *device, const MlcKernel *kernel, CUresult statu
   char call[256];
   snprintf(call, sizeof call, "kernel %s", kernel->name);
   // An error may be that of earlier work, which NCCL explains better.
-  return collectives_are_sound(device) &&
+  return communicators_are_sound(device) &&
          nvidia_check(&device->nvidia, LIBRARY_DRIVER, status, call, device->setup.failure);
 }
 

@@ -7,24 +7,41 @@
 #include <string.h>
 
 enum { OLDEST_CUDA = 12, NEWEST_CUDA = 13 };
-// The first to take more than 4 KiB of parameters, as a bundle of kernels may have.
-enum { OLDEST_DRIVER = 12010 };
+// The first driver and NVRTC to take more than 4 KiB of parameters, as a bundle of kernels may
+// have.
+enum { OLDEST_VERSION = 12010 };
 
 static const struct {
   const char *title, *stem;
   int version; // of the file; 0 where that is CUDA's
   const char *remedy;
+  const char *packages[NEWEST_CUDA - OLDEST_CUDA + 1]; // pip's, for each CUDA
 } libraries[] = {
-    [LIBRARY_DRIVER] = {"the NVIDIA driver", "libcuda", 1, "install it, or use --device cpu"},
-    [LIBRARY_NVRTC] = {"NVRTC", "libnvrtc", 0,
-                       "set CUDA_HOME to a toolkit, or run `pip install nvidia-cuda-nvrtc`"},
-    [LIBRARY_BLAS] = {"cuBLASLt", "libcublasLt", 0,
-                      "set CUDA_HOME to a toolkit, or run `pip install nvidia-cublas`"},
-    [LIBRARY_NCCL] = {"NCCL", "libnccl", 2,
-                      "several ranks need version 2.18 or later on LD_LIBRARY_PATH, or from "
-                      "`pip install nvidia-nccl-cu13`"},
-    [LIBRARY_CUDNN] = {"cuDNN", "libcudnn", 9,
-                       "put it on LD_LIBRARY_PATH, or run `pip install nvidia-cudnn-cu13`"},
+    [LIBRARY_DRIVER] = {"the NVIDIA driver",
+                        "libcuda",
+                        1,
+                        "install one for CUDA 12.1 or later, or use --device cpu",
+                        {NULL}},
+    [LIBRARY_NVRTC] = {"NVRTC",
+                       "libnvrtc",
+                       0,
+                       "set CUDA_HOME to a toolkit from 12.1 on",
+                       {"nvidia-cuda-nvrtc-cu12", "'nvidia-cuda-nvrtc<14'"}},
+    [LIBRARY_BLAS] = {"cuBLASLt",
+                      "libcublasLt",
+                      0,
+                      "set CUDA_HOME to a toolkit",
+                      {"nvidia-cublas-cu12", "'nvidia-cublas<14'"}},
+    [LIBRARY_NCCL] = {"NCCL",
+                      "libnccl",
+                      2,
+                      "several ranks need version 2.18 or later: put it on LD_LIBRARY_PATH",
+                      {"nvidia-nccl-cu12", "nvidia-nccl-cu13"}},
+    [LIBRARY_CUDNN] = {"cuDNN",
+                       "libcudnn",
+                       9,
+                       "put it on LD_LIBRARY_PATH",
+                       {"nvidia-cudnn-cu12", "nvidia-cudnn-cu13"}},
 };
 
 static const struct {
@@ -80,6 +97,15 @@ static void *open_elsewhere(const char *file) {
   return handle ? handle : open_in_toolkit("/usr/local/cuda", file);
 }
 
+// The package that it names is one that the driver can run.
+static bool refuse(Library library, int cuda, const char *lead, const char *verdict,
+                   const char *cause, Failure *failure) {
+  const char *package = libraries[library].packages[cuda - OLDEST_CUDA];
+  return FAIL(failure, "%s%s%s (%s); %s%s%s%s", lead, libraries[library].title, verdict, cause,
+              libraries[library].remedy, package ? ", or run `pip install " : "",
+              package ? package : "", package ? "`" : "");
+}
+
 static void *open_library(Library library, int newest_cuda, Failure *failure) {
   int fixed = libraries[library].version;
   Failure cause = {0};
@@ -95,8 +121,7 @@ static void *open_library(Library library, int newest_cuda, Failure *failure) {
     free(file);
   }
   if (!handle)
-    failure_set(failure, "cannot load %s (%s); %s", libraries[library].title, cause.message,
-                libraries[library].remedy);
+    refuse(library, newest_cuda, "cannot load ", "", cause.message, failure);
   return handle;
 }
 
@@ -105,27 +130,21 @@ const char *nvidia_library_path(void (*function)(void)) {
   return dladdr((void *)function, &info) ? info.dli_fname : "";
 }
 
-// NVRTC asks the loader for this by name, and the loader may not know its folder.
-static void open_nvrtc_builtins(const Nvidia *nvidia) {
+static bool start_nvrtc(const Nvidia *nvidia, int cuda, Failure *failure) {
   const char *path = nvidia_library_path((void (*)(void))nvidia->nvrtcVersion);
   const char *slash = strrchr(path, '/');
-  int major, minor;
-  if (slash && nvidia->nvrtcVersion(&major, &minor) == NVRTC_SUCCESS)
+  int major = 0, minor = 0;
+  nvidia->nvrtcVersion(&major, &minor);
+  if (1000 * major + 10 * minor < OLDEST_VERSION)
+    return refuse(LIBRARY_NVRTC, cuda, "", " is too old", path, failure);
+  // NVRTC asks the loader for this by name, and the loader may not know its folder.
+  if (slash)
     open_match(
         allocate_text("%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - path), path, major, minor));
+  return true;
 }
 
-bool nvidia_load(Nvidia *nvidia, Library library, Failure *failure) {
-  // A driver runs the libraries of its own major version and of earlier ones.
-  int driver = NEWEST_CUDA * 1000;
-  if (library != LIBRARY_DRIVER && nvidia->cuDriverGetVersion &&
-      nvidia->cuDriverGetVersion(&driver) == CUDA_SUCCESS && driver < OLDEST_DRIVER)
-    return FAIL(failure, "the NVIDIA driver is for CUDA %d.%d; update it to one for 12.1 or later",
-                driver / 1000, driver % 1000 / 10);
-  void *handle =
-      open_library(library, driver / 1000 < NEWEST_CUDA ? driver / 1000 : NEWEST_CUDA, failure);
-  if (!handle)
-    return false;
+static bool find_symbols(Nvidia *nvidia, Library library, void *handle) {
   for (size_t i = 0; i < sizeof symbols / sizeof *symbols; i++) {
     if (symbols[i].library != library)
       continue;
@@ -134,13 +153,40 @@ bool nvidia_load(Nvidia *nvidia, Library library, Failure *failure) {
     if (!function && symbols[i].offset == offsetof(Nvidia, cuEventElapsedTime))
       function = dlsym(handle, "cuEventElapsedTime");
     if (!function)
-      return FAIL(failure, "%s is too old (%s); %s", libraries[library].title, dlerror(),
-                  libraries[library].remedy);
+      return false;
     memcpy((char *)nvidia + symbols[i].offset, &function, sizeof function);
   }
-  if (library == LIBRARY_NVRTC)
-    open_nvrtc_builtins(nvidia);
   return true;
+}
+
+static bool check_driver(const Nvidia *nvidia, Failure *failure) {
+  int version = 0;
+  if (nvidia->cuDriverGetVersion(&version) == CUDA_ERROR_STUB_LIBRARY)
+    return FAIL(failure,
+                "%s is the toolkit's stub, and no driver; take its folder off LD_LIBRARY_PATH",
+                nvidia_library_path((void (*)(void))nvidia->cuDriverGetVersion));
+  return version >= OLDEST_VERSION ||
+         FAIL(failure, "the NVIDIA driver is for CUDA %d.%d; update it to one for 12.1 or later",
+              version / 1000, version % 1000 / 10);
+}
+
+// A driver runs the libraries of its own major version and of earlier ones.
+static int newest_usable_cuda(const Nvidia *nvidia) {
+  int version = 0;
+  if (nvidia->cuDriverGetVersion)
+    nvidia->cuDriverGetVersion(&version);
+  return version / 1000 == OLDEST_CUDA ? OLDEST_CUDA : NEWEST_CUDA;
+}
+
+bool nvidia_load(Nvidia *nvidia, Library library, Failure *failure) {
+  int cuda = library == LIBRARY_DRIVER ? NEWEST_CUDA : newest_usable_cuda(nvidia);
+  void *handle = open_library(library, cuda, failure);
+  if (!handle)
+    return false;
+  if (!find_symbols(nvidia, library, handle))
+    return refuse(library, cuda, "", " is too old", dlerror(), failure);
+  return library == LIBRARY_DRIVER ? check_driver(nvidia, failure)
+                                   : library != LIBRARY_NVRTC || start_nvrtc(nvidia, cuda, failure);
 }
 
 bool nvidia_check(const Nvidia *nvidia, Library library, unsigned status, const char *call,

@@ -8,7 +8,7 @@
 
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
-typedef unsigned CUresult, CUdevice_attribute, CUfunction_attribute, CUmemorytype, nvrtcResult;
+typedef unsigned CUresult, CUdevice_attribute, CUfunction_attribute, nvrtcResult;
 typedef unsigned CUstreamCaptureMode;
 typedef unsigned cublasStatus_t, cublasComputeType_t, cudaDataType_t;
 typedef unsigned cublasLtMatmulDescAttributes_t, cublasLtMatrixLayoutAttribute_t;
@@ -37,20 +37,6 @@ typedef void *cudnnBackendDescriptor_t;
 typedef struct {
   char bytes[16];
 } CUuuid;
-
-typedef struct {
-  size_t srcXInBytes, srcY;
-  CUmemorytype srcMemoryType;
-  const void *srcHost;
-  CUdeviceptr srcDevice;
-  void *srcArray;
-  size_t srcPitch, dstXInBytes, dstY;
-  CUmemorytype dstMemoryType;
-  void *dstHost;
-  CUdeviceptr dstDevice;
-  void *dstArray;
-  size_t dstPitch, WidthInBytes, Height;
-} CUDA_MEMCPY2D;
 
 typedef struct {
   uint64_t data[8];

@@ -18,6 +18,10 @@ def conformance(*arguments, status=0, **settings):
     return run(SIMULATE_GPU, CONFORMANCE, *arguments, status=status, env=settings).stdout
 
 
+def standin_folder():
+    return Path(run(SIMULATE_GPU, "printenv", "LD_LIBRARY_PATH").stdout.strip().split(":")[0])
+
+
 @pytest.fixture(scope="module")
 def nvidia_prefixes():
     """Where the real headers are, and so the real libraries."""
@@ -94,6 +98,18 @@ def test_a_pipeline_of_one_microbatch_keeps_nccls_groups_matched(work, stages):
     assert_close(run.losses, compile_tiny(work).train(data, steps=3).losses, 1e-5)
 
 
+def test_a_deterministic_run_keeps_its_sums_out_of_the_switch(work):
+    trainer, data = compile_tiny(work, "--dp 3 --microbatch 1"), work.tokens(9, SEQ, VOCAB)
+
+    def weights(*options, **settings):
+        run = trainer.train(data, *options, steps=3, device="cuda", env=settings)
+        return run.export.read_bytes()
+
+    expected = weights("--deterministic")
+    assert weights("--deterministic", MLC_STANDIN_NCCL="switch") == expected
+    assert weights("--deterministic", MLC_STANDIN_NCCL="switch", NCCL_NVLS_ENABLE="1") != expected
+
+
 def test_ranks_share_a_gpu_only_when_told_to():
     refusal = conformance("nccl", "in place", status=1, MLC_STANDIN_GPUS="1")
     assert "2 ranks need a GPU each, but this machine has 1" in refusal
@@ -108,6 +124,23 @@ def test_a_missing_driver_is_named(tmp_path):
     (tmp_path / "libcuda.so.1").touch()  # hides a real one
     output = run(CONFORMANCE, "describe", status=1, env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout
     assert re.search("cannot load the NVIDIA driver .* or use --device cpu", output)
+
+
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [
+        ("0", "is the toolkit's stub, and no driver"),
+        ("12000", "the NVIDIA driver is for CUDA 12.0; update it"),
+        ("12040", "cannot load NVRTC .* `pip install nvidia-cuda-nvrtc-cu12`"),
+    ],
+)
+def test_an_older_driver_is_told_what_suits_it(tmp_path, version, message):
+    (tmp_path / "libnvrtc.so.12").touch()  # hides a real one
+    env = dict.fromkeys(["CUDA_HOME", "CONDA_PREFIX", "VIRTUAL_ENV", "PATH", "HOME"], "")
+    env |= {"LD_LIBRARY_PATH": f"{tmp_path}:{standin_folder()}", "MLC_STANDIN_DRIVER": version}
+    if version == "12040" and any(Path("/usr/local/cuda").glob("lib*/libnvrtc.so.12")):
+        pytest.skip("the toolkit of this machine has that NVRTC")
+    assert re.search(message, run(CONFORMANCE, "describe", status=1, env=env).stdout)
 
 
 def test_simulate_gpu_refuses_wrong_settings():
@@ -127,7 +160,7 @@ def test_simulate_gpu_refuses_wrong_settings():
 )
 def test_libraries_are_found_off_the_loader_path(tmp_path, variable, suffix, folder):
     """An empty file hides this machine's own NCCL, if it has one. It is no library."""
-    standins = Path(run(SIMULATE_GPU, "printenv", "LD_LIBRARY_PATH").stdout.strip().split(":")[0])
+    standins = standin_folder()
     for name in ("bin", "hide", folder):
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "hide/libnccl.so.2").touch()

@@ -37,7 +37,7 @@ int main(void) {
   print_table();
   // clang-format off
   TYPE(CUdevice); TYPE(CUdeviceptr); TYPE(CUresult); TYPE(CUdevice_attribute);
-  TYPE(CUfunction_attribute); TYPE(CUmemorytype); TYPE(CUcontext); TYPE(CUstream); TYPE(CUevent);
+  TYPE(CUfunction_attribute); TYPE(CUcontext); TYPE(CUstream); TYPE(CUevent);
   TYPE(CUmodule); TYPE(CUfunction); TYPE(nvrtcResult); TYPE(nvrtcProgram);
   TYPE(CUstreamCaptureMode); TYPE(CUgraph); TYPE(CUgraphExec); TYPE(CUuuid);
   TYPE(cublasStatus_t); TYPE(cublasComputeType_t); TYPE(cudaDataType_t); TYPE(cublasLtHandle_t);
@@ -52,12 +52,6 @@ int main(void) {
   TYPE(cublasLtMatmulHeuristicResult_t);
   FIELD(cublasLtMatmulHeuristicResult_t, algo); FIELD(cublasLtMatmulHeuristicResult_t, state);
   FIELD(cublasLtMatmulHeuristicResult_t, workspaceSize);
-
-  TYPE(CUDA_MEMCPY2D);
-  FIELD(CUDA_MEMCPY2D, srcMemoryType); FIELD(CUDA_MEMCPY2D, dstMemoryType);
-  FIELD(CUDA_MEMCPY2D, srcDevice); FIELD(CUDA_MEMCPY2D, dstDevice);
-  FIELD(CUDA_MEMCPY2D, srcPitch); FIELD(CUDA_MEMCPY2D, dstPitch);
-  FIELD(CUDA_MEMCPY2D, WidthInBytes); FIELD(CUDA_MEMCPY2D, Height);
   // clang-format on
   return 0;
 }

@@ -44,6 +44,14 @@ nvrtcResult nvrtcVersion(int *major, int *minor) {
   return REAL(nvrtcVersion)(major, minor);
 }
 
+nvrtcResult nvrtcGetNumSupportedArchs(int *count) {
+  return REAL(nvrtcGetNumSupportedArchs)(count);
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int *architectures) {
+  return REAL(nvrtcGetSupportedArchs)(architectures);
+}
+
 const char *nvrtcGetErrorString(nvrtcResult result) {
   return REAL(nvrtcGetErrorString)(result);
 }
@@ -81,14 +89,6 @@ nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *bytes) {
 
 nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *log) {
   return REAL(nvrtcGetProgramLog)(program->real, log);
-}
-
-nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t *bytes) {
-  return REAL(nvrtcGetPTXSize)(program->real, bytes);
-}
-
-nvrtcResult nvrtcGetPTX(nvrtcProgram program, char *ptx) {
-  return REAL(nvrtcGetPTX)(program->real, ptx);
 }
 
 nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t *bytes) {

@@ -79,25 +79,6 @@ static void staged_uploads(void) {
   free(piece);
 }
 
-static void odd_pitches(void) {
-  open_gpu();
-  put(0, "abcdefghi", 9);
-  CUDA_MEMCPY2D plan = {.srcMemoryType = CU_MEMORYTYPE_DEVICE,
-                        .srcDevice = at(0),
-                        .srcPitch = 3,
-                        .dstMemoryType = CU_MEMORYTYPE_DEVICE,
-                        .dstDevice = at(257),
-                        .dstPitch = 5,
-                        .WidthInBytes = 3,
-                        .Height = 3};
-  EXPECT(!api->cuMemcpy2DAsync(&plan, compute));
-  char result[15];
-  get(result, 256, sizeof result);
-  EXPECT(memcmp(result, "\0abc\0\0def\0\0ghi", sizeof result) == 0);
-  plan.dstPitch = 2;
-  EXPECT(api->cuMemcpy2DAsync(&plan, compute) != CUDA_SUCCESS);
-}
-
 static void events_order_streams(void) {
   open_gpu();
   CUfunction slow = kernel_named("store_slowly");
@@ -197,7 +178,6 @@ const Case driver_cases[] = {
     {"kernels and copies share pinned memory with the host", .run = host_arena},
     {"a stream writes values to pinned memory in its order", .run = written_values},
     {"each GPU has an identity of its own", .run = identities},
-    {"2-D copies take odd pitches", .run = odd_pitches},
     {"events order streams", .run = events_order_streams},
     {"an event never recorded holds nothing up", .run = unrecorded_event},
     {"only events that are recorded, with timing, have a time between them", .run = elapsed_time},

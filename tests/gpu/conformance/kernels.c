@@ -96,6 +96,17 @@ static void wrong_architecture(void) {
   EXPECT(strstr(failure.message, "loading other.cu"));
 }
 
+static void unknown_architecture(void) {
+  const char *source = "extern \"C\" __global__ void nothing() {}";
+  open_gpu();
+  int own = gpu->architecture;
+  gpu->architecture = own == 90 ? 98 : own; // other major versions have several GPUs
+  EXPECT(module_load(gpu, "near.cu", source, &gpu->module));
+  gpu->architecture = 990;
+  EXPECT(!module_load(gpu, "far.cu", source, &(CUmodule){0}));
+  EXPECT(strstr(failure.message, "sm_990; put a newer one"));
+}
+
 const Case kernel_cases[] = {
     {"threads know their place in the grid", .run = grid_numbers},
     {"launches keep to the limits of grids and blocks", .run = launch_limits},
@@ -107,5 +118,6 @@ const Case kernel_cases[] = {
     {"a wild access ends the context", .run = wild_access},
     {"a compile error gives NVRTC's log", .run = compile_error},
     {"a cubin for another architecture is refused", .run = wrong_architecture},
+    {"a GPU that NVRTC does not know takes a cubin of its family", .run = unknown_architecture},
     {0},
 };

@@ -3,10 +3,10 @@
 
 #include <stdlib.h>
 
-enum { COUNT = 6, ROWS = 3, MAX_ELEMENTS = 4 * COUNT, RESULT = 1024, SCRATCH = 2048 };
+enum { COUNT = 12, ROWS = 3, MAX_ELEMENTS = 4 * COUNT, RESULT = 1024, SCRATCH = 2048 };
 enum { DP = 1 << MLC_AXIS_DP, TP = 1 << MLC_AXIS_TP };
 
-static const MlcTask axes_in_use[] = {{MLC_TASK_ALL_REDUCE, .axes = DP},
+static const MlcTask axes_in_use[] = {{MLC_TASK_ALL_GATHER, .axes = DP, .rows = ROWS},
                                       {MLC_TASK_ALL_REDUCE, .axes = TP},
                                       {MLC_TASK_ALL_REDUCE, .axes = DP | TP}};
 

@@ -96,8 +96,9 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuDriverGetVersion(int *version) {
-  *version = 13000; // whatever the headers: the other stand-ins have the file names of CUDA 13
-  return CUDA_SUCCESS;
+  // Whatever the headers: the other stand-ins have the file names of CUDA 13.
+  *version = setting_number("MLC_STANDIN_DRIVER", 13000);
+  return *version ? CUDA_SUCCESS : CUDA_ERROR_STUB_LIBRARY;
 }
 
 CUresult cuDeviceGetCount(int *count) {
@@ -137,12 +138,10 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   switch (attribute) {
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = ARCHITECTURE / 10; break;
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = ARCHITECTURE % 10; break;
-  case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = MAX_SHARED_BYTES; break;
   case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: *value = 1980000; break;
   case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
   case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 2619000; break;
   case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 5120; break;
-  case CU_DEVICE_ATTRIBUTE_MAX_PITCH: *value = INT32_MAX; break;
   default: return standin_reject(CUDA_ERROR_NOT_SUPPORTED, "no device attribute %d", attribute);
   }
   return CUDA_SUCCESS;

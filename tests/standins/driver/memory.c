@@ -23,7 +23,7 @@ typedef struct {
   Work work;
   char *to;
   const char *from; // NULL to fill with `value`
-  size_t to_pitch, from_pitch, width, height;
+  size_t bytes;
   int value;
   char staged[];
 } Copy;
@@ -149,21 +149,20 @@ CUresult cuMemFreeHost(void *host) {
 
 static CUresult run_copy(Work *work) {
   Copy *copy = (Copy *)work;
-  for (size_t row = 0; row < copy->height; row++)
-    if (copy->from)
-      memcpy(copy->to + row * copy->to_pitch, copy->from + row * copy->from_pitch, copy->width);
-    else
-      memset(copy->to, copy->value, copy->width);
+  if (copy->from)
+    memcpy(copy->to, copy->from, copy->bytes);
+  else if (copy->bytes)
+    memset(copy->to, copy->value, copy->bytes);
   return CUDA_SUCCESS;
 }
 
 // With `staged`, the source is read now and not when the copy runs.
 static CUresult enqueue_copy(CUstream stream, Copy plan, bool staged) {
-  Copy *copy = standin_allocate(sizeof *copy + (staged ? plan.width : 0));
+  Copy *copy = standin_allocate(sizeof *copy + (staged ? plan.bytes : 0));
   *copy = plan;
   copy->work.run = run_copy;
   if (staged)
-    copy->from = memcpy(copy->staged, plan.from, plan.width);
+    copy->from = memcpy(copy->staged, plan.from, plan.bytes);
   standin_enqueue(stream, &copy->work);
   return CUDA_SUCCESS;
 }
@@ -188,66 +187,30 @@ static CUresult check_transfer(const void *host, CUdeviceptr device, size_t byte
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
   STANDIN_TRY(check_transfer(from, to, bytes, stream));
-  Copy copy = {.to = flip(to), .from = from, .width = bytes, .height = bytes > 0};
+  Copy copy = {.to = flip(to), .from = from, .bytes = bytes};
   return enqueue_copy(stream, copy, !holder(from, bytes, true));
 }
 
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
   STANDIN_TRY(check_transfer(to, from, bytes, stream));
-  Copy copy = {.to = to, .from = flip(from), .width = bytes, .height = bytes > 0};
+  Copy copy = {.to = to, .from = flip(from), .bytes = bytes};
   STANDIN_TRY(enqueue_copy(stream, copy, false));
   return holder(to, bytes, true) ? CUDA_SUCCESS : cuStreamSynchronize(stream);
 }
 
-// From pageable memory this returns before the bytes have arrived, as the real one may.
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
-  STANDIN_TRY(cuMemcpyHtoDAsync(to, from, bytes, NULL));
-  return holder(from, bytes, true) ? cuStreamSynchronize(NULL) : CUDA_SUCCESS;
-}
-
-CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
-  STANDIN_TRY(cuMemcpyDtoHAsync(to, from, bytes, NULL));
-  return cuStreamSynchronize(NULL);
-}
-
-static CUresult copy_on_device(CUdeviceptr to, CUdeviceptr from, Copy copy, CUstream stream) {
-  STANDIN_TRY(standin_check_stream(stream));
-  if (!copy.width || !copy.height)
-    return CUDA_SUCCESS;
-  size_t to_bytes = (copy.height - 1) * copy.to_pitch + copy.width;
-  size_t from_bytes = (copy.height - 1) * copy.from_pitch + copy.width;
-  STANDIN_TRY(check_device(to, to_bytes));
-  STANDIN_TRY(check_device(from, from_bytes));
-  if (to < from + from_bytes && from < to + to_bytes)
-    return standin_reject(CUDA_ERROR_INVALID_VALUE, "a copy's source and destination overlap");
-  copy.to = flip(to);
-  copy.from = flip(from);
-  return enqueue_copy(stream, copy, false);
-}
-
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return copy_on_device(to, from, (Copy){.width = bytes, .height = 1}, stream);
-}
-
-CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *plan, CUstream stream) {
-  if (plan->srcMemoryType != CU_MEMORYTYPE_DEVICE || plan->dstMemoryType != CU_MEMORYTYPE_DEVICE)
-    return standin_reject(CUDA_ERROR_NOT_SUPPORTED, "2-D copies are simulated on the device only");
-  if (plan->srcPitch < plan->WidthInBytes + plan->srcXInBytes || plan->srcPitch > INT32_MAX ||
-      plan->dstPitch < plan->WidthInBytes + plan->dstXInBytes || plan->dstPitch > INT32_MAX)
-    return standin_reject(CUDA_ERROR_INVALID_VALUE, "a pitch is below the width, or too large");
-  Copy copy = {.to_pitch = plan->dstPitch,
-               .from_pitch = plan->srcPitch,
-               .width = plan->WidthInBytes,
-               .height = plan->Height};
-  return copy_on_device(plan->dstDevice + plan->dstY * plan->dstPitch + plan->dstXInBytes,
-                        plan->srcDevice + plan->srcY * plan->srcPitch + plan->srcXInBytes, copy,
-                        stream);
+  STANDIN_TRY(standin_check_stream(stream));
+  STANDIN_TRY(check_device(to, bytes));
+  STANDIN_TRY(check_device(from, bytes));
+  if (overlap(flip(to), bytes, flip(from), bytes))
+    return standin_reject(CUDA_ERROR_INVALID_VALUE, "a copy's source and destination overlap");
+  return enqueue_copy(stream, (Copy){.to = flip(to), .from = flip(from), .bytes = bytes}, false);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
   STANDIN_TRY(standin_check_stream(stream));
   STANDIN_TRY(check_device(to, bytes));
-  Copy fill = {.to = flip(to), .width = bytes, .height = bytes > 0, .value = value};
+  Copy fill = {.to = flip(to), .bytes = bytes, .value = value};
   return enqueue_copy(stream, fill, false);
 }
 
@@ -259,6 +222,6 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr to, cuuint32_t value,
                           "a value is written aligned, and without flags");
   if (!holder(pinned, sizeof value, true))
     return standin_reject(CUDA_ERROR_NOT_SUPPORTED, "values are written to pinned memory only");
-  Copy copy = {.to = pinned, .from = (const char *)&value, .width = sizeof value, .height = 1};
+  Copy copy = {.to = pinned, .from = (const char *)&value, .bytes = sizeof value};
   return enqueue_copy(stream, copy, true);
 }

@@ -243,11 +243,6 @@ CUresult cuEventQuery(CUevent event) {
   return poll_mark(event->mark);
 }
 
-CUresult cuEventSynchronize(CUevent event) {
-  STANDIN_TRY(check_real_event(event));
-  return mark_await(event->mark);
-}
-
 static CUresult run_wait(Work *work) {
   return reached(((Wait *)work)->mark) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }

@@ -259,15 +259,23 @@ static Post *find_post(const Operation *op, int peer) {
   return NULL;
 }
 
-static void read_post(const Operation *op, int peer, const char *data) {
+// A switch that sums has no fixed order, though all ranks of one sum get the same result.
+static int first_term(const Operation *op) {
+  if (!standin_setting_is("MLC_STANDIN_NCCL", "switch") ||
+      standin_setting_is("NCCL_NVLS_ENABLE", "0"))
+    return 0;
+  return (int)(((op->comm->id >> 8) + op->sequence) % peer_count(op));
+}
+
+static void read_post(const Operation *op, int peer, bool is_first, const char *data) {
   size_t bytes = op->signature.count * type_bytes(op->signature.type);
   Kind kind = op->signature.kind;
   if (kind == REDUCE_SCATTER)
     data += op->comm->rank * bytes;
-  if ((kind == REDUCE_SCATTER || kind == ALL_REDUCE) && peer > 0)
+  if ((kind == REDUCE_SCATTER || kind == ALL_REDUCE) && !is_first)
     reduce(op->output, data, op->signature);
   else if (bytes)
-    memcpy(op->output + peer * bytes, data, bytes);
+    memcpy(op->output + (kind == ALL_GATHER || kind == JOIN ? peer * bytes : 0), data, bytes);
 }
 
 // Called with the lock, which it gives up while it copies. ncclInProgress until all have posted.
@@ -299,8 +307,11 @@ static ncclResult_t take_result(Operation *op) {
   if (status)
     return status;
   unlock(world);
-  for (int i = 0; i < count; i++)
-    read_post(op, i, rank_at(world, peer_in_world(op, i))->data + posts[i]->offset);
+  for (int i = 0, first = first_term(op); i < count; i++) {
+    int peer = (first + i) % count;
+    read_post(op, peer, i == 0,
+              rank_at(world, peer_in_world(op, peer))->data + posts[peer]->offset);
+  }
   lock(world);
   for (int i = 0; i < count; i++)
     if (--posts[i]->readers_left == 0)
