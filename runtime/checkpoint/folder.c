@@ -74,7 +74,7 @@ bool run_lock(const char *run, int *descriptor, Failure *failure) {
       return FAIL(failure,
                   "another trainer is writing to %s; stop it, or name another folder with --out",
                   run);
-    nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
+    host_sleep(0.02);
   }
   return true;
 }
@@ -88,9 +88,11 @@ typedef struct {
 static Listing list_folder(const char *path, Failure *failure) {
   Listing listing = {0};
   listing.count = scandir(path, &listing.entries, NULL, alphasort);
-  if (listing.count < 0 && errno != ENOENT && errno != ENOTDIR)
+  if (listing.count >= 0)
+    return listing;
+  if (errno != ENOENT && errno != ENOTDIR)
     failure_set(failure, "cannot read the folder %s: %s", path, strerror(errno));
-  return listing;
+  return (Listing){0};
 }
 
 static void listing_free(Listing *listing) {
@@ -105,15 +107,27 @@ static int64_t step_named(const char *name) {
   return strcmp(path_format(STEP_NAME, step).text, name) == 0 ? step : 0;
 }
 
-int64_t run_latest_step(const char *run, int64_t limit, Failure *failure) {
+static int newest_first(const void *left, const void *right) {
+  int64_t a = *(const int64_t *)left, b = *(const int64_t *)right;
+  return (a < b) - (a > b);
+}
+
+// The steps of the checkpoints, newest first, and then 0. The caller frees them.
+static int64_t *list_steps(const char *run, Failure *failure) {
   Listing listing = list_folder(path_in(run, checkpoints_name).text, failure);
-  int64_t latest = 0;
-  for (int i = 0; i < listing.count; i++) {
-    int64_t step = step_named(listing.entries[i]->d_name);
-    if (step > latest && step < limit)
-      latest = step;
-  }
+  int64_t *steps = allocate_zeroed(listing.count + 1, sizeof *steps);
+  for (int i = 0; i < listing.count; i++)
+    steps[i] = step_named(listing.entries[i]->d_name);
+  qsort(steps, listing.count, sizeof *steps, newest_first);
   listing_free(&listing);
+  return steps;
+}
+
+int64_t run_latest_step(const char *run, int64_t limit, Failure *failure) {
+  int64_t *steps = list_steps(run, failure), latest = 0;
+  for (const int64_t *step = steps; *step && !latest; step++)
+    latest = *step < limit ? *step : 0;
+  free(steps);
   return latest;
 }
 
@@ -140,13 +154,14 @@ bool run_move_aside(const char *run, Failure *failure) {
 }
 
 bool run_mark_damaged(const char *run, int64_t step, Failure *failure) {
-  for (int64_t latest; (latest = run_latest_step(run, INT64_MAX, failure)) > step;) {
-    Path path = checkpoint_path(run, latest);
+  int64_t *steps = list_steps(run, failure);
+  for (const int64_t *later = steps; *later > step && !has_failed(failure); later++) {
+    Path path = checkpoint_path(run, *later);
     Path marked = unused_path(path_format("%s.damaged", path.text).text);
-    if (!move(path.text, marked.text, failure))
-      return false;
-    printf("moved the damaged checkpoint to %s\n", marked.text);
+    if (move(path.text, marked.text, failure))
+      printf("moved the damaged checkpoint to %s\n", marked.text);
   }
+  free(steps);
   return !has_failed(failure);
 }
 
@@ -176,12 +191,12 @@ bool run_publish_checkpoint(const char *run, int64_t step, const char *partial, 
 }
 
 bool run_keep_newest(const char *run, int64_t count, Failure *failure) {
-  for (int64_t step = INT64_MAX; (step = run_latest_step(run, step, failure)); count--) {
-    if (count > 0)
-      continue;
-    Path partial = partial_path(run, step);
-    if (move(checkpoint_path(run, step).text, partial.text, failure))
+  int64_t *steps = list_steps(run, failure);
+  for (int64_t i = 0; steps[i]; i++) {
+    Path partial = partial_path(run, steps[i]);
+    if (i >= count && move(checkpoint_path(run, steps[i]).text, partial.text, failure))
       folder_remove(partial.text);
   }
+  free(steps);
   return !has_failed(failure);
 }
