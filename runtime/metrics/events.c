@@ -158,8 +158,7 @@ bool events_write(Events *events, json_t *line, Failure *failure) {
 }
 
 bool events_sync(Events *events, Failure *failure) {
-  return !events->file || fsync(fileno(events->file)) == 0 ||
-         FAIL(failure, "cannot write %s: %s", events->path, strerror(errno));
+  return !events->file || file_sync(fileno(events->file), events->path, failure);
 }
 
 void events_close(Events *events) {

@@ -152,11 +152,9 @@ bool metrics_write_evaluation(Metrics *metrics, const MlcProgram *program, const
   return append(metrics, line, failure);
 }
 
-// A pipe or a device in the file's place cannot be synced, and need not be.
 bool metrics_sync(Metrics *metrics, Failure *failure) {
-  if (fsync(fileno(metrics->file)) != 0 && errno != EINVAL)
-    return FAIL(failure, "cannot write %s: %s", metrics->path, strerror(errno));
-  return events_sync(&metrics->events, failure);
+  return file_sync(fileno(metrics->file), metrics->path, failure) &&
+         events_sync(&metrics->events, failure);
 }
 
 void metrics_close(Metrics *metrics) {

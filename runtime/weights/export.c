@@ -25,9 +25,9 @@ static void write_parts(const Rank *rank, const ExportPlan *plan, const char *pa
       ok = part_write(rank, entry->tensor, plan->element, descriptor, plan->destination,
                       plan->header.size + entry->offset);
   }
-  if (fsync(descriptor) != 0 && errno != EINVAL)
+  file_sync(descriptor, plan->destination, rank->failure);
+  if (close(descriptor) != 0)
     failure_set(rank->failure, "cannot write %s: %s", plan->destination, strerror(errno));
-  close(descriptor);
 }
 
 // A signal handler has no other way to know the file.

@@ -4,6 +4,7 @@
 //   DISK_FAULT=error   that call fails
 //   DISK_FAULT=full    that call and all later ones fail
 //   DISK_FAULT=kill    the process is killed just before it
+//   DISK_FAULT=nosync  the file system cannot sync, and says so every time
 //
 // $DISK_LOG gets a line for each call, with "!" before one that was spoilt.
 #include <dlfcn.h>
@@ -27,13 +28,14 @@ static bool is_spoilt(const char *call, const char *path) {
   if (!folder || !number || !fault || !log_path || strncmp(path, folder, strlen(folder)) != 0)
     return false;
   long chosen = strtol(number, NULL, 10);
-  bool spoilt = ++calls == chosen || (calls > chosen && strcmp(fault, "full") == 0);
+  bool cannot_sync = strcmp(fault, "nosync") == 0 && strcmp(call, "sync") == 0;
+  bool spoilt = ++calls == chosen || (calls > chosen && strcmp(fault, "full") == 0) || cannot_sync;
   int log = open(log_path, O_WRONLY | O_CREAT | O_APPEND, 0666);
   dprintf(log, "%s%s %s\n", spoilt ? "!" : "", call, path + strlen(folder));
   close(log);
   if (spoilt && strcmp(fault, "kill") == 0)
     raise(SIGKILL);
-  errno = strcmp(fault, "full") == 0 ? ENOSPC : EIO;
+  errno = cannot_sync ? EINVAL : strcmp(fault, "full") == 0 ? ENOSPC : EIO;
   return spoilt;
 }
 

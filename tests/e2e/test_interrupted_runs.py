@@ -103,6 +103,13 @@ def test_each_write_sync_and_rename_of_a_save_may_fail(work, shared_work, flags,
     print(len(spoilt), "calls")
 
 
+def test_a_file_system_that_cannot_sync_takes_saves_and_exports(shared_work, out):
+    log, disk = failing_disk(out, "nosync", 0)
+    train(compiled(shared_work), out, "--steps", 1, "--export", out / "w.safetensors", env=disk)
+    assert "!sync /events.out" in log.read_text()
+    assert saved(out) == ["step-000001"] and (out / "w.safetensors").exists()
+
+
 def test_a_limit_on_file_sizes_fails_the_save(work, shared_work):
     trainer, out = compiled(shared_work), work.new_path("run")
     train(trainer, out, "--steps", 1)
