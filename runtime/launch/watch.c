@@ -23,6 +23,8 @@ enum { BEATS_IN_TIMEOUT = 16 };
 static const double longest_beat = 1, seconds_to_linger = 3;
 // A death makes the survivors' libraries fail too, and is the better message.
 static const double seconds_for_death_to_show = 0.25;
+// Each round looks at every link, so rank 0 lets notes collect for this long for each of them.
+static const double seconds_between_rounds = 1e-5;
 
 typedef enum { NOTE_BEAT, NOTE_FINISHED, NOTE_FAILED, NOTE_DIED } NoteKind;
 
@@ -229,6 +231,7 @@ static void *keep_watch(void *context) {
     if (watch->parent && getppid() != watch->parent)
       claim_abandon(watch, &orphaned);
     (watch->rank == 0 ? act_as_first : act_as_other)(watch);
+    host_sleep(links * seconds_between_rounds);
   }
   for (int link = 1; link < links; link++)
     shutdown(socket_to(watch, link), SHUT_WR);
