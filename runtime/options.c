@@ -10,7 +10,12 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { DEFAULT_SAVE_EVERY = 500, DEFAULT_KEEP = 2, DEFAULT_TIMEOUT = 600 };
+enum {
+  DEFAULT_EVAL_EVERY = 500,
+  DEFAULT_SAVE_EVERY = 500,
+  DEFAULT_KEEP = 2,
+  DEFAULT_TIMEOUT = 600
+};
 
 typedef enum {
   OPTION_DATA,
@@ -210,7 +215,7 @@ bool trainer_options_parse(TrainerOptions *options, const MlcProgram *program, i
                            char **argv, Failure *failure) {
   *options = (TrainerOptions){.data = allocate_zeroed(argc, sizeof *options->data),
                               .eval_data = allocate_zeroed(argc, sizeof *options->eval_data),
-                              .eval_every = 500,
+                              .eval_every = DEFAULT_EVAL_EVERY,
                               .inits = allocate_zeroed(argc, sizeof *options->inits),
                               .out = allocate_text("runs/%s", program->name),
                               .save_every = DEFAULT_SAVE_EVERY,

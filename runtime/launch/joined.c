@@ -7,9 +7,10 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <zlib.h>
 
-// What the ranks must agree on, or they would take different turns and wait for each other.
+// What the ranks must agree on, or they would wait for each other, or spoil each other's work.
 typedef struct {
   int64_t value;
   const char *name;
@@ -30,6 +31,10 @@ static uint32_t checksum_plan(const Job *job) {
   return (uint32_t)sum;
 }
 
+static int64_t checksum_text(const char *text) {
+  return text ? (int64_t)crc32_z(0, (const Bytef *)text, strlen(text)) : -1;
+}
+
 static bool check_same_settings(const Job *job, const Team *team, Failure *failure) {
   const TrainerOptions *options = &job->options;
   const Setting settings[] = {{job->on_gpu, "the device, or whether it has an NVIDIA driver"},
@@ -41,6 +46,9 @@ static bool check_same_settings(const Job *job, const Team *team, Failure *failu
                               {options->resume, "--resume"},
                               {options->init_count, "--init"},
                               {options->export != NULL, "--export"},
+                              {options->export_dtype, "--export-dtype"},
+                              {checksum_text(options->export_only), "--export-only"},
+                              {options->deterministic, "--deterministic"},
                               {options->trace != NULL, "--trace"},
                               {job->dataset.examples, "the number of examples in --data"},
                               {job->held_out.examples, "the number of examples in --eval-data"}};

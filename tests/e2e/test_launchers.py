@@ -95,14 +95,17 @@ def test_one_machine_meets_on_loopback_past_a_killed_job(shared_work, cluster, o
 
 def test_ranks_that_differ_are_refused(shared_work, work, cluster, out):
     def refusal(odd_one):
-        ranks = [start_rank(cluster, rank, job(shared_work, out)) for rank in range(RANKS - 1)]
+        ranks = [start_rank(cluster, rank, words) for rank in range(RANKS - 1)]
         return failure([*ranks, start_rank(cluster, RANKS - 1, odd_one)])
 
+    words = job(shared_work, out, "--export", out / "weights.safetensors")
     other_plan = command(compiled(shared_work, "--tp 2 --pp 2", lr=0.5), out, device="cuda")
     assert "rank 3 on beta runs another compiled plan than rank 0 on alpha" in refusal(other_plan)
     copy = Trainer(shutil.copytree(split(shared_work).folder, out / "copy"), work)
     other_steps = command(copy, out, "--steps", 1, device="cuda")
     assert "rank 3 differs from rank 0 in --steps" in refusal(other_steps)
+    for option in ["--export-dtype", "bf16"], ["--export-only", "e*"], ["--deterministic"]:
+        assert f"rank 3 differs from rank 0 in {option[0]};" in refusal([*words, *option])
 
 
 def test_ranks_that_never_come_are_named(shared_work, cluster, out):
