@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "codegen/c_rows.h"
 #include "codegen/expression.h"
 #include "codegen/text.h"
 #include "ir/numbers.h"
@@ -28,6 +29,7 @@ typedef struct {
   int lane;            // the loop along memory
   // In a map or a column, that loop is cut into tiles. Each tile counts as a row.
   int64_t tile, tiles;
+  KeptRows rows; // in a row
 } Printer;
 
 static void indent(const Printer *printer) {
@@ -56,15 +58,17 @@ static bool varies(const Printer *printer, const Value *value) {
   return value->loops >> printer->lane & 1;
 }
 
+static void print_line(const Printer *printer, const Value *value) {
+  indent(printer);
+  print_statement(printer->out, printer->nest, value, NULL);
+  fputc('\n', printer->out);
+}
+
 // Those statements of the list that vary along memory, or those that do not.
 static void print_some(Printer *printer, const ValueList *list, bool varying) {
-  for (int i = 0; i < list->count; i++) {
-    if (varies(printer, list->items[i]) == varying) {
-      indent(printer);
-      print_statement(printer->out, printer->nest, list->items[i], NULL);
-      fputc('\n', printer->out);
-    }
-  }
+  for (int i = 0; i < list->count; i++)
+    if (varies(printer, list->items[i]) == varying)
+      print_line(printer, list->items[i]);
 }
 
 static void print_all(Printer *printer, const ValueList *list) {
@@ -173,14 +177,35 @@ static bool has_total(const Nest *nest, const Value *reduce) {
          nest_points(nest, nest->outer_count, nest->loop_count) > SUMMED_BLOCK;
 }
 
-static void print_phase(Printer *printer, const Phase *phase) {
+// The statements that vary along the row, and the reads and writes of what is kept of it.
+static void print_pass(Printer *printer, int phase) {
+  const ValueList *body = &printer->rows.bodies[phase];
+  const char *lane = printer->nest->loops[printer->lane].name;
+  for (int i = 0; i < body->count; i++) {
+    const Value *value = body->items[i];
+    int kept_from = printer->rows.kept_from[value->id];
+    if (kept_from >= 0 && kept_from < phase)
+      line(printer, "const %s %s = %s_row[%s];", variable_type(value->format), value->name,
+           value->name, lane);
+    else if (varies(printer, value))
+      print_line(printer, value);
+    if (kept_from == phase)
+      line(printer, "%s_row[%s] = %s;", value->name, lane, value->name);
+  }
+}
+
+static void print_phase(Printer *printer, int phase) {
   const Nest *nest = printer->nest;
-  const ValueList *body = &phase->body;
+  const ValueList *body = &printer->rows.bodies[phase];
   const Loop *last = &nest->loops[printer->lane];
   int depth = printer->depth;
   const Value *value;
   bool in_blocks = false;
-  print_all(printer, &phase->before);
+  print_all(printer, &nest->phases.items[phase].before);
+  for (int i = 0; i < body->count; i++)
+    if (printer->rows.kept_from[body->items[i]->id] == phase)
+      line(printer, "%s %s_row[%" PRId64 "];", variable_type(body->items[i]->format),
+           body->items[i]->name, last->extent);
   for (int i = 0; (value = next_reduce(body, &i));) {
     if (has_total(nest, value)) {
       line(printer, "double %s_total = 0;", value->name);
@@ -211,7 +236,7 @@ static void print_phase(Printer *printer, const Phase *phase) {
          last->name, last->name);
   else
     open_loop(printer, last);
-  print_some(printer, body, true);
+  print_pass(printer, phase);
   close_to(printer, printer->depth - 1);
   for (int i = 0; (value = next_reduce(body, &i));)
     if (has_total(nest, value))
@@ -222,9 +247,10 @@ static void print_phase(Printer *printer, const Phase *phase) {
       line(printer, "const float %s = (float)%s_total;", value->name, value->name);
 }
 
-static void print_row(Printer *printer) {
+static void print_row(Printer *printer, Arena *arena) {
+  printer->rows = keep_rows(printer->nest, arena);
   for (int i = 0; i < printer->nest->phases.count; i++)
-    print_phase(printer, &printer->nest->phases.items[i]);
+    print_phase(printer, i);
   print_all(printer, &printer->nest->after);
 }
 
@@ -303,7 +329,7 @@ void nest_print_c(const Nest *nest, Kernel *kernel, Arena *arena) {
   kernel->work_items = open_rows(&printer);
   switch (nest->kind) {
   case NEST_MAP: print_map(&printer); break;
-  case NEST_ROW: print_row(&printer); break;
+  case NEST_ROW: print_row(&printer, arena); break;
   case NEST_COLUMN: print_column(&printer); break;
   }
   close_to(&printer, 0);

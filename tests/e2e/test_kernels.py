@@ -47,6 +47,30 @@ def test_fp16_and_compressing_kernels_match_the_interpreter(tmp_path, device):
     assert " pack_" in output and " unpack_" in output and "_q8_" in output
 
 
+DROPPED_ROWS = """
+dim seq = 5
+dim embed = 40
+
+model dropped_rows {
+  input data: [seq, embed]
+  param gain: [embed] = normal(1)
+  loss size = mean(data * layer_norm(data + dropout(data * gain, 0.25), embed), embed)
+}
+
+train { batch = 3 steps = 2 optimizer = sgd() lr = 0.1 }
+"""
+
+
+def test_a_cpu_kernel_draws_a_mask_once_for_all_its_passes_over_a_row(tmp_path):
+    (model := tmp_path / "dropped_rows.dsl").write_text(DROPPED_ROWS)
+    kernel_check(tmp_path, "cpu", "compile", model, "--microbatch", 3)
+    run(BUILD / "bin" / "mlc", "compile", model, "-o", tmp_path / "trainer")
+    kernels = (tmp_path / "trainer" / "kernels.c").read_text().split("\nvoid ")
+    rows = [text for text in kernels if text.startswith("row_") and "random_uniform" in text]
+    assert any(text.count("omp simd") > 2 for text in rows)
+    assert all(text.count("random_uniform") == 1 for text in rows)
+
+
 LONG_ROWS = """
 dim seq = 9
 dim vocab = 70
