@@ -56,6 +56,10 @@ static bool load_backend(Job *job, Failure *failure) {
   // machine that keeps the core from the thread that it waits for.
   if (!getenv("OMP_WAIT_POLICY"))
     setenv("GOMP_SPINCOUNT", "4000", 0);
+  // With these it would tie this process to one core, and so every rank that it goes on to start.
+  unsetenv("OMP_PROC_BIND");
+  unsetenv("OMP_PLACES");
+  unsetenv("GOMP_CPU_AFFINITY");
   job->backend = job_load_library(
       job, job->on_gpu ? "cuda" : "cpu", "mlc_backend",
       job->on_gpu ? "the CUDA toolkit (--device cpu does without)" : "oneDNN", failure);

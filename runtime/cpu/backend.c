@@ -2,6 +2,7 @@
 // tasks have finished when their calls return, and only the communication stream can lag behind.
 #include "runtime/backend.h"
 
+#include "runtime/cpu/cores.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/products.h"
 #include "runtime/cpu/roof.h"
@@ -31,7 +32,7 @@ typedef struct {
 
 struct Device {
   DeviceSetup setup;
-  int threads;
+  Cores cores;
   Reservation arena, host;
   CpuKernels kernels;
   Products *products;
@@ -47,23 +48,17 @@ static bool prepare(const MlcProgram *program, const char *folder, Failure *fail
   return !has_failed(failure);
 }
 
-// OMP_NUM_THREADS can only lower the count: with more threads than cores, those that spin at a
-// barrier hold up those that work.
-static int choose_threads(const Team *team) {
-  return (int)smaller(omp_get_max_threads(), larger(host_cores() / team->local_size, 1));
-}
-
 static Device *open_device(const DeviceSetup *setup, DeviceInfo *info) {
   Device *device = allocate_zeroed(1, sizeof *device);
   device->setup = *setup;
-  device->threads = choose_threads(setup->team);
+  device->cores = cores_share(setup->team);
   device->marks = allocate_zeroed(setup->stage->event_count, sizeof *device->marks);
   stream_open(&device->stream, setup->program, setup->stage, setup->team);
   omp_set_dynamic(0);
-  omp_set_num_threads(device->threads);
+  omp_set_num_threads(device->cores.threads);
   *info = (DeviceInfo){.free_bytes = host_free_bytes(), .is_host_memory = true};
-  snprintf(info->description, sizeof info->description, "%d thread%s a rank", device->threads,
-           device->threads == 1 ? "" : "s");
+  snprintf(info->description, sizeof info->description, "%d thread%s a rank", device->cores.threads,
+           device->cores.threads == 1 ? "" : "s");
   return device;
 }
 
@@ -89,8 +84,9 @@ static bool load(Device *device, char **arena) {
   if (!make_arena(device, &device->arena, setup->stage->arena_bytes, arena) ||
       !cpu_kernels_open(&device->kernels, setup->program, setup->folder, setup->failure))
     return false;
+  cores_pin_threads(&device->cores); // only now, since cc would inherit it
   device->products = products_open(setup->program, setup->stage, best_instructions(),
-                                   device->threads, setup->failure);
+                                   device->cores.threads, setup->failure);
   return device->products != NULL;
 }
 
@@ -121,7 +117,7 @@ static void close_device(Device *device) {
 static bool kernel(Device *device, int index, const MlcValue *arguments, int argument_count) {
   (void)argument_count;
   cpu_kernel_run(device->kernels.functions[index], arguments,
-                 device->setup.program->kernels[index].work_items, device->threads);
+                 device->setup.program->kernels[index].work_items, device->cores.threads);
   stream_poll(&device->stream);
   return true;
 }
@@ -134,7 +130,7 @@ static bool product(Device *device, int index, const void *a, const void *b, voi
 }
 
 static bool zero(Device *device, void *destination, int64_t bytes) {
-#pragma omp parallel for num_threads(device->threads) if (bytes > ZEROED_AT_A_TIME)
+#pragma omp parallel for num_threads(device->cores.threads) if (bytes > ZEROED_AT_A_TIME)
   for (int64_t done = 0; done < bytes; done += ZEROED_AT_A_TIME)
     memset((char *)destination + done, 0, smaller(ZEROED_AT_A_TIME, bytes - done));
   return true;
@@ -208,7 +204,7 @@ static bool seconds_between(Device *device, int earlier, int later, double *seco
 }
 
 static bool find_roof(Device *device, Roof *roof) {
-  return roof_measure(device->setup.team, device->threads, roof, device->setup.failure);
+  return roof_measure(device->setup.team, device->cores.threads, roof, device->setup.failure);
 }
 
 const Backend mlc_backend = {

@@ -84,12 +84,16 @@ HostName host_name(void) {
   return name;
 }
 
+int64_t host_core_quota(void) {
+  return tightest(cores_allowed);
+}
+
 int host_cores(void) {
   cpu_set_t allowed;
   int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                       ? CPU_COUNT(&allowed)
                       : sysconf(_SC_NPROCESSORS_ONLN);
-  return (int)smaller(cores, tightest(cores_allowed));
+  return (int)smaller(cores, host_core_quota());
 }
 
 int64_t host_free_bytes(void) {

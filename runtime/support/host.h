@@ -12,6 +12,8 @@ typedef struct {
 
 HostName host_name(void);
 int host_cores(void);
+// For how many cores its control group has time; INT64_MAX without a limit.
+int64_t host_core_quota(void);
 int64_t host_free_bytes(void);
 // On a clock that never goes back.
 double host_seconds(void);

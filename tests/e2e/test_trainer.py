@@ -118,6 +118,14 @@ def test_metrics_and_plain_progress(work, alone, data, stream):
     assert "\033" not in result.stdout
 
 
+def test_openmp_binding_does_not_cost_threads(work, alone, data):
+    options, many = ["--data", data, "--device", "cpu"], {"OMP_NUM_THREADS": "4"}
+    free = train(work, alone, *options, env=many)
+    bound = train(work, alone, *options, env=many | {"OMP_PROC_BIND": "true"})
+    assert " a rank)" in free.stdout.splitlines()[0]
+    assert bound.stdout.splitlines()[0] == free.stdout.splitlines()[0]
+
+
 def test_a_terminal_gets_a_bar(work, split, data):
     ours, theirs = pty.openpty()
     command = [split.folder / "train", "--data", data, "--device", "cpu"]

@@ -1,6 +1,7 @@
 mlc_unit_tests(mlc_runtime)
 target_compile_definitions(runtime_test_trainer PRIVATE RUNTIME_DIR="${MLC_RUNTIME_DIR}")
 target_compile_definitions(runtime_test_collectives PRIVATE RUNTIME_DIR="${MLC_RUNTIME_DIR}")
+target_link_libraries(runtime_test_cores mlc_cpu_parts)
 target_link_libraries(runtime_test_products mlc_cpu_parts)
 add_dependencies(runtime_test_trainer mlc_runtime_files)
 add_dependencies(runtime_test_collectives mlc_runtime_files)

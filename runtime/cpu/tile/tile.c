@@ -31,7 +31,7 @@ INLINE void pack_across_as(MlcFormat format, float *panels, Lines from, int widt
 }
 
 INLINE void pack_across(float *panels, const Lines *from, int width) {
-  if (CELL_FORMAT == MLC_BF16 || from->format == MLC_BF16)
+  if (CELL_TERMS > 1 || from->format == MLC_BF16)
     pack_across_as(MLC_BF16, panels, *from, width);
   else if (from->format == MLC_F32)
     pack_across_as(MLC_F32, panels, *from, width);

@@ -1,0 +1,23 @@
+// Shares a machine's cores out between its ranks.
+#ifndef MLC_RUNTIME_CPU_CORES_H
+#define MLC_RUNTIME_CPU_CORES_H
+
+#include "runtime/support/team.h"
+
+#include <sched.h>
+
+typedef struct {
+  int threads;
+  cpu_set_t allowed;
+  // This rank's cores are those of `allowed` from this place on. -1 unless the ranks' threads take
+  // exactly all of them: other work may have the rest, and the kernel knows best where it is.
+  int first;
+} Cores;
+
+// All ranks call it.
+Cores cores_share(const Team *team);
+// Keeps each OpenMP thread on a core of its own. Left alone on a busy machine, a thread that is
+// woken often lands on the core of the one that woke it.
+void cores_pin_threads(const Cores *cores);
+
+#endif
