@@ -10,22 +10,64 @@
 // Releases up to 9.10.1 have known faults in attention. Up to 9.15.0, the backward pass is only
 // right for whole tiles of keys.
 enum { OLDEST_VERSION = 91002, LAST_WITH_WHOLE_TILES = 91500, KEY_TILE = 128 };
-enum { WINDOW_FAULT_VERSION = 91400 };
+enum { FIRST_WITH_192_BY_128 = 91100, FIRST_WITH_ANY_WIDTHS = 91300 };
+enum { WINDOW_FAULT_VERSION = 91400, FIRST_WITH_ORDERED_ENGINE = 92500 };
+enum { HOPPER = 9, BLACKWELL = 10 };
+enum { LONGEST_GRID_SIDE = 65535 };
 
 // Multiply-adds in a forward pass, from which a slow kernel is worth a warning.
 #define NOTICEABLE_WORK 1e9
 
-// NVIDIA's front end enforces these limits, and cuDNN itself plans graphs that break them.
-static const char *known_limit(const MlcAttention *a, int architecture, size_t version) {
-  const int64_t widest = a->backward && architecture / 10 != 9 ? 128 : 256;
-  if (a->depth > widest || a->value > widest)
-    return "its heads are too wide for cuDNN on this GPU";
+// The engines that cuDNN suggests add up dq with atomics, and carry no note that says so. This one,
+// for Hopper, adds in order. Its settings are those of NVIDIA's front end.
+static const CudnnEngine ordered_backward = {6,
+                                             {{CUDNN_KNOB_TYPE_TILE_M, 2},
+                                              {CUDNN_KNOB_TYPE_TILE_N, 1},
+                                              {CUDNN_KNOB_TYPE_KERNEL_CFG, 2},
+                                              {CUDNN_KNOB_TYPE_STREAM_K, 0},
+                                              {CUDNN_KNOB_TYPE_TILE_CGA_M, 0},
+                                              {CUDNN_KNOB_TYPE_STAGES, 4}}};
+
+static bool backward_takes_widths(const MlcAttention *a, int generation, size_t version) {
+  if (a->depth <= 128 && a->value <= 128)
+    return true;
+  if (a->depth == 192 && a->value == 128)
+    return (generation == HOPPER || generation == BLACKWELL) && version >= FIRST_WITH_192_BY_128;
+  return generation == HOPPER && (a->depth == a->value || version >= FIRST_WITH_ANY_WIDTHS);
+}
+
+// cuDNN plans graphs that break these limits. NVIDIA's front end, or PyTorch, enforces them.
+static const char *known_limit(const Device *device, const MlcAttention *a) {
+  const size_t version = device->nvidia.cudnnGetVersion();
+  const int generation = device->architecture / 10;
+  if (a->backward && !backward_takes_widths(a, generation, version))
+    return "its heads are too wide for this cuDNN on this GPU";
+  if (a->batch > LONGEST_GRID_SIDE || a->heads > LONGEST_GRID_SIDE)
+    return "it has too many examples or heads for cuDNN";
   if (a->queries == 1 || a->keys == 1 || (a->window && a->queries > a->keys))
     return "cuDNN does not take its numbers of queries and keys";
   if ((a->backward && version <= LAST_WITH_WHOLE_TILES && a->keys % KEY_TILE) ||
       (version == WINDOW_FAULT_VERSION && a->window && !a->causal))
     return "it needs a newer cuDNN";
+  if (a->backward && device->setup.deterministic &&
+      (generation != HOPPER || version < FIRST_WITH_ORDERED_ENGINE))
+    return "under --deterministic, cuDNN takes it only on sm_90, from version 9.25";
   return NULL;
+}
+
+// cuDNN compiles its kernels with the NVRTC of its own CUDA, and without that suggests no engine.
+static void explain_refusal(const CudnnGraph *graph, Failure *cause) {
+  const Nvidia *nvidia = graph->nvidia;
+  const int cuda = (int)(nvidia->cudnnGetCudartVersion() / 1000);
+  int major = cuda, minor;
+  nvidia->nvrtcVersion(&major, &minor);
+  if (major != cuda)
+    failure_set(cause,
+                "cuDNN has no engine for it; it is built for CUDA %d, so put that NVRTC on "
+                "LD_LIBRARY_PATH, or install the cuDNN for CUDA %d",
+                cuda, major);
+  else if (nvidia_check(nvidia, LIBRARY_CUDNN, graph->status, "planning with cuDNN", cause))
+    failure_set(cause, "cuDNN has no engine for it that fits the workspace");
 }
 
 bool attentions_open(Device *device, Failure *cause) {
@@ -46,20 +88,20 @@ bool attentions_open(Device *device, Failure *cause) {
 }
 
 CudnnGraph *attention_plan(const Device *device, const MlcAttention *attention, Failure *cause) {
-  const Nvidia *nvidia = &device->nvidia;
-  const char *limit = known_limit(attention, device->architecture, nvidia->cudnnGetVersion());
+  const char *limit = known_limit(device, attention);
   if (limit) {
     failure_set(cause, "%s", limit);
     return NULL;
   }
   CudnnGraph *graph = allocate_zeroed(1, sizeof *graph);
-  graph->nvidia = nvidia;
+  graph->nvidia = &device->nvidia;
   graph->handle = device->cudnn;
   cudnn_attention(graph, attention);
-  if (cudnn_plan(graph, device->setup.stage->workspace_bytes))
+  const bool is_ordered = attention->backward && device->setup.deterministic;
+  if (cudnn_plan(graph, is_ordered ? &ordered_backward : NULL,
+                 device->setup.stage->workspace_bytes))
     return graph;
-  if (nvidia_check(nvidia, LIBRARY_CUDNN, graph->status, "planning with cuDNN", cause))
-    failure_set(cause, "cuDNN has no engine for it that fits the workspace");
+  explain_refusal(graph, cause);
   cudnn_destroy(graph);
   free(graph);
   return NULL;
@@ -89,9 +131,7 @@ void attentions_plan(Device *device) {
   bool has_warned = false;
   for (int i = 0; i < program->kernel_count; i++) {
     const MlcAttention *attention = program->kernels[i].attention;
-    // cuDNN's backward pass adds up dq with atomics.
-    if (!attention || !stage_launches(device->setup.stage, i) ||
-        (attention->backward && device->setup.deterministic))
+    if (!attention || !stage_launches(device->setup.stage, i))
       continue;
     if (!device->cudnn && !has_failed(&missing))
       attentions_open(device, &missing);

@@ -8,6 +8,10 @@
 
 enum { ROW_AXIS = 2, COLUMN_AXIS = 3 };
 
+// For masks that cuDNN does not know, and so may not guard against a tile of only -inf. A power of
+// two stays exact when a kernel scales it, so that it cancels against itself.
+static const double hidden_score = -0x1p30;
+
 typedef struct {
   CudnnGraph *graph;
   const MlcAttention *of;
@@ -88,45 +92,62 @@ static CudnnTensor index_along(const Formula *f, CudnnTensor scores, int axis) {
   return cudnn_pointwise(f->graph, index, cudnn_virtual(f->graph, CUDNN_DATA_INT32, f->scores));
 }
 
-// Each query's position, less that of the first.
-static CudnnTensor query_offsets(const Formula *f, CudnnTensor scores) {
-  CudnnTensor rows = index_along(f, scores, ROW_AXIS);
-  if (f->of->stride == 1)
-    return rows;
-  CudnnTensor stride = cudnn_scalar(f->graph, CUDNN_DATA_INT32, (double)f->of->stride, 0, 0);
-  return typed(f, CUDNN_POINTWISE_MUL, CUDNN_DATA_INT32, rows, stride);
+static CudnnTensor whole_number(const Formula *f, int64_t number, int start_sign) {
+  return cudnn_scalar(f->graph, CUDNN_DATA_INT32, (double)number, start_sign,
+                      start_sign ? f->of->start_argument : 0);
 }
 
 static CudnnTensor keep_where(const Formula *f, CudnnTensor scores, cudnnPointwiseMode_t comparison,
-                              CudnnTensor a, CudnnTensor b) {
+                              CudnnTensor a, CudnnTensor b, double otherwise) {
   CudnnTensor test = typed(f, comparison, CUDNN_DATA_BOOLEAN, a, b);
   CudnnPointwise select = {CUDNN_POINTWISE_BINARY_SELECT, CUDNN_DATA_FLOAT,
-                           .operands = {scores, constant(f, -INFINITY), test}};
+                           .operands = {scores, constant(f, otherwise), test}};
   return cudnn_pointwise(f->graph, select, wide(f, f->scores));
+}
+
+static int64_t keys_ahead(const MlcAttention *a) {
+  return a->causal ? 0 : a->window - 1;
 }
 
 static CudnnTensor mask_later_keys(const Formula *f, CudnnTensor scores) {
   const MlcAttention *a = f->of;
-  const int64_t ahead = a->causal ? 0 : a->window - 1;
-  CudnnTensor last = query_offsets(f, scores), keys = index_along(f, scores, COLUMN_AXIS);
-  if (ahead || a->start_argument)
-    last = typed(f, CUDNN_POINTWISE_ADD, CUDNN_DATA_INT32, last,
-                 cudnn_scalar(f->graph, CUDNN_DATA_INT32, (double)ahead, 1, a->start_argument));
-  return keep_where(f, scores, CUDNN_POINTWISE_CMP_GE, last, keys);
+  CudnnTensor last = index_along(f, scores, ROW_AXIS), keys = index_along(f, scores, COLUMN_AXIS);
+  if (keys_ahead(a) || a->start_argument)
+    last = typed(f, CUDNN_POINTWISE_ADD, CUDNN_DATA_INT32, last, whole_number(f, keys_ahead(a), 1));
+  return keep_where(f, scores, CUDNN_POINTWISE_CMP_GE, last, keys, -INFINITY);
 }
 
 static CudnnTensor mask_earlier_keys(const Formula *f, CudnnTensor scores) {
   const MlcAttention *a = f->of;
-  CudnnTensor queries = query_offsets(f, scores), keys = index_along(f, scores, COLUMN_AXIS);
-  const cudnnDataType_t type = a->stride == 1 ? CUDNN_DATA_FLOAT : CUDNN_DATA_INT32;
-  CudnnTensor reach = cudnn_scalar(f->graph, type, (double)a->window, -1, a->start_argument);
-  keys = typed(f, CUDNN_POINTWISE_ADD, type, keys, reach);
-  return keep_where(f, scores, CUDNN_POINTWISE_CMP_GT, keys, queries);
+  CudnnTensor rows = index_along(f, scores, ROW_AXIS), keys = index_along(f, scores, COLUMN_AXIS);
+  CudnnTensor reach =
+      cudnn_scalar(f->graph, CUDNN_DATA_FLOAT, (double)a->window, -1, a->start_argument);
+  keys = typed(f, CUDNN_POINTWISE_ADD, CUDNN_DATA_FLOAT, keys, reach);
+  return keep_where(f, scores, CUDNN_POINTWISE_CMP_GT, keys, rows, -INFINITY);
+}
+
+// The band of dealt queries is steeper than a diagonal. It must not look like one, whose tiles
+// cuDNN would skip, so this compares each distance with a number, as NVIDIA's own free-form masks
+// do.
+static CudnnTensor mask_for_dealt_queries(const Formula *f, CudnnTensor scores) {
+  const MlcAttention *a = f->of;
+  CudnnTensor rows = index_along(f, scores, ROW_AXIS), keys = index_along(f, scores, COLUMN_AXIS);
+  rows = typed(f, CUDNN_POINTWISE_MUL, CUDNN_DATA_INT32, rows, whole_number(f, a->stride, 0));
+  CudnnTensor distance = typed(f, CUDNN_POINTWISE_SUB, CUDNN_DATA_INT32, rows, keys);
+  scores = keep_where(f, scores, CUDNN_POINTWISE_CMP_GE, distance,
+                      whole_number(f, -keys_ahead(a), -1), hidden_score);
+  if (!a->window)
+    return scores;
+  return keep_where(f, scores, CUDNN_POINTWISE_CMP_LE, distance, whole_number(f, a->window - 1, -1),
+                    hidden_score);
 }
 
 static CudnnTensor mask_by_distance(const Formula *f, CudnnTensor scores) {
-  if (f->of->causal || f->of->window)
-    scores = mask_later_keys(f, scores);
+  if (!f->of->causal && !f->of->window)
+    return scores;
+  if (f->of->stride > 1)
+    return mask_for_dealt_queries(f, scores);
+  scores = mask_later_keys(f, scores);
   return f->of->window ? mask_earlier_keys(f, scores) : scores;
 }
 
@@ -158,12 +179,11 @@ static CudnnTensor scores_of(Formula *f, CudnnTensor q, CudnnTensor k_transposed
     return scores;
   // An operation's first operand must be virtual, so the queries' segments are added to zeros.
   CudnnTensor rows = index_along(f, scores, ROW_AXIS);
-  CudnnTensor zeros = typed(f, CUDNN_POINTWISE_MUL, CUDNN_DATA_INT32, rows,
-                            cudnn_scalar(f->graph, CUDNN_DATA_INT32, 0, 0, 0));
+  CudnnTensor zeros = typed(f, CUDNN_POINTWISE_MUL, CUDNN_DATA_INT32, rows, whole_number(f, 0, 0));
   CudnnTensor of_queries = typed(f, CUDNN_POINTWISE_ADD, CUDNN_DATA_INT32, zeros,
                                  segments(f, MLC_ATTENTION_QUERY_SEGMENTS, a->queries, 1));
   CudnnTensor of_keys = segments(f, MLC_ATTENTION_KEY_SEGMENTS, 1, a->keys);
-  return keep_where(f, scores, CUDNN_POINTWISE_CMP_EQ, of_queries, of_keys);
+  return keep_where(f, scores, CUDNN_POINTWISE_CMP_EQ, of_queries, of_keys, hidden_score);
 }
 
 static void forward(Formula *f) {

@@ -157,12 +157,25 @@ CudnnTensor cudnn_reshape(CudnnGraph *graph, CudnnTensor x, CudnnTensor result) 
   return add_operation(graph, step, result);
 }
 
-// Returns how many of `engines` it has filled, best first.
-static int64_t suggest_engines(CudnnGraph *graph, cudnnBackendDescriptor_t *engines) {
+// This and the next return how many of `engines` they have filled, best first.
+static int64_t name_engine(CudnnGraph *graph, cudnnBackendDescriptor_t whole,
+                           const CudnnEngine *named, cudnnBackendDescriptor_t *engines) {
+  cudnnBackendDescriptor_t knobs[ENGINE_KNOBS];
+  cudnnBackendDescriptor_t engine =
+      DESCRIBE(graph, ENGINE, REFERENCE(ENGINE_OPERATION_GRAPH, whole),
+               VALUE(ENGINE_GLOBAL_INDEX, INT64, named->number));
+  for (int i = 0; i < ENGINE_KNOBS; i++)
+    knobs[i] =
+        DESCRIBE(graph, KNOB_CHOICE, VALUE(KNOB_CHOICE_KNOB_TYPE, KNOB_TYPE, named->knobs[i].type),
+                 VALUE(KNOB_CHOICE_KNOB_VALUE, INT64, named->knobs[i].value));
+  *engines = DESCRIBE(graph, ENGINECFG, REFERENCE(ENGINECFG_ENGINE, engine),
+                      VALUES(ENGINECFG_KNOB_CHOICES, BACKEND_DESCRIPTOR, ENGINE_KNOBS, knobs));
+  return !graph->status;
+}
+
+static int64_t suggest_engines(CudnnGraph *graph, cudnnBackendDescriptor_t whole,
+                               cudnnBackendDescriptor_t *engines) {
   const cudnnBackendHeurMode_t mode = CUDNN_HEUR_MODE_A;
-  cudnnBackendDescriptor_t whole = DESCRIBE(
-      graph, OPERATIONGRAPH, VALUE(OPERATIONGRAPH_HANDLE, HANDLE, graph->handle),
-      VALUES(OPERATIONGRAPH_OPS, BACKEND_DESCRIPTOR, graph->operation_count, graph->operations));
   cudnnBackendDescriptor_t heuristic =
       DESCRIBE(graph, ENGINEHEUR, REFERENCE(ENGINEHEUR_OPERATION_GRAPH, whole),
                VALUE(ENGINEHEUR_MODE, HEUR_MODE, mode));
@@ -176,9 +189,14 @@ static int64_t suggest_engines(CudnnGraph *graph, cudnnBackendDescriptor_t *engi
   return graph->status ? 0 : smaller(count, MOST_ENGINES);
 }
 
-bool cudnn_plan(CudnnGraph *graph, int64_t workspace_bytes) {
+bool cudnn_plan(CudnnGraph *graph, const CudnnEngine *engine, int64_t workspace_bytes) {
+  cudnnBackendDescriptor_t whole = DESCRIBE(
+      graph, OPERATIONGRAPH, VALUE(OPERATIONGRAPH_HANDLE, HANDLE, graph->handle),
+      VALUES(OPERATIONGRAPH_OPS, BACKEND_DESCRIPTOR, graph->operation_count, graph->operations));
   cudnnBackendDescriptor_t engines[MOST_ENGINES];
-  int64_t count = suggest_engines(graph, engines), returned;
+  const int64_t count =
+      engine ? name_engine(graph, whole, engine, engines) : suggest_engines(graph, whole, engines);
+  int64_t returned;
   for (int i = 0; i < count; i++) {
     graph->status = CUDNN_STATUS_SUCCESS;
     graph->plan =

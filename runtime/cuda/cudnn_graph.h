@@ -8,7 +8,8 @@
 #include "runtime/cuda/nvidia.h"
 #include "runtime/mlc_program.h"
 
-enum { CUDNN_RANK = 4, MOST_DESCRIPTORS = 256, MOST_OPERATIONS = 64, MOST_BINDINGS = 32 };
+enum { CUDNN_RANK = 4, ENGINE_KNOBS = 6 };
+enum { MOST_DESCRIPTORS = 256, MOST_OPERATIONS = 64, MOST_BINDINGS = 32 };
 
 typedef struct {
   int64_t sizes[CUDNN_RANK], strides[CUDNN_RANK];
@@ -65,8 +66,18 @@ CudnnTensor cudnn_reduce(CudnnGraph *graph, cudnnReduceTensorOp_t how, CudnnTens
                          CudnnTensor result);
 CudnnTensor cudnn_reshape(CudnnGraph *graph, CudnnTensor x, CudnnTensor result);
 
-// Takes the first engine that cuDNN suggests, can build, and has room for. False if there is none.
-bool cudnn_plan(CudnnGraph *graph, int64_t workspace_bytes);
+// An engine by its number, which means something only for one kind of graph, GPU and version.
+typedef struct {
+  int64_t number;
+  struct {
+    cudnnBackendKnobType_t type;
+    int64_t value;
+  } knobs[ENGINE_KNOBS];
+} CudnnEngine;
+
+// Takes `engine`, or with NULL the first that cuDNN suggests, if cuDNN can build it and the
+// workspace has room for it.
+bool cudnn_plan(CudnnGraph *graph, const CudnnEngine *engine, int64_t workspace_bytes);
 // Queues the plan on the handle's stream.
 cudnnStatus_t cudnn_run(const CudnnGraph *graph, const MlcValue *arguments, char *workspace);
 void cudnn_destroy(CudnnGraph *graph);

@@ -15,7 +15,7 @@ typedef unsigned cublasLtMatmulDescAttributes_t, cublasLtMatrixLayoutAttribute_t
 typedef unsigned cublasLtMatmulPreferenceAttributes_t, ncclResult_t, ncclDataType_t, ncclRedOp_t;
 typedef unsigned cudnnStatus_t, cudnnDataType_t, cudnnPointwiseMode_t, cudnnReduceTensorOp_t;
 typedef unsigned cudnnBackendDescriptorType_t, cudnnBackendAttributeName_t;
-typedef unsigned cudnnBackendAttributeType_t, cudnnBackendHeurMode_t;
+typedef unsigned cudnnBackendAttributeType_t, cudnnBackendHeurMode_t, cudnnBackendKnobType_t;
 
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;

@@ -8,6 +8,7 @@
 #include "runtime/support/files.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -50,11 +51,24 @@ static bool run_once(const Tuning *tuning) {
                       operands[BIAS]);
 }
 
+// cuBLASLt may refuse to launch what its own heuristic has proposed.
+static bool launches(const Tuning *tuning) {
+  DeviceSetup *setup = &tuning->device->setup;
+  Failure *failure = setup->failure, refusal = {0};
+  setup->failure = &refusal;
+  const bool ok = run_once(tuning);
+  setup->failure = failure;
+  return ok;
+}
+
 // The run before the clock starts loads the method's code, and keeps the GPU from waiting for us.
 static bool time_chosen_method(const Tuning *tuning, float *milliseconds) {
   Device *device = tuning->device;
   CUstream stream = device->streams[MLC_STREAM_COMPUTE];
-  bool ok = run_once(tuning) && DRIVER(device, cuEventRecord, tuning->start, stream);
+  *milliseconds = INFINITY;
+  if (!launches(tuning))
+    return true;
+  bool ok = DRIVER(device, cuEventRecord, tuning->start, stream);
   for (int run = 0; run < RUNS_IN_ROUND && ok; run++)
     ok = run_once(tuning);
   return ok && DRIVER(device, cuEventRecord, tuning->end, stream) &&

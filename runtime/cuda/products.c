@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { BEST_ALIGNMENT = 256, MAX_BATCH = 65535 };
+enum { BEST_ALIGNMENT = 256, BIAS_ALIGNMENT = 16, MAX_BATCH = 65535 };
 // Beyond this many multiplications, the plain kernel's slowness is worth a warning.
 #define NOTICEABLE_WORK 1e8
 
@@ -79,6 +79,13 @@ static bool set_bias(Device *device, const ProductPlan *plan, uintptr_t address)
               CUBLASLT_MATMUL_DESC_BIAS_POINTER, &address, sizeof address);
 }
 
+// For a size of 1, the heuristic fails with an epilogue. It also proposes kernels that fault on a
+// bias with less alignment, whatever its header says.
+static bool suits_epilogue(const MlcProduct *product, const ProductPlan *plan) {
+  return product->has_bias && product->m > 1 && product->n > 1 && product->k > 1 &&
+         plan->alignment[BIAS] >= BIAS_ALIGNMENT;
+}
+
 // The heuristic takes the bias's alignment from its address, which it does not read.
 static bool make_biased_operation(Device *device, const ColumnMajor *shapes, ProductPlan *plan) {
   const uint32_t epilogue = CUBLASLT_EPILOGUE_BIAS;
@@ -94,17 +101,19 @@ static bool make_descriptors(Device *device, const MlcProduct *product, const Co
          make_layout(device, &product->b, shapes[B], product->batch, &plan->layouts[B]) &&
          make_layout(device, &product->c, shapes[C], product->batch, &plan->layouts[C]) &&
          make_operation(device, shapes, &plan->operation) &&
-         (!product->has_bias || make_biased_operation(device, shapes, plan));
+         (!suits_epilogue(product, plan) || make_biased_operation(device, shapes, plan));
 }
 
 static bool set_preferences(Device *device, const ProductPlan *plan,
                             cublasLtMatmulPreference_t preference) {
+  // Where k is split, all schemes but one add the parts in the result's format.
+  const bool is_wide = device->setup.program->products[plan->task->index].c.format == MLC_F32;
   const struct {
     cublasLtMatmulPreferenceAttributes_t attribute;
     uint32_t value;
   } settings[] = {
-      // The other schemes would add partial sums in the result's format.
-      {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
+      {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+       is_wide ? CUBLASLT_REDUCTION_SCHEME_MASK : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, plan->alignment[B]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, plan->alignment[A]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, plan->alignment[C]},
@@ -162,7 +171,7 @@ static bool plan_product(Device *device, const MlcProduct *product, ProductPlan 
                         shapes[C].operation == CUBLAS_OP_N && product->batch <= MAX_BATCH &&
                         (product->a.format == product->c.format || product->c.format == MLC_F32);
   if (is_expressible && !(make_descriptors(device, product, shapes, plan) &&
-                          (!product->has_bias || find_methods(device, plan, true)) &&
+                          (!plan->biased_operation || find_methods(device, plan, true)) &&
                           find_methods(device, plan, false)))
     return false;
   if (!plan->method_count)

@@ -1,6 +1,7 @@
 """Attention through cuDNN: the real library plans the graphs, and its stand-in runs them."""
 
 import re
+import site
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,24 @@ train { batch = 4 steps = 1 optimizer = sgd() lr = 1 }
 """
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+def real_cudnns():
+    """The one beside the headers comes first. PyTorch may have brought another."""
+    headers = run(ROOT / "tests/standins/find-cuda").stdout.splitlines()[1:]
+    prefixes = [Path(each).parent for each in headers]
+    prefixes += [Path(each) / "nvidia/cudnn" for each in site.getsitepackages()]
+    return [file for prefix in prefixes for file in prefix.glob("lib*/**/libcudnn.so.9")]
+
+
+def planned_passes(cudnn, trainer, architecture, *options, status=0):
+    tables = trainer.folder / "train.so"
+    run("cc", "-shared", "-fPIC", "-I", ROOT / "runtime", trainer.folder / "train.c", "-o", tables)
+    loader = {"LD_LIBRARY_PATH": f"{PROGRAMS / 'planner'}:{cudnn.parent}"}
+    planner = PROGRAMS / "cudnn_planner"
+    output = run(planner, architecture, tables, *options, status=status, env=loader).stdout
+    return set(re.findall(r"^planned attention_([a-z]+)", output, re.M))
+
+
+@pytest.mark.parametrize("architecture", [80, 90, pytest.param(100, marks=LONG)])
 @pytest.mark.parametrize(
     "model, flags",
     [
@@ -54,14 +72,17 @@ train { batch = 4 steps = 1 optimizer = sgd() lr = 1 }
 def test_the_real_cudnn_plans_every_graph_within_the_workspace(work, model, flags, architecture):
     if model == "forms" and architecture == 80:
         flags += " -D packed=false"  # Ampere has no backward pass with segments
-    folder = work.compile(work.model(FORMS) if model == "forms" else model, flags).folder
-    tables = folder / "train.so"
-    run("cc", "-shared", "-fPIC", "-I", ROOT / "runtime", folder / "train.c", "-o", tables)
-    headers = run(ROOT / "tests/standins/find-cuda").stdout.splitlines()[1:]
-    cudnn = next(f for each in headers for f in Path(each).parent.glob("lib*/**/libcudnn.so.9"))
-    loader = {"LD_LIBRARY_PATH": f"{PROGRAMS / 'planner'}:{cudnn.parent}"}
-    output = run(PROGRAMS / "cudnn_planner", architecture, tables, env=loader).stdout
-    assert set(re.findall(r"^planned attention_([a-z]+)", output, re.M)) == {"forward", "backward"}
+    trainer = work.compile(work.model(FORMS) if model == "forms" else model, flags)
+    assert planned_passes(real_cudnns()[0], trainer, architecture) == {"forward", "backward"}
+
+
+def test_the_real_cudnn_plans_a_deterministic_backward_pass_from_9_25(work):
+    cudnn = real_cudnns()[-1]
+    query = f"import ctypes; print(ctypes.CDLL('{cudnn}').cudnnGetVersion())"
+    is_new = int(run("python3", "-c", query).stdout) >= 92500
+    trainer = work.compile("llama", "-D layers=1")
+    passes = planned_passes(cudnn, trainer, 90, "--deterministic", status=int(not is_new))
+    assert passes == ({"forward", "backward"} if is_new else {"forward"})
 
 
 def same_bits(a, b):
@@ -85,13 +106,16 @@ def test_cudnn_runs_what_it_takes_and_the_generated_kernels_run_the_rest(work):
     data = work.tensors(packed_examples())
     experiment = Experiment(work, data, MODEL, batch=3, freq=8, steps=1)
     flags = "--cp 2 --shard cp=seq --microbatch 1 --precision bf16"
-    _, forward, neither = assert_trains_like_the_generated_kernels(experiment, flags)
+    both, forward, neither = assert_trains_like_the_generated_kernels(experiment, flags)
 
     for setting in ({"MLC_CUDNN": "0"}, {"MLC_STANDIN_CUDNN": "old"}):
         assert same_bits(experiment.train(flags, device="cuda", env=setting), neither)
     start = ("--init", work.tensors(experiment.start))
-    fixed = experiment.trainer(flags).train(data, *start, "--deterministic", device="cuda")
-    assert same_bits(fixed, forward)
+    trainer = experiment.trainer(flags)
+    for mode, expected in [("all", forward), ("ordered", both)]:
+        env = {"MLC_STANDIN_CUDNN": mode}
+        fixed = trainer.train(data, *start, "--deterministic", device="cuda", env=env)
+        assert same_bits(fixed, expected)
 
 
 @LONG

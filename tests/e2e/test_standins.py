@@ -60,6 +60,7 @@ def test_conformance(group, priority):
 @pytest.mark.sanitized
 def test_cudnn_conformance():
     assert "FAIL" not in conformance("attention")
+    assert "1 of 1" in conformance("attention", "deterministic", MLC_STANDIN_CUDNN="ordered")
     assert "no engine" in conformance("attention", "capped", status=1, MLC_STANDIN_CUDNN="none")
 
 
@@ -87,6 +88,12 @@ def test_the_fastest_method_is_found_once_and_kept(tmp_path):
     for text, method in [("4\n", 4), ("600", 0)]:
         entry.write_text(text)
         assert chosen() == method
+
+
+def test_timing_passes_over_a_method_that_cublas_will_not_launch(tmp_path):
+    settings = dict(MLC_STANDIN_BLAS="fickle", MLC_CACHE_DIR=str(tmp_path / "cache"))
+    assert "method 1 of 6" in conformance("products", "timing", **settings)
+    assert "NOT_SUPPORTED" in conformance("products", "every method", status=1, **settings)
 
 
 @pytest.mark.parametrize("stages", [2, 3])

@@ -2,7 +2,8 @@
 //
 // It has three algorithms, of which the second takes the least time on the made-up clock. Each sums
 // in an order of its own, and needs all the alignment and workspace that the caller said it could
-// have, so a promise to the heuristic that a call does not keep is refused.
+// have, so a promise to the heuristic that a call does not keep is refused. Unless that is ruled
+// out, each also rounds its partial sums to the result's type.
 #include <cublasLt.h>
 #include <stddef.h>
 #include <stdlib.h>
@@ -35,7 +36,7 @@ typedef struct {
 typedef struct {
   uint64_t magic, problem_hash;
   Preference needs;
-  uint32_t number, bias_alignment;
+  uint32_t number;
 } Algorithm;
 
 typedef struct {
@@ -48,6 +49,7 @@ typedef struct {
   Problem problem;
   float alpha, beta;
   int algorithm;
+  bool sums_in_result_type;
   char *data[MATRICES], *bias, *workspace;
   size_t workspace_bytes;
 } Matmul;
@@ -206,6 +208,8 @@ static cublasStatus_t check_problem(const Problem *problem) {
       operand_size(problem, A, 1) != operand_size(problem, B, 0) || layouts[C].rows != m ||
       layouts[C].columns != n)
     return INVALID("the matrices' shapes do not agree");
+  if (has_bias(problem) && (m == 1 || n == 1 || operand_size(problem, A, 1) == 1))
+    return INVALID("an epilogue is given a size of 1");
   if (layouts[D].batch > 1 && layouts[D].batch_stride == 0)
     return INVALID("all the results of a batch are in one place");
   cudaDataType in = layouts[A].type, out = layouts[D].type;
@@ -263,9 +267,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
   STANDIN_TRY(read_problem(&problem, handle, operation, (cublasLtMatrixLayout_t[]){a, b, c, d}));
   if (wanted < 1 || !preference)
     return INVALID("the heuristic needs a preference, and room for a result");
-  uintptr_t bias = (uintptr_t)problem.operation.bias | BIAS_ALIGNMENT;
-  Algorithm algorithm = {ALGORITHM_MAGIC, problem_hash(&problem), *(Preference *)preference, 0,
-                         bias & -bias};
+  if (standin_check_no_capture("cuBLASLt's heuristic"))
+    return CUBLAS_STATUS_INTERNAL_ERROR;
+  Algorithm algorithm = {ALGORITHM_MAGIC, problem_hash(&problem), *(Preference *)preference, 0};
   *found = !has_algorithm(&problem, &algorithm.needs) ? 0
            : wanted < ALGORITHMS                      ? wanted
                                                       : ALGORITHMS;
@@ -301,9 +305,8 @@ static float load(const Matmul *matmul, int matrix, int batch, int64_t row, int6
       element(matmul, matrix, batch, transposed ? column : row, transposed ? row : column));
 }
 
-static void store(const Matmul *matmul, int batch, int64_t row, int64_t column, float value) {
-  void *at = element(matmul, D, batch, row, column);
-  switch (matmul->problem.layouts[D].type) {
+static void store(cudaDataType type, void *at, float value) {
+  switch (type) {
   case CUDA_R_16BF: *(uint16_t *)at = bf16_round(value); break;
   case CUDA_R_16F: *(uint16_t *)at = f16_round(value); break;
   default: *(float *)at = value; break;
@@ -314,6 +317,14 @@ static void add_multiple(float *restrict sums, const float *restrict column, flo
                          int64_t count) {
   for (int64_t i = 0; i < count; i++)
     sums[i] += column[i] * factor;
+}
+
+static void round_all(cudaDataType type, float *sums, int64_t count) {
+  for (int64_t i = 0; i < count && type != CUDA_R_32F; i++) {
+    uint16_t narrow;
+    store(type, &narrow, sums[i]);
+    sums[i] = widen(type, &narrow);
+  }
 }
 
 static CUresult run_matmul(Work *work) {
@@ -332,12 +343,15 @@ static CUresult run_matmul(Work *work) {
       for (int64_t turn = 0; turn < k; turn++) {
         int64_t inner = (turn + matmul->algorithm) % k;
         add_multiple(sums, a + inner * m, load(matmul, B, batch, inner, column), m);
+        if (matmul->sums_in_result_type && turn == k / 2)
+          round_all(result->type, sums, m);
       }
       for (int64_t row = 0; row < m; row++) {
         float old = matmul->beta != 0 ? matmul->beta * load(matmul, C, batch, row, column) : 0;
         if (matmul->bias)
           old += widen(result->type, matmul->bias + row * element_bytes(result));
-        store(matmul, batch, row, column, matmul->alpha * sums[row] + old);
+        store(result->type, element(matmul, D, batch, row, column),
+              matmul->alpha * sums[row] + old);
       }
     }
   }
@@ -371,14 +385,14 @@ static cublasStatus_t bind_matrices(Matmul *matmul, const void *const *pointers,
   return CUBLAS_STATUS_SUCCESS;
 }
 
-static cublasStatus_t bind_bias(Matmul *matmul, const Algorithm *algorithm) {
+static cublasStatus_t bind_bias(Matmul *matmul) {
   const Layout *result = &matmul->problem.layouts[D];
   const void *bias = matmul->problem.operation.bias;
   matmul->bias = standin_device_bytes(bias, result->rows * element_bytes(result));
   if (!matmul->bias)
     return INVALID("the bias is not within one device allocation");
-  if ((uintptr_t)bias % algorithm->bias_alignment)
-    return UNSUPPORTED("the bias lacks the alignment that the heuristic saw");
+  if ((uintptr_t)bias % BIAS_ALIGNMENT)
+    return INVALID("the bias is not aligned to 16 bytes, and a real kernel may fault on that");
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -398,6 +412,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     memcpy(&algorithm, chosen, sizeof algorithm);
   if (algorithm.magic != ALGORITHM_MAGIC || algorithm.problem_hash != problem_hash(&matmul.problem))
     return UNSUPPORTED("the algorithm is not the heuristic's for this product");
+  if (algorithm.number == 0 && standin_setting_is("MLC_STANDIN_BLAS", "fickle"))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
   matmul.workspace = standin_device_bytes(workspace, workspace_bytes);
   matmul.workspace_bytes = algorithm.needs.workspace;
   if (workspace_bytes < matmul.workspace_bytes ||
@@ -405,8 +421,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     return INVALID("the workspace is too small, misaligned, or not on the device");
   STANDIN_TRY(bind_matrices(&matmul, (const void *[]){a, b, c, d}, &algorithm.needs));
   if (has_bias(&matmul.problem))
-    STANDIN_TRY(bind_bias(&matmul, &algorithm));
+    STANDIN_TRY(bind_bias(&matmul));
   matmul.algorithm = (int)algorithm.number;
+  matmul.sums_in_result_type = algorithm.needs.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
   standin_enqueue(stream, duplicate(&matmul, sizeof matmul));
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -17,7 +17,7 @@ enum { REGION_BYTES = 1 << 19, DOCUMENT = 50 };
 typedef struct {
   MlcAttention of;
   int64_t start;
-  bool has_segments;
+  bool has_segments, is_deterministic;
   unsigned unwanted; // a bit for each role
   char *memory;
   double *expected[ROLES];
@@ -145,8 +145,30 @@ static void compare(const Trial *trial, int role) {
   }
 }
 
+static void run_pass(Trial *trial, const MlcValue *arguments) {
+  const size_t bytes = (size_t)ROLES * REGION_BYTES;
+  CudnnGraph *graph = attention_plan(gpu, &trial->of, &failure);
+  char *again = allocate_zeroed(bytes, 1);
+  for (int run = 0; run < (trial->is_deterministic ? 4 : 1); run++) {
+    EXPECT(graph && !cudnn_run(graph, arguments, arena + gpu->setup.stage->workspace_offset));
+    get(run ? again : trial->memory, 0, bytes);
+    EXPECT(!run || memcmp(again, trial->memory, bytes) == 0);
+  }
+  free(again);
+  cudnn_destroy(graph);
+  free(graph);
+}
+
+static bool has_backward_engine(const Trial *trial) {
+  const int generation = gpu->architecture / 10;
+  if (trial->is_deterministic)
+    return generation == 9 && api->cudnnGetVersion() >= 92500;
+  return !trial->has_segments || (generation != 8 && generation != 12);
+}
+
 static void check(Trial trial) {
   open_gpu();
+  gpu->setup.deterministic = trial.is_deterministic;
   lay_out(&trial);
   fill(&trial);
   put(0, trial.memory, (size_t)ROLES * REGION_BYTES);
@@ -154,16 +176,10 @@ static void check(Trial trial) {
   for (int64_t role = 0; role < ROLES; role++)
     arguments[role].pointer = arena + role * REGION_BYTES;
   EXPECT(attentions_open(gpu, &failure));
-  // cuDNN has no backward pass with segments for sm_8x and sm_12x.
-  const bool has_backward =
-      !trial.has_segments || (gpu->architecture / 10 != 8 && gpu->architecture / 10 != 12);
+  const bool has_backward = has_backward_engine(&trial);
   for (int pass = 0; pass <= has_backward; pass++) {
     trial.of.backward = pass;
-    CudnnGraph *graph = attention_plan(gpu, &trial.of, &failure);
-    EXPECT(graph && !cudnn_run(graph, arguments, arena + gpu->setup.stage->workspace_offset));
-    get(trial.memory, 0, (size_t)ROLES * REGION_BYTES);
-    cudnn_destroy(graph);
-    free(graph);
+    run_pass(&trial, arguments);
   }
 
   const MlcAttention *a = &trial.of;
@@ -220,6 +236,20 @@ static void capped(void) {
       .of = {.format = MLC_BF16, SIZES(1, 1, 1, 256, 256, 16, 16), .causal = true, .softcap = 2}});
 }
 
+static void limits(void) {
+  open_gpu();
+  EXPECT(attentions_open(gpu, &failure));
+  Trial trial = {.of = {.format = MLC_BF16, SIZES(1 << 16, 1, 1, 2, 2, 8, 8)}};
+  lay_out(&trial);
+  Failure cause = {0};
+  EXPECT(!attention_plan(gpu, &trial.of, &cause) && strstr(cause.message, "too many examples"));
+}
+
+// Several tiles of keys add to each dq.
+static void deterministic(void) {
+  check((Trial){{.format = MLC_BF16, SIZES(1, 2, 1, 64, 1024, 16, 16)}, .is_deterministic = true});
+}
+
 const Case attention_cases[] = {
     {"a causal mask", .run = causal},
     {"grouped queries in fp16, with a result that is not wanted", .run = grouped},
@@ -228,5 +258,7 @@ const Case attention_cases[] = {
     {"a causal window, for every second query", .run = dealt_queries},
     {"segments", .run = packed},
     {"capped scores", .run = capped},
+    {"a deterministic run repeats its bits", .run = deterministic},
+    {"more examples than a grid holds are kept from cuDNN", .run = limits},
     {0},
 };

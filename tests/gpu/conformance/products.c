@@ -163,6 +163,32 @@ static void true_float32(void) {
   check(0, 1 + 0x1p-14);
 }
 
+// The first half of each sum has more bits than bf16, and the second takes all but the last away.
+static void wide_sums(void) {
+  enum { SIDE = 16, TERMS = 8192 };
+  add((MlcProduct){1, SIDE, SIDE, TERMS, matrix(MLC_BF16, SIDE, TERMS, false, 0),
+                   matrix(MLC_BF16, TERMS, SIDE, true, 0), matrix(MLC_BF16, SIDE, SIDE, false, 0),
+                   false, false},
+      0);
+  open_products();
+  static uint16_t ones[SIDE * TERMS], signs[SIDE * TERMS], sums[SIDE * SIDE];
+  for (int i = 0; i < SIDE * TERMS; i++) {
+    put_number(ones, MLC_BF16, i, 1);
+    put_number(signs, MLC_BF16, i, i % TERMS == 3 ? 4 : i % TERMS < TERMS / 2 ? 1 : -1);
+  }
+  char *a = arena, *b = a + REGION_BYTES, *c = b + REGION_BYTES;
+  put(a - arena, ones, sizeof ones);
+  put(b - arena, signs, sizeof signs);
+  ProductPlan *plan = &gpu->products[0];
+  EXPECT(plan->method_count);
+  for (plan->chosen = 0; plan->chosen < plan->method_count; plan->chosen++) {
+    EXPECT(mlc_backend.product(gpu, 0, a, b, c, NULL));
+    get(sums, c - arena, sizeof sums);
+    for (int i = 0; i < SIDE * SIDE; i++)
+      EXPECT(number_at(sums, MLC_BF16, i) == 3);
+  }
+}
+
 static void open_large_product(void) {
   MlcMatrix square = matrix(MLC_F32, 256, 256, false, 0);
   add((MlcProduct){1, 256, 256, 256, square, square, square, false, true}, 0);
@@ -178,6 +204,12 @@ static void timed(void) {
   ProductPlan *plan = &gpu->products[0];
   printf("  method %d of %d is the fastest\n", plan->chosen, plan->method_count);
   EXPECT(plan->method_count > 1);
+  check(0, 1);
+}
+
+static void every_method(void) {
+  open_large_product();
+  ProductPlan *plan = &gpu->products[0];
   for (plan->chosen = 0; plan->chosen < plan->method_count; plan->chosen++)
     check(0, 1);
 }
@@ -235,7 +267,9 @@ const Case product_cases[] = {
     {"results with sizes of 1", .run = vectors},
     {"results with shared, interleaved and repeated matrices", .run = odd_strides},
     {"results in float32 are not rounded to TF32", .run = true_float32},
-    {"timing leaves the arena as it was, and every method is right", .run = timed},
+    {"partial sums are not rounded to 16 bits", .run = wide_sums},
+    {"timing leaves the arena as it was, and its choice is right", .run = timed},
+    {"every method is right", .run = every_method},
     {"a deterministic run keeps the first method", .run = deterministic},
     {"ranks take the method of the first", .run = agreed, .ranks = 2},
     {"wrong types, shapes and leading dimensions get no algorithm", .run = refusals},

@@ -51,5 +51,7 @@ unsigned set_attribute_without_handle(void *descriptor, unsigned name, unsigned 
   cudnnStatus_t status = REAL(cudnnBackendSetAttribute)(descriptor, name, type, count, values);
   if (!status && name == CUDNN_ATTR_ENGINEHEUR_MODE)
     return set_device(descriptor, CUDNN_ATTR_ENGINEHEUR_DEVICEPROP);
+  if (!status && name == CUDNN_ATTR_ENGINE_GLOBAL_INDEX)
+    return set_device(descriptor, CUDNN_ATTR_ENGINE_DEVICEPROP);
   return status;
 }

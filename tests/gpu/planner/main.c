@@ -39,11 +39,12 @@ int mlc_main(const MlcProgram *program, int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
-  if (argc != 3) {
-    fputs("usage: cudnn_planner ARCHITECTURE TRAIN.so\n", stderr);
+  if (argc != 3 && (argc != 4 || strcmp(argv[3], "--deterministic") != 0)) {
+    fputs("usage: cudnn_planner ARCHITECTURE TRAIN.so [--deterministic]\n", stderr);
     return 2;
   }
   device.architecture = (int)strtol(argv[1], NULL, 10);
+  device.setup.deterministic = argc == 4;
   void *driver = dlopen("libcuda.so.1", RTLD_NOW), *trainer = dlopen(argv[2], RTLD_NOW);
   if (!driver || !trainer) {
     fprintf(stderr, "error: %s\n", dlerror());

@@ -53,6 +53,12 @@ static const Rule rules[] = {
     VALUE(OPERATIONGRAPH, OPERATIONGRAPH_OPS, BACKEND_DESCRIPTOR, true),
     REFERENCE(ENGINEHEUR, ENGINEHEUR_OPERATION_GRAPH, OPERATIONGRAPH, true),
     VALUE(ENGINEHEUR, ENGINEHEUR_MODE, HEUR_MODE, true),
+    REFERENCE(ENGINE, ENGINE_OPERATION_GRAPH, OPERATIONGRAPH, true),
+    VALUE(ENGINE, ENGINE_GLOBAL_INDEX, INT64, true),
+    VALUE(KNOB_CHOICE, KNOB_CHOICE_KNOB_TYPE, KNOB_TYPE, true),
+    VALUE(KNOB_CHOICE, KNOB_CHOICE_KNOB_VALUE, INT64, true),
+    REFERENCE(ENGINECFG, ENGINECFG_ENGINE, ENGINE, true),
+    REFERENCE(ENGINECFG, ENGINECFG_KNOB_CHOICES, KNOB_CHOICE, true),
     VALUE(EXECUTION_PLAN, EXECUTION_PLAN_HANDLE, HANDLE, true),
     REFERENCE(EXECUTION_PLAN, EXECUTION_PLAN_ENGINE_CONFIG, ENGINECFG, true),
     VALUE(VARIANT_PACK, VARIANT_PACK_UNIQUE_IDS, INT64, true),
@@ -103,7 +109,13 @@ static Element first_of(const Attribute *attribute) {
 }
 
 size_t cudnnGetVersion(void) {
-  return standin_setting_is("MLC_STANDIN_CUDNN", "old") ? 90800 : CUDNN_VERSION;
+  return standin_setting_is("MLC_STANDIN_CUDNN", "old")       ? 90800
+         : standin_setting_is("MLC_STANDIN_CUDNN", "ordered") ? 92500
+                                                              : 91900;
+}
+
+size_t cudnnGetCudartVersion(void) {
+  return CUDA_VERSION;
 }
 
 const char *cudnnGetErrorString(cudnnStatus_t status) {
@@ -235,10 +247,26 @@ static cudnnStatus_t add_operation(Graph *graph, const Descriptor *operation) {
   return graph_add(graph, step, tensors, &tensors[count - 1]);
 }
 
+// Only the ordered backward pass can be named, with the settings of NVIDIA's front end.
+static cudnnStatus_t configure(Descriptor *self) {
+  const Descriptor *engine = FIRST(self, ENGINECFG_ENGINE).descriptor;
+  const Attribute *knobs = ATTRIBUTE(self, ENGINECFG_KNOB_CHOICES);
+  bool is_ordered = false;
+  for (const Element *knob = knobs->elements; knob < knobs->elements + knobs->count; knob++)
+    is_ordered |= FIRST(knob->descriptor, KNOB_CHOICE_KNOB_TYPE).number == CUDNN_KNOB_TYPE_STAGES &&
+                  FIRST(knob->descriptor, KNOB_CHOICE_KNOB_VALUE).number == 4;
+  self->graph = FIRST(engine, ENGINE_OPERATION_GRAPH).descriptor->graph;
+  self->workspace_bytes = engine_workspaces[1];
+  if (!is_ordered || FIRST(engine, ENGINE_GLOBAL_INDEX).number != 6 ||
+      !graph_has_engine(self->graph, true))
+    return INVALID("there is no such engine for this graph");
+  return CUDNN_STATUS_SUCCESS;
+}
+
 cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
   Descriptor *self = descriptor;
-  if (self->is_final || self->kind == KIND(ENGINECFG))
-    return INVALID("the descriptor is final already, or is the heuristic's to fill");
+  if (self->is_final)
+    return INVALID("the descriptor is final already");
   for (int i = 0; i < RULE_COUNT; i++)
     if (rules[i].kind == self->kind && rules[i].is_required && !self->attributes[i].count)
       return INVALID("attribute %d is missing", rules[i].name);
@@ -249,7 +277,11 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
     self->graph = standin_allocate(sizeof *self->graph);
     for (int64_t i = 0; i < operations->count; i++)
       STANDIN_TRY(add_operation(self->graph, operations->elements[i].descriptor));
+  } else if (self->kind == KIND(ENGINECFG)) {
+    STANDIN_TRY(configure(self));
   } else if (self->kind == KIND(EXECUTION_PLAN)) {
+    if (standin_check_no_capture("building a plan of cuDNN"))
+      return CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER;
     const Descriptor *engine = FIRST(self, EXECUTION_PLAN_ENGINE_CONFIG).descriptor;
     self->graph = engine->graph;
     self->workspace_bytes = engine->workspace_bytes;
@@ -262,7 +294,7 @@ static cudnnStatus_t suggest(const Descriptor *heuristic, int64_t room, int64_t 
                              Descriptor *const *engines) {
   Graph *graph = FIRST(heuristic, ENGINEHEUR_OPERATION_GRAPH).descriptor->graph;
   const int64_t known =
-      graph_has_engine(graph) ? sizeof engine_workspaces / sizeof *engine_workspaces : 0;
+      graph_has_engine(graph, false) ? sizeof engine_workspaces / sizeof *engine_workspaces : 0;
   for (*count = 0; *count < room && *count < known; ++*count) {
     Descriptor *engine = engines[*count];
     if (!engine || engine->kind != KIND(ENGINECFG))

@@ -4,7 +4,7 @@
 
 #include "graph.h"
 
-enum { WORKSPACE_ALIGNMENT = 16 };
+enum { WORKSPACE_ALIGNMENT = 16, LONGEST_GRID_SIDE = 65535 };
 
 typedef struct {
   Work work;
@@ -77,6 +77,7 @@ static double apply(const Step *step, const double *x, double index) {
   case CUDNN_POINTWISE_DIV: return x[0] / x[1];
   case CUDNN_POINTWISE_CMP_EQ: return x[0] == x[1];
   case CUDNN_POINTWISE_CMP_GE: return x[0] >= x[1];
+  case CUDNN_POINTWISE_CMP_LE: return x[0] <= x[1];
   case CUDNN_POINTWISE_CMP_GT: return x[0] > x[1];
   case CUDNN_POINTWISE_BINARY_SELECT: return x[2] != 0 ? x[0] : x[1];
   default: return x[0];
@@ -208,6 +209,8 @@ cudnnStatus_t graph_enqueue(const Graph *graph, void *const *addresses, void *wo
                             int64_t workspace_bytes, CUstream stream) {
   if (standin_check_stream(stream))
     return CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER;
+  if (graph->tensors->sizes[0] > LONGEST_GRID_SIDE || graph->tensors->sizes[1] > LONGEST_GRID_SIDE)
+    return INVALID("the examples or the heads do not fit a side of the grid");
   Execution execution = {{.run = run_graph},
                          *graph,
                          .workspace = standin_device_bytes(workspace, workspace_bytes),

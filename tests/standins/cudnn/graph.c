@@ -14,6 +14,7 @@ int pointwise_arity(cudnnPointwiseMode_t mode) {
   case CUDNN_POINTWISE_DIV:
   case CUDNN_POINTWISE_CMP_EQ:
   case CUDNN_POINTWISE_CMP_GE:
+  case CUDNN_POINTWISE_CMP_LE:
   case CUDNN_POINTWISE_CMP_GT: return 2;
   case CUDNN_POINTWISE_BINARY_SELECT: return 3;
   default: return 0;
@@ -94,7 +95,7 @@ static bool suits_flash_kernels(const Tensor *tensor) {
          (sizes[inner] | strides[0] | strides[1] | strides[5 - inner]) % 8 == 0;
 }
 
-bool graph_has_engine(const Graph *graph) {
+bool graph_has_engine(const Graph *graph, bool is_named) {
   enum { FORWARD_PRODUCTS = 2, BACKWARD_PRODUCTS = 5 };
   int products = 0;
   bool suits = true;
@@ -107,7 +108,9 @@ bool graph_has_engine(const Graph *graph) {
     suits &= suits_flash_kernels(&graph->tensors[i]);
   if (standin_setting_is("MLC_STANDIN_CUDNN", "none"))
     return false;
-  return suits &&
-         (products == FORWARD_PRODUCTS ||
-          (products == BACKWARD_PRODUCTS && !standin_setting_is("MLC_STANDIN_CUDNN", "forward")));
+  if (products == FORWARD_PRODUCTS)
+    return suits && !is_named;
+  return suits && products == BACKWARD_PRODUCTS &&
+         !standin_setting_is("MLC_STANDIN_CUDNN", "forward") &&
+         is_named == standin_setting_is("MLC_STANDIN_CUDNN", "ordered");
 }

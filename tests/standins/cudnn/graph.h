@@ -44,8 +44,8 @@ static inline bool is_narrow(const Tensor *tensor) {
 int pointwise_arity(cudnnPointwiseMode_t mode);
 // Adds the step, if its tensors' sizes agree and its operands are there by now.
 cudnnStatus_t graph_add(Graph *graph, Step step, const Tensor *operands, const Tensor *result);
-// Whether a flash kernel could run the graph.
-bool graph_has_engine(const Graph *graph);
+// Whether a flash kernel could run the graph: one that is suggested, or the ordered one, if named.
+bool graph_has_engine(const Graph *graph, bool is_named);
 
 // `addresses` has one for each of the graph's tensors that is not virtual.
 cudnnStatus_t graph_enqueue(const Graph *graph, void *const *addresses, void *workspace,
