@@ -17,7 +17,7 @@ typedef struct HostPrinter {
   NodeList inputs;             // the program's table
   LIST(const char *) products; // likewise, as rows of text
   LIST(const char *) files;    // likewise
-  Table product_numbers;
+  Table input_numbers, product_numbers;
   Meter meter;
   Arena arena;
   FILE *out;

@@ -39,24 +39,19 @@ static const char preamble[] =
     "}\n\n";
 
 // Evaluation has dimensions of its own, with the same numbers.
-static bool same_splits(const Type *a, const Type *b) {
-  for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
-    const Dim *left = a->on[axis].dim, *right = b->on[axis].dim;
-    if ((left ? left->id : -1) != (right ? right->id : -1))
-      return false;
-  }
-  return true;
-}
-
 int input_number(HostPrinter *printer, Node *input) {
-  for (int i = 0; i < printer->inputs.count; i++) {
-    const Node *other = printer->inputs.items[i];
-    if (strcmp(other->attr.label, input->attr.label) == 0 &&
-        same_splits(&other->type, &input->type))
-      return i;
+  const char *key = input->attr.label;
+  for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
+    const Dim *dim = input->type.on[axis].dim;
+    key = arena_printf(&printer->arena, "%d %s", dim ? dim->id : -1, key);
   }
-  LIST_PUSH(&printer->arena, printer->inputs, input);
-  return printer->inputs.count - 1;
+  int **number = (int **)table_slot(&printer->input_numbers, key, strlen(key));
+  if (!*number) {
+    *number = ARENA_NEW(&printer->arena, int);
+    **number = printer->inputs.count;
+    LIST_PUSH(&printer->arena, printer->inputs, input);
+  }
+  return **number;
 }
 
 static void print_dims(const HostPrinter *printer, const Type *type) {
@@ -323,7 +318,7 @@ void host_print(const Module *module, const Storage *storage, const KernelSet *k
   evaluation.storage = module_storage(module->evaluation, &evaluation.arena);
   evaluation.launches = kernels->evaluation_launches;
   printer.evaluation = &evaluation;
-  printer.product_numbers.arena = &printer.arena;
+  printer.input_numbers.arena = printer.product_numbers.arena = &printer.arena;
   look_up_values(&printer);
   look_up_values(&evaluation);
   for (int i = 0; i < module->nodes.count; i++)

@@ -72,12 +72,15 @@ Dim *module_stand_in(Module *module, Dim *dim) {
 }
 
 Node *node_new(Module *module, Op op, int operand_count) {
-  Node *node = ARENA_NEW(&module->arena, Node);
+  // The operands lie just before the node, where reading it brings them into the cache.
+  Node **operands =
+      arena_alloc(&module->arena, sizeof(Node *) * (size_t)operand_count + sizeof(Node));
+  Node *node = (Node *)(operands + operand_count);
   node->id = module->id_limit++;
   node->op = op;
   node->name = "";
   node->operand_count = operand_count;
-  node->operands = ARENA_ARRAY(&module->arena, Node *, operand_count);
+  node->operands = operands;
   return node;
 }
 
@@ -101,28 +104,32 @@ NodeList module_take_nodes(Module *module) {
   return nodes;
 }
 
-// The trainer checks its data against every input and exports every parameter, used or not.
-static void keep_declarations(const NodeList *nodes, bool *live, Arena *scratch) {
-  Table inputs = {.arena = scratch};
-  for (int i = 0; i < nodes->count; i++)
-    if (nodes->items[i]->op == OP_INPUT && live[nodes->items[i]->id])
-      table_put(&inputs, nodes->items[i]->attr.label, nodes->items[i]);
-  for (int i = 0; i < nodes->count; i++) {
-    Node *node = nodes->items[i];
-    if (node->op == OP_INPUT && !table_get(&inputs, node->attr.label)) {
-      table_put(&inputs, node->attr.label, node);
-      live[node->id] = true;
+// The trainer checks its data against every input, used or not.
+static void keep_unread_inputs(const NodeList *inputs, bool *live, Arena *scratch) {
+  Table kept = {.arena = scratch};
+  for (int i = 0; i < inputs->count; i++)
+    if (live[inputs->items[i]->id])
+      table_put(&kept, inputs->items[i]->attr.label, inputs->items[i]);
+  for (int i = 0; i < inputs->count; i++) {
+    Node *input = inputs->items[i];
+    if (!table_get(&kept, input->attr.label)) {
+      table_put(&kept, input->attr.label, input);
+      live[input->id] = true;
     }
-    live[node->id] |= node->op == OP_PARAM;
   }
 }
 
+// Parameters are live, used or not, since the trainer exports them.
 static bool *find_live(const Module *module, Arena *scratch) {
   bool *live = ARENA_ARRAY(scratch, bool, module->id_limit);
-  NodeList pending = {0};
-  for (int i = 0; i < module->nodes.count; i++)
-    if (node_class(module->nodes.items[i]) == CLASS_SINK)
-      LIST_PUSH(scratch, pending, module->nodes.items[i]);
+  NodeList pending = {0}, inputs = {0};
+  for (int i = 0; i < module->nodes.count; i++) {
+    Node *node = module->nodes.items[i];
+    if (node_class(node) == CLASS_SINK || node->op == OP_PARAM)
+      LIST_PUSH(scratch, pending, node);
+    if (node->op == OP_INPUT)
+      LIST_PUSH(scratch, inputs, node);
+  }
   while (pending.count) {
     Node *node = pending.items[--pending.count];
     if (live[node->id])
@@ -131,7 +138,7 @@ static bool *find_live(const Module *module, Arena *scratch) {
     for (int i = 0; i < node->operand_count; i++)
       LIST_PUSH(scratch, pending, node->operands[i]);
   }
-  keep_declarations(&module->nodes, live, scratch);
+  keep_unread_inputs(&inputs, live, scratch);
   return live;
 }
 

@@ -87,21 +87,22 @@ typedef struct {
   ReportKind report;
 } Attributes;
 
+// What every walk over a module reads comes first, in one cache line.
 typedef struct Node {
   int id; // below module->id_limit; after module_finish, its place in the list
   Op op;
   int operand_count;
+  int kernel; // from `fuse` on: consecutive nodes of one number run as one; 0 for none
   struct Node **operands;
-  Type type; // a sink has the type of the value that it takes
-  Attributes attr;
-  const char *name; // from the model, for people: not unique, never NULL
-  Source source;
   Region region;
   int stage;
   int chunk;            // which of its stage's runs of the body it is in; 0 outside the body
-  struct Node *forward; // from `autodiff` to `pipeline`: the node that this one differentiates
   bool recomputed;      // a deliberate second copy, which nothing may merge with the first
-  int kernel;           // from `fuse` on: consecutive nodes of one number run as one; 0 for none
+  struct Node *forward; // from `autodiff` to `pipeline`: the node that this one differentiates
+  const char *name;     // from the model, for people: not unique, never NULL
+  Type type;            // a sink has the type of the value that it takes
+  Attributes attr;
+  Source source;
 } Node;
 
 typedef LIST(Node *) NodeList;

@@ -36,29 +36,75 @@ static int64_t windows_wanted(const Module *module, const Node *dot, const Node 
   return count >= MAX_WINDOWS ? MAX_WINDOWS : (int64_t)count + 1;
 }
 
-// Marks the values as wide as the product that are connected to it, and their users.
-static void mark_wide_values(Group *group, Node *dot, const Shape *wide) {
-  NodeList pending = {0};
-  bool *seen = ARENA_ARRAY(group->scratch, bool, group->module->id_limit);
+// Enters the node in a set, and says whether it is new there.
+static bool is_new(Table *set, Node *node) {
+  void **slot = table_slot(set, &node->id, sizeof node->id);
+  bool was_absent = !*slot;
+  *slot = node;
+  return was_absent;
+}
+
+// The values as wide as the product that are connected to it, and their users.
+static NodeList find_core(const Group *group, Node *dot, const Shape *wide, Table *core) {
+  NodeList pending = {0}, found = {0};
+  Table seen = {.arena = group->scratch};
   LIST_PUSH(group->scratch, pending, dot);
   while (pending.count) {
     Node *node = pending.items[--pending.count];
-    if (seen[node->id] || !node_has(node, group->module->batch) ||
-        !shape_includes(&node->type.shape, wide))
+    if (!node_has(node, group->module->batch) || !shape_includes(&node->type.shape, wide) ||
+        !is_new(&seen, node))
       continue;
-    seen[node->id] = group->inside[node->id] = true;
+    if (is_new(core, node))
+      LIST_PUSH(group->scratch, found, node);
     for (int i = 0; i < node->operand_count; i++)
       LIST_PUSH(group->scratch, pending, node->operands[i]);
     for (int i = 0; i < group->users[node->id].count; i++) {
-      group->inside[group->users[node->id].items[i]->id] = true;
-      LIST_PUSH(group->scratch, pending, group->users[node->id].items[i]);
+      Node *user = group->users[node->id].items[i];
+      if (is_new(core, user))
+        LIST_PUSH(group->scratch, found, user);
+      LIST_PUSH(group->scratch, pending, user);
     }
   }
+  return found;
+}
+
+// Whether a path between two nodes of the core runs through another product. That is so for nearly
+// every product of a deep model, and a search by breadth sees it within a few layers.
+static bool has_product_between(const Group *group, const NodeList *nodes, const Table *core) {
+  typedef struct {
+    const Node *node;
+    bool past_product;
+  } Lead;
+  LIST(Lead) leads = {0};
+  Table seen[2] = {{.arena = group->scratch}, {.arena = group->scratch}};
+  int last = 0;
+  for (int i = 0; i < nodes->count; i++) {
+    LIST_PUSH(group->scratch, leads, (Lead){nodes->items[i], false});
+    last = nodes->items[i]->id > last ? nodes->items[i]->id : last;
+  }
+  for (int i = 0; i < leads.count; i++) {
+    Lead lead = leads.items[i];
+    const NodeList *users = &group->users[lead.node->id];
+    for (int j = 0; j < users->count && users->items[j]->id <= last; j++) {
+      Node *user = users->items[j];
+      bool in_core = table_find(core, &user->id, sizeof user->id);
+      if (in_core && lead.past_product)
+        return true;
+      bool past_product = lead.past_product || node_is_heavy(user);
+      if (!in_core && is_new(&seen[past_product], user))
+        LIST_PUSH(group->scratch, leads, (Lead){user, past_product});
+    }
+  }
+  return false;
 }
 
 // Adds what lies on a path between two members. False if the group cannot move as one.
-static bool close_group(Group *group) {
+static bool close_group(Group *group, const NodeList *core) {
   const NodeList *nodes = &group->module->nodes;
+  group->inside = ARENA_ARRAY(group->scratch, bool, nodes->count);
+  group->after = ARENA_ARRAY(group->scratch, bool, nodes->count);
+  for (int i = 0; i < core->count; i++)
+    group->inside[core->items[i]->id] = true;
   int last = 0;
   for (int i = 0; i < nodes->count; i++) {
     group->after[i] = group->inside[i];
@@ -70,12 +116,12 @@ static bool close_group(Group *group) {
     const Node *node = nodes->items[i];
     if (!group->after[i])
       continue;
-    bool was_inside = group->inside[i], is_transfer = node_class(node) == CLASS_TRANSFER;
+    bool is_transfer = node_class(node) == CLASS_TRANSFER;
     for (int j = 0; j < group->users[i].count; j++)
       group->inside[i] |= group->inside[group->users[i].items[j]->id];
     if (is_transfer && (group->inside[i] || node->region == REGION_FORWARD))
       return false;
-    if (group->inside[i] && (node->type.window.dim || (node_is_heavy(node) && !was_inside)))
+    if (group->inside[i] && node->type.window.dim)
       return false;
   }
   for (int i = 0; i <= last; i++)
@@ -260,10 +306,10 @@ static bool try_to_chunk(Module *module, const NodeList *users, Node *dot) {
     return false;
   Arena scratch = {0};
   Group group = {.module = module, .scratch = &scratch, .users = users};
-  group.inside = ARENA_ARRAY(&scratch, bool, module->id_limit);
-  group.after = ARENA_ARRAY(&scratch, bool, module->id_limit);
-  mark_wide_values(&group, dot, &wide);
-  bool possible = close_group(&group) && choose_dim(&group, dot, &row_dims, windows);
+  Table in_core = {.arena = &scratch};
+  NodeList core = find_core(&group, dot, &wide, &in_core);
+  bool possible = !has_product_between(&group, &core, &in_core) && close_group(&group, &core) &&
+                  choose_dim(&group, dot, &row_dims, windows);
   if (possible)
     unroll(&group);
   arena_free(&scratch);

@@ -11,6 +11,7 @@ typedef struct {
   bool (*run)(Module *module, FILE *errors);
   Form needs;
   const char *summary;
+  bool (*is_asked_for)(const Options *options); // NULL for a pass that always runs
 } Pass;
 
 extern const Pass pipeline[];

@@ -60,12 +60,20 @@ static int64_t gathered_state_bytes(const Module *module, const Stage *stage,
   return most;
 }
 
-MemoryUse fullest_rank_memory(const Module *module) {
+static int fullest_stage(const Module *module) {
   int fullest = 0;
   for (int s = 1; s < module->plan->stage_count; s++)
     if (module->plan->stages[s].arena_bytes > module->plan->stages[fullest].arena_bytes)
       fullest = s;
-  return stage_memory(module, fullest);
+  return fullest;
+}
+
+int64_t fullest_rank_bytes(const Module *module) {
+  return module->plan->stages[fullest_stage(module)].arena_bytes;
+}
+
+MemoryUse fullest_rank_memory(const Module *module) {
+  return stage_memory(module, fullest_stage(module));
 }
 
 MemoryUse stage_memory(const Module *module, int number) {

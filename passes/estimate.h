@@ -33,6 +33,7 @@ typedef struct {
 
 MemoryUse stage_memory(const Module *module, int number);
 MemoryUse fullest_rank_memory(const Module *module);
+int64_t fullest_rank_bytes(const Module *module); // its `peak` alone, at no cost
 StepTime predict_step(const Module *module);
 // The predicted time of what the backward pass computes again, as a share of the forward pass's.
 double recomputed_share(const Module *module);

@@ -7,12 +7,17 @@
 #include "ir/ir.h"
 
 typedef struct {
+  int count;
+  const Node *last;
+} Uses;
+
+typedef struct {
   const Module *module;
   FILE *errors;
   Arena arena;
   const Node *node;   // the one being checked
   const char **names; // by id, once a message has needed them
-  NodeList *users;    // by id
+  Uses *uses;         // by id
 } Checker;
 
 // Reports a fault of the current node, and shows its line and its operands'. Returns false.
@@ -21,7 +26,11 @@ const char *name_of(Checker *checker, const Node *node);
 
 bool check_operation(Checker *checker);
 bool check_layout(Checker *checker);
-// Regions, stages, kernels and the order of effects, for all nodes.
-bool check_structure(Checker *checker);
+
+// Regions, stages, kernels and the order of effects: a walk that is shown each node in turn.
+typedef struct Walk Walk;
+Walk *walk_begin(Checker *checker);
+bool check_structure(Walk *walk);
+bool walk_end(Walk *walk);
 
 #endif

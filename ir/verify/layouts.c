@@ -267,10 +267,9 @@ static bool check_flattening(Checker *checker) {
       type_elements(mesh, spread) != type_elements(mesh, flat))
     return reject(checker, "its window of %s must be as long as what it stands for",
                   node->attr.dim->name);
-  const NodeList *users = &checker->users[node->id];
+  Uses uses = checker->uses[node->id];
   return node->op == OP_UNFLATTEN ||
-         (users->count == 1 && users->items[0]->op == OP_CONCAT &&
-          users->items[0]->attr.dim == node->attr.dim) ||
+         (uses.count == 1 && uses.last->op == OP_CONCAT && uses.last->attr.dim == node->attr.dim) ||
          reject(checker, "it must have one user, a concat along %s", node->attr.dim->name);
 }
 

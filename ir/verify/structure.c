@@ -1,7 +1,9 @@
 // The rules for where a node stands: its region, its stage, its kernel, and the order of effects.
+#include <string.h>
+
 #include "ir/verify/checker.h"
 
-typedef struct {
+struct Walk {
   Checker *checker;
   const Node *previous; // constants aside
   Table leaves;         // the first node of each label, and the one on each stage
@@ -9,7 +11,8 @@ typedef struct {
   const Node **target;  // by id: the parameter or state whose memory the value is
   const Node **update;  // by the target's id, once it has been passed
   bool *initialized;    // by the target's id
-} Walk;
+  LIST(const Node *) gradients;
+};
 
 static bool in_body(Region region) {
   return region == REGION_FORWARD || region == REGION_BACKWARD;
@@ -32,7 +35,7 @@ static bool region_suits(const Checker *checker, const Node *node) {
   case OP_UPDATE: return region == REGION_EPILOGUE;
   case OP_REPORT: return region == REGION_PROLOGUE || region == REGION_EPILOGUE;
   case OP_ACCUMULATE: return region_is_loop(region);
-  case OP_INPUT: return region_is_loop(region) || !checker->users[node->id].count;
+  case OP_INPUT: return region_is_loop(region) || !checker->uses[node->id].count;
   case OP_STEP: return region > REGION_DERIVE;
   case OP_SEND:
   case OP_RECEIVE: return in_body(region) || region == REGION_EPILOGUE;
@@ -44,7 +47,7 @@ static bool check_operand_region(Checker *checker, int index) {
   const Node *node = checker->node, *operand = node->operands[index];
   const char *problem = NULL;
   if (node->op == OP_ACCUMULATE && index == 1) {
-    if (!same_loop(operand->region, node->region) || checker->users[operand->id].count != 1)
+    if (!same_loop(operand->region, node->region) || checker->uses[operand->id].count != 1)
       problem = "must be of the same loop, and have no other user";
   } else if (operand->op == OP_ACCUMULATE) {
     if (same_loop(operand->region, node->region))
@@ -94,8 +97,8 @@ static bool check_stage(Checker *checker) {
     return reject(checker, "there is no stage %d", node->stage);
   if (node->op == OP_RECEIVE)
     return check_receive(checker);
-  const NodeList *users = &checker->users[node->id];
-  if (node->op == OP_SEND && (users->count != 1 || users->items[0]->op != OP_RECEIVE))
+  Uses uses = checker->uses[node->id];
+  if (node->op == OP_SEND && (uses.count != 1 || uses.last->op != OP_RECEIVE))
     return reject(checker, "a send must have one user, a receive");
   for (int i = 0; i < node->operand_count; i++) {
     const Node *operand = node->operands[i];
@@ -147,30 +150,31 @@ static bool check_kernel(Walk *walk) {
   return true;
 }
 
-static const char *leaf_key(Checker *checker, Op op, const Attributes *attr) {
+enum { ANY_STAGE = -1 };
+
+static const Node **leaf_slot(Walk *walk, Op op, const Attributes *attr, int stage) {
   const char *owner = attr->stored.owner ? attr->stored.owner : "";
-  return arena_printf(&checker->arena, "%d %s%s%s", op, owner, attr->stored.owner ? " " : "",
-                      attr->label);
+  int head[] = {op, stage, (int)strlen(owner)};
+  size_t bytes = sizeof head + strlen(owner) + strlen(attr->label);
+  char *key = arena_alloc(&walk->checker->arena, bytes + 1);
+  stpcpy(stpcpy(mempcpy(key, head, sizeof head), owner), attr->label);
+  return (const Node **)table_slot(&walk->leaves, key, bytes);
 }
 
 // Nodes with one label stand for one tensor.
 static bool check_label(Walk *walk) {
   Checker *checker = walk->checker;
   const Node *node = checker->node;
-  const char *key = leaf_key(checker, node->op, &node->attr);
-  const Node *first = table_get(&walk->leaves, key);
-  if (first && (!shape_same_order(&first->type.shape, &node->type.shape) ||
-                first->attr.dim != node->attr.dim))
+  const Node **slot = leaf_slot(walk, node->op, &node->attr, ANY_STAGE);
+  const Node *first = *slot = *slot ? *slot : node;
+  if (!shape_same_order(&first->type.shape, &node->type.shape) || first->attr.dim != node->attr.dim)
     return reject(checker, "%s has the same label and other dimensions", name_of(checker, first));
-  if (!first)
-    table_put(&walk->leaves, key, (void *)node);
   if (!is_persistent(node))
     return true;
-  key = arena_printf(&checker->arena, "@%d %s", node->stage, key);
-  first = table_get(&walk->leaves, key);
-  if (first)
-    return reject(checker, "%s has the same label on the same stage", name_of(checker, first));
-  table_put(&walk->leaves, key, (void *)node);
+  slot = leaf_slot(walk, node->op, &node->attr, node->stage);
+  if (*slot)
+    return reject(checker, "%s has the same label on the same stage", name_of(checker, *slot));
+  *slot = node;
   return true;
 }
 
@@ -201,34 +205,41 @@ static bool check_effects(Walk *walk) {
 static bool check_gradient(Walk *walk) {
   Checker *checker = walk->checker;
   const Node *node = checker->node;
-  const Node *parameter = table_get(&walk->leaves, leaf_key(checker, OP_PARAM, &node->attr));
+  const Node *parameter = *leaf_slot(walk, OP_PARAM, &node->attr, ANY_STAGE);
   return (parameter && shape_same_set(&parameter->type.shape, &node->type.shape)) ||
          reject(checker, "no parameter has its label and its dimensions");
 }
 
-bool check_structure(Checker *checker) {
-  const NodeList *nodes = &checker->module->nodes;
+Walk *walk_begin(Checker *checker) {
+  int count = checker->module->nodes.count;
   Arena *arena = &checker->arena;
-  Walk walk = {.checker = checker,
-               .leaves = {.arena = arena},
-               .kernels = {.arena = arena},
-               .target = ARENA_ARRAY(arena, const Node *, nodes->count),
-               .update = ARENA_ARRAY(arena, const Node *, nodes->count),
-               .initialized = ARENA_ARRAY(arena, bool, nodes->count)};
-  for (int i = 0; i < nodes->count; i++) {
-    const Node *node = checker->node = nodes->items[i];
-    if (node->op == OP_CONST)
-      continue;
-    if (!check_region(&walk) || !check_stage(checker) || !check_kernel(&walk) ||
-        !check_effects(&walk))
-      return false;
-    if ((is_persistent(node) || node->op == OP_INPUT) && !check_label(&walk))
-      return false;
-    walk.previous = node;
-  }
-  for (int i = 0; i < nodes->count; i++) {
-    checker->node = nodes->items[i];
-    if (checker->node->op == OP_GRADIENT && !check_gradient(&walk))
+  Walk *walk = ARENA_NEW(arena, Walk);
+  *walk = (Walk){.checker = checker,
+                 .leaves = {.arena = arena},
+                 .kernels = {.arena = arena},
+                 .target = ARENA_ARRAY(arena, const Node *, count),
+                 .update = ARENA_ARRAY(arena, const Node *, count),
+                 .initialized = ARENA_ARRAY(arena, bool, count)};
+  return walk;
+}
+
+bool check_structure(Walk *walk) {
+  Checker *checker = walk->checker;
+  const Node *node = checker->node;
+  if (node->op == OP_CONST)
+    return true;
+  if (!check_region(walk) || !check_stage(checker) || !check_kernel(walk) || !check_effects(walk))
+    return false;
+  walk->previous = node;
+  if (node->op == OP_GRADIENT)
+    LIST_PUSH(&checker->arena, walk->gradients, node);
+  return !(is_persistent(node) || node->op == OP_INPUT) || check_label(walk);
+}
+
+bool walk_end(Walk *walk) {
+  for (int i = 0; i < walk->gradients.count; i++) {
+    walk->checker->node = walk->gradients.items[i];
+    if (!check_gradient(walk))
       return false;
   }
   return true;

@@ -80,20 +80,24 @@ static bool is_listed(const Module *module, const Node *node) {
          module->nodes.items[node->id] == node;
 }
 
-// Until this holds, nodes can be neither named nor printed.
+// Until this holds, nodes can be neither named nor printed. It counts their uses on the way.
 static bool check_numbering(Checker *checker) {
   const Module *module = checker->module;
   if (module->id_limit != module->nodes.count)
     return reject(checker, "the module is not finished");
+  checker->uses = ARENA_ARRAY(&checker->arena, Uses, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     const char *op = op_table[node->op].name;
     if (node->id != i || !node->name)
       return reject(checker, "node %d, a %s, is listed twice, misnumbered or nameless", i, op);
-    for (int j = 0; j < node->operand_count; j++)
+    for (int j = 0; j < node->operand_count; j++) {
       if (!is_listed(module, node->operands[j]))
         return reject(checker, "operand %d of the %s '%s' is not in the list", j + 1, op,
                       node->name);
+      Uses *uses = &checker->uses[node->operands[j]->id];
+      *uses = (Uses){uses->count + 1, node};
+    }
     if (node->forward && !is_listed(module, node->forward))
       return reject(checker, "the forward node of the %s '%s' is not in the list", op, node->name);
   }
@@ -104,14 +108,13 @@ static bool check_module(Checker *checker) {
   const Module *module = checker->module;
   if (!check_mesh(checker) || !check_dimensions(checker) || !check_numbering(checker))
     return false;
-  checker->users = module_users(module, &checker->arena);
+  Walk *walk = walk_begin(checker);
   for (int i = 0; i < module->nodes.count; i++) {
     checker->node = module->nodes.items[i];
-    if (!check_operation(checker) || !check_layout(checker))
+    if (!check_operation(checker) || !check_layout(checker) || !check_structure(walk))
       return false;
   }
-  return check_structure(checker) &&
-         (module->form < FORM_SCHEDULED || plan_check(module, checker->errors));
+  return walk_end(walk) && (module->form < FORM_SCHEDULED || plan_check(module, checker->errors));
 }
 
 bool module_verify(const Module *module, FILE *errors) {

@@ -187,8 +187,6 @@ static void use_restored(Compression *compression, Node *node) {
 
 bool pass_compress(Module *module, FILE *errors) {
   (void)errors;
-  if (!module->options.compress)
-    return true;
   hoist_masks(module);
   Arena scratch = {0};
   const NodeList *users = module_users(module, &scratch);

@@ -1,10 +1,13 @@
 #include "passes/fit/fit.h"
 
+#include <assert.h>
+
 #include "ir/numbers.h"
+#include "ir/verify.h"
 #include "passes/estimate.h"
 
 bool plan_fits(const Module *module) {
-  return fullest_rank_memory(module).peak <= module->options.memory;
+  return fullest_rank_bytes(module) <= module->options.memory;
 }
 
 // The largest microbatch at which the activations should shrink enough, with an even share of the
@@ -22,6 +25,19 @@ static int64_t smaller_microbatch(const Module *module) {
   return examples % even ? largest : even;
 }
 
+// The trials share the early passes, as drafts, and only the one that wins is verified.
+static Module *recompute_and_verify(const Module *elaborated, Module *plain, FILE *errors) {
+  Module *local = compile_draft(elaborated, &plain->options, "training", errors);
+  assert(local); // these passes have just made `plain`
+  Module *best = recompute_to_fit(local, plain, errors);
+  module_free(local);
+  if (!best || (module_verify(best, errors) && module_verify(best->evaluation, errors)))
+    return best;
+  fputs("mlc: internal error: recomputation left an invalid module\n", errors);
+  module_free(best);
+  return NULL;
+}
+
 Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors) {
   Module *module = compile_exactly(elaborated, asked, NULL, NULL, errors);
   while (module && !plan_fits(module) && !asked->microbatch && module->options.microbatch > 1) {
@@ -32,7 +48,7 @@ Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *err
     module = smaller;
   }
   if (module && !plan_fits(module) && asked->recompute == RECOMPUTE_AUTO)
-    return recompute_to_fit(elaborated, module, errors);
+    return recompute_and_verify(elaborated, module, errors);
   return module;
 }
 

@@ -42,7 +42,7 @@ static Module *better_plan(Module *best, Module *challenger) {
     return best;
   bool wins = plan_fits(best)
                   ? plan_fits(challenger) && recomputed_share(challenger) <= recomputed_share(best)
-                  : fullest_rank_memory(challenger).peak < fullest_rank_memory(best).peak;
+                  : fullest_rank_bytes(challenger) < fullest_rank_bytes(best);
   module_free(wins ? best : challenger);
   return wins ? challenger : best;
 }

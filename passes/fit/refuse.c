@@ -17,7 +17,7 @@ static bool would_fit(Adviser *adviser, Options options) {
   Module *module = compile_exactly(adviser->elaborated, &options, NULL, NULL, adviser->errors);
   bool fits = module && plan_fits(module);
   if (fits)
-    adviser->peak = fullest_rank_memory(module).peak;
+    adviser->peak = fullest_rank_bytes(module);
   module_free(module);
   return fits;
 }
@@ -156,10 +156,10 @@ static void suggest_changes(Adviser *adviser, int64_t state_bytes) {
 static void suggest_budget(const Module *elaborated, const Module *smallest, FILE *errors) {
   enum { MIB = 1 << 20 };
   Options options = smallest->options;
-  for (int64_t peak = fullest_rank_memory(smallest).peak; peak > options.memory;) {
+  for (int64_t peak = fullest_rank_bytes(smallest); peak > options.memory;) {
     options.memory = peak < INT64_MAX - MIB ? (peak / MIB + 1) * MIB : INT64_MAX;
     Module *module = compile_exactly(elaborated, &options, NULL, NULL, errors);
-    peak = module ? fullest_rank_memory(module).peak : 0;
+    peak = module ? fullest_rank_bytes(module) : 0;
     module_free(module);
   }
   fprintf(errors, "  it fits with --memory %lldMiB\n", (long long)(options.memory / MIB));

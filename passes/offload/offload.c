@@ -134,8 +134,6 @@ static void offload_stage(Offloader *offloader, const bool *is_weight) {
 
 bool pass_offload(Module *module, FILE *errors) {
   (void)errors;
-  if (!module->options.offload)
-    return true;
   Offloader offloader = {.module = module};
   offloader.storage = module_storage(module, &offloader.scratch);
   offloader.leaves = ARENA_ARRAY(&offloader.scratch, bool, module->id_limit);

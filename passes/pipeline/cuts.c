@@ -90,20 +90,29 @@ static double even_cuts_cost(const CutList *cuts, int stages, double unit) {
   return cost;
 }
 
-// previous[s * count + j] is where stage s starts, in the best plan that ends it at cut j.
+// The least that this much work can cost on that many stages.
+static double least_cost(double work, int stages) {
+  return stages ? stages * imbalance(work / stages) : 0;
+}
+
+// previous[s * count + j] is where stage s starts, in the best plan that ends it at cut j. Only
+// ends that could beat the even cuts are tried, and those lie near them.
 static int *best_starts(const CutList *cuts, int stages, Arena *scratch) {
   int count = cuts->count;
   const Cut *cut = cuts->items;
-  double unit = fmax(cut[count - 1].work_seconds / stages, 1e-15);
-  double ceiling = 2 * even_cuts_cost(cuts, stages, unit); // no stage of the best cuts costs this
+  double total = cut[count - 1].work_seconds, unit = fmax(total / stages, 1e-15);
+  double ceiling = even_cuts_cost(cuts, stages, unit) * (1 + 1e-9);
   int *previous = ARENA_ARRAY(scratch, int, (size_t)stages *(size_t)count);
   double *cost = ARENA_ARRAY(scratch, double, count);
-  for (int j = 1; j < count; j++)
-    cost[j] = INFINITY;
+  int first_start = 0, last_start = 0;
   for (int stage = 0; stage < stages; stage++) {
-    for (int j = count - 1; j >= 0; j--) {
+    int first_end = count, last_end = 0;
+    for (int j = count - 1; j >= first_start; j--) {
+      double rest = least_cost((total - cut[j].work_seconds) / unit, stages - 1 - stage);
       cost[j] = INFINITY;
-      for (int i = j - 1; i >= stage; i--) {
+      if (least_cost(cut[j].work_seconds / unit, stage + 1) + rest > ceiling)
+        continue;
+      for (int i = j - 1 < last_start ? j - 1 : last_start; i >= first_start; i--) {
         double work = (cut[j].work_seconds - cut[i].work_seconds) / unit;
         if (imbalance(work) > cost[j] || imbalance(work) > ceiling)
           break;
@@ -113,7 +122,11 @@ static int *best_starts(const CutList *cuts, int stages, Arena *scratch) {
           previous[(size_t)stage * (size_t)count + (size_t)j] = i;
         }
       }
+      first_end = j;
+      last_end = last_end ? last_end : j;
     }
+    first_start = first_end;
+    last_start = last_end;
   }
   return previous;
 }

@@ -190,8 +190,11 @@ static void place_the_rest(Pipeline *pipeline, const bool *anchored) {
   }
 }
 
-static Node *emit_on(Pipeline *pipeline, const Node *node, int stage) {
-  Node *copy = node_copy(pipeline->module, node);
+// The only instance of a node is the node itself.
+static Node *emit_on(Pipeline *pipeline, Node *node, int stage) {
+  const Whereabouts *where = &pipeline->of[node->id];
+  bool is_alone = !where->copied || where->in_loop.count == 1;
+  Node *copy = is_alone ? node : node_copy(pipeline->module, node);
   copy->stage = stage % pipeline->module->options.pp;
   copy->chunk = stage / pipeline->module->options.pp;
   copy->forward = NULL;

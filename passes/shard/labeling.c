@@ -120,15 +120,18 @@ static Placement required_by(const Labeling *labeling, Use use) {
 // serves those that need it split as well.
 static double conversion_seconds(const Labeling *labeling, const Vertex *value) {
   Placement from = value->placement;
-  bool wanted_whole = false;
+  // A scalar, such as the clip factor, may have a user for every parameter.
+  bool is_scalar = !value->node->type.shape.rank, wanted_whole = false;
+  if (is_scalar && from.kind == PLACE_REPLICATED)
+    return 0;
   Shape wanted_splits = {0};
-  for (int i = 0; i < value->uses.count; i++) {
+  for (int i = 0; i < value->uses.count && !(is_scalar && wanted_whole); i++) {
     Placement to = required_by(labeling, value->uses.items[i]);
     if (placement_equal(from, to))
       continue;
     if (to.kind == PLACE_SPLIT)
       shape_add(&wanted_splits, to.dim);
-    else if (to.kind == PLACE_PARTIAL && value->node->type.shape.rank)
+    else if (to.kind == PLACE_PARTIAL && !is_scalar)
       return impossible;
     else
       wanted_whole = true;

@@ -78,7 +78,7 @@ static void test_every_collective_is_missed(void **state) {
   Arena arena = {0};
   assert_string_equal(objection(&reference, local, &arena), "");
 
-  const Pass faulty = {"comm", drop_collective, FORM_LOCAL, ""};
+  const Pass faulty = {"comm", drop_collective, FORM_LOCAL, "", NULL};
   int counts[OP_COUNT] = {0};
   for (dropped_id = 0; dropped_id < local->nodes.count; dropped_id++) {
     const Node *node = local->nodes.items[dropped_id];

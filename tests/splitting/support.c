@@ -5,8 +5,7 @@
 
 #include "frontend/frontend.h"
 #include "ir/interpret.h"
-#include "ir/verify.h"
-#include "passes/passes.h"
+#include "passes/compile.h"
 
 Module *elaborate(const char *model, const char *defines, Options options) {
   Arena arena = {0};
@@ -27,20 +26,10 @@ Module *elaborate(const char *model, const char *defines, Options options) {
 }
 
 Module *lower(const char *model, const char *defines, Options options, const char *last_pass) {
-  static const struct {
-    const char *name;
-    bool (*run)(Module *, FILE *);
-  } passes[] = {{"simplify", pass_simplify},     {"autodiff", pass_autodiff},
-                {"simplify", pass_simplify},     {"precision", pass_precision},
-                {"microbatch", pass_microbatch}, {"pipeline", pass_pipeline},
-                {"shard", pass_shard},           {"comm", pass_comm},
-                {"chunk", pass_chunk},           {"training", pass_training},
-                {"checkpoint", pass_checkpoint}, {"compress", pass_compress}};
   Module *module = elaborate(model, defines, options);
-  for (int i = 0; i < COUNT_OF(passes); i++) {
-    assert_true(passes[i].run(module, stderr));
-    assert_true(module_verify(module, stderr));
-    if (last_pass && strcmp(passes[i].name, last_pass) == 0)
+  for (const Pass *pass = pipeline;; pass++) {
+    assert_true(run_pass(pass, module, stderr));
+    if (strcmp(pass->name, last_pass ? last_pass : "compress") == 0)
       break;
   }
   return module;
