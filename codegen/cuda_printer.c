@@ -68,7 +68,8 @@ static void print_variables(CudaPrinter *printer, const char *counter, int first
     if (i > first)
       text = arena_printf(arena, "%s %% %" PRId64, text, steps_along(printer, i));
     if (i == printer->loop && printer->lanes > 1)
-      text = arena_printf(arena, "%s * %d", text, printer->lanes);
+      text = arena_printf(arena, "%s * %d%s", text, printer->lanes,
+                          loop->extent > INT32_MAX ? "LL" : ""); // the counter may have 32 bits
     if (loop->run)
       text = arena_printf(arena, "%s * %" PRId64 " + %s", nest->loops[0].name, loop->run, text);
     cuda_line(printer, "const %s %s = %s;", nest->wide ? "i64" : "int", loop->name, text);

@@ -108,6 +108,17 @@ def test_kernels_compile_without_spills(kernels_of, model, flags, architecture):
         assert narrow_kernels(source, ptx) == []
 
 
+def test_a_tensor_of_over_2_to_the_32_elements_is_indexed_in_64_bits(work):
+    """Its threads take four elements each, and so number under 2^31."""
+    model = work.model("""
+    dim a = 70000  dim b = 65536
+    model large { input x: [a]  param w: [a, b] = normal(0.1)  loss fit = tanh(w) * x }
+    train { batch = 1 steps = 1 optimizer = sgd() lr = 1 }
+    """)
+    source = (work.compile(model, "--memory 500GB").folder / "kernels.cu").read_text()
+    assert set(re.findall(r"const i64 \w+ = point \* \d+(\w*);", source)) == {"LL"}
+
+
 def test_nvcc_compiles_the_same_source(kernels_of, tmp_path):
     """pip's packages have no nvcc. There NVRTC makes the PTX instead."""
     path = kernels_of("gpt", "")
