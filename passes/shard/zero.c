@@ -68,18 +68,33 @@ static SplitList list_candidates(const Module *module, Node *const *owners, Aren
   return splits;
 }
 
-// The dimension that pads least, and of those the outermost, whose parts need no packing.
+// A collective moves the split dimension outermost. The outermost one then needs no packing. The
+// longest makes a transposed matrix, which products can still read and add into, as they cannot
+// where a dimension has left the middle of a head.
+static int merit_of(const Mesh *mesh, const Type *type, int place) {
+  bool is_outermost = true, is_longest = true;
+  for (int i = 0; i < type->shape.rank; i++) {
+    is_outermost &= i >= place || type_extent(mesh, type, type->shape.dims[i]) == 1;
+    is_longest &= type->shape.dims[i]->size <= type->shape.dims[place]->size;
+  }
+  return is_outermost ? 2 : is_longest;
+}
+
+// The dimension that pads least, and of those the first with the most merit.
 static void choose_dim(const Module *module, Split *split, int64_t *multiples) {
   const Type *type = &split->parameter->type;
-  int ranks = mesh_ranks(&module->mesh, split->axes);
+  int ranks = mesh_ranks(&module->mesh, split->axes), best_merit = 0;
   double least_growth = most_growth;
   for (int i = type->shape.rank - 1; i >= 0; i--) {
     Dim *dim = type->shape.dims[i];
     int64_t multiple = least_common_multiple(multiples[dim->id], ranks);
     assert(multiple > 0);
     double growth = (double)divide_up(dim->size, multiple) * (double)multiple / (double)dim->padded;
-    if (growth <= least_growth && !dim->dealt && !type_axes_splitting(type, dim)) {
+    int merit = merit_of(&module->mesh, type, i);
+    bool is_better = growth < least_growth || (growth == least_growth && merit >= best_merit);
+    if (is_better && !dim->dealt && !type_axes_splitting(type, dim)) {
       least_growth = growth;
+      best_merit = merit;
       split->dim = dim;
     }
   }
