@@ -61,15 +61,8 @@ void cast_biases(Module *module, Arena *scratch) {
     if (side < 0 || add->operands[side]->type.format == add->type.format)
       continue;
     Node *bias = add->operands[side];
-    if (!casts[bias->id]) {
-      Builder builder = builder_at(module, bias);
-      builder.region = REGION_PROLOGUE;
-      builder.name =
-          arena_printf(&module->arena, "%s.%s", bias->name, format_names[add->type.format]);
-      casts[bias->id] = build_cast(&builder, bias, add->type.format);
-      casts[bias->id]->type = type_passed_on(&bias->type);
-      casts[bias->id]->type.format = add->type.format;
-    }
+    if (!casts[bias->id])
+      casts[bias->id] = cast_in_prologue(module, bias, add->type.format);
     add->operands[side] = casts[bias->id];
   }
   module_finish(module);

@@ -29,9 +29,20 @@ bool can_be_view(const Node *node) {
   }
 }
 
+Node *cast_in_prologue(Module *module, Node *weights, Format format) {
+  Builder builder = builder_at(module, weights);
+  builder.region = REGION_PROLOGUE;
+  builder.name = arena_printf(&module->arena, "%s.%s", weights->name, format_names[format]);
+  Node *cast = build_cast(&builder, weights, format);
+  cast->type = type_passed_on(&weights->type);
+  cast->type.format = format;
+  return cast;
+}
+
 bool pass_fuse(Module *module, FILE *errors) {
   (void)errors;
   Arena scratch = {0};
+  narrow_gathered_tables(module, &scratch);
   join_products(module, &scratch);
   settle_orders(module, prefer_orders(module, &scratch), &scratch);
   module_finish(module);

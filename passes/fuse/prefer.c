@@ -147,22 +147,34 @@ static void **slot_for_dims(Table *table, const Shape *shape) {
   return table_slot(table, ids, sizeof *ids * (size_t)shape->rank);
 }
 
+// Inside a collective's own dimensions, the rest lie as in the latest product to give them, unless
+// they have an order already.
+static void propose_for_joints_and_collectives(Classes *classes) {
+  const NodeList *nodes = &classes->module->nodes;
+  Table products = {.arena = classes->scratch};
+  for (int id = 0; id < nodes->count; id++) {
+    Node *node = nodes->items[id];
+    if (node->op == OP_DOT || node->op == OP_UNFLATTEN)
+      *slot_for_dims(&products, &node->type.shape) = node;
+    if (node->op == OP_FLATTEN || node->op == OP_UNFLATTEN)
+      propose_for_flat_side(classes, node);
+    if (node_class(node) != CLASS_COLLECTIVE || node->op == OP_ALL_REDUCE)
+      continue;
+    const Node *product = *slot_for_dims(&products, &node->type.shape);
+    bool follows = product && !classes->orders[class_of(classes, node)];
+    Shape order = follows ? product->type.shape : order_so_far(classes, node);
+    propose(classes, node, arrange_collective(node, &order));
+    if (scatters_gradient(classes->module, node))
+      propose(classes, node->operands[0], arrange_collective(node, &order));
+  }
+}
+
 const Shape **prefer_orders(const Module *module, Arena *scratch) {
   const NodeList *nodes = &module->nodes;
   Classes classes = {module, scratch, ARENA_ARRAY(scratch, int, nodes->count),
                      ARENA_ARRAY(scratch, const Shape *, nodes->count)};
   form_classes(&classes);
-  for (int id = 0; id < nodes->count; id++) {
-    const Node *node = nodes->items[id];
-    if (node->op == OP_FLATTEN || node->op == OP_UNFLATTEN)
-      propose_for_flat_side(&classes, node);
-    if (node_class(node) == CLASS_COLLECTIVE && node->op != OP_ALL_REDUCE) {
-      Shape order = order_so_far(&classes, node);
-      propose(&classes, node, arrange_collective(node, &order));
-      if (scatters_gradient(module, node))
-        propose(&classes, node->operands[0], arrange_collective(node, &order));
-    }
-  }
+  propose_for_joints_and_collectives(&classes);
   for (int id = 0; id < nodes->count; id++)
     if (nodes->items[id]->op == OP_DOT)
       propose_for_dot(&classes, nodes->items[id]);

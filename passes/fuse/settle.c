@@ -164,13 +164,26 @@ static Shape view_order(const Node *view) {
   return shape_common(&order, &view->type.shape);
 }
 
+// Whether the prologue computes the value for gathers alone, and so can store it in their order.
+static bool is_made_for_gathers(const Settler *settler, const Node *value) {
+  const NodeList *users = &settler->users[value->id];
+  for (int i = 0; i < users->count; i++)
+    if (users->items[i]->op != OP_ALL_GATHER)
+      return false;
+  return value->region == REGION_PROLOGUE && users->count;
+}
+
 static Shape generated_order(const Settler *settler, const Node *node) {
   if (node->op == OP_UPDATE || node->op == OP_INITIALIZE || is_bit_cast(node))
     return node->operands[0]->type.shape;
   if (node->op == OP_ACCUMULATE && node->operand_count == 2)
     return node->operands[1]->type.shape;
+  if (node->op == OP_ACCUMULATE && node->operands[0]->op == OP_REDUCE_SCATTER)
+    return node->operands[0]->type.shape; // transposed once a step, not in each turn
   if (can_be_view(node))
     return view_order(node);
+  if (settler->preferred[node->id] && is_made_for_gathers(settler, node))
+    return arrange_collective(settler->users[node->id].items[0], settler->preferred[node->id]);
   if (settler->preferred[node->id])
     return *settler->preferred[node->id];
   for (int i = 0; i < node->operand_count; i++)

@@ -1,5 +1,6 @@
 // Launches and bytes moved in the full-size examples, against what their arithmetic needs.
 #include "ir/plan.h"
+#include "passes/analysis.h"
 #include "passes/compile.h"
 #include "tests/fuse/harness.h"
 
@@ -151,11 +152,62 @@ static void products_join_under_other_layouts(void **state) {
   }
 }
 
+static Fused fuse_with_zero(const char *model, int zero) {
+  Options options = default_options();
+  options.recompute = RECOMPUTE_NONE;
+  options.microbatch = 1;
+  options.dp = 8;
+  options.zero = zero;
+  return fuse_model(model, "layers=2 batch=16", options);
+}
+
+// Neither model has a multiple of eight heads, so ZeRO splits some matrices by their columns.
+static void under_zero_no_turn_copies_a_weight_or_its_gradient(void **state) {
+  (void)state;
+  for (int i = 0; i < 2 * ZERO_PARAMETERS; i++) {
+    const int zero = ZERO_STATE + i / 2;
+    Fused fused = fuse_with_zero(i % 2 ? "llama" : "gpt2", zero);
+    const Module *module = fused.module;
+    for (int id = 0; id < module->nodes.count; id++) {
+      const Node *node = module->nodes.items[id];
+      if (!node_in_body(node) || node_has(node, module->batch) || node->type.shape.rank < 2)
+        continue;
+      assert_int_not_equal(node->op, OP_COPY);
+      const Node *from = node->op == OP_ACCUMULATE ? node->operands[0] : NULL;
+      if (from && from->op == OP_DOT)
+        assert_int_equal(from->kernel, node->kernel);
+      if (from && from->op == OP_REDUCE_SCATTER)
+        assert_true(shape_same_order(&from->type.shape, &node->type.shape));
+    }
+    fused_free(&fused);
+  }
+}
+
+static void a_tied_table_is_gathered_once_in_16_bits(void **state) {
+  (void)state;
+  for (int zero = ZERO_STATE; zero <= ZERO_PARAMETERS; zero++) {
+    Fused fused = fuse_with_zero("gpt2", zero);
+    int gathers = 0;
+    for (int id = 0; id < fused.module->nodes.count; id++) {
+      const Node *node = fused.module->nodes.items[id];
+      if (node->op == OP_ALL_GATHER && node_has(node, module_find_dim(fused.module, "vocab"))) {
+        assert_int_equal(node->type.format, FORMAT_BF16);
+        gathers++;
+      }
+    }
+    // Stage 3 gathers for the lookup, for the logits and for their gradient.
+    assert_int_equal(gathers, zero == ZERO_PARAMETERS ? 3 : 1);
+    fused_free(&fused);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_gpt2_layer),
       cmocka_unit_test(a_llama_layer),
       cmocka_unit_test(products_join_under_other_layouts),
+      cmocka_unit_test(under_zero_no_turn_copies_a_weight_or_its_gradient),
+      cmocka_unit_test(a_tied_table_is_gathered_once_in_16_bits),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,59 @@
+// A lookup with a 16-bit result needs only 16 bits of its table. So a table that must be gathered
+// travels in that format, and one that a product reads as well is gathered once for both.
+#include "passes/fuse/fuse.h"
+
+// The format of the lookups in this gathered table, if nothing else reads it; else float32.
+static Format format_needed(const NodeList *users, const Node *gather) {
+  Format format = FORMAT_F32;
+  for (int i = 0; i < users[gather->id].count; i++) {
+    const Node *user = users[gather->id].items[i];
+    if (user->op != OP_TAKE || !format_is_narrow(user->type.format))
+      return FORMAT_F32;
+    format = user->type.format;
+  }
+  return format;
+}
+
+// A user in the prologue that has this operation and format; NULL if there is none.
+static Node *find_user(const NodeList *users, const Node *value, Op op, Format format) {
+  for (int i = 0; value && i < users[value->id].count; i++) {
+    Node *user = users[value->id].items[i];
+    if (user->op == op && user->type.format == format && user->region == REGION_PROLOGUE)
+      return user;
+  }
+  return NULL;
+}
+
+// The copy that products read. A `select` of it masks the padding, which no lookup reads.
+static Node *find_copy(const NodeList *users, const Node *table, Format format) {
+  Node *copy = find_user(users, table, OP_CAST, format);
+  for (Node *masked; (masked = find_user(users, copy, OP_SELECT, format));)
+    copy = masked;
+  return copy;
+}
+
+static void narrow_gather(Module *module, const NodeList *users, Node *gather, Format format) {
+  Node *table = gather->operands[0], *copy = find_copy(users, table, format);
+  Node *whole = find_user(users, copy, OP_ALL_GATHER, format);
+  if (whole && type_same_layout(&whole->type, &gather->type)) {
+    for (int i = 0; i < users[gather->id].count; i++)
+      users[gather->id].items[i]->operands[0] = whole;
+    return;
+  }
+  bool is_ready = copy && copy->id < gather->id && type_same_layout(&copy->type, &table->type);
+  gather->operands[0] = is_ready ? copy : cast_in_prologue(module, table, format);
+  gather->type.format = format;
+}
+
+void narrow_gathered_tables(Module *module, Arena *scratch) {
+  const NodeList *users = module_users(module, scratch);
+  NodeList nodes = module_take_nodes(module);
+  for (int id = 0; id < nodes.count; id++) {
+    Node *node = nodes.items[id];
+    if (node->op == OP_ALL_GATHER && node->type.format == FORMAT_F32 &&
+        node->operands[0]->region <= REGION_PROLOGUE && format_needed(users, node) != FORMAT_F32)
+      narrow_gather(module, users, node, format_needed(users, node));
+    module_append(module, node);
+  }
+  module_finish(module);
+}
