@@ -1,7 +1,10 @@
 // Chooses a CUDA thread's lanes, and prints statements for all of them at once.
 #include "codegen/cuda_lanes.h"
 
+#include <inttypes.h>
 #include <string.h>
+
+#include "ir/numbers.h"
 
 enum { PACK_BYTES = 16, MOST_LANES = 8 };
 
@@ -49,25 +52,60 @@ static bool writes(const Value *value) {
   return value->kind == VALUE_STORE || value->kind == VALUE_ADD_TO;
 }
 
-bool cuda_can_pack(const CudaPrinter *printer, const Value *value) {
+static bool can_pack_along(const Nest *nest, const Value *value, int along, int count) {
   if ((value->kind != VALUE_LOAD && !writes(value)) || value->inlined)
     return false;
   const Index *index = value->index;
   int64_t bits = index->base; // the lowest that is set divides the first lane's index
-  for (int loop = 0; loop < printer->nest->loop_count; loop++)
-    if (loop != printer->loop && printer->nest->loops[loop].extent > 1)
+  for (int loop = 0; loop < nest->loop_count; loop++)
+    if (loop != along && nest->loops[loop].extent > 1)
       bits |= index->strides[loop];
   for (int i = 0; i < index->terms.count; i++) {
     const Term *term = &index->terms.items[i];
-    if (varies(printer, term->value))
+    if (term->value->loops >> along & 1U)
       return false;
     bits |=
         term->stride * (term->value->kind == VALUE_NUMBER ? term->value->parameter->multiple : 1);
   }
   const int bytes = format_bytes(value->parameter->format);
-  const int alignment = printer->lanes * bytes < PACK_BYTES ? printer->lanes * bytes : PACK_BYTES;
-  return index->strides[printer->loop] == 1 && bits % (alignment / bytes) == 0 &&
+  const int alignment = count * bytes < PACK_BYTES ? count * bytes : PACK_BYTES;
+  return index->strides[along] == 1 && bits % (alignment / bytes) == 0 &&
          value->parameter->multiple % alignment == 0;
+}
+
+bool cuda_can_pack(const CudaPrinter *printer, const Value *value) {
+  return can_pack_along(printer->nest, value, printer->loop, printer->lanes);
+}
+
+// Whether this is a load of which each lane has a pack of its own, along `across`.
+static bool is_transposed(const CudaPrinter *printer, const Value *value) {
+  if (printer->across < 0 || value->kind != VALUE_LOAD || !varies(printer, value) ||
+      !can_pack_along(printer->nest, value, printer->across, printer->layers))
+    return false;
+  for (int i = 0; i < value->index->terms.count; i++)
+    if (value->index->terms.items[i].value->kind != VALUE_NUMBER)
+      return false;
+  return !cuda_can_pack(printer, value);
+}
+
+// Takes the first that suits a load. Nothing may be loaded ahead of a guard.
+static void choose_tile(CudaPrinter *printer) {
+  const Nest *nest = printer->nest;
+  for (int i = 0; i < nest->after.count; i++)
+    if (nest->after.items[i]->kind == VALUE_GUARD)
+      return;
+  for (int i = 0; i < nest->after.count; i++) {
+    const Value *value = nest->after.items[i];
+    for (int loop = 0; value->kind == VALUE_LOAD && loop < printer->loop; loop++) {
+      CudaPrinter tiled = *printer;
+      tiled.across = loop;
+      tiled.layers = (int)least(MOST_LANES, PACK_BYTES / format_bytes(value->parameter->format));
+      if (nest->loops[loop].extent % tiled.layers == 0 && is_transposed(&tiled, value)) {
+        *printer = tiled;
+        return;
+      }
+    }
+  }
 }
 
 // Lanes share their guards, which go first with all else that is the same in every lane.
@@ -109,12 +147,15 @@ CudaPrinter cuda_printer(const Nest *nest, FILE *out, Arena *arena) {
       .nest = nest,
       .loop = (nest->kind == NEST_ROW ? nest->loop_count : nest->outer_count) - 1,
       .lanes = MOST_LANES,
+      .across = -1,
       .kept = ARENA_ARRAY(arena, bool, nest->values.count),
       .loaded = ARENA_ARRAY(arena, bool, nest->values.count),
       .cached = ARENA_ARRAY(arena, int, nest->values.count),
   };
   while (printer.lanes > 1 && !lanes_pay(&printer))
     printer.lanes /= 2;
+  if (nest->kind == NEST_MAP && printer.lanes > 1)
+    choose_tile(&printer);
   return printer;
 }
 
@@ -183,7 +224,8 @@ static bool is_shared_by_lanes(const CudaPrinter *printer, const Value *value) {
 
 // Whether the value's text, in the loop over the lanes, names that loop's variable.
 static bool names_loop(const CudaPrinter *printer, const Value *value) {
-  bool found = value->index && value->index->strides[printer->loop] && !is_packed(printer, value);
+  bool found = value->index && value->index->strides[printer->loop] && !is_packed(printer, value) &&
+               !is_transposed(printer, value);
   for (int i = 0; i < value->operand_count; i++)
     found = found || (value->operands[i]->inlined && names_loop(printer, value->operands[i]));
   for (int i = 0; value->index && i < value->index->terms.count; i++) {
@@ -233,6 +275,8 @@ void cuda_print_lanes(CudaPrinter *printer, const ValueList *list) {
         open_pack(printer, value);
       element = arena_printf(printer->arena, "%s.at[%s]", pack_name(printer, value),
                              printer->lanes > 1 ? "lane" : "0");
+    } else if (is_transposed(printer, value)) {
+      element = arena_printf(printer->arena, "%s[lane].at[layer]", pack_name(printer, value));
     }
     if (rounds_in_pairs(printer, value))
       print_unrounded(printer, value, element);
@@ -247,4 +291,31 @@ void cuda_print_lanes(CudaPrinter *printer, const ValueList *list) {
       print_with_address(printer, "store_pack(", value,
                          arena_printf(printer->arena, ", %s);", pack_name(printer, value)));
   }
+}
+
+static void load_tile(CudaPrinter *printer, const Value *load, const char *index_type) {
+  const char *name = pack_name(printer, load);
+  cuda_line(printer, "Pack<%s, %d> %s[%d];", element_type(load->parameter->format), printer->layers,
+            name, printer->lanes);
+  cuda_line(printer, "UNROLL");
+  cuda_line(printer, "for (%s lane = 0; lane < %d; lane++) {", index_type, printer->lanes);
+  print_with_address(
+      printer, arena_printf(printer->arena, "%s[lane] = load_pack<%d>(", name, printer->layers),
+      load,
+      arena_printf(printer->arena, " + lane * %" PRId64 ");", load->index->strides[printer->loop]));
+  cuda_line(printer, "}");
+}
+
+void cuda_print_tile(CudaPrinter *printer, const ValueList *list) {
+  const char *type = printer->nest->wide ? "i64" : "int";
+  const char *variable = printer->nest->loops[printer->across].name;
+  for (int i = 0; i < list->count; i++)
+    if (is_transposed(printer, list->items[i]))
+      load_tile(printer, list->items[i], type);
+  cuda_line(printer, "const %s first_layer = %s;", type, variable);
+  cuda_line(printer, "UNROLL");
+  cuda_line(printer, "for (int layer = 0; layer < %d; layer++) {", printer->layers);
+  cuda_line(printer, "const %s %s = first_layer + layer;", type, variable);
+  cuda_print_lanes(printer, list);
+  cuda_line(printer, "}");
 }

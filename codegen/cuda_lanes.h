@@ -11,6 +11,9 @@ typedef struct {
   const Nest *nest;
   int depth;       // of indentation
   int loop, lanes; // the loop along memory, whose variable is the first lane's
+  // Where a map transposes, a thread takes a tile: its lanes, at `layers` neighbouring points of
+  // the loop that a load's memory runs along. Otherwise `across` is -1.
+  int across, layers;
   // By value id. A row's loads that stay in registers, in an array `NAME_pack[turn]`, and those of
   // them that have been made.
   bool *kept, *loaded;
@@ -22,7 +25,7 @@ typedef struct {
   bool scans;
 } CudaPrinter;
 
-// Chooses the number of lanes.
+// Chooses the number of lanes, and the tile.
 CudaPrinter cuda_printer(const Nest *nest, FILE *out, Arena *arena);
 
 // One line. A line that ends in '{' indents what follows, and one that starts with '}' ends that.
@@ -38,5 +41,7 @@ bool cuda_can_pack(const CudaPrinter *printer, const Value *value);
 void cuda_print_statement(CudaPrinter *printer, const Value *value, const char *element);
 // The list, for all lanes. In a column, each lane has its own `NAME_lanes[lane]` of a reduction.
 void cuda_print_lanes(CudaPrinter *printer, const ValueList *list);
+// A map's statements, for all of the thread's tile.
+void cuda_print_tile(CudaPrinter *printer, const ValueList *list);
 
 #endif

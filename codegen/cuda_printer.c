@@ -35,12 +35,15 @@ static bool has_kind(const ValueList *list, ValueKind kind) {
   return false;
 }
 
+// How many neighbouring points of the loop a thread takes at once.
+static int step_length(const CudaPrinter *printer, int loop) {
+  return loop == printer->loop ? printer->lanes : loop == printer->across ? printer->layers : 1;
+}
+
 // How many steps a thread's variable takes along the loop.
 static int64_t steps_along(const CudaPrinter *printer, int loop) {
-  const int64_t points = nest_points(printer->nest, loop, loop + 1);
-  if (loop != printer->loop)
-    return points;
-  return printer->scans ? divide_up(points / printer->lanes, WARP) * WARP : points / printer->lanes;
+  const int64_t steps = nest_points(printer->nest, loop, loop + 1) / step_length(printer, loop);
+  return loop == printer->loop && printer->scans ? divide_up(steps, WARP) * WARP : steps;
 }
 
 static int64_t steps_within(const CudaPrinter *printer, int first, int end) {
@@ -67,8 +70,8 @@ static void print_variables(CudaPrinter *printer, const char *counter, int first
       text = arena_printf(arena, "%s / %" PRId64, text, inner);
     if (i > first)
       text = arena_printf(arena, "%s %% %" PRId64, text, steps_along(printer, i));
-    if (i == printer->loop && printer->lanes > 1)
-      text = arena_printf(arena, "%s * %d%s", text, printer->lanes,
+    if (step_length(printer, i) > 1)
+      text = arena_printf(arena, "%s * %d%s", text, step_length(printer, i),
                           loop->extent > INT32_MAX ? "LL" : ""); // the counter may have 32 bits
     if (loop->run)
       text = arena_printf(arena, "%s * %" PRId64 " + %s", nest->loops[0].name, loop->run, text);
@@ -157,7 +160,10 @@ static void print_map(CudaPrinter *printer, Kernel *kernel) {
                 : threads < WARP   ? WARP
                                    : threads,
                 1);
-  print_after(printer);
+  if (printer->across < 0)
+    print_after(printer);
+  else
+    cuda_print_tile(printer, &printer->nest->after);
 }
 
 // The loop in which `sharers` threads take turns at the inner points. Unrolled, it numbers a

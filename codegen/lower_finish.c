@@ -36,6 +36,37 @@ static void keep_live_values(Lowering *lowering) {
   }
 }
 
+static bool any_access_runs_along(const Nest *nest, int loop) {
+  for (int id = 0; id < nest->values.count; id++) {
+    const Value *value = nest->values.items[id];
+    if (value->parameter && value->kind != VALUE_RANDOM && value->index &&
+        value->index->strides[loop] == 1)
+      return true;
+  }
+  return false;
+}
+
+// A row's loops follow its operand's type, while what it loads may all lie in another order.
+static void turn_row_along_memory(Nest *nest) {
+  const int last = nest->loop_count - 1;
+  int along = last;
+  while (along >= nest->outer_count && !any_access_runs_along(nest, along))
+    along--;
+  if (along == last || along < nest->outer_count)
+    return;
+  const Loop loop = nest->loops[along];
+  nest->loops[along] = nest->loops[last];
+  nest->loops[last] = loop;
+  for (int id = 0; id < nest->values.count; id++) {
+    Index *index = nest->values.items[id]->index;
+    if (index) {
+      const int64_t stride = index->strides[along];
+      index->strides[along] = index->strides[last];
+      index->strides[last] = stride;
+    }
+  }
+}
+
 static bool can_merge(const Nest *nest, int loop) {
   for (int id = 0; id < nest->values.count; id++) {
     const Index *index = nest->values.items[id]->index;
@@ -247,6 +278,10 @@ Nest *lowering_finish(Lowering *lowering) {
   Nest *nest = lowering->nest;
   keep_live_values(lowering);
   merge_loops(nest, lowering->has_parts);
+  if (nest->kind == NEST_ROW) {
+    turn_row_along_memory(nest);
+    merge_loops(nest, lowering->has_parts);
+  }
   if (lowering->has_parts)
     cut_into_parts(nest);
   // Half the range, so that a printer may round an extent up.

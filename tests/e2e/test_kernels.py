@@ -97,3 +97,25 @@ def test_gpu_kernels_for_long_rows_and_many_indices(tmp_path):
     kernel_check(tmp_path, "cuda", "compile", model, "--microbatch", 33)
     source = (tmp_path / "kernels.cu").read_text()
     assert "= load_again<" in source and "left = __ballot_sync" in source
+
+
+TRANSPOSES = """
+dim rows = 24
+dim width = 40
+
+model transposes {
+  input data: [rows, width]
+  param straight: [rows, width] = normal(1)
+  param turned: [width, rows] = normal(1)
+  loss product = dot(tanh(data * straight), tanh(data * turned), width)
+}
+
+train { batch = 2 steps = 2 optimizer = adamw(beta2 = 0.95) lr = 0.01 clip = 1 }
+"""
+
+
+def test_gpu_kernels_that_transpose_in_tiles(tmp_path):
+    model = tmp_path / "transposes.dsl"
+    model.write_text(TRANSPOSES)
+    kernel_check(tmp_path, "cuda", "compile", model)
+    assert "[lane] = load_pack<" in (tmp_path / "kernels.cu").read_text()

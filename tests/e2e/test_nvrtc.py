@@ -15,16 +15,21 @@ from harness import EXAMPLES, ROOT, run
 MODELS = sorted(str(path.relative_to(EXAMPLES).with_suffix("")) for path in EXAMPLES.rglob("*.dsl"))
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]
 SPLIT = "--dp 2 --tp 2 --pp 2"
+TRANSPOSING = "--dp 4 --tp 3 --zero 2"  # ZeRO splits many weights by their columns
+FULL_SIZE = ["gpt2", "llama"]
 # A compilation takes seconds, so the variants take the architectures in turn.
 VARIANTS = [(model, SPLIT) for model in MODELS if "/" not in model]
 VARIANTS += [("gpt2", "--precision fp32"), ("llama", f"--precision fp32 {SPLIT}")]
 VARIANTS += [("fine-tuning/instruct", "--precision fp16 --cp 2 --compress activations")]
 BUILDS = [(model, "", architecture) for model in MODELS for architecture in ARCHITECTURES]
 BUILDS += [(*variant, each) for variant, each in zip(VARIANTS, itertools.cycle(ARCHITECTURES))]
+BUILDS += [(model, TRANSPOSING, each) for model in FULL_SIZE for each in ARCHITECTURES]
 QUICK = [("gpt2", "", "sm_90"), ("llama", "", "sm_80"), ("moe", "", "sm_100")]
-QUICK += [("fine-tuning/instruct", "", "sm_90")]
+QUICK += [("fine-tuning/instruct", "", "sm_90"), ("llama", TRANSPOSING, "sm_90")]
 
 KERNEL = re.compile(r'^(//[^\n]*\n)?extern "C" __global__ [^\n]*?\) (\w+)\((.*?)^}$', re.M | re.S)
+# A kernel or a member of a bundle, with the extents of its loops.
+NEST = re.compile(r"^// ((?:Elementwise|Rows|Columns)[^\n]*)\n[^\n]* (\w+)\((.*?)^}$", re.M | re.S)
 LARGE = 1 << 20  # points of a kernel whose time goes into memory traffic
 
 
@@ -66,14 +71,33 @@ def moves_16_bytes(ptx, operation):
     return re.search(rf"\b{operation}\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)", ptx)
 
 
-def narrow_kernels(source, ptx):
+def should_move_packs(summary):
+    """Whether the loops are large, and their rows whole multiples of 16 bytes."""
+    extents = [int(extent) for extent in re.findall(r"\d+", summary)]
+    return math.prod(extents) >= LARGE and extents[-1] % 4 == 0
+
+
+def single_elements(text):
+    """The places in memory that each lane of a thread reads or writes on its own."""
+    loops = re.findall(r"(\w+) = first_lane \+ lane;(.*?)^ *}$", text, re.M | re.S)
+    return [place for i, body in loops for place in re.findall(rf"\w+\[[^]]*\b{i}\b[^]]*]", body)]
+
+
+def looks_up_across_memory(text, flags):
+    """With --tp, a table or its looked-up rows may be split by columns, and so lie turned."""
+    return "--tp" in flags and "opaque(" in text
+
+
+def narrow_kernels(source, ptx, flags):
     """The large kernels that never load 16 bytes at once, or never store them."""
     entries = dict(re.findall(r"\.entry (\w+)\((.*?)^}$", ptx, re.M | re.S))
     narrow, large = [], 0
     for comment, name, text in KERNEL.findall(source):
-        if comment and math.prod(map(int, re.findall(r"\d+", comment))) < LARGE:
+        if comment and not should_move_packs(comment):
             continue
         large += bool(comment)
+        if looks_up_across_memory(text, flags):
+            continue
         if "ld.global" in entries[name] and not moves_16_bytes(entries[name], "ld"):
             narrow.append(f"{name} loads")
         # A reduction may store only its results.
@@ -103,9 +127,24 @@ def test_kernels_compile_without_spills(kernels_of, model, flags, architecture):
     assert len(spills) >= len(KERNEL.findall(source)) == source.count("__global__") > 0
     none = "0 bytes spill stores, 0 bytes spill loads"
     assert {name: said for name, said in spills.items() if said != none} == {}
-    # These have full size. Splitting them brings transposes, which move single elements.
-    if model in ("gpt2", "llama") and not flags:
-        assert narrow_kernels(source, ptx) == []
+    if model in FULL_SIZE:
+        assert narrow_kernels(source, ptx, flags) == []
+
+
+@pytest.mark.parametrize("model", FULL_SIZE)
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--precision fp32", "--dp 8", "--dp 8 --zero 3", "--tp 3", "--cp 2", SPLIT, TRANSPOSING],
+)
+def test_large_kernels_move_no_single_elements(work, model, flags):
+    """One 16-byte load in the PTX says nothing of a kernel's other operands."""
+    trainer = work.compile(model, f"{flags} --microbatch 8", layers=2)
+    nests = NEST.findall((trainer.folder / "kernels.cu").read_text())
+    large = {name: text for summary, name, text in nests if should_move_packs(summary)}
+    assert len(large) >= 10
+    for name, text in large.items():
+        if not looks_up_across_memory(text, flags):
+            assert "lane++" in text and single_elements(text) == [], name
 
 
 def test_a_tensor_of_over_2_to_the_32_elements_is_indexed_in_64_bits(work):
