@@ -91,22 +91,37 @@ static bool can_read_other_processes(void) {
   return process_vm_readv(getpid(), &destination, 1, &source, 1, 0) == 1;
 }
 
+// The user's environment can override all but the folder. Version 4 reads the names with OMPI. In
+// version 5 the launcher is a program of its own, which reads those with PRTE.
+static void configure_open_mpi(const char *folder) {
+  static const char *const defaults[][2] = {
+      {"OMPI_MCA_pml", "ob1"},
+      {"OMPI_MCA_btl", "self,vader"},
+      {"OMPI_MCA_mpi_yield_when_idle", "1"},
+      {"OMPI_MCA_orte_execute_quiet", "1"},
+      {"OMPI_MCA_oob_tcp_if_include", "lo"},
+      {"PRTE_MCA_prte_if_include", "lo"},
+      // Inside a Slurm job, mpirun would otherwise spread the ranks over its machines.
+      {"OMPI_MCA_ras", "^slurm"},
+      {"OMPI_MCA_plm", "^slurm"},
+      {"PRTE_MCA_ras", "^slurm"},
+      {"PRTE_MCA_plm", "^slurm"},
+  };
+  for (size_t i = 0; i < sizeof defaults / sizeof *defaults; i++)
+    setenv(defaults[i][0], defaults[i][1], 0);
+  if (!can_read_other_processes()) {
+    setenv("OMPI_MCA_btl_vader_single_copy_mechanism", "none", 0);
+    setenv("OMPI_MCA_smsc", "^cma", 0); // version 5's name for that
+  }
+  setenv("OMPI_MCA_orte_tmpdir_base", folder, 1);
+  setenv("PRTE_MCA_prte_tmpdir_base", folder, 1);
+}
+
 static _Noreturn void become_mpirun(const Job *job, const char *folder) {
   char ranks[16], slots[32];
   snprintf(ranks, sizeof ranks, "%d", grid_ranks(job->program));
   snprintf(slots, sizeof slots, "localhost:%s", ranks);
-  // The user's environment can override these.
-  setenv("OMPI_MCA_pml", "ob1", 0);
-  setenv("OMPI_MCA_btl", "self,vader", 0);
-  setenv("OMPI_MCA_oob_tcp_if_include", "lo", 0);
-  setenv("OMPI_MCA_mpi_yield_when_idle", "1", 0);
-  setenv("OMPI_MCA_orte_execute_quiet", "1", 0);
-  // Inside a Slurm job, mpirun would otherwise spread the ranks over its machines.
-  setenv("OMPI_MCA_ras", "^slurm", 0);
-  setenv("OMPI_MCA_plm", "^slurm", 0);
-  if (!can_read_other_processes())
-    setenv("OMPI_MCA_btl_vader_single_copy_mechanism", "none", 0);
-  setenv("OMPI_MCA_orte_tmpdir_base", folder, 1);
+  configure_open_mpi(folder);
   setenv(folder_variable, folder, 1);
   const char *command[12] = {"mpirun",          "-n",        ranks, "--host", slots,
                              "--oversubscribe", "--bind-to", "none"};
@@ -138,8 +153,14 @@ static _Noreturn void become_mpirun(const Job *job, const char *folder) {
 static void explain_death(const char *folder, int status, Failure *failure) {
   Failure death = {0};
   read_report(folder, "death", &death);
-  failure_set(&death, status > STATUS_SIGNAL ? "a rank died" : "a rank died or did not start");
-  if (status > STATUS_SIGNAL)
+  const bool is_signal = status > STATUS_SIGNAL && status < STATUS_SIGNAL + NSIG;
+  if (!has_failed(&death) && !is_signal)
+    failure_set(failure,
+                "mpirun ended with status %d, and no rank said why; the mpirun on the PATH must be "
+                "Open MPI's, of the major version that the trainer loads",
+                status);
+  failure_set(&death, "a rank died");
+  if (is_signal)
     failure_set(failure, "%s of signal %d (%s), so the others were stopped", death.message,
                 status - STATUS_SIGNAL, strsignal(status - STATUS_SIGNAL));
   failure_set(failure, "%s, so the others were stopped", death.message);

@@ -111,6 +111,15 @@ def test_what_is_missing_is_named(work, pair, data):
     assert "cc cannot be run" in only_error(pair.train(data, env=nothing, status=1))
 
 
+def test_another_mpirun_is_suspected(work, pair, data):
+    """MPICH's refuses Open MPI's options, with a status that is no signal's."""
+    mpirun = work.folder / "mpirun"
+    mpirun.write_text("#!/bin/sh\nexit 255\n")
+    mpirun.chmod(0o755)
+    env = {"PATH": f"{work.folder}:{os.environ['PATH']}"}
+    assert "must be Open MPI's" in only_error(pair.train(data, env=env, status=1))
+
+
 def test_one_rank_needs_no_mpi(work, data):
     alone = compile_tiny(work)
     (alone.folder / "lib" / "libmlc_mpi.so").unlink()
