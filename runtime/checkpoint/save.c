@@ -189,8 +189,9 @@ static void compare_copies(const Save *save, const uint32_t *terms) {
           !differing++)
         fprintf(stderr,
                 "warning: the copies of '%s' on ranks %d and %d differ after step %" PRId64
-                ", by a fault of the hardware or of mlc; the checkpoint holds that of rank %d\n",
-                tensor->name, writer, rank, save->step, writer);
+                ", by %sa fault of the hardware or of mlc; the checkpoint holds that of rank %d\n",
+                tensor->name, writer, rank, save->step,
+                save->rank->job->on_gpu ? "rounding in NCCL's sums, or by " : "", writer);
     }
   }
   if (differing > 1)

@@ -76,7 +76,7 @@ static void *open_in_python(const char *folder, int length, const char *up, cons
   if (!folder || *folder != '/')
     return NULL;
   return open_match(
-      allocate_text("%.*s%s/lib/python3*/*-packages/nvidia/*/lib/%s", length, folder, up, file));
+      allocate_text("%.*s%s/lib*/python3*/*-packages/nvidia/*/lib/%s", length, folder, up, file));
 }
 
 static void *open_elsewhere(const char *file) {

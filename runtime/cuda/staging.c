@@ -4,13 +4,11 @@
 // take fresh room in a ring, and a segment is filled again only once its copies have ended.
 #include "runtime/cuda/device.h"
 
+#include "runtime/support/numbers.h"
+
 #include <string.h>
 
 enum { COPY_ALIGNMENT = 256 };
-
-static int64_t least(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
 
 static char *segment_start(const Staging *staging, int64_t segment) {
   return staging->memory + segment * SEGMENT_BYTES;
@@ -51,10 +49,10 @@ bool staging_upload(Device *device, void *destination, const void *source, int64
   for (int64_t done = 0, piece; done < bytes; done += piece) {
     if (staging->used == SEGMENT_BYTES && !next_segment(device))
       return false;
-    piece = least(bytes - done, SEGMENT_BYTES - staging->used);
+    piece = smaller(bytes - done, SEGMENT_BYTES - staging->used);
     char *pinned = segment_start(staging, staging->segment) + staging->used;
     memcpy(pinned, (const char *)source + done, piece);
-    staging->used += (piece + COPY_ALIGNMENT - 1) / COPY_ALIGNMENT * COPY_ALIGNMENT;
+    staging->used += divide_up(piece, COPY_ALIGNMENT) * COPY_ALIGNMENT;
     if (!DRIVER(device, cuMemcpyHtoDAsync, (CUdeviceptr)destination + done, pinned, piece,
                 device->streams[MLC_STREAM_COMPUTE]))
       return false;
@@ -65,7 +63,7 @@ bool staging_upload(Device *device, void *destination, const void *source, int64
 bool staging_download(Device *device, void *destination, const void *source, int64_t bytes) {
   char *pinned = segment_start(&device->staging, STAGING_SEGMENTS);
   for (int64_t done = 0, piece; done < bytes; done += piece) {
-    piece = least(bytes - done, SEGMENT_BYTES);
+    piece = smaller(bytes - done, SEGMENT_BYTES);
     if (!DRIVER(device, cuMemcpyDtoHAsync, pinned, (CUdeviceptr)source + done, piece,
                 device->streams[MLC_STREAM_COMPUTE]) ||
         !device_await(device, NULL, MLC_STREAM_COMPUTE))

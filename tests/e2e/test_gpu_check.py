@@ -19,9 +19,9 @@ def packed(tmp_path_factory):
     return (folder / "packed").rename(folder / "moved elsewhere")
 
 
-def report_of(packed, status, **settings):
+def report_of(packed, status, *options, **settings):
     # -S hides every Python package.
-    command = [sys.executable, "-S", "gpu-check", "--minutes", "30"]
+    command = [sys.executable, "-S", "gpu-check", "--minutes", "30", *options]
     run(SIMULATE_GPU, *command, cwd=packed, status=status, env=settings)
     return (packed / "gpu-check.txt").read_text()
 
@@ -41,6 +41,11 @@ def test_every_check_passes_on_one_simulated_gpu(packed):
     assert "stand-ins give no timing" in report
     assert re.search(r"bandwidth: gpt2: traced \d\d kernels; stand-ins give no", report)
     assert " ms" not in report
+
+
+def test_chosen_checks_run_in_the_shell_of_another_job(packed):
+    report = report_of(packed, 0, "--only", "tp 2", RANK="0", WORLD_SIZE="1")
+    assert report.startswith("2 of 2")
 
 
 def test_it_goes_on_after_failures(packed, tmp_path):

@@ -56,6 +56,22 @@ static void waits_become_edges(void) {
   EXPECT(mlc_backend.finish(gpu));
 }
 
+static void values_are_captured(void) {
+  open_gpu();
+  char *pinned;
+  EXPECT(mlc_backend.pin(gpu, 256, &pinned));
+  volatile uint32_t *word = (uint32_t *)pinned;
+  begin();
+  EXPECT(!api->cuStreamWriteValue32(side, (CUdeviceptr)pinned, 7, 0));
+  end(0);
+  for (int round = 0; round < 2; round++) {
+    EXPECT(*word == 0);
+    replay(0);
+    EXPECT(*word == 7);
+    *word = 0;
+  }
+}
+
 static void products_are_captured(void) {
   enum { SIZE = 16, BYTES = 4 * SIZE * SIZE };
   const MlcMatrix matrix = {MLC_F32, (int64_t)SIZE * SIZE, SIZE, 1};
@@ -159,6 +175,7 @@ static void streams_must_join(void) {
 const Case graph_cases[] = {
     {"a graph keeps its arguments, and reads pinned memory anew", .run = arguments_are_frozen},
     {"captured waits order copies and kernels", .run = waits_become_edges},
+    {"a value that a stream writes is captured", .run = values_are_captured},
     {"products are captured", .run = products_are_captured},
     {"two streams of NCCL are captured, and mix with plain calls", communication_is_captured, 2},
     {"a capture refuses questions after streams and events", .run = the_host_may_not_look},

@@ -153,9 +153,8 @@ int main(int argc, char **argv) {
   if (run == 0) {
     fputs("usage: conformance describe\n"
           "       conformance copies BYTES\n"
-          "       conformance driver|kernels|products|attention|nccl|graphs|planted [PART OF A "
-          "CASE'S "
-          "NAME]\n",
+          "       conformance GROUP [PART OF A CASE'S NAME]\n"
+          "The groups are driver, kernels, products, attention, nccl, graphs and planted.\n",
           stderr);
     return 2;
   }
