@@ -89,14 +89,6 @@ static void print_stored_shape(const Node *node, FILE *out) {
   fputc('}', out);
 }
 
-static void print_optional(const Stored *stored, FILE *out) {
-  fputs(stored->optional ? ", .is_optional = true" : "", out);
-  if (!stored->starts_as_owner)
-    return;
-  fputs(", .copy_of = ", out);
-  print_c_string(stored->owner, out);
-}
-
 static void open_entry(const char *name, FILE *out) {
   fputs("  {.name = ", out);
   print_c_string(name, out);
@@ -121,7 +113,7 @@ static int print_tensors(HostPrinter *printer, int number) {
     fprintf(out, "%s, .format = %s, .offset = %" PRId64,
             node->op == OP_STATE ? ", .is_state = true" : "", host_formats[node->type.format],
             stage->buffers.items[i].offset);
-    print_optional(&node->attr.stored, out);
+    fputs(node->attr.stored.optional ? ", .is_optional = true" : "", out);
     if (stage->buffers.items[i].on_host)
       fputs(", .on_host = true", out);
     print_dims(printer, &node->type);

@@ -68,8 +68,8 @@ typedef struct {
   int8_t dims_in_axis[MAX_RANK];
   const char *owner; // state: the label of its parameter, if it has one
   // State that exists only under some options. Where a checkpoint lacks it, it keeps its initial
-  // value, or starts as a copy of its owner.
-  bool optional, starts_as_owner;
+  // value.
+  bool optional;
 } Stored;
 
 // What ir/ops.h does not list for an operation is zero.

@@ -58,9 +58,8 @@ typedef struct {
   const int64_t *stored_shape;
   MlcFormat format; // MLC_F32, or 16 bits for a frozen parameter
   // State that exists only under some options. Where a checkpoint lacks it, it keeps its initial
-  // value, or is read from the checkpoint's tensor `copy_of`.
+  // value.
   bool is_optional;
-  const char *copy_of;
   bool on_host; // then `offset` is in the host's arena
 } MlcTensor;
 

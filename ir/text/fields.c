@@ -179,7 +179,6 @@ static void print_stored(const Node *node, FILE *out) {
     print_string(stored->owner, out);
   }
   fputs(stored->optional ? " optional" : "", out);
-  fputs(stored->starts_as_owner ? " copy" : "", out);
   bool one_each = stored->axis_count == node->type.shape.rank;
   for (int i = 0; i < stored->axis_count; i++)
     one_each &= stored->dims_in_axis[i] == 1;
@@ -196,7 +195,6 @@ static void read_stored(Reader *reader, Attributes *attr) {
   if (read_if(reader, "of"))
     stored->owner = read_string(reader);
   stored->optional = read_if(reader, "optional");
-  stored->starts_as_owner = stored->owner && read_if(reader, "copy");
   if (!read_if(reader, "stored")) {
     stored->axis_count = -1;
     return;

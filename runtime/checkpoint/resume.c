@@ -50,20 +50,15 @@ typedef struct {
 
 static Found find_named(const Contents *contents, const char *name) {
   Found found = {0};
-  for (int i = 0; name && i < contents->count && !found.stored; i++) {
+  for (int i = 0; i < contents->count && !found.stored; i++) {
     found.file = &contents->files[i];
     found.stored = safetensors_find(found.file, name, &(Failure){0});
   }
   return found;
 }
 
-static Found find_source(const Contents *contents, const MlcTensor *tensor) {
-  Found found = find_named(contents, tensor->name);
-  return found.stored ? found : find_named(contents, tensor->copy_of);
-}
-
 static bool check_needed(const Contents *contents, const MlcTensor *tensor, Failure *mismatch) {
-  const StoredTensor *stored = find_source(contents, tensor).stored;
+  const StoredTensor *stored = find_named(contents, tensor->name).stored;
   if (!stored)
     return tensor->is_optional || FAIL(mismatch, "it has no tensor '%s'", tensor->name);
   if (!same_shape(stored->shape, stored->rank, tensor->stored_shape, tensor->stored_rank))
@@ -172,7 +167,7 @@ bool checkpoints_load(const Checkpoints *checkpoints) {
   bool ok = contents_open(&contents, checkpoints);
   for (int t = 0; ok && t < rank->stage->tensor_count; t++) {
     const MlcTensor *tensor = &rank->stage->tensors[t];
-    Found found = find_source(&contents, tensor);
+    Found found = find_named(&contents, tensor->name);
     ok = !found.stored || part_load(rank, tensor, found.file, found.stored);
   }
   if (ok)

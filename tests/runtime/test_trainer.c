@@ -33,7 +33,7 @@ static const char kernels_text[] =
     "}\n";
 
 enum { W = 0, TOKENS = 256, SUM = 512, SLOT = 64, LOSS = 768, STEP = 800, LR = 832, ARENA = 1024 };
-enum { TWIN = 128 };
+enum { OPTIONAL = 128 };
 enum { FILL, LEARN, ADD, TP = 1 << MLC_AXIS_TP };
 
 #define AT(place)                                                                                  \
@@ -51,9 +51,8 @@ static const MlcDim w_dims[] = {{"row", 2, 2, {0}}, {"seq", 5, 3, {.step[MLC_AXI
 static const MlcTensor tensors[] = {
     {"w", false, W, 2, 1, w_dims, (const int64_t[]){10}, .format = MLC_F32},
     {"w/m", true, LOSS, 0, 0, NULL, NULL, .format = MLC_F32},
-    {"twin", .offset = TWIN, .rank = 2, .stored_rank = 1, .dims = w_dims,
-     .stored_shape = (const int64_t[]){10}, .format = MLC_F32, .is_optional = true,
-     .copy_of = "w"}};
+    {"optional", .offset = OPTIONAL, .rank = 2, .stored_rank = 1, .dims = w_dims,
+     .stored_shape = (const int64_t[]){10}, .format = MLC_F32, .is_optional = true}};
 
 static const MlcArgument first_arguments[] = {
     AT(W), {.is_number = true, .buffer.offset.step[MLC_AXIS_TP] = 3}, AT(TOKENS), AT(W), SUM_SLOT};
@@ -163,14 +162,14 @@ static void loads_each_part_of_the_weights(void **state) {
   assert_exported((float[]){9, 8, 7, 6, 5, 4, 3, 2, 1, 0.5F});
 }
 
-static void an_optional_tensor_may_start_as_a_copy(void **state) {
+static void an_optional_tensor_that_was_not_saved_starts_as_zeros(void **state) {
   (void)state;
   assert_int_equal(train(11, "--out=kept", NULL), 0);
-  setenv("WITH_TWIN", "1", 1);
-  int status = train(11, "--out=kept", "--export-only=twin");
-  unsetenv("WITH_TWIN");
+  setenv("WITH_OPTIONAL", "1", 1);
+  int status = train(11, "--out=kept", "--export-only=optional");
+  unsetenv("WITH_OPTIONAL");
   assert_int_equal(status, 0);
-  assert_exported((float[]){34, 39, 44, 49, 54, 10, 11, 12, 13, 14});
+  assert_exported((float[10]){0});
 }
 
 static void an_infinite_loss_stops_all_with_one_message(void **state) {
@@ -208,7 +207,7 @@ static void a_compiler_error_is_shown(void **state) {
 }
 
 int main(int argc, char **argv) {
-  if (getenv("WITH_TWIN"))
+  if (getenv("WITH_OPTIONAL"))
     stages[0].tensor_count = COUNT(tensors);
   if (getenv("HUGE_ARENA"))
     stages[1].arena_bytes = (int64_t)1 << 50;
@@ -217,7 +216,7 @@ int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(trains_on_four_ranks),
       cmocka_unit_test(loads_each_part_of_the_weights),
-      cmocka_unit_test(an_optional_tensor_may_start_as_a_copy),
+      cmocka_unit_test(an_optional_tensor_that_was_not_saved_starts_as_zeros),
       cmocka_unit_test(an_infinite_loss_stops_all_with_one_message),
       cmocka_unit_test(a_crash_ends_all),
       cmocka_unit_test(a_plan_must_fit),
