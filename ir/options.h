@@ -34,6 +34,7 @@ typedef enum { SHARD_TP, SHARD_CP, SHARD_EP, SHARD_COUNT } ShardList;
 enum { ZERO_NONE, ZERO_STATE, ZERO_GRADIENTS, ZERO_PARAMETERS };
 
 enum { SHED_ALL = 1000 };
+enum { MAX_HALVINGS = 4 };
 
 enum { MAX_RANKS = 1 << 16 };
 
@@ -57,7 +58,8 @@ typedef struct {
   unsigned offload; // a bit for each
   // Under `auto`, for each stage: how many thousandths of the bytes that `none` keeps to give up.
   const int *shed;
-  int64_t memory;                 // bytes a rank may use
+  int halvings;   // of the windows of `chunk`, where nothing else makes the plan fit
+  int64_t memory; // bytes a rank may use
   const char *shard[SHARD_COUNT]; // names of dimensions with commas between; NULL: chosen
   Cluster cluster;
 } Options;

@@ -4,6 +4,8 @@
 // This works where the gradient of the product follows from its reductions with no other product in
 // between. The whole group then runs at its place in the backward pass, and is unrolled: windows of
 // one length share their kernels.
+#include <math.h>
+
 #include "ir/builder.h"
 #include "ir/layout.h"
 #include "passes/analysis.h"
@@ -29,10 +31,9 @@ static int64_t windows_wanted(const Module *module, const Node *dot, const Node 
   const Mesh *mesh = &module->mesh;
   if (type_elements(mesh, &dot->type) / LEAST_GROWTH < type_elements(mesh, &rows->type))
     return 1;
-  double window = 4.0 * (double)type_elements(mesh, &weights->type);
-  window = window > LEAST_WINDOW_BYTES ? window : LEAST_WINDOW_BYTES;
-  double affordable = (double)module->options.memory / BUDGET_SHARE;
-  double count = (double)type_bytes(mesh, &dot->type) / (window < affordable ? window : affordable);
+  double window = fmax(4.0 * (double)type_elements(mesh, &weights->type), LEAST_WINDOW_BYTES);
+  window = fmin(window, (double)module->options.memory / BUDGET_SHARE);
+  double count = (double)type_bytes(mesh, &dot->type) / ldexp(window, -module->options.halvings);
   return count >= MAX_WINDOWS ? MAX_WINDOWS : (int64_t)count + 1;
 }
 

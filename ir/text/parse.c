@@ -67,6 +67,8 @@ static void read_options(Reader *reader, Options *options) {
       shed[stage] = (int)read_integer(reader, 0, SHED_ALL);
     options->shed = shed;
   }
+  if (read_if(reader, "halvings"))
+    options->halvings = (int)read_integer(reader, 0, MAX_HALVINGS);
   options->compress = read_if(reader, "compress");
   while (read_if(reader, "shard")) {
     ShardList list = read_choice(reader, shard_names, SHARD_COUNT);

@@ -42,6 +42,8 @@ static void print_settings(const Module *module, Arena *scratch, FILE *out) {
     fprintf(out, " chunks %d", options->chunks);
   for (int stage = 0; options->shed && stage < options->pp; stage++)
     fprintf(out, "%s %d", stage ? "" : " shed", options->shed[stage]);
+  if (options->halvings)
+    fprintf(out, " halvings %d", options->halvings);
   fputs(options->compress ? " compress" : "", out);
   for (ShardList list = 0; list < SHARD_COUNT; list++)
     if (options->shard[list])

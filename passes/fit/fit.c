@@ -38,7 +38,8 @@ static Module *recompute_and_verify(const Module *elaborated, Module *plain, FIL
   return NULL;
 }
 
-Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors) {
+static Module *fit_with_these_windows(const Module *elaborated, const Options *asked,
+                                      FILE *errors) {
   Module *module = compile_exactly(elaborated, asked, NULL, NULL, errors);
   while (module && !plan_fits(module) && !asked->microbatch && module->options.microbatch > 1) {
     Options options = module->options;
@@ -49,6 +50,37 @@ Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *err
   }
   if (module && !plan_fits(module) && asked->recompute == RECOMPUTE_AUTO)
     return recompute_and_verify(elaborated, module, errors);
+  return module;
+}
+
+static bool smaller_windows_may_fit(const Module *module) {
+  enum { WINDOWS_AT_ONCE = 4 }; // a product and its gradient, and perhaps a wider copy
+  int64_t excess = fullest_rank_bytes(module) - module->options.memory;
+  for (int i = 0; i < module->nodes.count; i++) {
+    const Node *node = module->nodes.items[i];
+    if (node->op == OP_DOT && node->type.window.dim &&
+        type_bytes(&module->mesh, &node->type) > excess / WINDOWS_AT_ONCE)
+      return true;
+  }
+  return false;
+}
+
+// Smaller windows read the weight's gradient more often, so they are the last resort.
+Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors) {
+  Module *module = fit_with_these_windows(elaborated, asked, errors);
+  if (!module || plan_fits(module) || !smaller_windows_may_fit(module))
+    return module;
+  Options options = module->options;
+  options.recompute = asked->recompute;
+  options.shed = NULL;
+  while (options.halvings++ < MAX_HALVINGS) {
+    Module *trial = fit_with_these_windows(elaborated, &options, errors);
+    if (trial && plan_fits(trial)) {
+      module_free(module);
+      return trial;
+    }
+    module_free(trial);
+  }
   return module;
 }
 

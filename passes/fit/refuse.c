@@ -1,10 +1,12 @@
 // Finds the smallest changes to the options under which a refused plan would fit. Each one that is
 // named has been compiled.
+#include <assert.h>
+
 #include "passes/estimate.h"
 #include "passes/fit/fit.h"
 
 typedef struct {
-  const Module *elaborated;
+  const Module *draft; // through the passes that no change of options here concerns
   FILE *errors;
   int64_t peak; // of the latest plan that fitted
 } Adviser;
@@ -14,7 +16,7 @@ static bool would_fit(Adviser *adviser, Options options) {
   options.microbatch = options.microbatch ? options.microbatch : 1;
   if (options.recompute == RECOMPUTE_AUTO)
     options.recompute = RECOMPUTE_FULL;
-  Module *module = compile_exactly(adviser->elaborated, &options, NULL, NULL, adviser->errors);
+  Module *module = compile_exactly(adviser->draft, &options, NULL, NULL, adviser->errors);
   bool fits = module && plan_fits(module);
   if (fits)
     adviser->peak = fullest_rank_bytes(module);
@@ -66,13 +68,17 @@ static bool differ(const Options *a, const Options *b) {
 }
 
 static void print_changes(const Adviser *adviser, const Options *options) {
-  const Options *asked = &adviser->elaborated->options;
+  const Options *asked = &adviser->draft->options;
   FILE *out = adviser->errors;
   fputs("  it fits with", out);
+  if (options->dp != asked->dp)
+    fprintf(out, " --dp %d", options->dp);
   if (options->tp != asked->tp)
     fprintf(out, " --tp %d", options->tp);
   if (options->pp != asked->pp)
     fprintf(out, " --pp %d", options->pp);
+  if (options->cp != asked->cp)
+    fprintf(out, " --cp %d", options->cp);
   if (options->zero != asked->zero)
     fprintf(out, " --zero %d", options->zero);
   if (options->microbatch != asked->microbatch)
@@ -95,7 +101,7 @@ static void print_changes(const Adviser *adviser, const Options *options) {
 // Takes back, one at a time, the earlier changes that a later one has made needless.
 static void name_needed_changes(Adviser *adviser, Options options) {
   enum { SCHEDULE, MICROBATCH, RECOMPUTE, ZERO, OFFLOAD, CHANGES = OFFLOAD + OFFLOAD_COUNT - 1 };
-  const Options *asked = &adviser->elaborated->options;
+  const Options *asked = &adviser->draft->options;
   for (int change = CHANGES - 1; change >= 0; change--) {
     Options fewer = options;
     switch (change) {
@@ -105,11 +111,13 @@ static void name_needed_changes(Adviser *adviser, Options options) {
       break;
     case MICROBATCH: fewer.microbatch = asked->microbatch; break;
     case RECOMPUTE: fewer.recompute = asked->recompute; break;
-    case ZERO: fewer.zero = asked->zero; break;
+    case ZERO: fewer.zero -= fewer.zero > asked->zero; break;
     default: fewer.offload &= asked->offload | ~(1U << (change - OFFLOAD));
     }
-    if (differ(asked, &fewer) && differ(&options, &fewer) && would_fit(adviser, fewer))
+    if (differ(asked, &fewer) && differ(&options, &fewer) && would_fit(adviser, fewer)) {
       options = fewer;
+      change += change == ZERO; // and then the stage below
+    }
   }
   print_changes(adviser, &options);
 }
@@ -125,11 +133,33 @@ static bool try_change(Adviser *adviser, Options *options, Change *change, int64
   return false;
 }
 
-static void try_more_ranks(Adviser *adviser, Options options, int64_t state_bytes) {
-  enum { RANKS_IN_NODE = 8, MOST_STAGES = 64, MOST_TRIALS = 3 };
-  for (int trials = 0; trials < MOST_TRIALS && options.pp < MOST_STAGES &&
-                       2 * total_ranks(&options) <= MAX_RANKS;) {
-    *(options.tp < RANKS_IN_NODE ? &options.tp : &options.pp) *= 2;
+static bool split_model_more(Options *options) {
+  enum { RANKS_IN_NODE = 8, MOST_STAGES = 64 };
+  *(options->tp < RANKS_IN_NODE ? &options->tp : &options->pp) *= 2;
+  return options->pp <= MOST_STAGES;
+}
+
+static bool split_batch_more(Options *options) {
+  options->dp *= 2;
+  options->zero = ZERO_PARAMETERS;
+  return true;
+}
+
+static bool split_context_more(Options *options) {
+  options->cp *= 2;
+  options->zero = ZERO_PARAMETERS;
+  return true;
+}
+
+// `state_bytes` is the least that a rank can hold now, and each doubling of the ranks halves it.
+static void try_more_ranks(Adviser *adviser, Options options, Change *double_ranks,
+                           int64_t state_bytes) {
+  enum { MOST_TRIALS = 3 };
+  for (int trials = 0;
+       trials < MOST_TRIALS && double_ranks(&options) && total_ranks(&options) <= MAX_RANKS;) {
+    if (options.dp > adviser->draft->options.dp &&
+        data_ranks(&options) > adviser->draft->batch->size)
+      return;
     state_bytes /= 2;
     trials += state_bytes < options.memory;
     if (state_bytes < options.memory && would_fit(adviser, options)) {
@@ -140,25 +170,29 @@ static void try_more_ranks(Adviser *adviser, Options options, int64_t state_byte
 }
 
 // In order of what they cost in time. Offload costs so much that more ranks are named beside it.
-static void suggest_changes(Adviser *adviser, int64_t state_bytes) {
-  Options options = adviser->elaborated->options;
+static void suggest_changes(Adviser *adviser, const MemoryUse *use) {
+  int64_t state_bytes = use->parameters + use->gradients + use->optimizer;
+  Options options = adviser->draft->options;
   int64_t split_bytes = state_bytes / (data_ranks(&options) * options.cp);
   if (try_change(adviser, &options, keep_fewer_in_flight, state_bytes) ||
       try_change(adviser, &options, shrink_microbatch, state_bytes) ||
       try_change(adviser, &options, allow_recomputation, state_bytes) ||
       try_change(adviser, &options, raise_zero, split_bytes))
     return;
-  try_more_ranks(adviser, options, split_bytes);
+  try_more_ranks(adviser, options,
+                 state_bytes >= use->activations ? split_batch_more : split_context_more,
+                 split_bytes);
+  try_more_ranks(adviser, options, split_model_more, split_bytes);
   try_change(adviser, &options, offload_more, 0);
 }
 
 // `chunk` takes larger windows under a larger budget, so the peak itself may not be enough.
-static void suggest_budget(const Module *elaborated, const Module *smallest, FILE *errors) {
+static void suggest_budget(const Module *draft, const Module *smallest, FILE *errors) {
   enum { MIB = 1 << 20 };
   Options options = smallest->options;
   for (int64_t peak = fullest_rank_bytes(smallest); peak > options.memory;) {
     options.memory = peak < INT64_MAX - MIB ? (peak / MIB + 1) * MIB : INT64_MAX;
-    Module *module = compile_exactly(elaborated, &options, NULL, NULL, errors);
+    Module *module = compile_exactly(draft, &options, NULL, NULL, errors);
     peak = module ? fullest_rank_bytes(module) : 0;
     module_free(module);
   }
@@ -174,7 +208,9 @@ void refuse_plan(const Module *elaborated, const Module *smallest, FILE *errors)
   fputs("\n  ", errors);
   print_memory_kinds(errors, &use);
   fputc('\n', errors);
-  suggest_budget(elaborated, smallest, errors);
-  Adviser adviser = {.elaborated = elaborated, .errors = errors};
-  suggest_changes(&adviser, use.parameters + use.gradients + use.optimizer);
+  Module *draft = compile_draft(elaborated, &elaborated->options, "microbatch", errors);
+  assert(draft); // these passes have run for `smallest`
+  suggest_budget(draft, smallest, errors);
+  suggest_changes(&(Adviser){.draft = draft, .errors = errors}, &use);
+  module_free(draft);
 }

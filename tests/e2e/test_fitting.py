@@ -49,6 +49,13 @@ def test_a_smaller_microbatch_comes_before_recomputation(work):
     assert peak(tight) <= peak(plain) - MIB
 
 
+def test_the_windows_of_the_logits_shrink_where_nothing_else_helps(work):
+    wide = {"layers": 1, "vocab": 8192, "seq": 512}
+    # With windows of a sixteenth of the budget, this plan takes 32 MiB.
+    flags = "--microbatch 1 --recompute none --memory 30MiB"
+    assert peak(work.compile("gpt", flags, **wide)) <= 30 * MIB
+
+
 def suggestions(work, flags):
     """Each is checked to fit, when added to the flags."""
     out = work.new_path("refused")
@@ -68,7 +75,11 @@ def suggestions(work, flags):
         ("-D seq=1024 --memory 30MiB --microbatch 8 --recompute full", ["--microbatch 1"]),
         ("-D seq=1024 --memory 28MiB --microbatch 1 --recompute none", ["--recompute auto"]),
         ("--memory 5MiB --dp 8", ["--zero 2"]),
-        ("--memory 11MiB", ["--tp 2", "--offload optimizer"]),
+        ("--memory 11MiB", ["--dp 2", "--tp 2", "--offload optimizer"]),
+        (
+            "-D seq=8192 -D layers=1 --memory 55MiB",
+            ["--cp 2", "--tp 2", "--offload optimizer,params"],
+        ),
     ],
 )
 def test_a_refusal_names_the_smallest_change_that_fits(work, flags, expected):
