@@ -66,9 +66,9 @@ static void collectives(void) {
   for (int set = 0; set < 3; set++)
     for (MlcTaskKind kind = MLC_TASK_ALL_GATHER; kind <= MLC_TASK_ALL_TO_ALL; kind++)
       for (MlcFormat format = MLC_BOOL; format <= MLC_F32; format++)
-        check_collective((MlcTask){kind, .format = format, .reduction = (format + set) % 3,
-                                   .axes = axes_in_use[set].axes, .count = COUNT,
-                                   .rows = set == 2 || kind == MLC_TASK_ALL_REDUCE ? 1 : ROWS});
+        check_collective((MlcTask){
+            kind, .format = format, .reduction = (format + set) % 3, .axes = axes_in_use[set].axes,
+            .count = COUNT, .rows = set == 2 || kind == MLC_TASK_ALL_REDUCE ? 1 : ROWS + set});
 }
 
 static void transfers(void) {
