@@ -1,10 +1,12 @@
 #include "passes/search/finalists.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "ir/numbers.h"
 #include "passes/fit/fit.h"
+#include "passes/search/candidate.h"
+#include "passes/search/frontier.h"
+#include "passes/search/lean.h"
 #include "passes/search/threads.h"
 
 // The answer must not depend on the machine, so neither does the size of a round, and work is
@@ -13,10 +15,9 @@ enum {
   ROUND_SIZE = 2,
   COMPILING_WORK = 240000,
   FEWEST_COMPILATIONS = 8,
-  MOST_COMPILATIONS = 24, // where the work is spent, and nothing fits yet
+  MOST_COMPILATIONS = 24, // where the frontier persists, and nothing fits yet
   RECOMPUTING_WORK = 2,   // as so many more compilations
   PLANS_WANTED = 4,
-  MOST_NODES_TO_SEARCH_AGAIN = 6000, // for tp's dimensions
 };
 
 // How far an estimate may be out, for each step of distance to a compiled candidate and at the
@@ -26,8 +27,6 @@ static const double risk_handicap = 0.04, extra_handicap = 0.003;
 static const double bound_margin = 1.12;
 // The table is not filled up with plans that are slower than the best by more than this.
 static const double widest_gap = 1.25;
-// Where nothing fits, an estimate that is too large by less than this is compiled anyway.
-static const double near_miss = 1.25;
 
 // By what factors an estimate was out, with no recomputation unless that was pinned.
 typedef struct {
@@ -81,12 +80,6 @@ static double correction_for(const Finals *finals, const Options *options, Corre
   return nearest;
 }
 
-static void scale_memory(MemoryUse *use, double factor) {
-  int64_t peak = (int64_t)fmin((double)use->peak * factor, 0x1p62);
-  use->activations = greatest(use->activations + peak - use->peak, 0);
-  use->peak = use->parameters + use->gradients + use->optimizer + use->activations + use->workspace;
-}
-
 typedef struct {
   double hope; // the least that its figure may turn out to be
   double turn; // the lowest is compiled first
@@ -126,17 +119,6 @@ static Prospect revise(Finals *finals, Entrant *entrant) {
                         handicap(candidate, doubt / 2)};
 }
 
-static Candidate describe(const Module *module) {
-  Candidate candidate = {module->options,
-                         module->mesh.size[AXIS_MICRO],
-                         .compiled = true,
-                         .time = predict_step(module),
-                         .memory = fullest_rank_memory(module),
-                         .recomputed = recomputed_share(module)};
-  candidate.verdict = judge_memory(&candidate, (double)module->options.memory);
-  return candidate;
-}
-
 // Does what compile_module would, and shares the early passes between the trials of `auto`.
 static void *run_job(void *context) {
   Job *job = context;
@@ -144,11 +126,11 @@ static void *run_job(void *context) {
   Module *local = compile_draft(job->finals->draft, &job->options, "training", errors);
   job->module = local ? compile_exactly(local, &local->options, NULL, NULL, errors) : NULL;
   if (job->module)
-    job->plain = job->result = describe(job->module);
+    job->plain = job->result = compiled_candidate(job->module);
   if (job->module && job->may_recompute && !plan_fits(job->module)) {
     job->module = recompute_to_fit(local, job->module, errors);
     if (job->module)
-      job->result = describe(job->module);
+      job->result = compiled_candidate(job->module);
   }
   module_free(local);
   return NULL;
@@ -162,13 +144,9 @@ static bool needs_recomputation(const Entrant *entrant) {
 
 static Job make_job(const Finals *finals, int index) {
   const Entrant *entrant = &finals->frontier.entrants.items[index];
-  Job job = {finals, index, .options = entrant->candidate.options};
-  job.may_recompute = needs_recomputation(entrant);
-  // No flag pins an empty list.
-  const char *list = entrant->sample->tp_list;
-  if (list && *list && finals->draft->nodes.count > MOST_NODES_TO_SEARCH_AGAIN)
-    job.options.shard[SHARD_TP] = list;
-  return job;
+  return (Job){finals, index,
+               finalist_options(&entrant->candidate.options, entrant->sample, finals->draft),
+               .may_recompute = needs_recomputation(entrant)};
 }
 
 static void note_result(Finals *finals, Job *job) {
@@ -215,10 +193,10 @@ static bool compile_round(Finals *finals, const int *picks, int count) {
 
 // Picks among the hopes below the bar. A later pick is marked down for being like the first, whose
 // result will tell much about it.
-static int pick_next(const Finals *finals, Prospect *prospects, double bar, int most, int *picks) {
+static int pick_next(const Finals *finals, Prospect *prospects, double bar, int *picks) {
   const Entrant *entrants = finals->frontier.entrants.items;
   int count = 0;
-  for (; count < most; count++) {
+  for (; count < ROUND_SIZE; count++) {
     double lowest = INFINITY;
     for (int i = 0; i < finals->frontier.entrants.count; i++) {
       double turn = prospects[i].hope < bar ? prospects[i].turn : INFINITY;
@@ -238,8 +216,9 @@ static int pick_next(const Finals *finals, Prospect *prospects, double bar, int 
 static int64_t compilations_left(const Finals *finals) {
   int64_t affordable = greatest(COMPILING_WORK / finals->draft->nodes.count, FEWEST_COMPILATIONS);
   affordable *= search_effort(finals->search->gpus);
-  return (finals->plans ? affordable : greatest(affordable, MOST_COMPILATIONS)) -
-         finals->compilations;
+  if (finals->frontier.persists && !finals->plans)
+    affordable = greatest(affordable, MOST_COMPILATIONS);
+  return affordable - finals->compilations;
 }
 
 // Returns each entrant's prospect, and lowers `fastest` to any estimate that fits.
@@ -259,81 +238,67 @@ static Prospect *revise_all(Finals *finals, double *fastest, Arena *scratch) {
   return prospects;
 }
 
-double overflow(const Candidate *candidate) {
-  return fmax((double)candidate->memory.peak / (double)candidate->options.memory,
-              (double)candidate->memory.host / candidate->options.cluster.host_memory);
-}
-
 // Returns how many it has picked for the next round, or -1 after an error.
-static int pick_round(Finals *finals, bool any_will_do, int *picks) {
+static int pick_round(Finals *finals, int *picks) {
   Frontier *frontier = &finals->frontier;
   Arena scratch = {0};
   double fastest = INFINITY;
   Prospect *prospects = revise_all(finals, &fastest, &scratch);
   int known = frontier->entrants.count;
-  bool ok = frontier_advance(frontier, fastest, any_will_do ? 0.5 : bound_margin);
-  if (ok && isinf(fastest) && !frontier->heap.count)
-    ok = frontier_enter_leanest(frontier);
+  bool ok = frontier_advance(frontier, fastest, bound_margin);
   if (known < frontier->entrants.count)
     prospects = revise_all(finals, &fastest, &scratch);
   double bar = finals->best_seconds * (finals->plans < PLANS_WANTED ? widest_gap : 1);
-  int most = any_will_do ? 1 : ROUND_SIZE, count = pick_next(finals, prospects, bar, most, picks);
-  if (!count && !finals->plans) {
-    for (int i = 0; i < frontier->entrants.count; i++) {
-      const Candidate *candidate = &frontier->entrants.items[i].candidate;
-      double excess = candidate->compiled ? INFINITY : overflow(candidate);
-      prospects[i] = (Prospect){excess, excess};
-    }
-    count =
-        pick_next(finals, prospects, finals->compilations ? 1 + most_doubt : near_miss, 1, picks);
-  }
+  int count = pick_next(finals, prospects, bar, picks);
   arena_free(&scratch);
   return ok ? count : -1;
 }
 
-static int by_rank(const void *left, const void *right) {
-  const Candidate *a = *(const Candidate *const *)left, *b = *(const Candidate *const *)right;
-  bool a_fits = a->verdict == VERDICT_FITS, b_fits = b->verdict == VERDICT_FITS;
-  if (a_fits != b_fits)
-    return b_fits - a_fits;
-  if (a_fits && a->compiled != b->compiled)
-    return b->compiled - a->compiled;
-  double difference =
-      a_fits ? a->time.step_seconds - b->time.step_seconds : overflow(a) - overflow(b);
-  return difference != 0 ? (difference > 0 ? 1 : -1) : (a > b) - (a < b);
+static bool play_rounds(Finals *finals) {
+  while (compilations_left(finals) > 0) {
+    int picks[ROUND_SIZE] = {0}, count = pick_round(finals, picks);
+    if (!count)
+      break;
+    if (count < 0 || !compile_round(finals, picks, count))
+      return false;
+  }
+  return true;
 }
 
-static void rank_candidates(Finals *finals) {
+static void list_candidates(Finals *finals) {
   Frontier *frontier = &finals->frontier;
   Search *search = finals->search;
   double fastest = INFINITY;
   revise_all(finals, &fastest, &frontier->arena);
-  const Candidate **order =
-      ARENA_ARRAY(&frontier->arena, const Candidate *, frontier->entrants.count);
-  for (int i = 0; i < frontier->entrants.count; i++)
-    order[i] = &frontier->entrants.items[i].candidate;
-  qsort(order, (size_t)frontier->entrants.count, sizeof *order, by_rank);
   for (int i = 0; i < frontier->entrants.count; i++) {
-    LIST_PUSH(&search->arena, search->candidates, *order[i]);
-    search->candidates.items[i].options = options_copy(&order[i]->options, &search->arena);
+    Candidate candidate = frontier->entrants.items[i].candidate;
+    candidate.options = options_copy(&candidate.options, &search->arena);
+    LIST_PUSH(&search->arena, search->candidates, candidate);
   }
+  rank_candidates(search);
   search->plan_count = finals->plans;
   search->ruled_out = frontier->ruled_out + frontier->heap.count;
 }
 
-bool find_plans(Search *search, Estimator *estimator, const Module *draft, bool any_will_do,
-                FILE *errors) {
+// Going by speed takes long to show that nothing fits. So once the usual work has found no plan,
+// the search goes on only if a lean one exists, and falls back on that.
+bool find_plans(Search *search, Estimator *estimator, const Module *draft, FILE *errors) {
   Finals finals = {search, .draft = draft, .best_seconds = INFINITY, .errors = errors};
+  Search lean = {.gpus = search->gpus};
   frontier_start(&finals.frontier, estimator, search->gpus);
-  bool ok = true;
-  while (ok && compilations_left(&finals) > 0 && !(any_will_do && finals.plans)) {
-    int picks[ROUND_SIZE] = {0}, count = pick_round(&finals, any_will_do, picks);
-    if (!count)
-      break;
-    ok = count > 0 && compile_round(&finals, picks, count);
+  bool ok = play_rounds(&finals);
+  if (ok && !finals.plans) {
+    ok = find_lean_plan(&lean, estimator, draft, errors);
+    finals.frontier.persists = true;
+    ok = ok && (!lean.winner || play_rounds(&finals));
   }
-  if (ok)
-    rank_candidates(&finals);
+  if (finals.plans) {
+    list_candidates(&finals);
+    search_free(&lean);
+  } else {
+    search_free(search);
+    *search = lean;
+  }
   frontier_free(&finals.frontier);
   return ok;
 }

@@ -8,10 +8,8 @@
 #include <math.h>
 
 #include "ir/numbers.h"
-#include "ir/timetable.h"
-#include "passes/passes.h"
 
-// In compiled nodes. Once they are spent, the frontier stops at the first estimate that fits.
+// In compiled nodes.
 enum { SAMPLING_WORK = 200000 };
 
 // A bound's bytes may be this much too high.
@@ -57,17 +55,9 @@ static double overflow(const Lead *lead) {
               lead->bound.host_bytes / lead->options.cluster.host_memory);
 }
 
-static void rule_out(Frontier *frontier, const Lead *lead) {
-  frontier->ruled_out++;
-  if (frontier->leanest && overflow(frontier->leanest) <= overflow(lead))
-    return;
-  frontier->leanest = ARENA_NEW(&frontier->arena, Lead);
-  *frontier->leanest = *lead;
-}
-
 static void add_lead(Frontier *frontier, Lead lead) {
   if (overflow(&lead) > bytes_doubt) {
-    rule_out(frontier, &lead);
+    frontier->ruled_out++;
     return;
   }
   Lead *copy = ARENA_NEW(&frontier->arena, Lead);
@@ -239,8 +229,7 @@ void frontier_start(Frontier *frontier, Estimator *estimator, int gpus) {
   *frontier =
       (Frontier){.estimator = estimator,
                  .work_limit = estimator->sampler.work + SAMPLING_WORK * search_effort(gpus)};
-  Options single = estimator->space.asked;
-  single.tp = single.cp = single.ep = 1;
+  Options single = unsplit_reference_options(estimator);
   note_reference(frontier, &single);
   OptionsList meshes = list_meshes(&estimator->space, gpus, &frontier->arena);
   for (int i = 0; i < meshes.count; i++) {
@@ -281,16 +270,14 @@ static bool enter_setting(Frontier *frontier, const Options *setting, double *fa
   if (!frontier->entrants.count) // however much the references have taken
     frontier->work_limit =
         greatest(frontier->work_limit, estimator->sampler.work + SAMPLING_WORK * 2 / 3);
-  bool padded = estimator->space.batch % (data_ranks(setting) * setting->microbatch);
-  const Sample *sample = take_sample(&estimator->sampler, setting, padded);
+  const Sample *sample = sample_setting(estimator, setting);
   if (!sample)
     return false;
   Arena scratch = {0};
-  int microbatches = count_microbatches(&estimator->space, setting);
   OptionsList schedules = list_schedules(&estimator->space, setting, &scratch);
   for (const Options *options = schedules.items; options < schedules.items + schedules.count;
        options++) {
-    if (microbatches > least(most_microbatches(options), MAX_MICROBATCHES))
+    if (!has_few_enough_turns(&estimator->space, options))
       continue;
     Candidate candidate = estimate_candidate(estimator, options, sample, (double)options->memory);
     LIST_PUSH(&frontier->arena, frontier->entrants, (Entrant){candidate, sample, false});
@@ -325,23 +312,21 @@ static bool open_setting(Frontier *frontier, Lead *lead, double *fastest) {
   if (isfinite(seconds))
     push_lead(frontier, lead);
   else
-    rule_out(frontier, lead);
+    frontier->ruled_out++;
   return true;
+}
+
+static bool may_work(const Frontier *frontier, double fastest) {
+  return frontier->estimator->sampler.work < frontier->work_limit || !frontier->entrants.count ||
+         (frontier->persists && isinf(fastest));
 }
 
 bool frontier_advance(Frontier *frontier, double seconds, double margin) {
   bool ok = true;
   while (ok && frontier->heap.count && frontier->heap.items[0]->bound.seconds <= margin * seconds &&
-         (isinf(seconds) || frontier->estimator->sampler.work < frontier->work_limit)) {
+         may_work(frontier, seconds)) {
     Lead *lead = pop_lead(frontier);
     ok = lead->is_mesh ? open_mesh(frontier, lead) : open_setting(frontier, lead, &seconds);
   }
   return ok;
-}
-
-bool frontier_enter_leanest(Frontier *frontier) {
-  double seconds = INFINITY;
-  const Lead *lead = frontier->leanest;
-  frontier->leanest = NULL;
-  return !lead || enter_setting(frontier, &lead->options, &seconds);
 }

@@ -18,9 +18,9 @@ typedef struct {
   LIST(Lead *) heap;
   LIST(Options) references; // the options of those that have been sampled
   LIST(Entrant) entrants;
-  Lead *leanest;     // of the leads that cannot fit
-  int64_t ruled_out; // how many of those
+  int64_t ruled_out; // the leads that cannot fit
   int64_t work_limit;
+  bool persists; // beyond the limit, until an estimate fits
 } Frontier;
 
 // A factor on the limits to the work. A larger cluster is worth a longer search.
@@ -32,7 +32,5 @@ void frontier_free(Frontier *frontier);
 // Goes on until the next bound is more than `margin` times `seconds`, or times any new estimate
 // that fits. False after an error.
 bool frontier_advance(Frontier *frontier, double seconds, double margin);
-// Estimates the lead that came nearest to fitting, if there is one.
-bool frontier_enter_leanest(Frontier *frontier);
 
 #endif

@@ -6,9 +6,11 @@
 #include "ir/timetable.h"
 #include "passes/compile.h"
 #include "passes/cost.h"
+#include "passes/search/candidate.h"
 #include "passes/shard/axes.h"
 
 enum { MOST_TP = 64, REFERENCE_MICROBATCH = 32, PROFILE_MICROBATCH = 4 };
+enum { MOST_NODES_TO_SEARCH_AGAIN = 6000 }; // for tp's dimensions
 
 // Of a microbatch's time. Weight gradients take as much again.
 static const double forward_share = 1.0 / 3;
@@ -30,6 +32,25 @@ Options reference_options(const Estimator *estimator, const Options *mesh) {
                            ? space->asked.microbatch
                            : least(space->batch, REFERENCE_MICROBATCH);
   return options;
+}
+
+Options unsplit_reference_options(const Estimator *estimator) {
+  Options options = reference_options(estimator, &estimator->space.asked);
+  options.tp = options.cp = options.ep = 1;
+  return options;
+}
+
+const Sample *sample_setting(Estimator *estimator, const Options *options) {
+  bool padded = estimator->space.batch % (data_ranks(options) * options->microbatch);
+  return take_sample(&estimator->sampler, options, padded);
+}
+
+Options finalist_options(const Options *options, const Sample *sample, const Module *draft) {
+  Options finalist = *options;
+  // No flag pins an empty list.
+  if (sample->tp_list && *sample->tp_list && draft->nodes.count > MOST_NODES_TO_SEARCH_AGAIN)
+    finalist.shard[SHARD_TP] = sample->tp_list;
+  return finalist;
 }
 
 static int64_t largest_size(DimList list) {
@@ -60,8 +81,7 @@ static bool start_profile(Estimator *estimator, const Module *draft, int gpus, F
 }
 
 static bool find_slowdowns(Estimator *estimator) {
-  Options options = reference_options(estimator, &estimator->space.asked);
-  options.tp = options.cp = options.ep = 1;
+  Options options = unsplit_reference_options(estimator);
   double plain = 0;
   for (int i = 0; i < SHED_POINTS; i++) {
     int shed = i * SHED_ALL / (SHED_POINTS - 1);
@@ -198,6 +218,20 @@ static double send_seconds(const Module *outline, const Stop *stop) {
   return transfer_seconds(outline, 0, options->pp - 1, rank_bytes(options, stop->sent_bytes));
 }
 
+// What a stop's offloaded activations take beyond its share of the sample. A turn waits for the
+// copy at its end, and late weight gradients fetch their operands a second time.
+static double exposed_copy_seconds(const Estimator *estimator, const Module *outline,
+                                   const Sample *sample, const Stop *stop) {
+  const Options *options = &outline->options;
+  double kept = sample->bytes[BYTES_HOST_KEPT];
+  if (options->pp == 1 || !(options->offload & 1U << OFFLOAD_ACTIVATIONS))
+    return 0;
+  double bytes = kept * fmin(stop->kept, 1.0 / greatest(estimator->profile.products, 1));
+  if (options->schedule == SCHEDULE_ZERO_BUBBLE)
+    bytes += kept * stop->kept * (1 - gradients_among_operands);
+  return host_copy_seconds(outline, bytes);
+}
+
 Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,
                              double budget) {
   int microbatches = count_microbatches(&estimator->space, options);
@@ -214,7 +248,8 @@ Candidate estimate_candidate(Estimator *estimator, const Options *options, const
     most_weights = fmax(most_weights, load.weights);
     for (int chunk = 0; chunk < options->chunks; chunk++) {
       const Stop *stop = &stops[chunk * options->pp + stage];
-      double work = stop->work * sample->body_seconds * load.slowdown;
+      double work = stop->work * sample->body_seconds * load.slowdown +
+                    exposed_copy_seconds(estimator, &outline, sample, stop);
       double sends = send_seconds(&outline, stop) + send_seconds(&outline, stop - (stop > stops));
       paces[chunk] = fmax(paces[chunk], work + sends);
       busy += work;

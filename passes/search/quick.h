@@ -25,6 +25,13 @@ void estimator_free(Estimator *estimator);
 // The options under which a mesh's tp, cp and ep are sampled for its bounds: with nothing else
 // split, and at a microbatch that is large enough to be efficient.
 Options reference_options(const Estimator *estimator, const Options *mesh);
+// Those with no tp, cp or ep either. Their sample is always known.
+Options unsplit_reference_options(const Estimator *estimator);
+
+// The sample that the options' estimates need, under any schedule. NULL after an error.
+const Sample *sample_setting(Estimator *estimator, const Options *options);
+// The options to compile an estimate under. A large model takes tp's dimensions from the sample.
+Options finalist_options(const Options *options, const Sample *sample, const Module *draft);
 
 // Under `auto` it recomputes as much as `budget` takes. The verdict is against that too.
 Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,

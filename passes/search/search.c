@@ -2,7 +2,9 @@
 
 #include "passes/compile.h"
 #include "passes/cost.h"
+#include "passes/search/candidate.h"
 #include "passes/search/finalists.h"
+#include "passes/search/lean.h"
 
 typedef struct {
   Search *search;
@@ -24,7 +26,7 @@ static bool would_do(Inquiry *inquiry, int gpus) {
   Search trial = {.gpus = gpus};
   if (!pins_contradiction(inquiry->elaborated, inquiry->estimator.space.pins, gpus, &trial.arena))
     inquiry->failed |=
-        !find_plans(&trial, &inquiry->estimator, inquiry->draft, true, inquiry->errors);
+        !find_lean_plan(&trial, &inquiry->estimator, inquiry->draft, inquiry->errors);
   bool fits = trial.plan_count > 0;
   if (fits) {
     Search *search = inquiry->search;
@@ -90,7 +92,7 @@ bool search_plans(Search *search, const Module *elaborated, Pins pins, int gpus,
   inquiry.draft = compile_draft(elaborated, &elaborated->options, "microbatch", errors);
   bool ok = inquiry.draft &&
             estimator_start(&inquiry.estimator, elaborated, inquiry.draft, pins, gpus, errors) &&
-            find_plans(search, &inquiry.estimator, inquiry.draft, false, errors) &&
+            find_plans(search, &inquiry.estimator, inquiry.draft, errors) &&
             (search->candidates.count || explain_no_candidates(&inquiry));
   for (int i = 0; ok && i < inquiry.draft->nodes.count; i++)
     search->step_flops += node_flops(&inquiry.draft->mesh, inquiry.draft->nodes.items[i]);

@@ -1,6 +1,7 @@
 #include "passes/search/space.h"
 
 #include "ir/numbers.h"
+#include "ir/timetable.h"
 #include "passes/passes.h"
 
 int *axis_ways(Options *options, Choice axis) {
@@ -120,10 +121,6 @@ int count_microbatches(const Space *space, const Options *options) {
   return (int)divide_up(divide_up(space->batch, data_ranks(options)), options->microbatch);
 }
 
-Verdict judge_memory(const Candidate *candidate, double budget) {
-  const MemoryUse *use = &candidate->memory;
-  if ((double)use->peak > budget)
-    return VERDICT_TOO_LARGE;
-  return (double)use->host > candidate->options.cluster.host_memory ? VERDICT_TOO_LARGE_FOR_HOST
-                                                                    : VERDICT_FITS;
+bool has_few_enough_turns(const Space *space, const Options *options) {
+  return count_microbatches(space, options) <= least(most_microbatches(options), MAX_MICROBATCHES);
 }

@@ -30,7 +30,7 @@ typedef LIST(int64_t) SizeList;
 // Rising.
 SizeList list_microbatches(const Space *space, const Options *base, Arena *arena);
 int count_microbatches(const Space *space, const Options *options);
-
-Verdict judge_memory(const Candidate *candidate, double budget);
+// Whether the compiler would accept that many microbatches.
+bool has_few_enough_turns(const Space *space, const Options *options);
 
 #endif

@@ -64,6 +64,11 @@ def test_the_table_says_the_same_as_the_json():
     ]
 
 
+def test_the_heading_counts_in_the_singular():
+    heading = plan("--gpus 1", TINY | {"batch": 1, "steps": 1}).stdout.splitlines()[0]
+    assert "for 1 step of 1 example." in heading
+
+
 @pytest.mark.parametrize(
     "pins, kept",
     [

@@ -71,10 +71,11 @@ void answer_print_table(const Answer *answer, FILE *out) {
   const Search *search = &answer->search;
   const Options *options = &answer->model->options;
   Arena arena = {0};
+  int64_t steps = answer->model->steps, batch = answer->model->batch->size;
   fprintf(out, "Plans for %d x %s with ", search->gpus, options->cluster.name);
   print_bytes(out, options->memory);
-  fprintf(out, " each, for %" PRId64 " steps of %" PRId64 " examples. Times are predictions.\n\n",
-          answer->model->steps, answer->model->batch->size);
+  fprintf(out, " each, for %" PRId64 " step%s of %" PRId64 " example%s. Times are predictions.\n\n",
+          steps, steps == 1 ? "" : "s", batch, batch == 1 ? "" : "s");
   fprintf(out, "%2s %9s %10s %6s %9s %10s  flags\n", "", "step",
           answer->example_tokens > 1 ? "tokens/s" : "examples/s", "MFU", "memory", "whole run");
   for (int i = 0; i < search->plan_count && i < MOST_PLANS_SHOWN; i++)

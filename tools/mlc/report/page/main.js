@@ -17,7 +17,7 @@ function showRefusal(header) {
   add(header,
     html("p", html("b.bad", `No plan fits in ${bytes(data.budget)} a GPU. `),
       fewest ? `The fewest GPUs that would do are ${whole(fewest.gpus)}:` :
-               "No number of GPUs would do."),
+               "No number of GPUs that was tried would do."),
     fewest && commandBox(`${data.command} ${fewest.flags}`));
 }
 
