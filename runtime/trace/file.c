@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <libgen.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -59,8 +60,14 @@ static int thread_of(int rank, MlcStream stream) {
   return 1 + rank * MLC_STREAMS + (int)stream;
 }
 
-static json_t *span_event(const Report *report, int rank, const Span *span) {
+// Perfetto counts nanoseconds, and drops a slice that starts within another of its track and ends
+// after it. A GPU gives its times in float32, so neighbours may overlap by their rounding. `ends`
+// has the end of each stream's latest slice.
+static json_t *span_event(const Report *report, int rank, const Span *span, double *ends) {
   Label label = span_label(report, rank, span);
+  const double start = fmax(round(1e9 * span->start), ends[label.task->stream]);
+  const double length = round(1e9 * span->seconds);
+  ends[label.task->stream] = start + length;
   json_t *arguments = json_pack("{si si sI}", "step", span->step, "microbatch", span->microbatch,
                                 "bytes", (json_int_t)span->bytes);
   if (label.task->flops > 0)
@@ -69,22 +76,24 @@ static json_t *span_event(const Report *report, int rank, const Span *span) {
     json_object_set_new(arguments, "line", json_sprintf("%s:%d", label.file, label.task->line));
   return json_pack("{ss ss ss si si sf sf so}", "ph", "X", "name", label.name, "cat", label.kind,
                    "pid", thread_of(rank, 0), "tid", thread_of(rank, label.task->stream), "ts",
-                   1e6 * span->start, "dur", 1e6 * span->seconds, "args", arguments);
+                   start / 1e3, "dur", length / 1e3, "args", arguments);
 }
 
 static void put_rank(const Report *report, int rank, bool *is_first, FILE *file) {
   static const char *const streams[MLC_STREAMS] = {"compute", "communication", "fetch", "store",
                                                    "buckets"};
   const Span *spans = report->spans + (size_t)rank * report->stride;
+  // Perfetto prints the id straight after this.
   char *name =
-      allocate_text("rank %d, stage %d", rank, grid_place(report->job->program, rank).stage);
+      allocate_text("rank %d (stage %d)", rank, grid_place(report->job->program, rank).stage);
   put_event(naming("process_name", thread_of(rank, 0), thread_of(rank, 0), name), is_first, file);
   free(name);
   for (MlcStream stream = 0; stream < MLC_STREAMS; stream++)
     put_event(naming("thread_name", thread_of(rank, 0), thread_of(rank, stream), streams[stream]),
               is_first, file);
+  double ends[MLC_STREAMS] = {0};
   for (int i = 0; i < report->tallies[rank].count; i++)
-    put_event(span_event(report, rank, &spans[i]), is_first, file);
+    put_event(span_event(report, rank, &spans[i], ends), is_first, file);
 }
 
 static void write_file(const Report *report, const json_t *summary, const char *path,

@@ -43,7 +43,8 @@ def test_the_summary_gives_each_kernel_its_line_its_work_and_its_share(work, sin
     assert {span["args"]["step"] for span in spans} == {2, 3, 4}
     rows, roof = summary["rows"], summary["roof"]
     assert sum(row["calls"] for row in rows) == len(spans)
-    assert sum(row["seconds"] for row in rows) == pytest.approx(sum(s["dur"] for s in spans) / 1e6)
+    nanoseconds = pytest.approx(1e3 * sum(span["dur"] for span in spans), abs=len(spans) / 2)
+    assert 1e9 * sum(row["seconds"] for row in rows) == nanoseconds
 
     # Each of three weights is in a product forward and in two backward.
     tokens = BATCH * SEQ
@@ -72,12 +73,9 @@ def test_every_rank_and_stream_is_traced(work, split, data, device):
     threads = {span["tid"] for span in spans}
     assert len({span["pid"] for span in spans}) == 4
     assert {1, 2, 3, 4, 5} <= threads
-    if device == "cpu":  # the stand-ins' clock is made up
-        for thread in threads:
-            own = [span for span in spans if span["tid"] == thread]
-            assert all(
-                a["ts"] <= a["ts"] + a["dur"] <= b["ts"] + 0.01 for a, b in itertools.pairwise(own)
-            )
+    for thread in threads:  # Perfetto drops a slice that overlaps its neighbour by a nanosecond
+        own = [(round(1e3 * s["ts"]), round(1e3 * s["dur"])) for s in spans if s["tid"] == thread]
+        assert all(a <= a + length <= b for (a, length), (b, _) in itertools.pairwise(own))
 
 
 def test_a_long_step_is_cut_short(work):
