@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c host/*.c lower/*.c)
 add_library(mlc_codegen STATIC ${sources})
 target_link_libraries(mlc_codegen PUBLIC mlc_ir)
 

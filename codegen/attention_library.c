@@ -5,7 +5,7 @@
 
 #include "codegen/attention.h"
 #include "codegen/attention_problem.h"
-#include "codegen/host_printer.h"
+#include "codegen/host/printer.h"
 
 _Static_assert((int)ROLES == MLC_ATTENTION_ROLES && (int)DQ == MLC_ATTENTION_DQ,
                "the roles are the runtime's, in its order");

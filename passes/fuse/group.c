@@ -25,7 +25,8 @@ static bool same_loops(const Strided *a, const Strided *b) {
   return true;
 }
 
-const Read *group_read(const Group *group, const Node *node) {
+// NULL if the group does not read the node.
+static const Read *group_read(const Group *group, const Node *node) {
   for (int i = 0; i < group->reads.count; i++)
     if (group->reads.items[i].node == node)
       return &group->reads.items[i];

@@ -24,7 +24,6 @@ typedef struct {
 
 // The group of one root.
 Group *group_new(const Module *module, const Role *roles, Node *root, Arena *arena);
-const Read *group_read(const Group *group, const Node *node); // NULL if it is not read
 
 // Whether `next`, a group of one root, must run with or after `group`.
 bool group_needs(const Group *next, const Group *group);

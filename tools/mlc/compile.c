@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "codegen/host.h"
+#include "codegen/host/host.h"
 #include "ir/numbers.h"
 #include "ir/text.h"
 #include "passes/compile.h"

@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "codegen/host.h"
+#include "codegen/host/host.h"
 #include "ir/text.h"
 #include "passes/compile.h"
 #include "tools/mlc/link.h"

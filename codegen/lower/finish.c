@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "codegen/lowering.h"
+#include "codegen/lower/lowering.h"
 #include "ir/numbers.h"
 
 enum { MOST_INLINED = 4, ROW_RUN_MULTIPLE = 64 };

@@ -3,7 +3,7 @@
 // All the reductions of a kernel have the same loops, and each of its results has either all of
 // them or the outer ones. Short outer dimensions that a `stack` adds are unrolled, so that each
 // position computes its own operand and no other.
-#include "codegen/lowering.h"
+#include "codegen/lower/lowering.h"
 #include "codegen/names.h"
 
 enum { MOST_UNROLLED = 16, SHORT_REDUCTION = 8 };

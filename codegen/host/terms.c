@@ -1,7 +1,7 @@
 // Prints where an evaluation leaves the sum and the count of each term of the losses and metrics.
 #include <inttypes.h>
 
-#include "codegen/host_printer.h"
+#include "codegen/host/printer.h"
 
 static Table reports_by_label(const Module *module, ReportKind kind, Arena *arena) {
   Table reports = {.arena = arena};

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "codegen/host_printer.h"
+#include "codegen/host/printer.h"
 #include "ir/layout.h"
 
 // The two tables grow side by side, a row for each task.

@@ -1,6 +1,6 @@
 // Prints train.c: a placed module as the tables of runtime/mlc_program.h.
-#ifndef MLC_CODEGEN_HOST_H
-#define MLC_CODEGEN_HOST_H
+#ifndef MLC_CODEGEN_HOST_HOST_H
+#define MLC_CODEGEN_HOST_HOST_H
 
 #include <stdio.h>
 

@@ -2,7 +2,7 @@
 // long stack. The cloned work that feeds them comes along.
 #include <math.h>
 
-#include "codegen/lowering.h"
+#include "codegen/lower/lowering.h"
 
 static Strided dense(const KernelNodes *kernel, const Node *node) {
   return strided_of(&kernel->module->mesh, &node->type, NULL);

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "codegen/attention.h"
-#include "codegen/host_printer.h"
+#include "codegen/host/printer.h"
 #include "runtime/mlc_program.h"
 
 _Static_assert((int)AXIS_COUNT == MLC_AXES && (int)AXIS_MICRO == MLC_AXIS_MICRO &&
@@ -17,7 +17,7 @@ static const char preamble[] =
     "// mlc_program.h explains the tables. Values have the names that they have in the IR.\n"
     "#include \"mlc_program.h\"\n"
     "\n"
-    "// A position is a base, and perhaps a step for each of microbatch, dp, tp and inner tp.\n"
+    "// A position is a base, and perhaps a step for each axis of `axis_size`.\n"
     "#define AT(...) {.buffer = {.offset = {.base = __VA_ARGS__}}}\n"
     "#define SLOTS(count, bytes, ...) .offset = {.base = __VA_ARGS__}, .slots = count, .slot_bytes "
     "= bytes\n"
@@ -277,7 +277,7 @@ static void print_program(HostPrinter *printer) {
           module->steps, module->batch->size, module->seed);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     fprintf(out, "%s%d", axis ? ", " : "  .axis_size = {", module->mesh.size[axis]);
-  fputs("}, // microbatches, dp, tp, inner tp\n", out);
+  fputs("}, // microbatches, dp, ep, cp, tp, inner tp\n", out);
   print_table_field("stage", module->plan->stage_count, out);
   print_table_field("input", printer->inputs.count, out);
   print_table_field("kernel", printer->kernels->kernels.count, out);

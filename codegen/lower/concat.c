@@ -1,7 +1,7 @@
 // Lowers a concat. Its loops are those of an operand, or of what that flattens. Neighbouring
 // operands with the same loops share a launch, and so the loads and the work that they have in
 // common.
-#include "codegen/lowering.h"
+#include "codegen/lower/lowering.h"
 
 enum { MOST_PARAMETERS = 24, LONGEST_UNROLLED = 4 };
 

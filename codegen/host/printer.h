@@ -2,7 +2,7 @@
 #ifndef MLC_CODEGEN_HOST_PRINTER_H
 #define MLC_CODEGEN_HOST_PRINTER_H
 
-#include "codegen/host.h"
+#include "codegen/host/host.h"
 #include "ir/work.h"
 
 // One prints the training step, and another its evaluation. They add to the first one's tables.
@@ -29,7 +29,7 @@ extern const char *const host_formats[FORMAT_COUNT];
 void print_c_string(const char *text, FILE *out);
 void print_comment_text(const char *text, FILE *out);
 
-// "base" or "base, {step, step, step, step}".
+// "base" or "base, {step, ...}", with a step for each axis.
 void print_position_terms(const Position *position, FILE *out);
 
 // The entry of the program's inputs that delivers this one, added if need be.

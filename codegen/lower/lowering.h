@@ -1,10 +1,10 @@
 // What the files that build a Nest share.
 //
-// lower.c and lower_indexed.c set up a kernel's loops and ask for its results. lower_node.c finds
-// the value of a node at a point, by following its operands back to loads. lower_value.c makes the
-// values, each once. lower_finish.c merges loops and puts the statements in order.
-#ifndef MLC_CODEGEN_LOWERING_H
-#define MLC_CODEGEN_LOWERING_H
+// lower.c and indexed.c set up a kernel's loops and ask for its results. node.c finds
+// the value of a node at a point, by following its operands back to loads. value.c makes the
+// values, each once. finish.c merges loops and puts the statements in order.
+#ifndef MLC_CODEGEN_LOWER_LOWERING_H
+#define MLC_CODEGEN_LOWER_LOWERING_H
 
 #include "codegen/nest.h"
 
@@ -29,7 +29,7 @@ typedef struct {
   Table known_values, known_parameters, known_nodes;
 } Lowering;
 
-// lower_value.c
+// value.c
 
 const Index *index_constant(Lowering *lowering, int64_t base);
 const Index *index_of_loop(Lowering *lowering, int loop);
@@ -57,7 +57,7 @@ Value *value_guard(Lowering *lowering, Value *test);
 Value *value_store(Lowering *lowering, ValueKind kind, Parameter *parameter, const Index *index,
                    Value *x);
 
-// lower_node.c
+// node.c
 
 // Adds a dimension to the point, or moves the point along one that it has.
 void point_set(Point *point, Dim *dim, const Index *index);
@@ -75,7 +75,7 @@ Value *store_node(Lowering *lowering, const Node *node, const Point *point, Valu
 Value *locate_entry(Lowering *lowering, const Node *table, const Dim *dim, Value *index,
                     Value **found);
 
-// lower_finish.c
+// finish.c
 
 // Where the lowering has parts, the extent of loop 0 is the most that there may be.
 Nest *lowering_finish(Lowering *lowering);
@@ -101,13 +101,13 @@ void add_loops(Lowering *lowering, const Strided *value, const Shape *dims, Poin
 void end_outer_loops(Lowering *lowering);
 void add_launch(KernelNodes *kernel, Lowering *lowering);
 
-// lower_indexed.c: false if the kernel has none of its operations.
+// indexed.c: false if the kernel has none of its operations.
 bool lower_indexed(KernelNodes *kernel);
 
-// lower_concat.c
+// concat.c
 void lower_concat(KernelNodes *kernel, const Node *concat);
 
-// lower_bits.c
+// bits.c
 void lower_bit_cast(KernelNodes *kernel, const Node *cast);
 
 #endif

@@ -1,6 +1,6 @@
 // Casts between booleans and bits. Both buffers are dense in the same order, and element 8 i + j is
 // bit j of byte i. A last byte that is not full gets a launch of its own.
-#include "codegen/lowering.h"
+#include "codegen/lower/lowering.h"
 
 enum { BITS = 8 };
 

@@ -2,7 +2,7 @@
 // their operand is asked for.
 #include <assert.h>
 
-#include "codegen/lowering.h"
+#include "codegen/lower/lowering.h"
 
 static const Index zero_index;
 

@@ -1,7 +1,7 @@
 // Indices, parameters and values. Asking for the same one twice gives the same one.
 #include <string.h>
 
-#include "codegen/lowering.h"
+#include "codegen/lower/lowering.h"
 #include "ir/scalar.h"
 
 enum { WIDEST_ALIGNMENT = 16 };

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "codegen/host_printer.h"
+#include "codegen/host/printer.h"
 
 // To the runtime, the compressed formats are bytes.
 const char *const host_formats[FORMAT_COUNT] = {"MLC_BOOL", "MLC_I32",  "MLC_BF16", "MLC_F16",
