@@ -144,7 +144,8 @@ static bool find_methods(Device *device, ProductPlan *plan, bool adds_bias) {
     for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < count; i++)
       if (results[i].state == CUBLAS_STATUS_SUCCESS)
         plan->methods[plan->method_count++] = (Method){results[i].algo, adds_bias};
-    ok = status == CUBLAS_STATUS_NOT_SUPPORTED ||
+    // A product can do without its epilogue, whatever status refuses that.
+    ok = adds_bias || status == CUBLAS_STATUS_NOT_SUPPORTED ||
          nvidia_check(nvidia, LIBRARY_BLAS, status, "cublasLtMatmulAlgoGetHeuristic",
                       device->setup.failure);
   }
