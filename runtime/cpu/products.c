@@ -1,7 +1,6 @@
 // A product becomes a matmul primitive where oneDNN has better instructions for it than our tiles.
 #include "runtime/cpu/products.h"
 
-#include "runtime/cpu/bias.h"
 #include "runtime/support/numbers.h"
 
 #include <inttypes.h>
@@ -9,12 +8,14 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { OPERAND_A, OPERAND_B, OPERAND_C, OPERAND_SCRATCH, OPERANDS, SCRATCH_ALIGNMENT = 2 << 20 };
+enum { OPERAND_A, OPERAND_B, OPERAND_C, OPERAND_SCRATCH, OPERAND_BIAS, OPERANDS };
+enum { SCRATCH_ALIGNMENT = 2 << 20 };
 
 typedef struct {
   bool is_made;
   dnnl_primitive_t primitive; // NULL for tiles
   dnnl_exec_arg_t operands[OPERANDS];
+  int operand_count;
   Tiling tiling;
 } Method;
 
@@ -45,39 +46,43 @@ static Layout layout_of(const MlcMatrix *matrix, int64_t batch, int64_t rows, in
                   3};
 }
 
-// All that differs between oneDNN's versions. NULL where it has no such primitive.
-static dnnl_primitive_desc_t describe_matmul(const Layout layouts[3],
+// All that differs between oneDNN's versions. The layouts are of a, b, c and perhaps a bias. NULL
+// where it has no such primitive.
+static dnnl_primitive_desc_t describe_matmul(const Layout *layouts, int count,
                                              const_dnnl_primitive_attr_t attributes,
                                              dnnl_engine_t engine) {
   dnnl_primitive_desc_t description = NULL;
   bool ok = true;
 #if DNNL_VERSION_MAJOR >= 3
-  dnnl_memory_desc_t matrices[3] = {0};
-  for (int i = 0; i < 3; i++)
+  dnnl_memory_desc_t matrices[4] = {0};
+  for (int i = 0; i < count; i++)
     ok &= dnnl_memory_desc_create_with_strides(&matrices[i], layouts[i].rank, layouts[i].sizes,
                                                layouts[i].type, layouts[i].strides) == dnnl_success;
-  ok = ok && dnnl_matmul_primitive_desc_create(&description, engine, matrices[0], matrices[1], NULL,
-                                               matrices[2], attributes) == dnnl_success;
-  for (int i = 0; i < 3; i++)
+  ok =
+      ok && dnnl_matmul_primitive_desc_create(&description, engine, matrices[0], matrices[1],
+                                              matrices[3], matrices[2], attributes) == dnnl_success;
+  for (int i = 0; i < count; i++)
     dnnl_memory_desc_destroy(matrices[i]);
 #else
-  dnnl_memory_desc_t matrices[3];
+  dnnl_memory_desc_t matrices[4];
   dnnl_matmul_desc_t matmul;
-  for (int i = 0; i < 3; i++)
+  for (int i = 0; i < count; i++)
     ok &= dnnl_memory_desc_init_by_strides(&matrices[i], layouts[i].rank, layouts[i].sizes,
                                            layouts[i].type, layouts[i].strides) == dnnl_success;
   ok = ok &&
-       dnnl_matmul_desc_init(&matmul, &matrices[0], &matrices[1], NULL, &matrices[2]) ==
-           dnnl_success &&
+       dnnl_matmul_desc_init(&matmul, &matrices[0], &matrices[1], count > 3 ? &matrices[3] : NULL,
+                             &matrices[2]) == dnnl_success &&
        dnnl_primitive_desc_create(&description, &matmul, attributes, engine, NULL) == dnnl_success;
 #endif
   return ok ? description : NULL;
 }
 
 static dnnl_primitive_desc_t describe_product(const MlcProduct *product, dnnl_engine_t engine) {
-  Layout layouts[] = {layout_of(&product->a, product->batch, product->m, product->k),
-                      layout_of(&product->b, product->batch, product->k, product->n),
-                      layout_of(&product->c, product->batch, product->m, product->n)};
+  Layout layouts[] = {
+      layout_of(&product->a, product->batch, product->m, product->k),
+      layout_of(&product->b, product->batch, product->k, product->n),
+      layout_of(&product->c, product->batch, product->m, product->n),
+      layout_of(&(MlcMatrix){product->c.format, 0, product->n, 1}, 1, 1, product->n)};
   dnnl_primitive_attr_t attributes = NULL;
   dnnl_post_ops_t after = NULL;
   bool ok = dnnl_primitive_attr_create(&attributes) == dnnl_success &&
@@ -91,7 +96,8 @@ static dnnl_primitive_desc_t describe_product(const MlcProduct *product, dnnl_en
          dnnl_post_ops_append_sum(after, 1) == dnnl_success &&
 #endif
          dnnl_primitive_attr_set_post_ops(attributes, after) == dnnl_success;
-  dnnl_primitive_desc_t description = ok ? describe_matmul(layouts, attributes, engine) : NULL;
+  dnnl_primitive_desc_t description =
+      ok ? describe_matmul(layouts, 3 + product->has_bias, attributes, engine) : NULL;
   dnnl_post_ops_destroy(after);
   dnnl_primitive_attr_destroy(attributes);
   return description;
@@ -135,15 +141,18 @@ static bool make_primitive(Products *products, Method *method,
   static const struct {
     int argument;
     dnnl_query_t query;
+    int index;
   } roles[OPERANDS] = {[OPERAND_A] = {DNNL_ARG_SRC, dnnl_query_src_md},
                        [OPERAND_B] = {DNNL_ARG_WEIGHTS, dnnl_query_weights_md},
                        [OPERAND_C] = {DNNL_ARG_DST, dnnl_query_dst_md},
-                       [OPERAND_SCRATCH] = {DNNL_ARG_SCRATCHPAD, dnnl_query_scratchpad_md}};
-  for (int i = 0; i < OPERANDS; i++) {
+                       [OPERAND_SCRATCH] = {DNNL_ARG_SCRATCHPAD, dnnl_query_scratchpad_md},
+                       [OPERAND_BIAS] = {DNNL_ARG_BIAS, dnnl_query_weights_md, 1}};
+  for (int i = 0; i < method->operand_count; i++) {
     method->operands[i].arg = roles[i].argument;
-    if (dnnl_memory_create(&method->operands[i].memory,
-                           dnnl_primitive_desc_query_md(description, roles[i].query, 0),
-                           products->engine, DNNL_MEMORY_NONE) != dnnl_success)
+    if (dnnl_memory_create(
+            &method->operands[i].memory,
+            dnnl_primitive_desc_query_md(description, roles[i].query, roles[i].index),
+            products->engine, DNNL_MEMORY_NONE) != dnnl_success)
       return false;
   }
   size_t scratch_bytes = dnnl_memory_desc_get_size(
@@ -163,6 +172,7 @@ static bool make_method(Products *products, int index) {
                                           : NULL;
   bool ok = true;
   if (description && !is_reference(description)) {
+    method->operand_count = product->has_bias ? OPERANDS : OPERAND_BIAS;
     ok = make_primitive(products, method, description);
   } else {
     method->tiling = tiling_choose(product, products->instructions, products->threads);
@@ -211,11 +221,11 @@ void products_close(Products *products) {
 
 static bool run_primitive(const Products *products, const Method *method,
                           const void *const data[OPERANDS]) {
-  for (int i = 0; i < OPERANDS; i++)
+  for (int i = 0; i < method->operand_count; i++)
     if (dnnl_memory_set_data_handle(method->operands[i].memory, (void *)data[i]) != dnnl_success)
       return false;
-  return dnnl_primitive_execute(method->primitive, products->stream, OPERANDS, method->operands) ==
-             dnnl_success &&
+  return dnnl_primitive_execute(method->primitive, products->stream, method->operand_count,
+                                method->operands) == dnnl_success &&
          dnnl_stream_wait(products->stream) == dnnl_success;
 }
 
@@ -228,12 +238,10 @@ bool products_run(Products *products, int index, const void *a, const void *b, v
                       products->scratch);
     return true;
   }
-  if (!run_primitive(products, method, (const void *[]){a, b, c, products->scratch}))
+  if (!run_primitive(products, method, (const void *[]){a, b, c, products->scratch, bias}))
     return FAIL(failure,
                 "oneDNN failed in a product of %" PRId64 " x %" PRId64 " x %" PRId64
                 "; memory may be short",
                 product->m, product->n, product->k);
-  if (product->has_bias)
-    bias_add(product, c, bias, products->threads);
   return true;
 }

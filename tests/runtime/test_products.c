@@ -144,6 +144,7 @@ static void one_operand_for_all_the_batch(void **state) {
 static void a_bias_for_every_row(void **state) {
   (void)state;
   check_formats((int64_t[]){1, 9, 900, 5}, BIAS | GAPS, 2);
+  check_formats((int64_t[]){1, 64, 64, 300}, BIAS, 1); // sums that bf16 must round
 }
 
 static void several_tiles_and_threads(void **state) {
