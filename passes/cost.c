@@ -52,6 +52,10 @@ static double product_seconds(const Module *module, const Node *dot, int ways) {
 static double attention_seconds(const Module *module, const Node *node) {
   const Attention *attention = &node->attr.attention;
   double keys = fmin(visible_keys(attention) + MASKED_KEYS, (double)attention->keys->size);
+  // cuDNN skips no tiles of a mask whose queries are dealt out. The CPU's kernel does.
+  if (!cluster_of(module)->ranks_share_device &&
+      type_stride(&module->mesh, &node->operands[0]->type, attention->positions) > 1)
+    keys = (double)attention->keys->size;
   return attention_flops(&module->mesh, node, keys, SOFTMAX_DEPTH) * flop_seconds(module, node) /
          cluster_of(module)->attention_efficiency;
 }

@@ -93,6 +93,21 @@ static void narrow_products_are_less_efficient(void **state) {
   assert_true(narrow < 0.75 * wide);
 }
 
+static double attention_time(Module *module) {
+  double seconds = predict_step(module).seconds[TIME_ATTENTION];
+  module_free(module);
+  return seconds;
+}
+
+static void dealt_queries_meet_every_key_on_a_gpu(void **state) {
+  (void)state;
+  Options options = default_options();
+  double whole = attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16"));
+  options.cp = 4;
+  double dealt = attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16"));
+  assert_true(fabs(dealt / whole - 2.0 / 4) < 0.01);
+}
+
 static StepTime predict_with_overlap_cost(Module *module, double cost) {
   module->options.cluster.overlap_cost = cost;
   StepTime step = predict_step(module);
@@ -176,6 +191,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_collective_pays_for_the_links_that_it_crosses),
       cmocka_unit_test(narrow_products_are_less_efficient),
+      cmocka_unit_test(dealt_queries_meet_every_key_on_a_gpu),
       cmocka_unit_test(communication_hides_behind_computation),
       cmocka_unit_test(a_turn_starts_after_the_one_that_feeds_it),
       cmocka_unit_test(measuring_finds_the_cluster_that_gave_the_times),
