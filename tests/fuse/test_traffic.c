@@ -125,6 +125,32 @@ static void a_llama_layer(void **state) {
                             NORMS * NORM_BACKWARD * stream + 2 * qkv + 5 * hidden}});
 }
 
+// The logits come a window at a time. One kernel reads each, and writes its gradient.
+static void softmax_loss_and_gradient_take_one_pass(void **state) {
+  (void)state;
+  for (int i = 0; i < 2; i++) {
+    Options options = default_options();
+    options.microbatch = 8;
+    Fused fused = fuse_model(i ? "llama" : "gpt2", "layers=1 batch=16", options);
+    const Module *module = fused.module;
+    const Dim *vocab = module_find_dim(module, "vocab");
+    int windows = 0, passes = 0, stored = 0, kernel = 0;
+    for (int id = 0; id < module->nodes.count; id++) {
+      const Node *node = module->nodes.items[id];
+      if (!node_has(node, vocab) || !node_has(node, module->batch))
+        continue;
+      windows += node->op == OP_DOT;
+      passes += node->op != OP_DOT && node->kernel != kernel;
+      stored += node->op != OP_DOT && fused.storage[id].owner;
+      kernel = node->kernel;
+    }
+    assert_true(windows > 1);
+    assert_int_equal(passes, windows);
+    assert_int_equal(stored, windows);
+    fused_free(&fused);
+  }
+}
+
 static int count_products(const Module *module) {
   int count = 0;
   for (int id = 0; id < module->nodes.count; id++)
@@ -205,6 +231,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_gpt2_layer),
       cmocka_unit_test(a_llama_layer),
+      cmocka_unit_test(softmax_loss_and_gradient_take_one_pass),
       cmocka_unit_test(products_join_under_other_layouts),
       cmocka_unit_test(under_zero_no_turn_copies_a_weight_or_its_gradient),
       cmocka_unit_test(a_tied_table_is_gathered_once_in_16_bits),
