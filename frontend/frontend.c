@@ -5,13 +5,7 @@
 
 #include "frontend/elaborator.h"
 #include "frontend/written.h"
-
-static const char *file_stem(Arena *arena, const char *path) {
-  const char *slash = strrchr(path, '/');
-  const char *name = slash ? slash + 1 : path, *dot = strrchr(name, '.');
-  bool has_stem = dot && strspn(name, ".") < (size_t)(dot - name);
-  return has_stem ? arena_strndup(arena, name, (size_t)(dot - name)) : name;
-}
+#include "ir/file_text.h"
 
 // All dimensions exist before any has a size, so that their ids give the order of declaration.
 static void elaborate_globals(Elaborator *e) {
@@ -62,7 +56,7 @@ static bool try_elaborate(Diagnostics *diagnostics, const ModelRequest *request,
 Module *frontend_elaborate(const ModelRequest *request, FILE *errors, bool *define_at_fault) {
   Arena arena = {0};
   Diagnostics diagnostics = {.arena = &arena, .stream = errors};
-  Module *module = module_new(file_stem(&arena, request->path));
+  Module *module = module_new(path_stem(request->path, &arena));
   if (!try_elaborate(&diagnostics, request, module)) {
     module_free(module);
     module = NULL;

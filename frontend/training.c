@@ -87,7 +87,7 @@ static NodeList trained_parameters(Elaborator *e) {
 
 // Where one stored tensor takes the old value of another, that is read before either changes.
 static Node *detached(Elaborator *e, Node *value) {
-  bool stored = value->op == OP_PARAM || value->op == OP_STATE;
+  bool stored = node_lasts(value);
   return stored ? build_unary(&e->builder, OP_COPY, value) : value;
 }
 

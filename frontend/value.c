@@ -58,15 +58,8 @@ unsigned origins_of(const Elaborator *e, const Node *checked_node) {
 }
 
 Shape declared_order(const Elaborator *e, const Shape *shape) {
-  Shape sorted = shape_without(shape, e->module->batch);
-  for (int i = 1; i < sorted.rank; i++) {
-    for (int j = i; j > 0 && sorted.dims[j - 1]->id > sorted.dims[j]->id; j--) {
-      Dim *later = sorted.dims[j - 1];
-      sorted.dims[j - 1] = sorted.dims[j];
-      sorted.dims[j] = later;
-    }
-  }
-  return sorted;
+  Shape own = shape_without(shape, e->module->batch);
+  return shape_sorted(&own);
 }
 
 static const char *list_dims(Elaborator *e, const Shape *shape) {

@@ -44,3 +44,10 @@ const char *past_byte_order_mark(const char *text) {
 bool is_utf16(const char *text) {
   return strncmp(text, "\xFF\xFE", 2) == 0 || strncmp(text, "\xFE\xFF", 2) == 0;
 }
+
+const char *path_stem(const char *path, Arena *arena) {
+  const char *slash = strrchr(path, '/');
+  const char *name = slash ? slash + 1 : path, *dot = strrchr(name, '.');
+  bool has_stem = dot && strspn(name, ".") < (size_t)(dot - name);
+  return has_stem ? arena_strndup(arena, name, (size_t)(dot - name)) : name;
+}

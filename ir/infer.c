@@ -217,8 +217,7 @@ static const char *infer_sink(const Node *node, Format format, const Shape *shap
   if (node->op == OP_REPORT)
     return shape->rank ? "it takes a scalar" : NULL;
   const Node *target = node->operands[0];
-  if (target->op != OP_PARAM && target->op != OP_STATE &&
-      !(node->op == OP_UPDATE && node_is_derived(target)))
+  if (!node_lasts(target) && !(node->op == OP_UPDATE && node_is_derived(target)))
     return "its target must be a parameter or state";
   if (!shape_same_set(&target->type.shape, &node->operands[1]->type.shape))
     return "the value and its target have different dimensions";

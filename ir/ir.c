@@ -183,7 +183,7 @@ void module_finish(Module *module) {
       node->stage = 0;
       node->forward = NULL;
     }
-    if (node->op == OP_CONST || (node->region != REGION_FORWARD && node->region != REGION_BACKWARD))
+    if (node->op == OP_CONST || !node_in_body(node))
       node->chunk = 0;
     int group = place_in_order(module, node);
     if (live[node->id])

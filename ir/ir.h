@@ -29,6 +29,10 @@ typedef enum {
 extern const char *const region_names[REGION_KINDS];
 bool region_is_loop(Region region);
 
+static inline bool region_is_body(Region region) {
+  return region == REGION_FORWARD || region == REGION_BACKWARD;
+}
+
 typedef struct {
   const char *file; // as the user named it; NULL for what the compiler added
   int line;
@@ -188,6 +192,30 @@ static inline OpClass node_class(const Node *node) {
 
 static inline bool node_has(const Node *node, const Dim *dim) {
   return shape_has(&node->type.shape, dim);
+}
+
+static inline bool node_in_body(const Node *node) {
+  return region_is_body(node->region);
+}
+
+// A product or an attention: what the arithmetic goes into.
+static inline bool node_is_heavy(const Node *node) {
+  return node_class(node) == CLASS_DOT || node_class(node) == CLASS_ATTENTION;
+}
+
+// From step to step.
+static inline bool node_lasts(const Node *node) {
+  return node->op == OP_PARAM || node->op == OP_STATE;
+}
+
+// Its target is its first operand.
+static inline bool node_writes_target(const Node *node) {
+  return node->op == OP_INITIALIZE || node->op == OP_UPDATE;
+}
+
+// How it combines the elements along a dimension that it drops.
+static inline Reduction node_reduction(const Node *node) {
+  return node->op == OP_MAX ? REDUCE_MAX : node->op == OP_MIN ? REDUCE_MIN : REDUCE_SUM;
 }
 
 // Whether it is a parameter that is stored in 16 bits, and so never updated. Its padding is zero.

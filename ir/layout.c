@@ -37,10 +37,7 @@ bool node_can_split(const Node *node, const Dim *dim) {
 Placement placement_when_split(const Node *node, Dim *dim) {
   if (node_has(node, dim))
     return (Placement){.kind = PLACE_SPLIT, .dim = dim};
-  Reduction reduction = node->op == OP_MAX   ? REDUCE_MAX
-                        : node->op == OP_MIN ? REDUCE_MIN
-                                             : REDUCE_SUM;
-  return (Placement){.kind = PLACE_PARTIAL, .reduction = reduction, .dim = dim};
+  return (Placement){.kind = PLACE_PARTIAL, .reduction = node_reduction(node), .dim = dim};
 }
 
 bool node_passes_partial(const Node *node) {

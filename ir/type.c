@@ -2,6 +2,8 @@
 
 #include <stddef.h>
 
+#include <math.h>
+
 #include "ir/numbers.h"
 
 const char *const format_names[FORMAT_COUNT] = {"bool", "i32", "bf16", "f16", "f32", "q8", "bit"};
@@ -85,6 +87,18 @@ Shape shape_replace(const Shape *shape, const Shape *dropped, const Shape *added
   return result;
 }
 
+Shape shape_sorted(const Shape *shape) {
+  Shape sorted = *shape;
+  for (int i = 1; i < sorted.rank; i++) {
+    for (int j = i; j > 0 && sorted.dims[j - 1]->id > sorted.dims[j]->id; j--) {
+      Dim *later = sorted.dims[j - 1];
+      sorted.dims[j - 1] = sorted.dims[j];
+      sorted.dims[j] = later;
+    }
+  }
+  return sorted;
+}
+
 bool shape_includes(const Shape *whole, const Shape *part) {
   for (int i = 0; i < part->rank; i++)
     if (!shape_has(whole, part->dims[i]))
@@ -118,6 +132,12 @@ int mesh_ranks(const Mesh *mesh, AxisSet axes) {
     if (axes & AXIS_BIT(axis))
       ranks *= mesh->size[axis];
   return ranks;
+}
+
+double reduction_identity(Reduction reduction, Format format) {
+  static const double reals[REDUCE_COUNT] = {0, -INFINITY, INFINITY};
+  static const double integers[REDUCE_COUNT] = {0, INT32_MIN, INT32_MAX};
+  return format_is_real(format) ? reals[reduction] : integers[reduction];
 }
 
 bool placement_equal(Placement a, Placement b) {

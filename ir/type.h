@@ -58,6 +58,7 @@ Shape shape_without(const Shape *shape, Dim *dim);
 Shape shape_common(const Shape *a, const Shape *b);
 // `added` takes the place of the first of `dropped`, and the rest of those go.
 Shape shape_replace(const Shape *shape, const Shape *dropped, const Shape *added);
+Shape shape_sorted(const Shape *shape); // in the order of the module's list
 bool shape_includes(const Shape *whole, const Shape *part);
 bool shape_same_set(const Shape *a, const Shape *b);
 bool shape_same_order(const Shape *a, const Shape *b);
@@ -85,6 +86,8 @@ int mesh_ranks(const Mesh *mesh, AxisSet axes);
 typedef enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_COUNT } Reduction;
 
 extern const char *const reduction_names[REDUCE_COUNT];
+// The number that changes no result.
+double reduction_identity(Reduction reduction, Format format);
 
 typedef enum { PLACE_REPLICATED, PLACE_SPLIT, PLACE_PARTIAL } PlacementKind;
 

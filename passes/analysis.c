@@ -2,18 +2,10 @@
 
 #include "passes/autodiff/delay.h"
 
-bool node_is_heavy(const Node *node) {
-  return node_class(node) == CLASS_DOT || node_class(node) == CLASS_ATTENTION;
-}
-
 bool node_is_elementwise(const Node *node) {
   OpClass op_class = node_class(node);
   return (op_class == CLASS_GENERATOR || op_class == CLASS_POINTWISE || op_class == CLASS_MOVE) &&
          node->op != OP_MATERIALIZE && node->op != OP_GRADIENT;
-}
-
-bool node_in_body(const Node *node) {
-  return node->region == REGION_FORWARD || node->region == REGION_BACKWARD;
 }
 
 bool *find_ambient(const Module *module, Arena *arena) {

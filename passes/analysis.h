@@ -4,12 +4,8 @@
 
 #include "ir/ir.h"
 
-// A product or an attention: what the arithmetic goes into.
-bool node_is_heavy(const Node *node);
 // Each element comes from one element of each operand, so a kernel computes it in passing.
 bool node_is_elementwise(const Node *node);
-// In the forward or the backward pass of a microbatch.
-bool node_in_body(const Node *node);
 // By id: the values that any rank can make on the spot, element by element, from positions, inputs
 // and the step's scalars. They are computed where they are needed, and never sent or kept.
 bool *find_ambient(const Module *module, Arena *arena);

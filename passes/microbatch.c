@@ -39,7 +39,7 @@ static bool *find_read_by_loop(const Module *module, Arena *scratch) {
 }
 
 static bool belongs_to_no_region(const Node *node) {
-  return node->op == OP_CONST || node->op == OP_PARAM || node->op == OP_STATE;
+  return node->op == OP_CONST || node_lasts(node);
 }
 
 // A region that runs before the prologue can share nothing with the later ones, so it gets copies.

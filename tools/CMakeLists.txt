@@ -1,5 +1,5 @@
 # All but main.c is a library, which the tests link too.
-file(GLOB sources CONFIGURE_DEPENDS mlc/*.c mlc/import/*.c mlc/report/*.c mlc/doctor/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS mlc/*.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 add_library(mlc_commands STATIC ${sources} ../runtime/support/host.c
             ../runtime/support/failure.c)

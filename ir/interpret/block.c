@@ -18,12 +18,6 @@ Op reduction_op(Reduction reduction) {
   return ops[reduction];
 }
 
-double reduction_identity(Reduction reduction, Format format) {
-  static const double reals[REDUCE_COUNT] = {0, -INFINITY, INFINITY};
-  static const double integers[REDUCE_COUNT] = {0, INT32_MIN, INT32_MAX};
-  return format_is_real(format) ? reals[reduction] : integers[reduction];
-}
-
 Block whole_frame(Format format, const Shape *shape) {
   Block frame = {.format = format, .shape = *shape};
   for (int i = 0; i < shape->rank; i++) {

@@ -15,9 +15,8 @@ typedef struct {
 
 // What stands where nothing was written, chosen to spoil whatever reads it.
 double poison(Format format);
-// The pointwise operation that carries out a reduction, and the number that it leaves alone.
+// The pointwise operation that carries out a reduction.
 Op reduction_op(Reduction reduction);
-double reduction_identity(Reduction reduction, Format format);
 
 // All real elements of these dimensions.
 Block whole_frame(Format format, const Shape *shape);

@@ -36,7 +36,7 @@ static double bytes_of(const Module *module, const Type *type) {
 
 // The terms that one block adds up.
 static double terms_of(const Module *module, const Node *node) {
-  if (node->op != OP_DOT && node_class(node) != CLASS_ATTENTION)
+  if (!node_is_heavy(node))
     return 0;
   const Type *first = &node->operands[0]->type;
   if (node->op == OP_DOT)
@@ -58,7 +58,7 @@ Effort interpret_effort(const Module *module) {
     effort.operations +=
         blocks_of(module, type) * (block_cost + term_cost * terms_of(module, node) +
                                    element_cost * elements_of(module, type, &type->shape));
-    if (node->op == OP_PARAM || node->op == OP_STATE || node->op == OP_GRADIENT)
+    if (node_lasts(node) || node->op == OP_GRADIENT)
       effort.result_bytes += sizeof(double) * (double)shape_elements(&type->shape);
     held += bytes;
     effort.bytes = fmax(effort.bytes, held);

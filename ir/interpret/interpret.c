@@ -23,10 +23,6 @@ typedef struct {
   Table wholes; // blocks by tagged name: the leaves as they were supplied, and the results
 } Interpreter;
 
-static bool is_persistent(const Node *node) {
-  return node->op == OP_PARAM || node->op == OP_STATE;
-}
-
 const char *result_name(const Node *node, Arena *arena) {
   const Attributes *attr = &node->attr;
   const char *prefix = node->op == OP_REPORT ? report_names[attr->report] : attr->stored.owner;
@@ -134,7 +130,7 @@ static void set_everywhere(Interpreter *self, const Node *node, double number) {
 }
 
 static void run_leaf(Interpreter *self, const Node *node) {
-  if (!is_persistent(node))
+  if (!node_lasts(node))
     self->values[node->id] = value_new(self->module, &node->type, 0);
   if (node->op == OP_CONST || node->op == OP_STEP)
     set_everywhere(self, node, node->op == OP_CONST ? node->attr.number : self->step);
@@ -144,7 +140,7 @@ static void run_leaf(Interpreter *self, const Node *node) {
 
 static void write_target(Interpreter *self, const Node *sink) {
   const Node *target = sink->operands[0];
-  if (!is_persistent(target))
+  if (!node_lasts(target))
     return; // a derived value, which every step here computes anew
   Value stored = value_stored(self->module, target, &self->values[sink->operands[1]->id]);
   value_free(&self->values[target->id]);
@@ -200,7 +196,7 @@ static const Node **find_last_uses(Interpreter *self) {
   const Node **last_use = ARENA_ARRAY(&self->scratch, const Node *, nodes->count);
   for (int i = nodes->count - 1; i >= 0; i--) {
     const Node *node = nodes->items[i];
-    bool is_root = node_class(node) == CLASS_SINK || is_persistent(node);
+    bool is_root = node_class(node) == CLASS_SINK || node_lasts(node);
     if (is_root && !unknown[i] && (node->op == OP_INITIALIZE) == !self->step)
       last_use[i] = node;
     for (int j = 0; last_use[i] && j < node->operand_count; j++)
@@ -220,13 +216,13 @@ static bool run_step(Interpreter *self) {
     if (!run_node(self, node))
       return false;
     for (int j = 0; j < node->operand_count; j++)
-      if (last_use[node->operands[j]->id] == node && !is_persistent(node->operands[j]))
+      if (last_use[node->operands[j]->id] == node && !node_lasts(node->operands[j]))
         value_free(&self->values[node->operands[j]->id]);
   }
   for (int i = 0; i < nodes->count; i++) {
     const Node *node = nodes->items[i];
     ResultKind kind = node->op == OP_PARAM ? RESULT_PARAMETER : RESULT_STATE;
-    if (is_persistent(node) && !add_result(self, kind, node, node))
+    if (node_lasts(node) && !add_result(self, kind, node, node))
       return false;
   }
   return true;
@@ -239,7 +235,7 @@ ResultList *interpret(const Module *module, const Experiment *experiment, Arena 
   self.values = ARENA_ARRAY(&lasting, Value, module->nodes.count);
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
-    if (is_persistent(node))
+    if (node_lasts(node))
       self.values[i] = value_new(module, &node->type, 0);
     if (node->op == OP_STATE)
       set_everywhere(&self, node, 0);

@@ -206,9 +206,7 @@ static void run_flattening(Work *work) {
 
 static void run_reduce(Work *work) {
   const Node *node = work->node;
-  Reduction reduction = node->op == OP_SUM   ? REDUCE_SUM
-                        : node->op == OP_MAX ? REDUCE_MAX
-                                             : REDUCE_MIN;
+  Reduction reduction = node_reduction(node);
   Format format = node->type.format;
   Shape kept = shape_minus(&work->operands[0]->shape, &node->attr.over);
   Shape order = shape_union(&kept, &node->attr.over);

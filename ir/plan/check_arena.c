@@ -358,8 +358,7 @@ static void wait_for_all_streams(Player *player) {
 }
 
 static bool lasts(const Tenant *tenant) {
-  return (tenant->owner->op == OP_PARAM || tenant->owner->op == OP_STATE) &&
-         !tenant->buffer->is_staging;
+  return node_lasts(tenant->owner) && !tenant->buffer->is_staging;
 }
 
 // The arena starts as zeros, which is all the initialization that state has.

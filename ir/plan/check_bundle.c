@@ -7,7 +7,7 @@ typedef struct {
 } Use;
 
 static bool check_member(Checker *checker, Table *uses, Node *first) {
-  if (first->op == OP_DOT || node_class(first) == CLASS_ATTENTION)
+  if (node_is_heavy(first))
     return plan_fault(checker, "%s cannot share its task", checked_name(checker, first));
   const Task alone = {.kind = TASK_KERNEL, .nodes = {.items = &first, .count = 1}};
   AccessList accesses = task_accesses(checker->module, checker->storage, &alone, uses->arena);

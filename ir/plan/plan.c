@@ -2,6 +2,8 @@
 // in a timeline.
 #include "ir/plan.h"
 
+#include "ir/numbers.h"
+
 const char *const stream_names[STREAM_COUNT] = {"compute", "communication", "fetch", "store",
                                                 "buckets"};
 
@@ -108,13 +110,11 @@ int64_t slot_bytes(const Module *module, const Node *owner) {
 }
 
 int64_t buffer_bytes(const Module *module, const Buffer *buffer) {
-  int64_t each = slot_bytes(module, buffer->owner), bytes;
-  return __builtin_mul_overflow(each, buffer->slots, &bytes) ? INT64_MAX : bytes;
+  return saturating_product(slot_bytes(module, buffer->owner), buffer->slots);
 }
 
 bool is_microbatch_value(const Node *owner) {
-  return (owner->region == REGION_FORWARD || owner->region == REGION_BACKWARD) &&
-         owner->op != OP_ACCUMULATE;
+  return node_in_body(owner) && owner->op != OP_ACCUMULATE;
 }
 
 const Buffer **plan_buffers(const Module *module, Arena *arena) {
@@ -149,7 +149,7 @@ static void note(Accesses *accesses, const Node *value, bool writes) {
 
 // A sink's target and the rest of an accumulate's chain only say which buffer is written.
 static bool reads_operand(const Node *node, int operand) {
-  if (node->op == OP_INITIALIZE || node->op == OP_UPDATE)
+  if (node_writes_target(node))
     return operand == 1;
   return node->op != OP_ACCUMULATE || operand == 0;
 }
@@ -196,7 +196,7 @@ bool task_reaches_host(const Module *module, const Task *task) {
     return false;
   for (int id = task->nodes.items[0]->id, end = kernel_end(module, id); id < end; id++) {
     const Node *node = module->nodes.items[id];
-    if (node->op == OP_DOT || node_class(node) == CLASS_ATTENTION || is_alone_in_kernel(node))
+    if (node_is_heavy(node) || is_alone_in_kernel(node))
       return false;
   }
   return true;

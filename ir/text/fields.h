@@ -5,7 +5,6 @@
 #include "ir/syntax.h"
 
 bool is_word_character(char c);
-bool is_word(const char *text);
 bool is_number(const char *text); // digits alone
 bool is_path_character(char c);
 char *string_text(const char *text, Arena *arena); // what print_string prints

@@ -247,7 +247,7 @@ static bool read_heading(Parser *parser) {
       read_token(reader, "stage");
       parser->stage = (int)read_integer(reader, 0, reader->module->options.pp - 1);
     }
-    if ((region == REGION_FORWARD || region == REGION_BACKWARD) && read_if(reader, ",")) {
+    if (region_is_body(region) && read_if(reader, ",")) {
       read_token(reader, "chunk");
       parser->chunk = (int)read_integer(reader, 0, reader->module->options.chunks - 1);
     }

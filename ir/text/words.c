@@ -15,7 +15,7 @@ bool is_path_character(char c) {
   return is_word_character(c) || (c && strchr("/-+<>", c));
 }
 
-bool is_word(const char *text) {
+static bool is_word(const char *text) {
   const char *end = text;
   while (is_word_character(*end))
     end++;

@@ -54,7 +54,7 @@ static bool check_placement(Checker *checker, Axis axis) {
     return reject(checker, "%s has one rank, so everything is replicated on it", name);
   if (placement.kind == PLACE_SPLIT && !node_has(node, placement.dim))
     return reject(checker, "on %s it is split along a dimension that it lacks", name);
-  if (axis == AXIS_MICRO && (node->op == OP_PARAM || node->op == OP_STATE))
+  if (axis == AXIS_MICRO && node_lasts(node))
     return reject(checker, "parameters and state are replicated on %s", name);
   if (node_converts(node, axis) || strategy_exists(node, placement))
     return true;
@@ -279,7 +279,7 @@ static bool check_windows(Checker *checker) {
   if (window.dim) {
     Type whole = node->type;
     whole.window = (Window){0};
-    if (checker->module->form < FORM_LOCAL || node->op == OP_PARAM || node->op == OP_STATE)
+    if (checker->module->form < FORM_LOCAL || node_lasts(node))
       return reject(checker, "it cannot have a window");
     if (!node_has(node, window.dim) || window.start < 0 || window.length < 1 ||
         window.start + window.length > type_extent(&checker->module->mesh, &whole, window.dim))
@@ -297,7 +297,7 @@ static bool check_windows(Checker *checker) {
 bool check_layout(Checker *checker) {
   const Node *node = checker->node;
   Form form = checker->module->form;
-  bool writes = node->op == OP_UPDATE || node->op == OP_INITIALIZE;
+  bool writes = node_writes_target(node);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     if (!check_placement(checker, axis))
       return false;

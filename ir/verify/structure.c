@@ -14,22 +14,14 @@ struct Walk {
   LIST(const Node *) gradients;
 };
 
-static bool in_body(Region region) {
-  return region == REGION_FORWARD || region == REGION_BACKWARD;
-}
-
 static bool same_loop(Region a, Region b) {
-  return a == b || (in_body(a) && in_body(b));
-}
-
-static bool is_persistent(const Node *node) {
-  return node->op == OP_PARAM || node->op == OP_STATE;
+  return a == b || (region_is_body(a) && region_is_body(b));
 }
 
 static bool region_suits(const Checker *checker, const Node *node) {
   Region region = node->region;
   if (checker->module->form < FORM_MICROBATCHED)
-    return in_body(region);
+    return region_is_body(region);
   switch (node->op) {
   case OP_INITIALIZE: return region == REGION_INIT;
   case OP_UPDATE: return region == REGION_EPILOGUE;
@@ -38,7 +30,7 @@ static bool region_suits(const Checker *checker, const Node *node) {
   case OP_INPUT: return region_is_loop(region) || !checker->uses[node->id].count;
   case OP_STEP: return region > REGION_DERIVE;
   case OP_SEND:
-  case OP_RECEIVE: return in_body(region) || region == REGION_EPILOGUE;
+  case OP_RECEIVE: return region_is_body(region) || region == REGION_EPILOGUE;
   default: return true;
   }
 }
@@ -55,7 +47,7 @@ static bool check_operand_region(Checker *checker, int index) {
   } else if (region_is_loop(operand->region) && !same_loop(operand->region, node->region)) {
     problem = "does not outlive its loop";
   } else if (operand->region == REGION_INIT && node->region != REGION_INIT &&
-             !is_persistent(operand)) {
+             !node_lasts(operand)) {
     problem = "does not outlive init";
   }
   return !problem || reject(checker, "%s %s", name_of(checker, operand), problem);
@@ -169,7 +161,7 @@ static bool check_label(Walk *walk) {
   const Node *first = *slot = *slot ? *slot : node;
   if (!shape_same_order(&first->type.shape, &node->type.shape) || first->attr.dim != node->attr.dim)
     return reject(checker, "%s has the same label and other dimensions", name_of(checker, first));
-  if (!is_persistent(node))
+  if (!node_lasts(node))
     return true;
   slot = leaf_slot(walk, node->op, &node->attr, node->stage);
   if (*slot)
@@ -193,7 +185,7 @@ static bool check_effects(Walk *walk) {
       return reject(checker, "it uses %s after the update %s", name_of(checker, target),
                     name_of(checker, walk->update[target->id]));
   }
-  if (is_persistent(node) || node->region == REGION_DERIVE)
+  if (node_lasts(node) || node->region == REGION_DERIVE)
     walk->target[node->id] = node;
   else if (checker->module->form >= FORM_FUSED && !node->kernel && may_be_view(node))
     walk->target[node->id] = walk->target[node->operands[0]->id];
@@ -233,7 +225,7 @@ bool check_structure(Walk *walk) {
   walk->previous = node;
   if (node->op == OP_GRADIENT)
     LIST_PUSH(&checker->arena, walk->gradients, node);
-  return !(is_persistent(node) || node->op == OP_INPUT) || check_label(walk);
+  return !(node_lasts(node) || node->op == OP_INPUT) || check_label(walk);
 }
 
 bool walk_end(Walk *walk) {

@@ -48,14 +48,6 @@ static Shape combined_dims(Comm *comm, const Node *node, int operand) {
   }
 }
 
-static double identity_of(Op op, Format format) {
-  if (op == OP_MAX)
-    return format == FORMAT_I32 ? (double)INT32_MIN : -INFINITY;
-  if (op == OP_MIN)
-    return format == FORMAT_I32 ? (double)INT32_MAX : INFINITY;
-  return 0;
-}
-
 static Node *build_is_real(Builder *builder, const Node *value, Dim *dim) {
   Node *position = build_iota(builder, dim);
   Node *size = build_constant(builder, FORMAT_I32, (double)dim->size);
@@ -70,7 +62,7 @@ static Node *build_is_real(Builder *builder, const Node *value, Dim *dim) {
 static Node *mask(Comm *comm, Node *value, Dim *dim, const Node *user) {
   Builder builder = builder_between(comm->module, value, user);
   Format kind = format_is_real(value->type.format) ? FORMAT_F32 : value->type.format;
-  double identity = identity_of(user->op, kind);
+  double identity = reduction_identity(node_reduction(user), kind);
   int key[] = {value->id, OP_SELECT, (identity > 0) - (identity < 0), dim->id, builder.region};
   Node **made = (Node **)table_slot(&comm->made, key, sizeof key);
   if (!*made) {
@@ -83,7 +75,7 @@ static Node *mask(Comm *comm, Node *value, Dim *dim, const Node *user) {
 
 Node *mask_operand(Comm *comm, const Node *user, int operand, Node *value) {
   // A masked copy would double the memory that it takes, so its first values are masked instead.
-  if (node_is_frozen_narrow(value) && identity_of(user->op, FORMAT_F32) == 0)
+  if (node_is_frozen_narrow(value) && node_reduction(user) == REDUCE_SUM)
     return value;
   Shape combined = combined_dims(comm, user, operand);
   combined = shape_common(&value->type.shape, &combined);

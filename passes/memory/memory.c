@@ -21,7 +21,7 @@ typedef struct {
 } Planner;
 
 bool buffer_lasts(const Buffer *buffer) {
-  return !buffer->is_staging && (buffer->owner->op == OP_PARAM || buffer->owner->op == OP_STATE);
+  return !buffer->is_staging && node_lasts(buffer->owner);
 }
 
 // Other microbatches' turns come after a bucket, and where two steps overlap, between the prologue
@@ -43,8 +43,7 @@ const bool *find_persistent(const Module *module, const Storage *storage, Arena 
   bool *persistent = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
-    persistent[id] = node->op == OP_PARAM || node->op == OP_STATE || node->op == OP_ACCUMULATE ||
-                     node->region == REGION_DERIVE;
+    persistent[id] = node_lasts(node) || node->op == OP_ACCUMULATE || node->region == REGION_DERIVE;
     for (int i = 0; node->region > REGION_PROLOGUE && i < node->operand_count; i++) {
       const Node *owner = storage[node->operands[i]->id].owner;
       if (owner && owner->region == REGION_PROLOGUE)

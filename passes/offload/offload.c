@@ -6,7 +6,7 @@
 #include "passes/passes.h"
 
 static bool lasts(const Node *owner) {
-  return owner->op == OP_PARAM || owner->op == OP_STATE || owner->region == REGION_DERIVE;
+  return node_lasts(owner) || owner->region == REGION_DERIVE;
 }
 
 // The choice that covers a buffer. Whatever is as large as a parameter and waits for the update,

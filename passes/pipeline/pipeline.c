@@ -73,7 +73,7 @@ static bool *find_anchored(const Module *module, Arena *scratch) {
   bool *anchored = ARENA_ARRAY(scratch, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    anchored[i] = node->op == OP_PARAM || node->op == OP_STATE ||
+    anchored[i] = node_lasts(node) ||
                   (node_in_body(node) && (node_is_heavy(node) || node->op == OP_ACCUMULATE ||
                                           node->type.on[AXIS_MICRO].kind == PLACE_PARTIAL));
     for (int j = 0; j < node->operand_count; j++)
@@ -125,7 +125,7 @@ static void spread_needs(Pipeline *pipeline) {
     const Node *node = nodes->items[i];
     Whereabouts *where = &pipeline->of[i];
     const InstanceList *stages = &where->in_loop;
-    if (node->op == OP_INITIALIZE || node->op == OP_UPDATE) {
+    if (node_writes_target(node)) {
       stages = &pipeline->of[node->operands[0]->id].in_loop;
       for (int j = 0; j < stages->count; j++)
         add_need(pipeline, &where->in_loop, stages->items[j].stage);
@@ -178,8 +178,7 @@ static void place_the_rest(Pipeline *pipeline, const bool *anchored) {
       table_put(&pipeline->parameters, node->attr.label, node);
     if (node->op == OP_STATE && node->attr.stored.owner) {
       set_home(pipeline, node, parameter_home(pipeline, node->attr.stored.owner));
-    } else if (node->op == OP_PARAM || node->op == OP_STATE ||
-               (node->region == REGION_PROLOGUE && anchored[i])) {
+    } else if (node_lasts(node) || (node->region == REGION_PROLOGUE && anchored[i])) {
       set_home(pipeline, node, first_stage(&where->in_loop));
     } else if (node->op == OP_INPUT && !where->in_loop.count) {
       add_need(pipeline, &where->in_loop, 0);

@@ -3,10 +3,6 @@
 #include "ir/layout.h"
 #include "passes/analysis.h"
 
-static bool writes_target(const Node *node) {
-  return node->op == OP_UPDATE || node->op == OP_INITIALIZE;
-}
-
 // The one owner of the tensors that the node reads. Scalars and ambient values have no say.
 static Node *owner_of_operands(const Node *node, Node *const *owners, const bool *ambient) {
   Node *owner = NULL;
@@ -44,7 +40,7 @@ Node **find_owners(const Module *module, Arena *arena) {
                                                                         : NULL;
     if (label)
       owners[i] = table_get(&parameters, label);
-    else if (writes_target(node))
+    else if (node_writes_target(node))
       owners[i] = owners[node->operands[0]->id];
     else if (!region_is_loop(node->region))
       owners[i] = owner_of_operands(node, owners, ambient);
@@ -64,7 +60,7 @@ void split_owned(Node *node, Dim *dim, AxisSet axes) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     if (!(axes & AXIS_BIT(axis)))
       continue;
-    if (writes_target(node))
+    if (node_writes_target(node))
       node->type.on[axis] = node->operands[0]->type.on[axis];
     else if (node_can_split(node, dim))
       node->type.on[axis] = placement_when_split(node, dim);

@@ -24,14 +24,8 @@ static void describe_dim(Arena *arena, Description *description, const Dim *dim)
 
 // The order of `over` matters only where it pairs dimensions or numbers the elements.
 static void describe_over(Arena *arena, Description *description, const Node *node) {
-  Shape over = node->attr.over;
-  for (int i = 1; i < over.rank && node->op != OP_RENAME && node->op != OP_RANDOM; i++) {
-    for (int j = i; j > 0 && over.dims[j - 1]->id > over.dims[j]->id; j--) {
-      Dim *larger = over.dims[j - 1];
-      over.dims[j - 1] = over.dims[j];
-      over.dims[j] = larger;
-    }
-  }
+  bool is_ordered = node->op == OP_RENAME || node->op == OP_RANDOM;
+  Shape over = is_ordered ? node->attr.over : shape_sorted(&node->attr.over);
   for (int i = 0; i < over.rank; i++) {
     describe_dim(arena, description, over.dims[i]);
     if (node->op == OP_RENAME)
@@ -130,7 +124,7 @@ bool pass_simplify(Module *module, FILE *errors) {
     module_append(module, node);
     simplifier.builder = builder_at(module, node);
     Node *best = simplest(&simplifier, node);
-    if (best != node && is_new_value[node->id] && (best->op == OP_PARAM || best->op == OP_STATE))
+    if (best != node && is_new_value[node->id] && node_lasts(best))
       best = build_unary(&simplifier.builder, OP_COPY, best);
     replacements[node->id] = best;
   }

@@ -5,7 +5,7 @@
 #include "ir/verify.h"
 #include "passes/compile.h"
 #include "tests/ir_tools/support.h"
-#include "tools/mlc/reference.h"
+#include "tools/mlc/verify/reference.h"
 
 // The key's bias has a true gradient of zero, and the optimizer makes the most of its rounding
 // noise. Every reduction in that has an effect.

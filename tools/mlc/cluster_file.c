@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "tools/mlc/command_line.h"
+#include "tools/mlc/commands.h"
 #include "tools/mlc/json_object.h"
 
 typedef struct {

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "ir/spelling.h"
+#include "ir/file_text.h"
 #include "passes/compile.h"
 #include "tools/mlc/cluster_file.h"
 
@@ -20,24 +20,6 @@ typedef struct {
   const char *option, *value; // the one being read
   const char *cluster_path;
 } Parser;
-
-bool complain(const char *format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  fflush(stdout);
-  fputs("mlc: error: ", stderr);
-  vfprintf(stderr, format, arguments);
-  fputc('\n', stderr);
-  va_end(arguments);
-  return false;
-}
-
-const char *suggestion(const char *word, const char *const *names, int count, Arena *arena) {
-  Spelling spelling = {.word = word};
-  for (int i = 0; i < count; i++)
-    spelling_consider(&spelling, names[i]);
-  return spelling.best ? arena_printf(arena, "; did you mean '%s'?", spelling.best) : "";
-}
 
 static bool read_count(const Parser *parser, int64_t most, int64_t *count) {
   const char *value = parser->value;
@@ -55,13 +37,6 @@ static bool read_ways(Parser *parser, int *ways) {
     return false;
   *ways = (int)count;
   return true;
-}
-
-const char *joined(const char *const *names, int count, Arena *arena) {
-  const char *list = "";
-  for (int i = 0; i < count; i++)
-    list = arena_printf(arena, "%s%s%s", list, !i ? "" : i + 1 < count ? ", " : " or ", names[i]);
-  return list;
 }
 
 // -1 after complaining.
@@ -387,12 +362,6 @@ static bool read_operand(Parser *parser, const char *word) {
   return true;
 }
 
-static const char *default_output(const char *path, Arena *arena) {
-  const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-  const char *dot = strrchr(name + strspn(name, "."), '.');
-  return arena_printf(arena, "out/%.*s", (int)(dot ? (size_t)(dot - name) : strlen(name)), name);
-}
-
 static bool finish_line(const Parser *parser) {
   CommandLine *line = parser->line;
   const Options *options = &line->options;
@@ -407,7 +376,7 @@ static bool finish_line(const Parser *parser) {
     return complain("--dp, --tp, --pp, --cp and --ep make %" PRId64 " ranks, and the most is %d",
                     ranks, MAX_RANKS);
   if (!line->output)
-    line->output = default_output(line->input, parser->arena);
+    line->output = arena_printf(parser->arena, "out/%s", path_stem(line->input, parser->arena));
   return true;
 }
 

@@ -30,11 +30,4 @@ ParseOutcome parse_command_line(const Command *command, int count, char **words,
                                 CommandLine *line);
 void print_options(const Command *command, FILE *out);
 
-// Prints "mlc: error: ..." on standard error, and returns false.
-bool complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
-// "; did you mean 'NAME'?" for a name that is close to the word, or else "".
-const char *suggestion(const char *word, const char *const *names, int count, Arena *arena);
-// "a, b or c".
-const char *joined(const char *const *names, int count, Arena *arena);
-
 #endif

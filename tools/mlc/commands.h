@@ -3,6 +3,7 @@
 #define MLC_TOOLS_MLC_COMMANDS_H
 
 #include "passes/search/search.h"
+#include "tools/mlc/messages.h"
 
 enum { STATUS_OK = 0, STATUS_FAILED = 1, STATUS_USAGE = 2 };
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "ir/file_text.h"
-#include "tools/mlc/command_line.h"
+#include "tools/mlc/messages.h"
 
 enum { MOST_JSON_MIB = 4 };
 

@@ -6,7 +6,7 @@
 #include "frontend/frontend.h"
 #include "ir/file_text.h"
 #include "ir/text.h"
-#include "tools/mlc/command_line.h"
+#include "tools/mlc/commands.h"
 
 enum { MOST_DUMP_MIB = 1024 };
 

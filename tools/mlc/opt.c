@@ -2,7 +2,7 @@
 #include "ir/text.h"
 #include "ir/verify.h"
 #include "passes/compile.h"
-#include "tools/mlc/command_line.h"
+#include "tools/mlc/commands.h"
 
 int command_opt(const CommandLine *line) {
   const char *pass = NULL;

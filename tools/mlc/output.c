@@ -27,7 +27,7 @@ FILE *output_open(Output *output, const char *name) {
   OutputFile *file = ARENA_NEW(&output->arena, OutputFile);
   file->name = name;
   LIST_PUSH(&output->arena, output->files, file);
-  return open_memstream(&file->text, &file->bytes);
+  return open_text(&file->text, &file->bytes);
 }
 
 void output_free(Output *output) {

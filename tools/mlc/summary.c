@@ -2,13 +2,12 @@
 #include "tools/mlc/summary.h"
 
 #include <assert.h>
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ir/plan.h"
-#include "tools/mlc/command_line.h"
+#include "tools/mlc/messages.h"
 
 int64_t count_parameters(const Module *module) {
   Arena arena = {0};
@@ -170,31 +169,4 @@ void summary_print(const Summary *summary, FILE *out) {
   if (summary->module->options.pp > 1)
     fprintf(out, ", with a stage idle for %.0f%% of it", 100 * summary->time.bubble);
   fputc('\n', out);
-}
-
-void print_shell_word(const char *word, FILE *out) {
-  bool plain = *word != '\0';
-  for (const char *c = word; *c; c++)
-    plain &= isalnum((unsigned char)*c) || strchr("_-+./,:@", *c);
-  if (plain) {
-    fputs(word, out);
-    return;
-  }
-  fputc('\'', out);
-  for (const char *c = word; *c; c++) {
-    if (*c == '\'')
-      fputs("'\\''", out);
-    else
-      fputc(*c, out);
-  }
-  fputc('\'', out);
-}
-
-FILE *open_text(char **text, size_t *length) {
-  FILE *out = open_memstream(text, length);
-  if (!out) {
-    complain("out of memory");
-    exit(STATUS_FAILED);
-  }
-  return out;
 }

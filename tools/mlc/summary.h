@@ -25,9 +25,4 @@ json_t *memory_json(const MemoryUse *use);
 // Gives up the reference to the value.
 void print_json(json_t *value, FILE *out);
 
-// open_memstream, which ends the process if that fails.
-FILE *open_text(char **text, size_t *length);
-// As one word for a POSIX shell.
-void print_shell_word(const char *word, FILE *out);
-
 #endif

@@ -10,7 +10,7 @@
 #include "passes/estimate.h"
 #include "runtime/support/host.h"
 #include "tools/mlc/cluster_file.h"
-#include "tools/mlc/command_line.h"
+#include "tools/mlc/messages.h"
 
 // What is lost without something, and the way to get it.
 typedef struct {

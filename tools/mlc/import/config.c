@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tools/mlc/command_line.h"
 #include "tools/mlc/json_object.h"
+#include "tools/mlc/messages.h"
 
 enum { MOST_SHOWN = 60 };
 

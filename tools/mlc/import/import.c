@@ -1,7 +1,7 @@
 // `mlc import`: prints a model file for a Hugging Face folder.
 #include <string.h>
 
-#include "tools/mlc/command_line.h"
+#include "tools/mlc/commands.h"
 #include "tools/mlc/import/families.h"
 
 static const char *const model_types[] = {

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "ir/philox.h"
-#include "tools/mlc/reference.h"
+#include "tools/mlc/verify/reference.h"
 
 enum { DIRECTIONS = 2, START_OFFSET = 0 }; // Philox steps: the offset, and then each direction
 

@@ -6,10 +6,10 @@
 
 #include "ir/text.h"
 #include "passes/compile.h"
-#include "tools/mlc/command_line.h"
+#include "tools/mlc/commands.h"
 #include "tools/mlc/plan.h"
-#include "tools/mlc/reference.h"
 #include "tools/mlc/summary.h"
+#include "tools/mlc/verify/reference.h"
 
 // The caller frees it.
 static char *text_of(const Module *module) {

@@ -3,7 +3,7 @@
 // An optimizer can blow up rounding noise: where a gradient is truly zero, Adam divides noise by
 // its own size. So once a module's gradients have been recorded, the reference's take their place,
 // and each step starts from the reference's weights. Every comparison can then be tight.
-#include "tools/mlc/reference.h"
+#include "tools/mlc/verify/reference.h"
 
 #include <inttypes.h>
 #include <math.h>

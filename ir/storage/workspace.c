@@ -1,0 +1,91 @@
+// The scratch memory that products, attention, reductions and collectives need.
+#include <math.h>
+
+#include "ir/numbers.h"
+#include "ir/storage.h"
+
+int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory) {
+  enum { MOST_PARTS = 1024, ROW_PART = 8192, BLOCKS = 1024 };
+  enum { SHORTEST_COLUMN = 64, LONGEST_COLUMN = 1024, THREADS = 1 << 17 };
+  if (along_memory)
+    return greatest(1, least(reduced / ROW_PART, BLOCKS / kept));
+  int64_t for_threads = least(reduced / SHORTEST_COLUMN, THREADS / kept);
+  return least(MOST_PARTS, greatest(1, greatest(for_threads, reduced / LONGEST_COLUMN)));
+}
+
+static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node) {
+  // What cuBLASLt asks for on Hopper. A small product gets room for its result in float32.
+  const int64_t product_bytes = 32 << 20;
+  int64_t elements = type_elements(mesh, &node->type);
+  if (node->op == OP_DOT)
+    return least(elements, product_bytes / 4) * 4;
+  if (collective_needs_scratch(node))
+    return greatest(type_bytes(mesh, &node->type), type_bytes(mesh, &node->operands[0]->type));
+  if (node_class(node) != CLASS_REDUCE)
+    return 0;
+  int64_t reduced = type_elements(mesh, &node->operands[0]->type) / elements;
+  int64_t parts =
+      greatest(reduction_parts(elements, reduced, true), reduction_parts(elements, reduced, false));
+  return parts == 1 ? 0 : (parts * elements + 3) / 4 * 16;
+}
+
+static int64_t columns_of(const Mesh *mesh, const Node *operand, const Shape *columns) {
+  int64_t count = 1;
+  for (int i = 0; i < columns->rank; i++)
+    count *= type_extent(mesh, &operand->type, columns->dims[i]);
+  return count;
+}
+
+bool attention_may_use_library(const Mesh *mesh, const Node *node) {
+  enum { WIDEST = 256, FLOAT_POSITIONS = 1 << 22 }; // a window's mask counts in float32
+  const Attention *attention = &node->attr.attention;
+  const AttentionDims dims = attention_dims(node);
+  int64_t depth = columns_of(mesh, node->operands[0], &dims.depth);
+  int64_t value = columns_of(mesh, node->operands[2], &dims.value);
+  return format_is_narrow(node->operands[0]->type.format) && (depth | value) % 8 == 0 &&
+         greatest(depth, value) <= WIDEST &&
+         greatest(attention->positions->padded, attention->keys->padded) <= FLOAT_POSITIONS;
+}
+
+// A bound on what cuDNN needs for the kernel of the attention nodes [first, end). It writes every
+// result, wanted or not. Its backward pass also sums dq in float32, twice over on Ampere, keeps a
+// number for each query, and finds dk and dv for each head before it adds up a group's.
+static int64_t attention_workspace_bytes(const Module *module, int first, int end) {
+  enum { ENGINE_BYTES = 4096, QUERY_TILE = 64 };
+  const Mesh *mesh = &module->mesh;
+  const Node *node = module->nodes.items[first], *q = node->operands[0];
+  if (!attention_may_use_library(mesh, node))
+    return 0;
+  const AttentionDims dims = attention_dims(node);
+  double depth = (double)columns_of(mesh, q, &dims.depth);
+  double value = (double)columns_of(mesh, node->operands[2], &dims.value);
+  double group = (double)columns_of(mesh, q, &dims.group);
+  int64_t queries = type_extent(mesh, &q->type, node->attr.attention.positions);
+  double heads = (double)type_elements(mesh, &q->type) / depth / (double)queries;
+  double rows = heads * (double)(divide_up(queries, QUERY_TILE) * QUERY_TILE);
+  double k_and_v = (double)type_bytes(mesh, &node->operands[1]->type) * (1 + value / depth);
+  double bytes = rows * (4 + 2 * value);
+  if (attention_is_backward(node))
+    bytes = rows * (4 + 10 * depth) + k_and_v * (group > 1 ? group + 1 : 1);
+  for (int i = first; i < end; i++)
+    bytes -= (double)type_bytes(mesh, &module->nodes.items[i]->type);
+  return (int64_t)fmin(fmax(bytes, 0), 0x1p60) + ENGINE_BYTES;
+}
+
+int64_t kernel_workspace_bytes(const Module *module, int first) {
+  const int end = kernel_end(module, first);
+  if (node_class(module->nodes.items[first]) == CLASS_ATTENTION)
+    return attention_workspace_bytes(module, first, end);
+  int64_t bytes = 0;
+  for (int i = first; i < end; i++)
+    bytes += node_workspace_bytes(&module->mesh, module->nodes.items[i]);
+  return bytes;
+}
+
+int64_t stage_workspace_bytes(const Module *module, int stage) {
+  int64_t most = 0;
+  for (int first = 0; first < module->nodes.count; first = kernel_end(module, first))
+    if (module->nodes.items[first]->stage == stage)
+      most = greatest(most, kernel_workspace_bytes(module, first));
+  return (most + 255) / 256 * 256;
+}
