@@ -26,14 +26,10 @@ def one_rank(work):
     return train(compiled(work), work.new_path("alone"), "--steps", STEPS)
 
 
-def assert_first_steps_agree(work, out):
-    assert_close(Run(out, "", "").losses[:STEPS], one_rank(work).losses, 1e-5)
-    assert_close(Run(out, "", "").grad_norms[:STEPS], one_rank(work).grad_norms, 1e-5)
-
-
 def assert_parity(work, out):
     """The checkpoint has the weights, and the gradients in the optimizer's moments."""
-    assert_first_steps_agree(work, out)
+    assert_close(Run(out, "", "").losses[:STEPS], one_rank(work).losses, 1e-5)
+    assert_close(Run(out, "", "").grad_norms[:STEPS], one_rank(work).grad_norms, 1e-5)
     expected = tensors(checkpoint(one_rank(work).folder, STEPS))
     assert_tensors_close(tensors(checkpoint(out, STEPS)), expected, 1e-5)
     assert not list(out.glob("rendezvous*"))

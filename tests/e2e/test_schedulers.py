@@ -1,6 +1,7 @@
 """The examples under real Slurm and Ray, and a long run. See tests/requirements-long.txt."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -8,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from cluster import HOSTS
 from harness import EXAMPLES
 from launched import (
     ENDLESS,
     RANKS,
     STEPS,
-    assert_first_steps_agree,
     assert_parity,
     errors,
     job,
@@ -141,26 +142,33 @@ def test_parity_under_torchrun_on_two_hosts(shared_work, cluster, out):
     assert_parity(shared_work, out)
 
 
-def test_the_ray_example_restarts_after_a_failure(shared_work, cluster, out):
+@pytest.fixture
+def under_ray(cluster):
+    """Starts a trainer of two ranks through the example. Each host has one GPU."""
     # Without this file Ray asks the clouds' metadata servers where it is, even with reporting off.
     (cluster.folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     cluster.environment |= {"HOME": str(cluster.folder), "RAY_USAGE_STATS_ENABLED": "0"}
-    cluster.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on loopback alone
     cluster.environment |= dict.fromkeys(RAY_PATIENCE, "600")
-    head = ["start", "--head", "--num-cpus", 4, "--num-gpus", 2, "--include-dashboard", "false"]
-    head += ["--object-store-memory", 100_000_000, "--disable-usage-stats"]
-    cluster.run("alpha", Path(sys.executable).with_name("ray"), *head)
-    trainer, steps = compiled(shared_work, "--tp 2"), 1500
-    words = command(trainer, out, "--steps", steps, "--save-every", 100, device="cuda")
+    node = [Path(sys.executable).with_name("ray"), "start", "--num-cpus", 2, "--num-gpus", 1]
+    node += ["--object-store-memory", 100_000_000, "--disable-usage-stats", "--node-ip-address"]
+    cluster.run("alpha", *node, HOSTS["alpha"], "--head", "--include-dashboard", "false")
+    cluster.run("beta", *node, HOSTS["beta"], "--address", f"{HOSTS['alpha']}:6379")
     example = [sys.executable, EXAMPLES / "cluster" / "ray_train.py", "--workers", 2, "--storage"]
-    script = cluster.start("alpha", *example, cluster.folder / "ray", "--", *words)
+    return lambda words: cluster.start("alpha", *example, cluster.folder / "ray", "--", *words)
+
+
+def test_the_ray_example_restarts_on_two_hosts(shared_work, cluster, under_ray, out):
+    trainer, steps = compiled(shared_work, "--tp 2"), 600
+    options = ["--steps", steps, "--save-every", STEPS, "--keep", steps]
+    script = under_ray(command(trainer, out, *options, device="cuda"))
     wait_for_a_save(out, [script], seconds=600)
+    assert len({os.readlink(f"/proc/{cluster.rank(rank)}/ns/net") for rank in range(2)}) == 2
     os.kill(cluster.rank(1), signal.SIGKILL)
     assert script.wait(seconds=600) == 0, script.output
-    assert "error: rank 1 on alpha died" in script.output
+    assert re.search("error: rank 1 on (alpha|beta) died", script.output)
     assert newest_step(out) == steps
     assert_same_bits_as_unbroken(cluster, trainer, out)
-    assert_first_steps_agree(shared_work, out)
+    assert_parity(shared_work, out)
 
 
 def usage(pid):
