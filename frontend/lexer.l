@@ -30,6 +30,7 @@ WIDE2     [\xC2-\xDF]{TAIL}
 WIDE3     (\xE0[\xA0-\xBF]|[\xE1-\xEC\xEE\xEF]{TAIL}|\xED[\x80-\x9F]){TAIL}
 WIDE4     (\xF0[\x90-\xBF]|[\xF1-\xF3]{TAIL}|\xF4[\x80-\x8F]){TAIL}{TAIL}
 WIDE      {WIDE2}|{WIDE3}|{WIDE4}
+INVISIBLE \xC2\xAD|\xE2\x80[\x8B-\x8F]|\xE2\x81\xA0|\xEF\xBB\xBF
 
 %%
 
@@ -108,6 +109,9 @@ WIDE      {WIDE2}|{WIDE3}|{WIDE4}
 [-+*/]"="           REFUSE("there is no operator '%s'\nwrite x = x %c y", yytext, yytext[0]);
 [!-~]               REFUSE("unexpected character '%s'", yytext);
 \xC2\xA0            REFUSE("unexpected no-break space\nreplace it with an ordinary space");
+{INVISIBLE}         REFUSE("unexpected invisible character, such as pasting leaves\ndelete it");
+\xE2\x80[\x9C-\x9E] REFUSE("unexpected curly quote\na string goes between straight ones: \"");
+[\x01-\x1F\x7F]     REFUSE("unexpected control character 0x%02X\ndelete it", yytext[0]);
 {WIDE}              REFUSE("unexpected character '%s'\nonly comments and strings may go beyond ASCII", yytext);
 .                   REFUSE("unexpected byte 0x%02X\na model is UTF-8 text", (unsigned char)yytext[0]);
 

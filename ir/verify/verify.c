@@ -104,12 +104,20 @@ static bool check_numbering(Checker *checker) {
   return true;
 }
 
+// The checks read all of a node, and would otherwise spend half their time waiting for it.
+static void prefetch_ahead(const NodeList *nodes, int place) {
+  enum { DISTANCE = 4, CACHE_LINE = 64 };
+  for (size_t at = 0; at < sizeof(Node) && place + DISTANCE < nodes->count; at += CACHE_LINE)
+    __builtin_prefetch((const char *)nodes->items[place + DISTANCE] + at);
+}
+
 static bool check_module(Checker *checker) {
   const Module *module = checker->module;
   if (!check_mesh(checker) || !check_dimensions(checker) || !check_numbering(checker))
     return false;
   Walk *walk = walk_begin(checker);
   for (int i = 0; i < module->nodes.count; i++) {
+    prefetch_ahead(&module->nodes, i);
     checker->node = module->nodes.items[i];
     if (!check_operation(checker) || !check_layout(checker) || !check_structure(walk))
       return false;

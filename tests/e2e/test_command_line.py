@@ -63,6 +63,7 @@ def test_help(command, present, absent):
         ("compile M --shard hidden", "--shard takes tp="),
         ("compile M --shard tp=n,", "--shard takes tp="),
         ("compile M --shard tp=n,hiden", "did you mean 'hidden'?"),
+        ("compile M --shard tp=batch", "no such dimension"),
         ("compile M -D n", "-D takes name=expr"),
         ("compile M -D nothing=1", "nothing"),
         ("opt x.ir --pass simplify fusse", "did you mean 'fuse'?"),

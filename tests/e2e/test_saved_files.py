@@ -86,6 +86,25 @@ def test_what_json_lacks_is_named(kind):
     assert "no comma after the last" in read(text.replace("\n}", ",\n}").encode(), status=1)
 
 
+@pytest.mark.parametrize(
+    ("kind", "clean", "pasted", "cause"),
+    [
+        ("model", "dim", "\x1b[32mdim", "control character 0x1B"),
+        ("model", "dim", "\u200bdim", "invisible character"),
+        ("model", "dim", "\ufeffdim", "invisible character"),
+        ("model", '"poids é"', "“poids é”", "curly quote"),
+        ("cluster", "{", "```json\n{", "Markdown"),
+        ("cluster", "2e-05", "NaN", "only finite numbers"),
+        ("cluster", "2e-05", "Infinity", "only finite numbers"),
+        ("cluster", "2e-05", '"20 us"', "no quotes and no unit"),
+    ],
+    indirect=["kind"],
+)
+def test_what_pasting_brings_along_is_named(kind, clean, pasted, cause):
+    text, read = kind
+    assert cause in read(text.replace(clean, pasted).encode(), status=1)
+
+
 def test_a_trainer_exports_a_config_that_has_a_byte_order_mark(trainer, tmp_path):
     start, end = tmp_path / "start", tmp_path / "end"
     start.mkdir()

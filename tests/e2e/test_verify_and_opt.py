@@ -72,6 +72,14 @@ def test_verify_accepts_a_dump_of_the_same_model_only(dumps):
     assert "other dimensions or sizes" in result.stderr
 
 
+def test_a_dump_is_verified_under_its_own_schedule(work, dumps):
+    delayed = mlc(
+        "opt", write_ir(work, dumps[0].read_text().replace("1f1b", "2bw")), "--pass", "autodiff"
+    ).stdout
+    assert "autodiff    ok" in mlc("verify", *MODEL, "--ir", write_ir(work, delayed)).stdout
+    assert "memory      ok" in mlc("verify", *MODEL, "--schedule", "2bw", "--ir", dumps[-1]).stdout
+
+
 @pytest.mark.parametrize("collective", ["all_reduce", "all_gather", "reduce_scatter"])
 def test_a_dropped_collective_names_the_pass(work, dumps, collective):
     text = dump_after(dumps, "comm").read_text()

@@ -90,9 +90,10 @@ static bool read_fields(ClusterFile *file, bool has_base) {
       LIST_PUSH(&file->arena, missing, arena_printf(&file->arena, "'%s'", field->name));
     if (value &&
         !(json_is_number(value) && cluster_set(file->cluster, field, json_number_value(value))))
-      ok = complain("%s: '%s' must be a %snumber from %g to %g (%s), not %s", file->path,
+      ok = complain("%s: '%s' must be a %snumber from %g to %g (%s), not %s%s", file->path,
                     field->name, field->whole ? "whole " : "", field->least, field->most,
-                    field->unit, shown(file, value));
+                    field->unit, shown(file, value),
+                    json_is_string(value) ? "; write a number with no quotes and no unit" : "");
   }
   if (missing.count)
     ok = complain("%s has no %s\n  add what is missing, or take it from a preset, as with "

@@ -9,6 +9,17 @@
 
 enum { MOST_JSON_MIB = 4 };
 
+// What usually lies behind a syntax error at this token, as a note.
+static const char *likely_cause(const json_error_t *error) {
+  if (json_error_code(error) != json_error_invalid_syntax)
+    return "";
+  if (strstr(error->text, "'NaN'") || strstr(error->text, "'Infinity'"))
+    return "\n  JSON has only finite numbers";
+  if (strstr(error->text, "'`'"))
+    return "\n  remove the ``` lines of Markdown";
+  return "\n  JSON has no comments, no single quotes, and no comma after the last item";
+}
+
 static json_t *parse_object(const char *text, size_t length, const char *path, size_t flags) {
   const char *start = past_byte_order_mark(text);
   json_error_t error;
@@ -26,10 +37,7 @@ static json_t *parse_object(const char *text, size_t length, const char *path, s
              JSON_PARSER_MAX_DEPTH);
   else
     complain("%s:%d:%d: this is not JSON in UTF-8: %s%s", path, error.line, error.column,
-             error.text,
-             json_error_code(&error) == json_error_invalid_syntax
-                 ? "\n  JSON has no comments, no single quotes, and no comma after the last item"
-                 : "");
+             error.text, likely_cause(&error));
   json_decref(root);
   return NULL;
 }

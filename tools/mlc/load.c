@@ -13,14 +13,17 @@ enum { MOST_DUMP_MIB = 1024 };
 static bool check_shard_names(const Module *module, const char *list) {
   Arena scratch = {0};
   const char **names = ARENA_ARRAY(&scratch, const char *, module->dims.count);
+  int count = 0;
   for (int i = 0; i < module->dims.count; i++)
-    names[i] = module->dims.items[i]->name;
+    if (module->dims.items[i] != module->batch)
+      names[count++] = module->dims.items[i]->name;
   bool known = true;
   for (char *rest = arena_strdup(&scratch, list); known && rest;) {
     const char *name = strsep(&rest, ",");
-    known = module_find_dim(module, name) ||
+    const Dim *dim = module_find_dim(module, name);
+    known = (dim && dim != module->batch) ||
             complain("--shard names '%s', and the model has no such dimension%s", name,
-                     suggestion(name, names, module->dims.count, &scratch));
+                     suggestion(name, names, count, &scratch));
   }
   arena_free(&scratch);
   return known;

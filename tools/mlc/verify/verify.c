@@ -87,7 +87,9 @@ static bool verify_dump(Reference *reference, Module *elaborated, const char *pa
   if (!module)
     return false;
   pass = pass ? pass : "unknown";
-  elaborated->options.precision = module->options.precision; // both scale the loss, or neither
+  // These two decide whether the loss is scaled, and whether updates are delayed.
+  elaborated->options.precision = module->options.precision;
+  elaborated->options.schedule = module->options.schedule;
   bool ok = reference_make(reference, elaborated, stderr) &&
             (module_verify(module, stderr) ||
              complain("after the pass '%s', the IR in %s is not valid", pass, path)) &&
