@@ -68,7 +68,9 @@ function whySlower(candidate) {
   const losses = gaps.filter(([gap]) => worthSaying(gap)).slice(0, 2);
   const [saved, savedOn] = gaps.at(-1);
   const lost = losses.map(([gap, phrase]) => `${seconds(gap)} more ${phrase}`).join(" and ");
-  const recomputes = candidate.recomputed > best.recomputed + 0.01;
+  // Even with no recomputation, split values are gathered a second time.
+  const recomputes =
+    candidate.layout.recompute !== "none" && candidate.recomputed > best.recomputed + 0.01;
   return `Predicted to spend ${lost}` +
     (worthSaying(-saved) ? `, against ${seconds(-saved)} less ${savedOn}.` : ".") +
     (recomputes ? ` It recomputes ${percent(candidate.recomputed)} of the forward pass.` : "");

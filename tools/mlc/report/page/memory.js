@@ -49,7 +49,8 @@ function showMemory(section) {
       memoryAreas(stage, x, y),
       across(x, y(stage.arena), "reserved"),
       showsBudget && budgetLine(x, y),
-      label(x.from + 4, y(stage.arena) - 6, "start", `reserved ${bytes(stage.arena)}`, "halo"),
+      // Below its line, since the budget's may be just above.
+      label(x.from + 4, y(stage.arena) + 14, "start", `reserved ${bytes(stage.arena)}`, "halo"),
     ];
   }
 

@@ -80,7 +80,7 @@ function showParameters(section) {
     table(
       [
         ["parameter", ".wide"], [""], ["dimensions, and what a GPU holds of each", ".wide"],
-        ["stages", ".number"], ["copies a stage", ".number"], ["each, on a GPU", ".number"]
+        ["on stages", ".number"], ["copies a stage", ".number"], ["each, on a GPU", ".number"]
       ],
       rows.map(row)),
     left_out > 0 && html("p.note", `Left out: ${counted(left_out, "more parameter")}.`));

@@ -62,7 +62,7 @@ function collectives() {
     all.length ?
       [
         table([["kind"], ["calls", ".number"], ["predicted", ".number"]], all.map(row)),
-        html("p.note", "What runs beside computation adds little to the step."),
+        html("p.note", "What runs beside computation adds only part of its time to the step."),
       ] :
       html("p.faint", "The plan has none."));
 }
