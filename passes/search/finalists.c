@@ -23,6 +23,9 @@ enum {
 // How far an estimate may be out, for each step of distance to a compiled candidate and at the
 // most. That of a pipeline may be out by twice as much.
 static const double doubt_in_step = 0.012, most_doubt = 0.08;
+// The share of the budget by which recomputation may do better than estimated.
+static const double recomputation_doubt = 0.15;
+static const double near = 2, far = 8; // distances
 static const double risk_handicap = 0.04, extra_handicap = 0.003;
 static const double bound_margin = 1.12;
 // The table is not filled up with plans that are slower than the best by more than this.
@@ -62,13 +65,15 @@ static double distance(const Options *a, const Options *b) {
          fmin(fabs(log2((double)a->microbatch / (double)b->microbatch)), 2);
 }
 
-// The mean of all corrections, in which the near ones count the most. Returns the least distance.
+// The mean of the corrections, in which the near ones count the most. Returns the least distance.
+// A pipeline's estimate errs in ways of its own, so it says nothing of a plan with one stage.
 static double correction_for(const Finals *finals, const Options *options, Correction *mean) {
-  static const double far = 8;
   double nearest = far, total = pow(far, -4);
   *mean = (Correction){.time = total, .memory = total};
   for (int i = 0; i < finals->corrections.count; i++) {
     const Correction *known = &finals->corrections.items[i];
+    if ((known->options.pp > 1) != (options->pp > 1))
+      continue;
     double apart = distance(&known->options, options), weight = pow(apart + 0.01, -4);
     nearest = fmin(nearest, apart);
     total += weight;
@@ -95,26 +100,31 @@ static double handicap(const Candidate *candidate, double doubt) {
   if (candidate->recomputed > 0 && options->schedule == SCHEDULE_ZERO_BUBBLE)
     risk *= 3; // what is recomputed waits for the late weight gradients too
   int extras = (options->zero > ZERO_STATE) + (options->chunks > 1) + 2 * (options->offload != 0);
-  return 1 + risk_handicap * risk + extra_handicap * extras;
+  return fmax(fullness, 1) + risk_handicap * risk + extra_handicap * extras;
 }
 
 // Estimates the entrant again.
 static Prospect revise(Finals *finals, Entrant *entrant) {
   Options options = entrant->candidate.options;
   Correction correction;
-  double doubt = fmin(doubt_in_step * correction_for(finals, &options, &correction), most_doubt);
+  double nearest = correction_for(finals, &options, &correction);
+  double doubt = fmin(doubt_in_step * nearest, most_doubt);
   doubt *= options.pp > 1 ? 2 : 1;
   double budget = (double)options.memory / correction.memory;
   Estimator *estimator = finals->frontier.estimator;
   Candidate *candidate = &entrant->candidate;
   Candidate hoped = *candidate = estimate_candidate(estimator, &options, entrant->sample, budget);
-  if (hoped.verdict != VERDICT_FITS || hoped.recomputed > 0)
-    hoped = estimate_candidate(estimator, &options, entrant->sample, budget * (1 + doubt / 2));
+  if (hoped.verdict != VERDICT_FITS || hoped.recomputed > 0) {
+    double slack = options.recompute == RECOMPUTE_AUTO ? recomputation_doubt : doubt / 2;
+    hoped = estimate_candidate(estimator, &options, entrant->sample, budget * (1 + slack));
+  }
   candidate->time.step_seconds *= correction.time;
   scale_memory(&candidate->memory, correction.memory);
   if (hoped.verdict != VERDICT_FITS)
     return (Prospect){INFINITY, INFINITY};
-  return (Prospect){hoped.time.step_seconds * correction.time * (1 - doubt),
+  // A correction from afar need not apply at all.
+  double kindest = nearest > near ? fmin(correction.time, 1) : correction.time;
+  return (Prospect){hoped.time.step_seconds * kindest * (1 - doubt),
                     candidate->time.step_seconds * (1 - doubt / 8) *
                         handicap(candidate, doubt / 2)};
 }

@@ -50,13 +50,13 @@ static Lead *pop_lead(Frontier *frontier) {
 }
 
 // How many times over the nearer of the two budgets it needs.
-static double overflow(const Lead *lead) {
+static double lead_overflow(const Lead *lead) {
   return fmax(lead->bound.bytes / (double)lead->options.memory,
               lead->bound.host_bytes / lead->options.cluster.host_memory);
 }
 
 static void add_lead(Frontier *frontier, Lead lead) {
-  if (overflow(&lead) > bytes_doubt) {
+  if (lead_overflow(&lead) > bytes_doubt) {
     frontier->ruled_out++;
     return;
   }
@@ -148,7 +148,7 @@ typedef LIST(Lead) LeadList;
 static bool makes_needless(const Lead *plain, const Lead *lead) {
   double budget = (double)lead->options.memory;
   return plain->bound.plain_bytes < roomy_share * budget ||
-         (overflow(plain) < roomy_share &&
+         (lead_overflow(plain) < roomy_share &&
           plain->bound.plain_bytes - lead->bound.plain_bytes < worthwhile_saving * budget);
 }
 
@@ -206,12 +206,12 @@ static Lead mesh_lead(Frontier *frontier, const Options *mesh) {
   LeadList leads = list_settings(frontier, mesh, &scratch);
   Lead best = leads.items[0];
   for (const Lead *lead = leads.items; lead < leads.items + leads.count; lead++)
-    if (overflow(&best) > bytes_doubt
-            ? overflow(lead) < overflow(&best)
-            : overflow(lead) <= bytes_doubt && lead->bound.seconds < best.bound.seconds)
+    if (lead_overflow(&best) > bytes_doubt
+            ? lead_overflow(lead) < lead_overflow(&best)
+            : lead_overflow(lead) <= bytes_doubt && lead->bound.seconds < best.bound.seconds)
       best = *lead;
   arena_free(&scratch);
-  return overflow(&best) > bytes_doubt ? best : (Lead){*mesh, best.bound, true};
+  return lead_overflow(&best) > bytes_doubt ? best : (Lead){*mesh, best.bound, true};
 }
 
 static void note_reference(Frontier *frontier, const Options *mesh) {

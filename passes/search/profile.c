@@ -23,6 +23,20 @@ static double narrow_bytes(Profile *profile) {
   return widths[count / 4];
 }
 
+// `readers` holds, by a parameter's id, one more than the place of its latest reader. Returns the
+// weight's elements if this is its first reader.
+static double note_reader(Profile *profile, const Node *weight, int place, int *readers) {
+  while (weight->op != OP_PARAM && weight->op != OP_STATE && weight->operand_count)
+    weight = weight->operands[0];
+  double elements = (double)shape_elements(&weight->type.shape);
+  int earlier = readers[weight->id] - 1;
+  readers[weight->id] = place + 1;
+  if (earlier < 0)
+    return elements;
+  LIST_PUSH(&profile->arena, profile->reuses, (Reuse){earlier, place, elements});
+  return 0;
+}
+
 // What a product reads stands for all that is kept. A weight counts wherever it is read, since
 // each stage that reads it holds it.
 static void weigh_nodes(Profile *profile) {
@@ -31,7 +45,7 @@ static void weigh_nodes(Profile *profile) {
   const double *seconds = seconds_with_backward(module, arena);
   const double *crossing = bytes_crossing(module, &profile->forward, arena);
   const bool *is_weight = find_weights(module, arena);
-  bool *counted = ARENA_ARRAY(arena, bool, module->id_limit);
+  int *readers = ARENA_ARRAY(arena, int, module->id_limit);
   double examples = (double)(module->options.microbatch * data_ranks(&module->options));
   Stop all = {0};
   for (int i = 0; i < profile->forward.count; i++) {
@@ -43,8 +57,7 @@ static void weigh_nodes(Profile *profile) {
       double elements = (double)shape_elements(&operand->type.shape);
       own->weights += is_weight[operand->id] ? elements : 0;
       own->kept += node_is_heavy(node) && node_in_body(operand) ? elements : 0;
-      all.weights += is_weight[operand->id] && !counted[operand->id] ? elements : 0;
-      counted[operand->id] = true;
+      all.weights += is_weight[operand->id] ? note_reader(profile, operand, i, readers) : 0;
     }
     all.work += own->work;
     all.kept += own->kept;
@@ -56,6 +69,8 @@ static void weigh_nodes(Profile *profile) {
     own->weights /= fmax(all.weights, 1);
     own->kept /= fmax(all.kept, 1);
   }
+  for (int i = 0; i < profile->reuses.count; i++)
+    profile->reuses.items[i].weights /= all.weights;
 }
 
 void profile_start(Profile *profile, Module *microbatched) {
@@ -93,6 +108,12 @@ const Stop *profile_stops(Profile *profile, const Options *options) {
     stop->weights += profile->of_node[i].weights;
     stop->kept += profile->of_node[i].kept;
     stop->sent_bytes = profile->of_node[i].sent_bytes;
+  }
+  for (int i = 0; i < profile->reuses.count; i++) {
+    const Reuse *reuse = &profile->reuses.items[i];
+    int earlier = profile->forward.items[reuse->earlier]->stage;
+    int later = profile->forward.items[reuse->later]->stage;
+    stops[later].borrowed += (later - earlier) % options->pp ? reuse->weights : 0;
   }
   return stops;
 }

@@ -6,14 +6,22 @@
 
 typedef struct {
   double work, weights, kept; // shares of the model's
+  double borrowed;            // of those weights, what an earlier stop on another stage reads too
   double sent_bytes;          // to the next stop, for one example
 } Stop;
+
+// A parameter that is read again: the places in `forward` of two successive readers.
+typedef struct {
+  int earlier, later;
+  double weights;
+} Reuse;
 
 typedef struct {
   Arena arena;
   Module *module; // microbatched
   NodeList forward;
   Stop *of_node; // for each of `forward`
+  LIST(Reuse) reuses;
   int products;
   double largest_work; // the share of the costliest node, which no cut divides
   double narrow_bytes; // of one example, where the forward pass is narrow

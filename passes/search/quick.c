@@ -232,6 +232,16 @@ static double exposed_copy_seconds(const Estimator *estimator, const Module *out
   return host_copy_seconds(outline, bytes);
 }
 
+// A stage that borrows weights sends their gradients once a step, and receives their new values.
+static double exchange_seconds(const Module *outline, const Sample *sample, const Stop *stops) {
+  const Options *options = &outline->options;
+  double borrowed = 0;
+  for (int i = 0; i < options->pp * options->chunks; i++)
+    borrowed += stops[i].borrowed;
+  double bytes = 2 * fmin(borrowed, 1) * sample->bytes[BYTES_WEIGHTS];
+  return bytes > 0 ? transfer_seconds(outline, 0, options->pp - 1, bytes) : 0;
+}
+
 Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,
                              double budget) {
   int microbatches = count_microbatches(&estimator->space, options);
@@ -260,7 +270,8 @@ Candidate estimate_candidate(Estimator *estimator, const Options *options, const
   double pace = 0, once = most_weights * sample->once_seconds;
   for (int chunk = 0; chunk < options->chunks; chunk++)
     pace += paces[chunk];
-  double seconds = once + pipeline_seconds(options, microbatches, pace, journey);
+  double seconds = once + exchange_seconds(&outline, sample, stops) +
+                   pipeline_seconds(options, microbatches, pace, journey);
   Candidate candidate = {.options = *options,
                          .microbatches = microbatches,
                          .time.step_seconds = seconds,

@@ -59,6 +59,13 @@ static void is_near_exhaustive_in_tight_memory(void **state) {
       (Case){"gpt.dsl", "layers=4 embed=1024 seq=2048 batch=3" PLAIN, "rtx4090", 3, 380, false});
 }
 
+// The estimate of the fastest plan is just too large, even with all that it would recompute.
+static void is_near_exhaustive_where_recomputation_barely_fits(void **state) {
+  (void)state;
+  assert_near_exhaustive(
+      (Case){"gpt.dsl", "layers=4 embed=512 seq=4096 vocab=32000 batch=6", "h100", 2, 761, false});
+}
+
 static void is_near_exhaustive_where_only_offload_fits(void **state) {
   (void)state;
   assert_near_exhaustive((Case){two_runs, "batch=2", "h100", 2, 200, true});
@@ -147,12 +154,43 @@ static void estimates_are_close_to_compiled_plans(void **state) {
   module_free(model);
 }
 
+static void assert_time_is_estimated(const char *source, const char *defines, Options options) {
+  Module *model = elaborate(source, defines, options);
+  Module *draft = compile_draft(model, &options, "microbatch", stderr);
+  Estimator estimator;
+  assert_true(estimator_start(&estimator, model, draft, 0, (int)total_ranks(&options), stderr));
+  const Sample *sample = sample_setting(&estimator, &options);
+  Candidate estimate = estimate_candidate(&estimator, &options, sample, INFINITY);
+  Module *module = compile_exactly(draft, &options, NULL, NULL, stderr);
+  assert_within(estimate.time.step_seconds, predict_step(module).step_seconds, 0.1);
+  module_free(module);
+  estimator_free(&estimator);
+  module_free(draft);
+  module_free(model);
+}
+
+// On slow links, neither a table that both ends read nor offloaded activations hide.
+static void estimates_count_what_a_pipeline_adds(void **state) {
+  (void)state;
+  Options options = default_options();
+  options.cluster = *cluster_preset("rtx4090");
+  options.pp = 4;
+  options.microbatch = 1;
+  assert_time_is_estimated("gpt.dsl", "layers=5 embed=2048 seq=512 vocab=32000 batch=8", options);
+  options.cluster = *cluster_preset("h100");
+  options.schedule = SCHEDULE_ZERO_BUBBLE;
+  options.offload = 1U << OFFLOAD_ACTIVATIONS;
+  assert_time_is_estimated("gpt.dsl", "layers=8 embed=8192 seq=2048 batch=32", options);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(short_copies_add_up_to_the_model),
       cmocka_unit_test(estimates_are_close_to_compiled_plans),
+      cmocka_unit_test(estimates_count_what_a_pipeline_adds),
       cmocka_unit_test(is_near_exhaustive_with_room_to_spare),
       cmocka_unit_test(is_near_exhaustive_in_tight_memory),
+      cmocka_unit_test(is_near_exhaustive_where_recomputation_barely_fits),
       cmocka_unit_test(is_near_exhaustive_where_only_offload_fits),
       cmocka_unit_test(is_near_exhaustive_with_experts),
   };
