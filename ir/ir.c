@@ -104,13 +104,13 @@ NodeList module_take_nodes(Module *module) {
   return nodes;
 }
 
-// The trainer checks its data against every input, used or not.
+// The trainer checks its data against every input, used or not. `inputs` is last first.
 static void keep_unread_inputs(const NodeList *inputs, bool *live, Arena *scratch) {
   Table kept = {.arena = scratch};
   for (int i = 0; i < inputs->count; i++)
     if (live[inputs->items[i]->id])
       table_put(&kept, inputs->items[i]->attr.label, inputs->items[i]);
-  for (int i = 0; i < inputs->count; i++) {
+  for (int i = inputs->count - 1; i >= 0; i--) {
     Node *input = inputs->items[i];
     if (!table_get(&kept, input->attr.label)) {
       table_put(&kept, input->attr.label, input);
@@ -119,24 +119,30 @@ static void keep_unread_inputs(const NodeList *inputs, bool *live, Arena *scratc
   }
 }
 
-// Parameters are live, used or not, since the trainer exports them.
+// Parameters are live, used or not, since the trainer exports them. The walk follows the list and
+// not the operands, which is kinder to the cache, and turns back only for an operand that stands
+// after its user.
 static bool *find_live(const Module *module, Arena *scratch) {
   bool *live = ARENA_ARRAY(scratch, bool, module->id_limit);
+  bool *passed = ARENA_ARRAY(scratch, bool, module->id_limit);
   NodeList pending = {0}, inputs = {0};
-  for (int i = 0; i < module->nodes.count; i++) {
+  for (int i = module->nodes.count - 1; i >= 0; i--) {
     Node *node = module->nodes.items[i];
-    if (node_class(node) == CLASS_SINK || node->op == OP_PARAM)
-      LIST_PUSH(scratch, pending, node);
+    passed[node->id] = true;
+    live[node->id] |= node_class(node) == CLASS_SINK || node->op == OP_PARAM;
     if (node->op == OP_INPUT)
       LIST_PUSH(scratch, inputs, node);
-  }
-  while (pending.count) {
-    Node *node = pending.items[--pending.count];
     if (live[node->id])
-      continue;
-    live[node->id] = true;
-    for (int i = 0; i < node->operand_count; i++)
-      LIST_PUSH(scratch, pending, node->operands[i]);
+      LIST_PUSH(scratch, pending, node);
+    while (pending.count) {
+      const Node *user = pending.items[--pending.count];
+      for (int j = 0; j < user->operand_count; j++) {
+        Node *operand = user->operands[j];
+        if (passed[operand->id] && !live[operand->id])
+          LIST_PUSH(scratch, pending, operand);
+        live[operand->id] = true;
+      }
+    }
   }
   keep_unread_inputs(&inputs, live, scratch);
   return live;

@@ -27,17 +27,6 @@ Shape shape_of(Dim *dim) {
   return (Shape){.rank = 1, .dims = {dim}};
 }
 
-int shape_find(const Shape *shape, const Dim *dim) {
-  for (int i = 0; i < shape->rank; i++)
-    if (shape->dims[i] == dim)
-      return i;
-  return -1;
-}
-
-bool shape_has(const Shape *shape, const Dim *dim) {
-  return shape_find(shape, dim) >= 0;
-}
-
 void shape_add(Shape *shape, Dim *dim) {
   if (shape_has(shape, dim))
     return;
@@ -138,14 +127,6 @@ double reduction_identity(Reduction reduction, Format format) {
   static const double reals[REDUCE_COUNT] = {0, -INFINITY, INFINITY};
   static const double integers[REDUCE_COUNT] = {0, INT32_MIN, INT32_MAX};
   return format_is_real(format) ? reals[reduction] : integers[reduction];
-}
-
-bool placement_equal(Placement a, Placement b) {
-  if (a.kind != b.kind)
-    return false;
-  if (a.kind == PLACE_PARTIAL)
-    return a.reduction == b.reduction;
-  return a.kind == PLACE_REPLICATED || a.dim == b.dim;
 }
 
 int64_t position_at(const Position *position, const int coordinates[AXIS_COUNT]) {

@@ -48,9 +48,19 @@ typedef struct {
   Dim *dims[MAX_RANK];
 } Shape;
 
+// -1 if absent.
+static inline int shape_find(const Shape *shape, const Dim *dim) {
+  for (int i = 0; i < shape->rank; i++)
+    if (shape->dims[i] == dim)
+      return i;
+  return -1;
+}
+
+static inline bool shape_has(const Shape *shape, const Dim *dim) {
+  return shape_find(shape, dim) >= 0;
+}
+
 Shape shape_of(Dim *dim);
-int shape_find(const Shape *shape, const Dim *dim); // -1 if absent
-bool shape_has(const Shape *shape, const Dim *dim);
 void shape_add(Shape *shape, Dim *dim); // appends, unless present
 Shape shape_union(const Shape *a, const Shape *b);
 Shape shape_minus(const Shape *a, const Shape *b);
@@ -100,7 +110,13 @@ typedef struct {
 } Placement;
 
 // Whether ranks hold the same data under both. How a partial value arose does not count.
-bool placement_equal(Placement a, Placement b);
+static inline bool placement_equal(Placement a, Placement b) {
+  if (a.kind != b.kind)
+    return false;
+  if (a.kind == PLACE_PARTIAL)
+    return a.reduction == b.reduction;
+  return a.kind == PLACE_REPLICATED || a.dim == b.dim;
+}
 
 // A run of one dimension's local extent; `chunk` makes these. No window has a NULL `dim`.
 typedef struct {

@@ -105,10 +105,11 @@ static bool check_numbering(Checker *checker) {
 }
 
 // The checks read all of a node, and would otherwise spend half their time waiting for it.
-static void prefetch_ahead(const NodeList *nodes, int place) {
-  enum { DISTANCE = 4, CACHE_LINE = 64 };
-  for (size_t at = 0; at < sizeof(Node) && place + DISTANCE < nodes->count; at += CACHE_LINE)
-    __builtin_prefetch((const char *)nodes->items[place + DISTANCE] + at);
+static const Node *fetch_node(const NodeList *nodes, int place) {
+  enum { AHEAD = 4, CACHE_LINE = 64 };
+  for (size_t at = 0; at < sizeof(Node) && place + AHEAD < nodes->count; at += CACHE_LINE)
+    __builtin_prefetch((const char *)nodes->items[place + AHEAD] + at);
+  return nodes->items[place];
 }
 
 static bool check_module(Checker *checker) {
@@ -117,8 +118,7 @@ static bool check_module(Checker *checker) {
     return false;
   Walk *walk = walk_begin(checker);
   for (int i = 0; i < module->nodes.count; i++) {
-    prefetch_ahead(&module->nodes, i);
-    checker->node = module->nodes.items[i];
+    checker->node = fetch_node(&module->nodes, i);
     if (!check_operation(checker) || !check_layout(checker) || !check_structure(walk))
       return false;
   }

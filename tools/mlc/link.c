@@ -66,6 +66,7 @@ static int spawn(const char *const *arguments, pid_t *child) {
 bool link_trainer(const Runtime *runtime, const char *source, const char *trainer, Arena *arena) {
   // train.c is tables, so optimizing it would only take time.
   const char *const arguments[] = {"cc",
+                                   "-pipe",
                                    "-I",
                                    runtime->folder,
                                    source,
