@@ -161,6 +161,7 @@ def test_simulate_gpu_refuses_wrong_settings():
     ("variable", "suffix", "folder"),
     [
         ("CUDA_HOME", "", "lib64"),
+        ("CONDA_PREFIX", "", "lib"),
         ("VIRTUAL_ENV", "", "lib/python3.12/site-packages/nvidia/cu13/lib"),
         ("PATH", "/bin", "lib/python3.9/site-packages/nvidia/nccl/lib"),
     ],
