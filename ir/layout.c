@@ -88,3 +88,23 @@ Dim *collective_dealt_dim(const Node *node) {
       return dims[i];
   return NULL;
 }
+
+Reduction collective_reduction(const Node *node) {
+  const Type *before = &node->operands[0]->type;
+  for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+    if (node->attr.axes & AXIS_BIT(axis) && before->on[axis].kind == PLACE_PARTIAL)
+      return before->on[axis].reduction;
+  return REDUCE_SUM;
+}
+
+AxisSet node_unequal_axes(const Mesh *mesh, const Node *node, const AxisSet *unequal) {
+  AxisSet axes = 0;
+  for (int i = 0; i < node->operand_count; i++)
+    axes |= unequal[node->operands[i]->id];
+  if ((node->op == OP_ALL_REDUCE || node->op == OP_REDUCE_SCATTER) &&
+      format_is_real(node->type.format) && collective_reduction(node) == REDUCE_SUM &&
+      mesh_ranks(mesh, node->attr.axes) > 2)
+    for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+      axes |= mesh->size[axis] > 1 ? AXIS_BIT(axis) : 0;
+  return axes ? axes & ~node->attr.axes & type_axes_placed(&node->type, PLACE_REPLICATED) : 0;
+}

@@ -26,5 +26,11 @@ Dim *collective_scattered_dim(const Node *node);
 Dim *collective_gathered_dim(const Node *node);
 // The dealt dimension that a collective gathers or scatters; NULL if it moves whole blocks.
 Dim *collective_dealt_dim(const Node *node);
+Reduction collective_reduction(const Node *node); // of an all-reduce or a reduce-scatter
+
+// The axes along which the node's copies may differ in their last bits, given those of the nodes
+// before it, by id. All ranks of one sum get the same bits, but each group of ranks adds in an
+// order of its own, and with three terms or more that shows.
+AxisSet node_unequal_axes(const Mesh *mesh, const Node *node, const AxisSet *unequal);
 
 #endif

@@ -146,7 +146,8 @@ enum { ANY_COUNT = 1 << 20 };
   /* The sum of its first operand over the microbatches, complete once its loop has ended. A second \
      operand is another accumulate with no other user: the two add into one buffer. */ \
   X(ACCUMULATE, "accumulate", ACCUMULATE, 1, 2, true, 0) \
-  /* Over `axes`. The operand's and the result's types say which dimensions and which reduction. */ \
+  /* Over `axes`. The operand's and the result's types say which dimensions and which reduction. \
+     An all-reduce may also add up the copies on an axis where its operand is replicated. */ \
   X(ALL_GATHER, "all_gather", COLLECTIVE, 1, 1, false, HAS_AXES) \
   X(ALL_REDUCE, "all_reduce", COLLECTIVE, 1, 1, false, HAS_AXES) \
   X(REDUCE_SCATTER, "reduce_scatter", COLLECTIVE, 1, 1, false, HAS_AXES) \

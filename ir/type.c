@@ -162,6 +162,14 @@ Type type_flattened(const Type *type, const Shape *over, Dim *dim) {
   return flat;
 }
 
+AxisSet type_axes_placed(const Type *type, PlacementKind kind) {
+  AxisSet axes = 0;
+  for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++)
+    if (type->on[axis].kind == kind)
+      axes |= AXIS_BIT(axis);
+  return axes;
+}
+
 AxisSet type_axes_splitting(const Type *type, const Dim *dim) {
   AxisSet axes = 0;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)

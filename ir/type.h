@@ -146,6 +146,7 @@ Type type_passed_on(const Type *type);
 // With `dim` in place of `over`, in its shape and its layout, and with no window.
 Type type_flattened(const Type *type, const Shape *over, Dim *dim);
 
+AxisSet type_axes_placed(const Type *type, PlacementKind kind); // of those between ranks
 AxisSet type_axes_splitting(const Type *type, const Dim *dim);
 // How much of `dim` a rank holds, padding included, the global position of its first element, and
 // the distance from each to the next, which is 1 unless they are dealt.

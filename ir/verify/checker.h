@@ -18,6 +18,7 @@ typedef struct {
   const Node *node;   // the one being checked
   const char **names; // by id, once a message has needed them
   Uses *uses;         // by id
+  AxisSet *unequal;   // by id; see node_unequal_axes
 } Checker;
 
 // Reports a fault of the current node, and shows its line and its operands'. Returns false.

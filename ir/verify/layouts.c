@@ -86,12 +86,23 @@ static const struct {
     {OP_ALL_TO_ALL, PLACE_SPLIT, PLACE_SPLIT, "a split value into one that is split elsewhere"},
 };
 
+// The axes on which an all-reduce adds up copies, as if they were a partial sum.
+static AxisSet added_copies(const Node *node) {
+  if (node->op != OP_ALL_REDUCE || collective_reduction(node) != REDUCE_SUM)
+    return 0;
+  return node->attr.axes & type_axes_placed(&node->operands[0]->type, PLACE_REPLICATED) &
+         type_axes_placed(&node->type, PLACE_REPLICATED);
+}
+
 static bool check_collective(Checker *checker, Axis axis) {
   const Node *node = checker->node;
+  const AxisSet axes = node->attr.axes & ~added_copies(node);
   const Type *before = &node->operands[0]->type, *after = &node->type;
   Placement from = before->on[axis], to = after->on[axis];
   if (axis == AXIS_MICRO)
     return reject(checker, "no collective runs across microbatches");
+  if (!(axes & AXIS_BIT(axis)))
+    return true;
   if (collective_dealt_dim(node) &&
       (node->op == OP_ALL_TO_ALL || node->attr.axes != AXIS_BIT(axis)))
     return reject(checker, "a dealt dimension can only be gathered or scattered, on cp alone");
@@ -103,7 +114,7 @@ static bool check_collective(Checker *checker, Axis axis) {
                     axis_names[axis], collective_table[i].job, placement_text(checker, from),
                     placement_text(checker, to));
   for (Axis other = 0; other < AXIS_COUNT; other++) {
-    if (node->attr.axes & AXIS_BIT(other) &&
+    if (axes & AXIS_BIT(other) &&
         !(placement_equal(from, before->on[other]) && placement_equal(to, after->on[other])))
       return reject(checker, "it must do the same on each of its axes");
     if (from.kind == PLACE_PARTIAL && before->on[other].kind == PLACE_PARTIAL &&
@@ -294,6 +305,15 @@ static bool check_windows(Checker *checker) {
   return check_shared_window(checker);
 }
 
+static bool check_copies(Checker *checker, bool writes) {
+  const Node *node = checker->node;
+  AxisSet unequal = node_unequal_axes(&checker->module->mesh, node, checker->unequal);
+  checker->unequal[node->id] = unequal;
+  return !writes || !unequal ||
+         reject(checker, "its copies on %s may differ, after sums in separate groups of ranks",
+                axis_names[__builtin_ctz(unequal)]);
+}
+
 bool check_layout(Checker *checker) {
   const Node *node = checker->node;
   Form form = checker->module->form;
@@ -306,5 +326,6 @@ bool check_layout(Checker *checker) {
     if (agreed_axes(form) & AXIS_BIT(axis) && !flattens(node) && !check_agreement(checker, axis))
       return false;
   }
-  return (form < FORM_LOCAL || check_padding(checker)) && check_windows(checker);
+  return (form < FORM_LOCAL || (check_padding(checker) && check_copies(checker, writes))) &&
+         check_windows(checker);
 }

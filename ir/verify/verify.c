@@ -116,6 +116,7 @@ static bool check_module(Checker *checker) {
   const Module *module = checker->module;
   if (!check_mesh(checker) || !check_dimensions(checker) || !check_numbering(checker))
     return false;
+  checker->unequal = ARENA_ARRAY(&checker->arena, AxisSet, module->id_limit);
   Walk *walk = walk_begin(checker);
   for (int i = 0; i < module->nodes.count; i++) {
     checker->node = fetch_node(&module->nodes, i);

@@ -41,6 +41,7 @@ static Node *prepare_operand(Comm *comm, const Node *user, int operand) {
 bool pass_comm(Module *module, FILE *errors) {
   (void)errors;
   merge_accumulators(module);
+  keep_first_sums_local(module);
   Comm comm = {.module = module};
   comm.made.arena = comm.summed.arena = comm.occasions.arena = &comm.scratch;
   comm.wanted_whole = find_wanted_whole(module, &comm.scratch);
@@ -58,6 +59,7 @@ bool pass_comm(Module *module, FILE *errors) {
     module_append(module, node);
   }
   arena_free(&comm.scratch);
+  keep_copies_equal(module);
   module->form = FORM_LOCAL;
   module_finish(module);
   return true;

@@ -17,6 +17,12 @@ typedef struct {
 // Lets sums of accumulates with one layout add into one buffer.
 void merge_accumulators(Module *module);
 
+// Before any operand is converted: has each rank of a pipeline work out an initializer's sums
+// alone.
+void keep_first_sums_local(Module *module);
+// Once all have been: makes the copies of parameters and state on a stage equal to the bit.
+void keep_copies_equal(Module *module);
+
 // `value`, which is the operand or a masked copy of it, in the layout that its user needs.
 Node *convert_operand(Comm *comm, const Node *user, int operand, Node *value);
 // Records the dimensions that products sum each value over. They then share one masked copy of it.

@@ -18,14 +18,6 @@ static bool starts_with(AxisSet whole, AxisSet part) {
   return !(part & ~whole) && (!rest || (rest & -rest) > part);
 }
 
-static AxisSet axes_where(const Type *type, PlacementKind kind) {
-  AxisSet axes = 0;
-  for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++)
-    if (type->on[axis].kind == kind)
-      axes |= AXIS_BIT(axis);
-  return axes;
-}
-
 typedef struct {
   int number, products;
 } Occasion;
@@ -110,8 +102,8 @@ static Placement split_along(Dim *dim) {
 
 static void finish_partials(Conversion *conversion) {
   const Shape *shape = &conversion->target.shape;
-  AxisSet open = axes_where(&conversion->value->type, PLACE_PARTIAL) &
-                 ~axes_where(&conversion->target, PLACE_PARTIAL);
+  AxisSet open = type_axes_placed(&conversion->value->type, PLACE_PARTIAL) &
+                 ~type_axes_placed(&conversion->target, PLACE_PARTIAL);
   for (int i = 0; i < shape->rank; i++) {
     AxisSet axes = open & type_axes_splitting(&conversion->target, shape->dims[i]);
     if (can_scatter(conversion, axes, shape->dims[i])) {
@@ -156,8 +148,8 @@ Node *convert_operand(Comm *comm, const Node *user, int operand, Node *value) {
     if (added)
       apply(&conversion, OP_NARROW, added, split_along(shape->dims[i]));
   }
-  AxisSet apportioned = axes_where(&conversion.target, PLACE_PARTIAL) &
-                        ~axes_where(&conversion.value->type, PLACE_PARTIAL);
+  AxisSet apportioned = type_axes_placed(&conversion.target, PLACE_PARTIAL) &
+                        ~type_axes_placed(&conversion.value->type, PLACE_PARTIAL);
   if (apportioned)
     apply(&conversion, OP_APPORTION, apportioned, (Placement){.kind = PLACE_PARTIAL});
   return conversion.value;

@@ -189,9 +189,8 @@ static void compare_copies(const Save *save, const uint32_t *terms) {
           !differing++)
         fprintf(stderr,
                 "warning: the copies of '%s' on ranks %d and %d differ after step %" PRId64
-                ", by %sa fault of the hardware or of mlc; the checkpoint holds that of rank %d\n",
-                tensor->name, writer, rank, save->step,
-                save->rank->job->on_gpu ? "rounding in NCCL's sums, or by " : "", writer);
+                ", by a fault of the hardware or of mlc; the checkpoint holds that of rank %d\n",
+                tensor->name, writer, rank, save->step, writer);
     }
   }
   if (differing > 1)

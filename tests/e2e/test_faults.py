@@ -46,6 +46,39 @@ def test_copies_of_a_norm_weight_stay_bit_identical(work):
     assert np.all(copies == copies[0])
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--dp 3 --tp 2 --zero 0 --shard tp=hidden,vocab",  # each bias's gradient
+        "--dp 3 --tp 2 --zero 2 --shard tp=hidden",  # the table's, scattered in the loop
+        "--dp 2 --tp 3 --zero 0 --shard tp=hidden,vocab",  # the norm that clips
+        "--dp 3 --pp 2 --zero 3",  # the first value of `fixed`, on two stages
+    ],
+)
+def test_copies_stay_bit_identical_though_each_group_sums_in_its_own_order(work, flags):
+    model = """
+    dim vocab = 12  dim seq = 3  dim embed = 12  dim hidden = 6
+    fn unit(x) { return x / sqrt(sum(x * x, vocab)) }
+    model copied {
+      input tokens: [seq] of vocab
+      input targets: [seq] of vocab
+      param table: [vocab, embed] = normal(1)
+      param fixed: [vocab, embed] = unit(normal(1))
+      let x = take(table + fixed, tokens, vocab)
+      for i in 0..2 {
+        let h = tanh(linear(x, embed, hidden) as "up.{i}")
+        x = x + tanh(linear(h, hidden, embed, bias = true) as "down.{i}")
+      }
+      loss next = cross_entropy(dot(x, table + fixed, embed), targets, vocab) where targets >= 0
+    }
+    train { batch = 6 steps = 24 optimizer = adamw() lr = 0.1 clip = 0.01 trainable = "* !fixed" }
+    """
+    trainer = work.compile(work.model(model), f"--precision fp32 {flags}")
+    run = trainer.train(work.tokens(examples=24, length=3, vocab=12), device="cuda")
+    assert list(run.folder.rglob("manifest.json")), "only a save compares the copies"
+    assert run.stderr == ""
+
+
 @pytest.mark.parametrize("zero", range(4))
 def test_a_tied_embedding_sums_the_gradients_of_both_stages(small, zero):
     experiment, flags = small("tiny"), f"--pp 2 --dp 2 --microbatch 1 --zero {zero}"

@@ -133,6 +133,41 @@ static void each_weight_gradient_is_reduced_once_a_step(void **state) {
   module_free(module);
 }
 
+static Module *small_gpt2_on(int dp, int zero) {
+  Options options = ranks(dp, 2, 1);
+  options.zero = zero;
+  options.shard[SHARD_TP] = "heads,hidden,vocab";
+  return lower("gpt2.dsl", SMALL_GPT2, options, NULL);
+}
+
+static int count_sums_across(const Module *module, AxisSet axes) {
+  int count = 0;
+  for (int i = 0; i < module->nodes.count; i++) {
+    const Node *node = module->nodes.items[i];
+    count += node->op == OP_ALL_REDUCE && node->attr.axes == axes;
+  }
+  return count;
+}
+
+static void sums_of_three_terms_take_in_the_ranks_with_copies(void **state) {
+  (void)state;
+  const AxisSet both = AXIS_BIT(AXIS_DP) | AXIS_BIT(AXIS_TP);
+  Module *two = small_gpt2_on(2, ZERO_NONE), *three = small_gpt2_on(3, ZERO_NONE);
+  assert_int_equal(count_sums_across(two, both), 0);
+  // The table of positions, and the weights and biases of five norms and biases of four products.
+  assert_int_equal(count_sums_across(three, both), 1 + 2 * 5 + 4);
+  for (Region region = 0; region < REGION_KINDS; region++)
+    assert_int_equal(count_nodes(three, OP_ALL_REDUCE, region),
+                     count_nodes(two, OP_ALL_REDUCE, region));
+  module_free(two);
+  module_free(three);
+  for (int zero = ZERO_NONE; zero <= ZERO_PARAMETERS; zero++) {
+    Module *module = small_gpt2_on(3, zero);
+    assert_same_numbers(module, "gpt2.dsl", SMALL_GPT2);
+    module_free(module);
+  }
+}
+
 // On the way there, the width alone stands in for both the vocabulary and the sequence.
 static void a_deep_pipeline_still_splits_the_vocabulary(void **state) {
   (void)state;
@@ -168,6 +203,7 @@ int main(void) {
       cmocka_unit_test(ranks_spread_over_key_heads_and_their_groups),
       cmocka_unit_test(every_pinned_list_gives_the_same_numbers),
       cmocka_unit_test(each_weight_gradient_is_reduced_once_a_step),
+      cmocka_unit_test(sums_of_three_terms_take_in_the_ranks_with_copies),
       cmocka_unit_test(a_deep_pipeline_still_splits_the_vocabulary),
       cmocka_unit_test(an_unknown_pin_lists_the_dimensions),
   };

@@ -125,6 +125,17 @@ static int compare_members(const void *left, const void *right) {
   return a->key != b->key ? (a->key < b->key ? -1 : 1) : a->rank - b->rank;
 }
 
+static int count_colors_below(const Member *members, int count, int color) {
+  int colors = 0;
+  for (int i = 0; i < count; i++) {
+    int first = 0;
+    while (members[first].color != members[i].color)
+      first++;
+    colors += first == i && members[i].color < color;
+  }
+  return colors;
+}
+
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *result,
                            ncclConfig_t *config) {
   if (!parent || config || color < NCCL_SPLIT_NOCOLOR)
@@ -133,13 +144,14 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *re
   ncclResult_t status = gather_members(parent, color, key, members);
   *result = NULL;
   if (!status && color != NCCL_SPLIT_NOCOLOR) {
-    int size = 0;
+    int size = 0, turn = count_colors_below(members, parent->size, color);
     for (int i = 0; i < parent->size; i++)
       if (members[i].color == color)
         members[size++] = members[i];
     qsort(members, size, sizeof *members, compare_members);
     uint64_t origin = parent->collectives << 32 | (uint32_t)color;
     *result = new_comm(parent->world, standin_hash(parent->id, &origin, sizeof origin), size);
+    (*result)->turn = turn;
     world_retain(parent->world);
     for (int i = 0; i < size; i++) {
       (*result)->peers[i].world_rank = parent->peers[members[i].rank].world_rank;

@@ -259,12 +259,12 @@ static Post *find_post(const Operation *op, int peer) {
   return NULL;
 }
 
-// A switch that sums has no fixed order, though all ranks of one sum get the same result.
+// All ranks of one sum get the same result. Each communicator has an order of its own, which
+// differs from its neighbour's, and a switch that sums has no fixed order.
 static int first_term(const Operation *op) {
-  if (!standin_setting_is("MLC_STANDIN_NCCL", "switch") ||
-      standin_setting_is("NCCL_NVLS_ENABLE", "0"))
-    return 0;
-  return (int)(((op->comm->id >> 8) + op->sequence) % peer_count(op));
+  bool varies = standin_setting_is("MLC_STANDIN_NCCL", "switch") &&
+                !standin_setting_is("NCCL_NVLS_ENABLE", "0");
+  return (int)((op->comm->turn + (varies ? op->sequence : 0)) % peer_count(op));
 }
 
 static void read_post(const Operation *op, int peer, bool is_first, const char *data) {

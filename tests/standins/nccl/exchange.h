@@ -17,6 +17,7 @@ struct ncclComm {
   World *world;
   uint64_t id; // the same on all its ranks
   int rank, size;
+  int turn; // the number of those that its split made before it
   uint64_t collectives;
   struct Peer {
     int world_rank;
