@@ -229,6 +229,10 @@ static void add_to_total(Group *group, Unrolling *unrolling, const Node *member,
   } else if (*total) {
     *total = build_binary(&builder, OP_ADD, *total, piece);
     (*total)->type = type_passed_on(&member->type);
+    if (member->op == OP_DOT) { // or one kernel would add them all, and every window's would wait
+      *total = build_unary(&builder, OP_COPY, *total);
+      (*total)->type = type_passed_on(&member->type);
+    }
   } else {
     *total = piece;
   }

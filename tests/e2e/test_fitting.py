@@ -32,6 +32,14 @@ def test_the_logits_do_not_set_the_peak(work):
     assert memory["activations"] <= 80 * MIB
 
 
+def test_the_windows_gradients_do_not_wait_for_each_other_under_zero(work):
+    narrow = {"layers": 1, "vocab": 131072, "embed": 64, "hidden": 128, "seq": 2048}
+    flags = "--dp 2 --zero 2 --microbatch 1 --recompute none"
+    memory = work.compile("llama", flags, **narrow).plan["memory"]
+    # Each window gives a gradient of 32 MiB. Their sum needs three at a time.
+    assert memory["activations"] + memory["workspace"] <= 256 * MIB
+
+
 def test_auto_recomputes_only_when_it_must(work):
     plain = work.compile("gpt", "--microbatch 8")
     assert plain.plan["layout"]["recompute"] == "none"
