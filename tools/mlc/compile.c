@@ -1,6 +1,8 @@
 // `mlc compile`, and `mlc run`, which then becomes the trainer.
 #include <errno.h>
 #include <inttypes.h>
+#include <malloc.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -38,6 +40,18 @@ static void add_sources(Output *output, const Summary *summary) {
   arena_free(&arena);
 }
 
+// Returns the summary for people, which the caller frees.
+static char *add_plan(Output *output, const Module *module) {
+  Summary summary = summarise(module);
+  add_sources(output, &summary);
+  char *text = NULL;
+  size_t length = 0;
+  FILE *out = open_text(&text, &length);
+  summary_print(&summary, out);
+  fclose(out);
+  return text;
+}
+
 static int write_trainer(const CommandLine *line) {
   int status = STATUS_FAILED;
   Module *model = load_planned_model(line, &status);
@@ -45,17 +59,15 @@ static int write_trainer(const CommandLine *line) {
     return status;
   Output output = {0};
   Module *module = compile_module(model, line->dump_ir ? add_dump : NULL, &output, stderr);
-  bool written = false;
-  if (module) {
-    Summary summary = summarise(module);
-    add_sources(&output, &summary);
-    written = output_write(&output, line->output);
-    if (written)
-      summary_print(&summary, stdout);
-  }
-  output_free(&output);
+  char *description = module ? add_plan(&output, module) : NULL;
   module_free(module);
   module_free(model);
+  malloc_trim(0); // on a large model, cc needs about as much memory as the passes did
+  bool written = description && output_write(&output, line->output);
+  if (written)
+    fputs(description, stdout);
+  free(description);
+  output_free(&output);
   return written ? STATUS_OK : STATUS_FAILED;
 }
 
