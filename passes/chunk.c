@@ -70,7 +70,7 @@ static NodeList find_core(const Group *group, Node *dot, const Shape *wide, Tabl
 }
 
 // Whether a path between two nodes of the core runs through another product. That is so for nearly
-// every product of a deep model, and a search by breadth sees it within a few layers.
+// every product of a deep model, and a search by depth sees it within a layer or two.
 static bool has_product_between(const Group *group, const NodeList *nodes, const Table *core) {
   typedef struct {
     const Node *node;
@@ -83,8 +83,8 @@ static bool has_product_between(const Group *group, const NodeList *nodes, const
     LIST_PUSH(group->scratch, leads, (Lead){nodes->items[i], false});
     last = nodes->items[i]->id > last ? nodes->items[i]->id : last;
   }
-  for (int i = 0; i < leads.count; i++) {
-    Lead lead = leads.items[i];
+  while (leads.count) {
+    Lead lead = leads.items[--leads.count];
     const NodeList *users = &group->users[lead.node->id];
     for (int j = 0; j < users->count && users->items[j]->id <= last; j++) {
       Node *user = users->items[j];

@@ -5,7 +5,7 @@
 #include "passes/estimate.h"
 #include "passes/fit/fit.h"
 
-enum { MOST_TRIALS = 6, CLOSE_ENOUGH = SHED_ALL / 100 };
+enum { MOST_TRIALS = 6, CLOSE_ENOUGH = SHED_ALL / 100, LITTLE_TO_GAIN = SHED_ALL / 40 };
 
 typedef struct {
   int shed;
@@ -14,14 +14,22 @@ typedef struct {
 
 typedef struct {
   Sample too_little, enough;
+  Sample more; // the one before `enough`, if there was one
 } Bracket;
+
+// Whether the line through the last two that were enough meets the budget just beyond them.
+static bool is_nearly_full(const Bracket *bracket, int64_t budget) {
+  double step = bracket->more.shed - bracket->enough.shed;
+  double rise = (double)(bracket->enough.bytes - bracket->more.bytes);
+  return step > 0 && (double)(budget - bracket->enough.bytes) * step < LITTLE_TO_GAIN * rise;
+}
 
 // Where the line between the two meets the budget. Later trials keep away from the ends, in case
 // the arena shrinks in steps.
 static int next_shed(const Bracket *bracket, int64_t budget, int trial) {
   Sample low = bracket->too_little, high = bracket->enough;
   int width = high.shed - low.shed, margin = trial < 2 ? 1 : width / 4;
-  if (width <= CLOSE_ENOUGH)
+  if (width <= CLOSE_ENOUGH || is_nearly_full(bracket, budget))
     return high.shed;
   double along = (double)(low.bytes - budget) / (double)(low.bytes - high.bytes);
   return low.shed + (int)greatest(margin, least((int)(along * width) + 1, width - margin));
@@ -30,8 +38,11 @@ static int next_shed(const Bracket *bracket, int64_t budget, int trial) {
 static void note_sample(Bracket *brackets, const Module *module, const int *shed, int common) {
   for (int s = 0; s < module->plan->stage_count; s++) {
     Sample sample = {shed ? shed[s] : common, module->plan->stages[s].arena_bytes};
-    *(sample.bytes <= module->options.memory ? &brackets[s].enough : &brackets[s].too_little) =
-        sample;
+    Bracket *bracket = &brackets[s];
+    bool fits = sample.bytes <= module->options.memory;
+    if (fits && sample.shed < bracket->enough.shed)
+      bracket->more = bracket->enough;
+    *(fits ? &bracket->enough : &bracket->too_little) = sample;
   }
 }
 
