@@ -1,3 +1,6 @@
+// The search goes in rounds. Each corrects the frontier's estimates, its entrants, by what has been
+// compiled so far, and lets the frontier add those that might now win. It then compiles the two
+// most promising. An entrant that could not win even if its estimate were out is never compiled.
 #include "passes/search/finalists.h"
 
 #include <math.h>
@@ -25,8 +28,12 @@ enum {
 static const double doubt_in_step = 0.012, most_doubt = 0.08;
 // The share of the budget by which recomputation may do better than estimated.
 static const double recomputation_doubt = 0.15;
-static const double near = 2, far = 8; // distances
+// A correction from within the first distance is trusted, and one from the second hardly counts.
+static const double near = 2, far = 8;
+// Shares of its time by which an entrant is held back: for perhaps not fitting as it is, and for
+// each feature beyond the plainest.
 static const double risk_handicap = 0.04, extra_handicap = 0.003;
+// The frontier estimates whatever has a bound within this factor of the fastest.
 static const double bound_margin = 1.12;
 // The table is not filled up with plans that are slower than the best by more than this.
 static const double widest_gap = 1.25;
@@ -52,10 +59,11 @@ typedef struct {
   int entrant;
   Options options;
   bool may_recompute;
-  Candidate plain, result;
-  Module *module; // NULL after an error
+  Candidate plain, result; // before `auto` recomputes anything, and after
+  Module *module;          // NULL after an error
 } Job;
 
+// How unlike the errors of two estimates are likely to be.
 static double distance(const Options *a, const Options *b) {
   bool is_piped = a->pp > 1 || b->pp > 1;
   return 2 * (a->tp != b->tp) + 2 * (a->cp != b->cp) + 2 * (a->ep != b->ep) + 2 * (a->pp != b->pp) +
@@ -86,7 +94,7 @@ static double correction_for(const Finals *finals, const Options *options, Corre
 }
 
 typedef struct {
-  double hope; // the least that its figure may turn out to be
+  double hope; // the least that its step may turn out to take
   double turn; // the lowest is compiled first
 } Prospect;
 

@@ -13,7 +13,7 @@ typedef struct {
 // A parameter that is read again: the places in `forward` of two successive readers.
 typedef struct {
   int earlier, later;
-  double weights;
+  double weights; // its share of the model's
 } Reuse;
 
 typedef struct {

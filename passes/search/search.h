@@ -1,4 +1,8 @@
 // The search for the fastest plan on a given number of GPUs. docs/plan.md describes its method.
+//
+// `space` lists the options. `frontier` takes them in the order of their bounds and has `quick`
+// estimate them, from a `sample` of the model's short copies and a `profile` of its stages.
+// `finalists` compiles the best estimates. Where none fits, `lean` goes by memory alone.
 #ifndef MLC_PASSES_SEARCH_SEARCH_H
 #define MLC_PASSES_SEARCH_SEARCH_H
 
