@@ -17,7 +17,9 @@ typedef struct {
 // All ranks call it.
 Cores cores_share(const Team *team);
 // Keeps each OpenMP thread on a core of its own. Left alone on a busy machine, a thread that is
-// woken often lands on the core of the one that woke it.
+// woken often lands on the core of the one that woke it. From then on, a parallel region must take
+// all the threads or one: libgomp ends those that a smaller team leaves out, and their successors
+// inherit the first thread's core.
 void cores_pin_threads(const Cores *cores);
 
 #endif
