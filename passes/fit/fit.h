@@ -7,8 +7,8 @@
 bool plan_fits(const Module *module);
 
 // Settles the choices that the options leave open: a smaller microbatch first, then recomputation,
-// then smaller windows. Returns the first plan that fits, or else the smallest. NULL after an
-// error.
+// then smaller windows. Returns the first plan that fits, or else the smallest whose windows are
+// not halved. NULL after an error.
 Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors);
 
 // Given a plan with no recomputation that is too large, the one with the least that fits, or else
