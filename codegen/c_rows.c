@@ -26,19 +26,8 @@ static bool is_slow(const Keeper *keeper, const Value *value) {
       gathers |= varies(keeper, value->index->terms.items[i].value);
     return gathers;
   }
-  if (value->kind != VALUE_COMPUTE)
-    return value->kind == VALUE_RANDOM;
-  switch (value->op) {
-  case OP_POW:
-  case OP_EXP:
-  case OP_LOG:
-  case OP_TANH:
-  case OP_SIGMOID:
-  case OP_ERF:
-  case OP_SIN:
-  case OP_COS: return true;
-  default: return false;
-  }
+  return value->kind == VALUE_RANDOM ||
+         (value->kind == VALUE_COMPUTE && op_is_transcendental(value->op));
 }
 
 // Operands have lower ids than their users.

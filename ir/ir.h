@@ -198,6 +198,11 @@ static inline bool node_in_body(const Node *node) {
   return region_is_body(node->region);
 }
 
+static inline bool op_is_transcendental(Op op) {
+  return op == OP_POW || op == OP_EXP || op == OP_LOG || op == OP_TANH || op == OP_SIGMOID ||
+         op == OP_ERF || op == OP_SIN || op == OP_COS;
+}
+
 // A product or an attention: what the arithmetic goes into.
 static inline bool node_is_heavy(const Node *node) {
   return node_class(node) == CLASS_DOT || node_class(node) == CLASS_ATTENTION;

@@ -65,19 +65,12 @@ static double operation_weight(const Cluster *cluster, const Node *node) {
   switch (node->op) {
   case OP_RANDOM: return cluster->random_cost;
   case OP_POW: return 24;
-  case OP_EXP:
-  case OP_LOG:
-  case OP_TANH:
-  case OP_SIGMOID:
-  case OP_ERF:
-  case OP_SIN:
-  case OP_COS: return 12;
   case OP_DIV:
   case OP_FLOOR_DIV:
   case OP_MOD:
   case OP_SQRT:
   case OP_RSQRT: return 4;
-  default: return node_class(node) == CLASS_MOVE ? 0 : 1;
+  default: return op_is_transcendental(node->op) ? 12 : node_class(node) != CLASS_MOVE;
   }
 }
 

@@ -142,10 +142,10 @@ static bool make_primitive(Products *products, Method *method,
     int argument;
     dnnl_query_t query;
     int index;
-  } roles[OPERANDS] = {[OPERAND_A] = {DNNL_ARG_SRC, dnnl_query_src_md},
-                       [OPERAND_B] = {DNNL_ARG_WEIGHTS, dnnl_query_weights_md},
-                       [OPERAND_C] = {DNNL_ARG_DST, dnnl_query_dst_md},
-                       [OPERAND_SCRATCH] = {DNNL_ARG_SCRATCHPAD, dnnl_query_scratchpad_md},
+  } roles[OPERANDS] = {[OPERAND_A] = {DNNL_ARG_SRC, dnnl_query_src_md, 0},
+                       [OPERAND_B] = {DNNL_ARG_WEIGHTS, dnnl_query_weights_md, 0},
+                       [OPERAND_C] = {DNNL_ARG_DST, dnnl_query_dst_md, 0},
+                       [OPERAND_SCRATCH] = {DNNL_ARG_SCRATCHPAD, dnnl_query_scratchpad_md, 0},
                        [OPERAND_BIAS] = {DNNL_ARG_BIAS, dnnl_query_weights_md, 1}};
   for (int i = 0; i < method->operand_count; i++) {
     method->operands[i].arg = roles[i].argument;
