@@ -18,6 +18,10 @@ enum {
 // The share of an unfused graph's bytes that still reach memory once kernels are formed.
 static const double unfused_traffic = 0.5;
 
+// A GPU runs other warps while one waits for memory. A CPU's core has one thread, so this share of
+// the shorter of a kernel's arithmetic and its traffic does not hide behind the longer.
+static const double unhidden_on_cpu = 0.5;
+
 static const Cluster *cluster_of(const Module *module) {
   return &module->options.cluster;
 }
@@ -64,6 +68,7 @@ static double attention_seconds(const Module *module, const Node *node) {
 static double operation_weight(const Cluster *cluster, const Node *node) {
   switch (node->op) {
   case OP_RANDOM: return cluster->random_cost;
+  case OP_ERF: // both are an exponential and more
   case OP_POW: return 24;
   case OP_DIV:
   case OP_FLOOR_DIV:
@@ -98,7 +103,10 @@ static double memory_seconds(const Module *module, double bytes) {
 }
 
 double kernel_seconds(const Module *module, double arithmetic, double bytes) {
-  return cluster_of(module)->launch_seconds + fmax(arithmetic, memory_seconds(module, bytes));
+  const Cluster *cluster = cluster_of(module);
+  double memory = memory_seconds(module, bytes);
+  double stalled = cluster->ranks_share_device ? unhidden_on_cpu * fmin(arithmetic, memory) : 0;
+  return cluster->launch_seconds + fmax(arithmetic, memory) + stalled;
 }
 
 double node_seconds(const Module *module, const Node *node, int ways) {

@@ -20,7 +20,7 @@
 
 extern const char probe_model[];
 
-enum { NARROWEST = 128, WIDEST = 8192, HEAD = 64, MOST_RANKS = 8, MOST_STEPS = 64, ROUNDS = 2 };
+enum { NARROWEST = 128, WIDEST = 8192, HEAD = 64, MOST_RANKS = 8, MOST_STEPS = 64, ROUNDS = 5 };
 enum { PRODUCTS, CHAIN, ATTENTION, ELEMENTS, DROPOUT, NORMS, WEIGHTS_ONLY }; // `kind` in probe.dsl
 
 // The products grow until a step takes this long, and the other probes are sized after them.
@@ -174,24 +174,27 @@ static int find_width(Bench *bench) {
   }
 }
 
-// A machine's speed drifts, so each probe is timed in every round, and its best time counts.
+// A machine's speed drifts both ways, so each probe is timed in every round, and its median counts.
 static bool time_in_rounds(Bench *bench, const Probe *probes, int count) {
   for (int i = 0; i < count; i++) {
     WordList words = probe_words(bench, &probes[i]);
     Module *module = compile_probe(bench, &words);
     if (!module)
       return false;
-    LIST_PUSH(&bench->arena, bench->steps,
-              (Timed){module, cluster_field(probes[i].field), INFINITY});
+    LIST_PUSH(&bench->arena, bench->steps, (Timed){module, cluster_field(probes[i].field), 0});
   }
-  for (int round = 1; round <= ROUNDS; round++) {
-    fprintf(stderr, "  round %d of %d\n", round, ROUNDS);
+  double(*seconds)[ROUNDS] = arena_alloc(&bench->arena, count * sizeof *seconds);
+  for (int round = 0; round < ROUNDS; round++) {
+    fprintf(stderr, "  round %d of %d\n", round + 1, ROUNDS);
     for (int i = 0; i < count; i++) {
-      double seconds = time_trainer(bench, &probes[i]);
-      if (!seconds)
+      seconds[i][round] = time_trainer(bench, &probes[i]);
+      if (!seconds[i][round])
         return false;
-      bench->steps.items[i].seconds = fmin(bench->steps.items[i].seconds, seconds);
     }
+  }
+  for (int i = 0; i < count; i++) {
+    qsort(seconds[i], ROUNDS, sizeof(double), compare_seconds);
+    bench->steps.items[i].seconds = seconds[i][ROUNDS / 2];
   }
   return true;
 }
