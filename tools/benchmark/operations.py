@@ -18,9 +18,19 @@ Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+def onednn_linear(a: Tensor, b: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+    return result
+
+
+# torch.compile takes oneDNN's operation only with constant weights, so it must not see it.
+opaque_linear = torch.library.custom_op("benchmark::linear", onednn_linear, mutates_args=())
+opaque_linear.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[0]))
+
+
 def onednn_product(a: Tensor, b: Tensor) -> Tensor:
     """Stock PyTorch gives float32 to MKL, which is slow on AMD's processors."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+    result: Tensor = opaque_linear(a, b) if torch.compiler.is_compiling() else onednn_linear(a, b)
     return result
 
 
