@@ -33,13 +33,24 @@ typedef struct Tenant {
   LIST(Copy) copies;
 } Tenant;
 
+// An access with all that playing it needs, since looking into its nodes each time is slow.
+typedef struct {
+  Access access;
+  const Buffer *buffer;
+  const Node *writer; // see writer_of
+  Op writer_op;
+  Region writer_region;
+} Touch;
+
+typedef LIST(Touch) TouchList;
+
 typedef struct {
   Checker *checker;
   const Stage *stage;
   Arena arena;
-  Tenant *tenants;       // one for each buffer, then for their twins, then the workspace
-  Tenant **holders;      // by segment
-  AccessList **accesses; // by part
+  Tenant *tenants;     // one for each buffer, then for their twins, then the workspace
+  Tenant **holders;    // by segment
+  TouchList **touches; // by part, then by task
   TurnList run;
   int microbatches;
   bool *played; // by microbatch, in either step
@@ -127,20 +138,37 @@ static void make_tenants(Player *player) {
   }
 }
 
-static void find_accesses(Player *player) {
+// The node whose task put a value into its buffer, behind any views.
+static const Node *writer_of(const Player *player, const Node *value) {
+  while (!value->kernel && node_class(value) != CLASS_COLLECTIVE &&
+         player->checker->storage[value->id].owner != value)
+    value = value->operands[0];
+  return value;
+}
+
+static TouchList touches_of(Player *player, const Task *task) {
   const Checker *checker = player->checker;
-  player->accesses = ARENA_ARRAY(&player->arena, AccessList *, player->stage->part_count);
+  AccessList accesses = task_accesses(checker->module, checker->storage, task, &player->arena);
+  TouchList touches = {ARENA_ARRAY(&player->arena, Touch, accesses.count), accesses.count,
+                       accesses.count};
+  for (int i = 0; i < accesses.count; i++) {
+    Access access = accesses.items[i];
+    const Node *writer = access.writes ? access.value : writer_of(player, access.value);
+    const Buffer *buffer = task_buffer(player->stage, task, checker->buffers[access.owner->id]);
+    touches.items[i] = (Touch){access, buffer, writer, writer->op, writer->region};
+    if (task->kind == TASK_KERNEL && access.writes && writer->op == OP_ACCUMULATE)
+      tenant_of(player, access.owner)->chain_length++;
+  }
+  return touches;
+}
+
+static void find_touches(Player *player) {
+  player->touches = ARENA_ARRAY(&player->arena, TouchList *, player->stage->part_count);
   for (Part part = 0; part < player->stage->part_count; part++) {
     const TaskList *tasks = &player->stage->parts[part];
-    player->accesses[part] = ARENA_ARRAY(&player->arena, AccessList, tasks->count);
-    for (int i = 0; i < tasks->count; i++) {
-      AccessList list =
-          task_accesses(checker->module, checker->storage, &tasks->items[i], &player->arena);
-      player->accesses[part][i] = list;
-      for (int j = 0; tasks->items[i].kind == TASK_KERNEL && j < list.count; j++)
-        if (list.items[j].writes && list.items[j].value->op == OP_ACCUMULATE)
-          tenant_of(player, list.items[j].owner)->chain_length++;
-    }
+    player->touches[part] = ARENA_ARRAY(&player->arena, TouchList, tasks->count);
+    for (int i = 0; i < tasks->count; i++)
+      player->touches[part][i] = touches_of(player, &tasks->items[i]);
   }
   int buffers = player->stage->buffers.count;
   for (int i = 0; i < buffers; i++)
@@ -243,26 +271,19 @@ static bool lost(Player *player, const Node *value, const Tenant *tenant, const 
                     checked_name(player->checker, value), why);
 }
 
-// The node whose task put a value into its buffer, behind any views.
-static const Node *writer_of(const Player *player, const Node *value) {
-  while (!value->kernel && node_class(value) != CLASS_COLLECTIVE &&
-         player->checker->storage[value->id].owner != value)
-    value = value->operands[0];
-  return value;
-}
-
-static bool read_value_of(Player *player, Tenant *tenant, const Node *value) {
-  const Node *writer = writer_of(player, value);
+static bool play_read(Player *player, Tenant *tenant, const Touch *touch) {
+  const Node *value = touch->access.value;
   Copy *copy = copy_in_hand(player, tenant);
-  bool is_sum = writer->op == OP_ACCUMULATE;
-  if (copy->value != (is_sum ? tenant->owner : writer))
+  bool is_sum = touch->writer_op == OP_ACCUMULATE;
+  if (copy->value != (is_sum ? tenant->owner : touch->writer))
     return lost(player, value, tenant, "its buffer does not hold it then");
   if (is_sum &&
       copy->additions != tenant_of(player, tenant->owner)->chain_length * player->played_count)
     return lost(player, value, tenant, "its sum is not complete");
-  if (!is_sum && region_is_loop(writer->region) && copy->microbatch != player->turn.microbatch)
+  if (!is_sum && region_is_loop(touch->writer_region) &&
+      copy->microbatch != player->turn.microbatch)
     return lost(player, value, tenant, "its buffer holds another microbatch's");
-  if ((is_sum || writer->region == REGION_PROLOGUE) &&
+  if ((is_sum || touch->writer_region == REGION_PROLOGUE) &&
       copy->microbatch / player->microbatches != player->turn.microbatch / player->microbatches)
     return lost(player, value, tenant, "its buffer holds another step's");
   if (!has_ended(player, copy->written, true))
@@ -293,17 +314,18 @@ static bool play_copy(Player *player, const Task *task) {
   return true;
 }
 
-static bool play_access(Player *player, const Task *task, const Access *access) {
+static bool play_touch(Player *player, const Task *task, const Touch *touch) {
   if (task_is_copy(task))
     return play_copy(player, task);
-  Tenant *tenant = tenant_for(player, task, access->owner);
+  const Access *access = &touch->access;
+  Tenant *tenant = tenant_in(player, touch->buffer);
   if (access->writes && tenant->buffer->is_staging)
     copy_in_hand(player, tenant_of(player, access->owner))->value = NULL; // until it is stored
   if (!access->writes)
-    return read_value_of(player, tenant, access->value);
-  if (access->value->op == OP_INITIALIZE)
+    return play_read(player, tenant, touch);
+  if (touch->writer_op == OP_INITIALIZE)
     return write_value(player, tenant, access->owner);
-  if (access->value->op != OP_ACCUMULATE)
+  if (touch->writer_op != OP_ACCUMULATE)
     return write_value(player, tenant, access->value);
   Copy *copy = copy_in_hand(player, tenant);
   if (task->kind != TASK_ZERO && copy->value != access->owner)
@@ -318,7 +340,7 @@ static void catch_up(Clock *clock, Clock other) {
       clock->tick[stream] = other.tick[stream];
 }
 
-static bool play_task(Player *player, const Task *task, const AccessList *accesses) {
+static bool play_task(Player *player, const Task *task, const TouchList *touches) {
   Stream stream = player->stream = task->stream;
   Clock *finished = &player->finished[stream];
   if (!player->in_transfer_run || !task_is_transfer(task))
@@ -330,8 +352,8 @@ static bool play_task(Player *player, const Task *task, const AccessList *access
     player->events[task->event] = *finished;
   if (task->kind == TASK_WAIT)
     catch_up(finished, player->events[task->event]);
-  for (int i = 0; i < accesses->count; i++)
-    if (!play_access(player, task, &accesses->items[i]))
+  for (int i = 0; i < touches->count; i++)
+    if (!play_touch(player, task, &touches->items[i]))
       return false;
   Tenant *workspace = &player->tenants[2 * player->stage->buffers.count];
   return !task_uses_workspace(task) || write_value(player, workspace, NULL);
@@ -347,7 +369,7 @@ static bool play_turn(Player *player, Turn turn) {
   const TaskList *tasks = &player->stage->parts[turn.part];
   for (int i = 0; i < tasks->count; i++)
     if (task_runs_in(&tasks->items[i], position) &&
-        !play_task(player, &tasks->items[i], &player->accesses[turn.part][i]))
+        !play_task(player, &tasks->items[i], &player->touches[turn.part][i]))
       return false;
   return true;
 }
@@ -394,7 +416,7 @@ bool check_arena(Checker *checker) {
   player.microbatches = checker->module->mesh.size[AXIS_MICRO];
   player.events = ARENA_ARRAY(&player.arena, Clock, stage->event_count);
   make_tenants(&player);
-  find_accesses(&player);
+  find_touches(&player);
   choose_microbatches(&player);
   bool sound = play_init(&player);
   for (int i = 0; sound && i < player.run.count; i++) {
