@@ -127,7 +127,7 @@ static bool *find_live(const Module *module, Arena *scratch) {
   bool *passed = ARENA_ARRAY(scratch, bool, module->id_limit);
   NodeList pending = {0}, inputs = {0};
   for (int i = module->nodes.count - 1; i >= 0; i--) {
-    Node *node = module->nodes.items[i];
+    Node *node = walk_to(&module->nodes, i, -1);
     passed[node->id] = true;
     live[node->id] |= node_class(node) == CLASS_SINK || node->op == OP_PARAM;
     if (node->op == OP_INPUT)
@@ -154,7 +154,7 @@ static void repoint_forward_links(const Module *module, const bool *live, Arena 
   Node **nearest = ARENA_ARRAY(scratch, Node *, module->id_limit);
   Node *latest = NULL;
   for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = module->nodes.items[i];
+    Node *node = walk_to(&module->nodes, i, 1);
     if (live[node->id] && node->region == REGION_FORWARD && node->op != OP_CONST)
       latest = node;
     nearest[node->id] = live[node->id] ? node : latest;
@@ -183,7 +183,7 @@ void module_finish(Module *module) {
   int group_count = 1 + REGION_KINDS * module->options.pp * module->options.chunks;
   NodeList *groups = ARENA_ARRAY(&scratch, NodeList, group_count);
   for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = module->nodes.items[i];
+    Node *node = walk_to(&module->nodes, i, 1);
     if (node->op == OP_CONST) {
       node->region = module->form >= FORM_MICROBATCHED ? REGION_INIT : REGION_FORWARD;
       node->stage = 0;
@@ -198,7 +198,7 @@ void module_finish(Module *module) {
   module->id_limit = 0;
   for (int group = 0; group < group_count; group++) {
     for (int i = 0; i < groups[group].count; i++) {
-      Node *node = groups[group].items[i];
+      Node *node = walk_to(&groups[group], i, 1);
       node->id = module->id_limit++;
       module->nodes.items[node->id] = node;
     }
@@ -210,7 +210,7 @@ void module_finish(Module *module) {
 NodeList *module_users(const Module *module, Arena *arena) {
   NodeList *users = ARENA_ARRAY(arena, NodeList, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = module->nodes.items[i];
+    Node *node = walk_to(&module->nodes, i, 1);
     for (int j = 0; j < node->operand_count; j++)
       LIST_PUSH(arena, users[node->operands[j]->id], node);
   }

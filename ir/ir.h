@@ -111,6 +111,19 @@ typedef struct Node {
 
 typedef LIST(Node *) NodeList;
 
+// `nodes->items[place]`, in a walk whose `step` is 1 or -1. A large model's nodes outgrow every
+// cache, so this also asks for the start of a node that the walk will soon reach.
+static inline Node *walk_to(const NodeList *nodes, int place, int step) {
+  enum { AHEAD = 12, CACHE_LINE = 64 };
+  int soon = place + AHEAD * step;
+  if (soon >= 0 && soon < nodes->count) {
+    __builtin_prefetch((Node **)nodes->items[soon] - 2); // its operands
+    __builtin_prefetch((char *)nodes->items[soon] + CACHE_LINE / 2);
+    __builtin_prefetch((char *)nodes->items[soon] + CACHE_LINE * 3 / 2);
+  }
+  return nodes->items[place];
+}
+
 // The last pass that changed what the module must satisfy.
 typedef enum {
   FORM_ELABORATED,

@@ -103,7 +103,7 @@ Storage *module_storage(const Module *module, Arena *arena) {
   int *uses = ARENA_ARRAY(&scratch, int, module->id_limit);
   bool *read_outside = ARENA_ARRAY(&scratch, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
-    const Node *node = module->nodes.items[i];
+    const Node *node = walk_to(&module->nodes, i, 1);
     for (int j = 0; j < node->operand_count; j++) {
       read_outside[node->operands[j]->id] |= node->operands[j]->kernel != node->kernel;
       uses[node->operands[j]->id]++;
@@ -111,7 +111,7 @@ Storage *module_storage(const Module *module, Arena *arena) {
   }
   Storage *storage = ARENA_ARRAY(arena, Storage, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = module->nodes.items[i];
+    Node *node = walk_to(&module->nodes, i, 1);
     int shared = in_place_operand(node);
     OpClass op_class = node_class(node);
     if (shared >= 0)
@@ -132,7 +132,7 @@ Storage *module_storage(const Module *module, Arena *arena) {
 
 int kernel_end(const Module *module, int first) {
   int kernel = module->nodes.items[first]->kernel, end = first + 1;
-  while (kernel && end < module->nodes.count && module->nodes.items[end]->kernel == kernel)
+  while (kernel && end < module->nodes.count && walk_to(&module->nodes, end, 1)->kernel == kernel)
     end++;
   return end;
 }

@@ -87,7 +87,7 @@ static bool check_numbering(Checker *checker) {
     return reject(checker, "the module is not finished");
   checker->uses = ARENA_ARRAY(&checker->arena, Uses, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
-    const Node *node = module->nodes.items[i];
+    const Node *node = walk_to(&module->nodes, i, 1);
     const char *op = op_table[node->op].name;
     if (node->id != i || !node->name)
       return reject(checker, "node %d, a %s, is listed twice, misnumbered or nameless", i, op);

@@ -99,9 +99,9 @@ static int dispatch(int count, char **words, Arena *arena) {
 }
 
 int main(int argc, char **argv) {
-  // The interpreter and the search free and take large blocks all the time. Giving each back to the
-  // system costs more than the work.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  // The passes, the interpreter and the search free and take large blocks all the time. Giving each
+  // back to the system costs more than the work.
+  mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, 1 << 30);
   Arena arena = {0};
   int status = dispatch(argc > 0 ? argc - 1 : 0, argv + 1, &arena);
