@@ -66,7 +66,7 @@ static void put(char *data, Format format, int64_t i, double number) {
 // Where element `i` of a dense value lies in the whole tensor; -1 for padding.
 static int64_t place_in(const Run *run, const Type *type, const Tensor *whole, int64_t i) {
   const Mesh *mesh = &run->fused->module->mesh;
-  int64_t positions[MAX_RANK], place = 0;
+  int64_t positions[MAX_RANK] = {0}, place = 0;
   for (int d = type->shape.rank - 1; d >= 0; d--) {
     const Dim *dim = type->shape.dims[d];
     Position start = type_start(mesh, type, dim);
