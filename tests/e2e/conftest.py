@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from functools import cache, partial
 
@@ -20,6 +21,10 @@ def pytest_cmdline_main(config):
 def pytest_sessionstart():
     if not MLC.exists():
         raise pytest.UsageError(f"{MLC} is missing: run tools/test, or set MLC_BUILD")
+    # nohup and a script's `&` ignore these, which programs inherit. They do not inherit a handler.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
