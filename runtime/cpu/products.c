@@ -1,4 +1,5 @@
-// A product becomes a matmul primitive where oneDNN has better instructions for it than our tiles.
+// A float32 product becomes a matmul primitive of oneDNN on processors that our tiles have no
+// instructions for.
 #include "runtime/cpu/products.h"
 
 #include "runtime/support/numbers.h"
@@ -32,18 +33,14 @@ struct Products {
 
 typedef struct {
   dnnl_dims_t sizes, strides;
-  dnnl_data_type_t type;
   int rank;
 } Layout;
 
 static Layout layout_of(const MlcMatrix *matrix, int64_t batch, int64_t rows, int64_t columns) {
-  dnnl_data_type_t type = matrix->format == MLC_BF16 ? dnnl_bf16 : dnnl_f32;
   if (batch == 1)
-    return (Layout){{rows, columns}, {matrix->row_stride, matrix->column_stride}, type, 2};
-  return (Layout){{batch, rows, columns},
-                  {matrix->batch_stride, matrix->row_stride, matrix->column_stride},
-                  type,
-                  3};
+    return (Layout){{rows, columns}, {matrix->row_stride, matrix->column_stride}, 2};
+  return (Layout){
+      {batch, rows, columns}, {matrix->batch_stride, matrix->row_stride, matrix->column_stride}, 3};
 }
 
 // All that differs between oneDNN's versions. The layouts are of a, b, c and perhaps a bias. NULL
@@ -57,7 +54,7 @@ static dnnl_primitive_desc_t describe_matmul(const Layout *layouts, int count,
   dnnl_memory_desc_t matrices[4] = {0};
   for (int i = 0; i < count; i++)
     ok &= dnnl_memory_desc_create_with_strides(&matrices[i], layouts[i].rank, layouts[i].sizes,
-                                               layouts[i].type, layouts[i].strides) == dnnl_success;
+                                               dnnl_f32, layouts[i].strides) == dnnl_success;
   ok =
       ok && dnnl_matmul_primitive_desc_create(&description, engine, matrices[0], matrices[1],
                                               matrices[3], matrices[2], attributes) == dnnl_success;
@@ -68,7 +65,7 @@ static dnnl_primitive_desc_t describe_matmul(const Layout *layouts, int count,
   dnnl_matmul_desc_t matmul;
   for (int i = 0; i < count; i++)
     ok &= dnnl_memory_desc_init_by_strides(&matrices[i], layouts[i].rank, layouts[i].sizes,
-                                           layouts[i].type, layouts[i].strides) == dnnl_success;
+                                           dnnl_f32, layouts[i].strides) == dnnl_success;
   ok = ok &&
        dnnl_matmul_desc_init(&matmul, &matrices[0], &matrices[1], count > 3 ? &matrices[3] : NULL,
                              &matrices[2]) == dnnl_success &&
@@ -109,22 +106,11 @@ static bool is_dense(const MlcMatrix *matrix, int64_t rows, int64_t columns) {
                                      : matrix->column_stride == rows);
 }
 
-// Without bf16 instructions, oneDNN refuses bf16 or emulates it, which is slower than widening.
-// Few processors have any for f16, which is always widened. Our tiles have no form for AMX.
-static bool has_better_instructions(const MlcProduct *product, Instructions ours) {
-  const unsigned better = ours == INSTRUCTIONS_AVX512_BF16 ? dnnl_cpu_isa_avx512_core_amx
-                                                           : dnnl_cpu_isa_avx512_core_bf16;
-  if (product->a.format == MLC_BF16)
-    return product->c.format != MLC_F16 && (dnnl_get_effective_cpu_isa() & better) == better;
-  return product->a.format == MLC_F32 && product->c.format == MLC_F32 &&
-         ours == INSTRUCTIONS_PORTABLE;
-}
-
 // With a size of 1 the strides are ambiguous, and oneDNN's fast primitives differ in the batches
 // that they take.
 static bool suits_a_primitive(const MlcProduct *product, Instructions ours) {
-  return has_better_instructions(product, ours) && product->m > 1 && product->n > 1 &&
-         product->k > 1 &&
+  return ours == INSTRUCTIONS_PORTABLE && product->a.format == MLC_F32 &&
+         product->c.format == MLC_F32 && product->m > 1 && product->n > 1 && product->k > 1 &&
          (product->batch == 1 || (is_dense(&product->a, product->m, product->k) &&
                                   is_dense(&product->b, product->k, product->n) &&
                                   is_dense(&product->c, product->m, product->n)));

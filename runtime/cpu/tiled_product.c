@@ -2,6 +2,7 @@
 // on their number.
 #include "runtime/cpu/tiled_product.h"
 
+#include "runtime/cpu/tile/amx.h"
 #include "runtime/support/grid.h"
 #include "runtime/support/numbers.h"
 
@@ -9,7 +10,8 @@
 #include <unistd.h>
 
 // Each operand is packed once for each tile that it meets, so tiles are large.
-enum { MOST_ROWS = 1056, MOST_COLUMNS = 768, USUAL_CACHE_BYTES = 512 << 10 };
+enum { MOST_ROWS = 1056, MOST_COLUMNS = 768 };
+enum { LEAST_CACHE_BYTES = 512 << 10, MOST_CACHE_BYTES = 2 << 20 };
 
 // Waking the other threads takes about as long as this many multiplications.
 enum { SHARED_FROM = 1 << 17 };
@@ -20,27 +22,22 @@ static TileFunction *const tile_functions[] = {
     [INSTRUCTIONS_AVX2] = tile_multiply_avx2,
     [INSTRUCTIONS_AVX512] = tile_multiply_avx512,
     [INSTRUCTIONS_AVX512_BF16] = tile_multiply_avx512_bf16,
+    [INSTRUCTIONS_AMX] = tile_multiply_amx,
 #endif
 };
 
-Instructions best_instructions(void) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-    return __builtin_cpu_supports("avx512bf16") ? INSTRUCTIONS_AVX512_BF16 : INSTRUCTIONS_AVX512;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    return INSTRUCTIONS_AVX2;
-#endif
-  return INSTRUCTIONS_PORTABLE;
+static Instructions instructions_for(MlcFormat format, Instructions best) {
+  bool is_taken = format == MLC_BF16 || (format == MLC_F32 && best == INSTRUCTIONS_AMX);
+  return best > INSTRUCTIONS_AVX512 && !is_taken ? INSTRUCTIONS_AVX512 : best;
 }
 
 // The packed columns take most of the second cache.
-static int64_t most_columns(void) {
-  int64_t bytes = USUAL_CACHE_BYTES;
+static int64_t most_columns(int64_t column_bytes) {
+  int64_t bytes = LEAST_CACHE_BYTES;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  bytes = larger(bytes, sysconf(_SC_LEVEL2_CACHE_SIZE));
+  bytes = smaller(MOST_CACHE_BYTES, larger(bytes, sysconf(_SC_LEVEL2_CACHE_SIZE)));
 #endif
-  int64_t panels = bytes * 5 / 8 / ((int64_t)sizeof(float) * TILE_CELLS * TILE_COLUMNS);
-  return smaller(MOST_COLUMNS, panels * TILE_COLUMNS);
+  return smaller(MOST_COLUMNS, bytes * 5 / 8 / column_bytes / TILE_COLUMNS * TILE_COLUMNS);
 }
 
 static int64_t tile_side(int64_t size, int64_t parts, int64_t multiple) {
@@ -58,21 +55,24 @@ static double tiling_cost(const MlcProduct *product, const Tiling *tiling, int t
 }
 
 Tiling tiling_choose(const MlcProduct *product, Instructions instructions, int threads) {
-  if (instructions == INSTRUCTIONS_AVX512_BF16 && product->a.format != MLC_BF16)
-    instructions = INSTRUCTIONS_AVX512;
+  const MlcFormat format = product->a.format;
+  instructions = instructions_for(format, instructions);
+  const bool is_amx = instructions == INSTRUCTIONS_AMX;
+  int64_t column_floats = is_amx ? amx_line_floats(format, product->k) : TILE_CELLS;
   int64_t fewest_down = divide_up(product->m, MOST_ROWS);
-  int64_t fewest_across = divide_up(product->n, most_columns());
+  int64_t fewest_across =
+      divide_up(product->n, most_columns(column_floats * (int64_t)sizeof(float)));
   Tiling best = {0};
   for (int64_t down = fewest_down; down < fewest_down + threads; down++)
     for (int64_t across = fewest_across; across < fewest_across + threads; across++) {
       Tiling tiling = {.instructions = instructions,
-                       .m = tile_side(product->m, down, TILE_ROWS),
-                       .n = tile_side(product->n, across, TILE_COLUMNS)};
+                       .m = tile_side(product->m, down, is_amx ? AMX_SIDE : TILE_ROWS),
+                       .n = tile_side(product->n, across, is_amx ? AMX_SIDE : TILE_COLUMNS)};
       if (!best.m || tiling_cost(product, &tiling, threads) < tiling_cost(product, &best, threads))
         best = tiling;
     }
-  best.scratch_floats =
-      (TILE_GROUP + best.n) * TILE_CELLS + (product->k > TILE_CELLS ? best.m * best.n : 0);
+  best.scratch_floats = is_amx ? amx_scratch_floats(format, best.m, best.n, product->k)
+                               : tile_scratch_floats(best.m, best.n, product->k);
   return best;
 }
 
@@ -111,9 +111,7 @@ static void run_tile(const MlcProduct *product, const Tiling *tiling, int64_t nu
                .accumulate = product->accumulate};
   if (product->has_bias)
     tile.bias = (const char *)bias + column * format_bytes(product->c.format);
-  TileScratch parts = {.a = scratch, .b = scratch + (int64_t)TILE_GROUP * TILE_CELLS};
-  parts.sums = parts.b + tiling->n * TILE_CELLS;
-  tile_functions[tiling->instructions](&tile, &parts);
+  tile_functions[tiling->instructions](&tile, scratch);
 }
 
 void tiled_product_run(const MlcProduct *product, const Tiling *tiling, int threads, const void *a,

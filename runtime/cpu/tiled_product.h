@@ -2,17 +2,8 @@
 #ifndef MLC_RUNTIME_CPU_TILED_PRODUCT_H
 #define MLC_RUNTIME_CPU_TILED_PRODUCT_H
 
+#include "runtime/cpu/instructions.h"
 #include "runtime/cpu/tile/tile.h"
-
-// In rising order: a processor that has one set has those before it.
-typedef enum {
-  INSTRUCTIONS_PORTABLE,
-  INSTRUCTIONS_AVX2,
-  INSTRUCTIONS_AVX512,
-  INSTRUCTIONS_AVX512_BF16
-} Instructions;
-
-Instructions best_instructions(void);
 
 typedef struct {
   Instructions instructions;

@@ -1,4 +1,4 @@
-// Matrix products against a plain loop. The operands are small integers, so every sum is exact and
+// Matrix products against a plain loop. Most operands are small integers, so every sum is exact and
 // the results must be equal, not close.
 #include "tests/runtime/fixture.h"
 
@@ -7,6 +7,7 @@
 #include "runtime/support/grid.h"
 #include "runtime/support/numbers.h"
 
+#include <float.h>
 #include <math.h>
 #include <omp.h>
 #include <stdlib.h>
@@ -23,6 +24,15 @@ static int64_t index_of(const Operand *operand, int64_t batch, int64_t row, int6
   return batch * matrix->batch_stride + row * matrix->row_stride + column * matrix->column_stride;
 }
 
+static void store_values(Operand *operand) {
+  const MlcFormat format = operand->matrix.format;
+  for (int64_t i = 0; i < operand->count; i++)
+    if (is_16_bits(format))
+      ((uint16_t *)operand->stored)[i] = round_to_16_bits(format, operand->values[i]);
+    else
+      ((float *)operand->stored)[i] = operand->values[i];
+}
+
 static Operand make_operand(MlcFormat format, int64_t batch, int64_t rows, int64_t columns,
                             bool is_transposed, int gap, bool is_filled) {
   int64_t pitch = (is_transposed ? rows : columns) + gap;
@@ -36,11 +46,7 @@ static Operand make_operand(MlcFormat format, int64_t batch, int64_t rows, int64
   for (int64_t i = 0; is_filled && i < batch * rows * columns; i++)
     operand.values[index_of(&operand, i / columns / rows, i / columns % rows, i % columns)] =
         (float)(random() % 15 - 7);
-  for (int64_t i = 0; i < operand.count; i++)
-    if (is_16_bits(format))
-      ((uint16_t *)operand.stored)[i] = round_to_16_bits(format, operand.values[i]);
-    else
-      ((float *)operand.stored)[i] = operand.values[i];
+  store_values(&operand);
   return operand;
 }
 
@@ -115,8 +121,7 @@ static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, in
   free_operands((Operand *[]){&a, &b, &bias, &c, NULL});
 }
 
-// With portable instructions, float32 goes to oneDNN. So does bf16 with all but the best, on a
-// processor that has instructions for it.
+// With portable instructions, float32 goes to oneDNN.
 static void check_formats(const int64_t size[4], int variant, int threads) {
   for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
     check_product(size, MLC_F32, MLC_F32, variant, threads, set);
@@ -150,35 +155,142 @@ static void a_bias_for_every_row(void **state) {
 static void several_tiles_and_threads(void **state) {
   (void)state;
   static const int64_t sizes[][4] = {
-      {1, 1100, 20, 9}, {1, 20, 1100, 9}, {2, 14, 67, 800}, {1, 7, 66, 1025}};
+      {1, 1100, 20, 9}, {1, 20, 1100, 9}, {2, 14, 67, 800}, {1, 7, 66, 1025}, {1, 70, 40, 2100}};
   for (int i = 0; i < COUNT(sizes); i++) {
     check_formats(sizes[i], TRANSPOSE_A | ACCUMULATE | GAPS, 3);
     check_formats(sizes[i], TRANSPOSE_B, 2);
   }
 }
 
+// A product of dense float32 matrices, whose operands use all 24 bits.
+typedef struct {
+  MlcProduct product;
+  Operand a, b, c;
+  float *left, *right, *result;
+} Floats;
+
+static Floats make_floats(int64_t m, int64_t n, int64_t k) {
+  Floats made = {.a = make_operand(MLC_F32, 1, m, k, false, 0, false),
+                 .b = make_operand(MLC_F32, 1, k, n, false, 0, false),
+                 .c = make_operand(MLC_F32, 1, m, n, false, 0, false)};
+  made.product = (MlcProduct){1, m, n, k, made.a.matrix, made.b.matrix, .c = made.c.matrix};
+  made.left = made.a.stored, made.right = made.b.stored, made.result = made.c.stored;
+  for (int64_t i = 0; i < m * k; i++)
+    made.left[i] = (float)(2 * drand48() - 1);
+  for (int64_t i = 0; i < k * n; i++)
+    made.right[i] = (float)(2 * drand48() - 1);
+  return made;
+}
+
+static void run_floats(Floats *floats, Instructions instructions, int threads) {
+  run(&floats->product, instructions, threads, NULL, &floats->a, &floats->b, &floats->c);
+}
+
+static void free_floats(Floats *floats) {
+  free_operands((Operand *[]){&floats->a, &floats->b, &floats->c, NULL});
+}
+
+// Sums of squared errors, of the result and of a plain loop in float32.
+static void measure_errors(const Floats *floats, double *ours, double *plain) {
+  const int64_t n = floats->product.n, k = floats->product.k;
+  for (int64_t at = 0; at < floats->c.count; at++) {
+    double exact = 0;
+    float rounded = 0;
+    for (int64_t i = 0; i < k; i++) {
+      const float a = floats->left[at / n * k + i], b = floats->right[i * n + at % n];
+      exact += (double)a * b;
+      rounded += a * b;
+    }
+    *ours += pow(floats->result[at] - exact, 2);
+    *plain += pow(rounded - exact, 2);
+  }
+}
+
+static void float32_is_as_accurate_as_a_plain_loop(void **state) {
+  (void)state;
+  static const int64_t lengths[] = {16, 100, 3000};
+  for (int i = 0; i < COUNT(lengths); i++) {
+    Floats floats = make_floats(70, 70, lengths[i]);
+    for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
+      double ours = 0, plain = 0;
+      run_floats(&floats, set, 1);
+      measure_errors(&floats, &ours, &plain);
+      if (!(sqrt(ours / plain) <= 1.1))
+        fail_msg("set %d, %ld terms: %g times the error", set, lengths[i], sqrt(ours / plain));
+    }
+    free_floats(&floats);
+  }
+}
+
+static void the_identity_keeps_every_bit(void **state) {
+  (void)state;
+  enum { SIDE = 50 };
+  for (int is_left = 0; is_left < 2; is_left++) {
+    Floats floats = make_floats(SIDE, SIDE, SIDE);
+    float *identity = is_left ? floats.left : floats.right;
+    float *other = is_left ? floats.right : floats.left;
+    for (int i = 0; i < SIDE * SIDE; i++) {
+      identity[i] = i / SIDE == i % SIDE ? 1 : 0;
+      other[i] = ldexpf(other[i], i % 200 - 80);
+    }
+    other[77] = FLT_MAX;
+    for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
+      run_floats(&floats, set, 1);
+      assert_memory_equal(floats.result, other, sizeof(float) * SIDE * SIDE);
+    }
+    free_floats(&floats);
+  }
+}
+
+static void infinities_and_nans_reach_their_own_rows(void **state) {
+  (void)state;
+  const int64_t n = 40, k = 500;
+  Floats floats = make_floats(40, n, k);
+  floats.left[3 * k + 7] = INFINITY;
+  floats.left[35 * k + 450] = NAN;
+  for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
+    run_floats(&floats, set, 1);
+    for (int64_t i = 0; i < floats.c.count; i++)
+      if (i / n == 3)
+        assert_true(floats.result[i] == INFINITY * floats.right[7 * n + i % n]);
+      else
+        assert_true(i / n == 35 ? isnan(floats.result[i]) : isfinite(floats.result[i]));
+  }
+  free_floats(&floats);
+}
+
 static void bits_do_not_depend_on_the_threads(void **state) {
   (void)state;
-  MlcProduct product = {.batch = 1, .m = 50, .n = 130, .k = 900};
-  Operand a = make_operand(MLC_F16, 1, product.m, product.k, false, 0, true);
-  Operand b = make_operand(MLC_F16, 1, product.k, product.n, false, 0, true);
-  Operand alone = make_operand(MLC_F32, 1, product.m, product.n, false, 0, false);
-  Operand shared = make_operand(MLC_F32, 1, product.m, product.n, false, 0, false);
-  for (int64_t i = 0; i < a.count; i++)
-    ((uint16_t *)a.stored)[i] = round_to_f16(a.values[i] / (float)(1 + i % 1000));
-  product.a = a.matrix, product.b = b.matrix, product.c = alone.matrix;
-  run(&product, best_instructions(), 1, NULL, &a, &b, &alone);
-  run(&product, best_instructions(), 5, NULL, &a, &b, &shared);
-  assert_memory_equal(alone.stored, shared.stored, alone.count * sizeof(float));
-  free_operands((Operand *[]){&a, &b, &alone, &shared, NULL});
+  static const MlcFormat formats[] = {MLC_F32, MLC_BF16, MLC_F16};
+  for (int f = 0; f < COUNT(formats); f++) {
+    MlcProduct product = {.batch = 1, .m = 50, .n = 130, .k = 1100};
+    Operand a = make_operand(formats[f], 1, product.m, product.k, false, 0, true);
+    Operand b = make_operand(formats[f], 1, product.k, product.n, false, 0, true);
+    // oneDNN, whose bits may depend on them, takes only float32 results.
+    MlcFormat out =
+        formats[f] == MLC_F32 && best_instructions() == INSTRUCTIONS_PORTABLE ? MLC_F16 : MLC_F32;
+    Operand alone = make_operand(out, 1, product.m, product.n, false, 0, false);
+    Operand shared = make_operand(out, 1, product.m, product.n, false, 0, false);
+    for (int64_t i = 0; i < a.count; i++)
+      a.values[i] /= (float)(1 + i % 1000);
+    store_values(&a);
+    product.a = a.matrix, product.b = b.matrix, product.c = alone.matrix;
+    run(&product, best_instructions(), 1, NULL, &a, &b, &alone);
+    run(&product, best_instructions(), 5, NULL, &a, &b, &shared);
+    assert_memory_equal(alone.stored, shared.stored, alone.count * format_bytes(out));
+    free_operands((Operand *[]){&a, &b, &alone, &shared, NULL});
+  }
 }
 
 static void scratch_is_bounded(void **state) {
   (void)state;
-  MlcMatrix matrix = {.format = MLC_BF16};
-  MlcProduct product = {1, 1 << 20, 1 << 20, 1 << 20, matrix, matrix, matrix, false, false};
-  assert_in_range(tiling_choose(&product, best_instructions(), 2).scratch_floats * sizeof(float), 1,
-                  5 << 20);
+  static const MlcFormat formats[] = {MLC_F32, MLC_BF16};
+  for (int f = 0; f < COUNT(formats); f++)
+    for (Instructions set = INSTRUCTIONS_PORTABLE; set <= INSTRUCTIONS_AMX; set++) {
+      MlcMatrix matrix = {.format = formats[f]};
+      MlcProduct product = {1, 1 << 20, 1 << 20, 1 << 20, matrix, matrix, .c = matrix};
+      assert_in_range(tiling_choose(&product, set, 2).scratch_floats * sizeof(float), 1, 5 << 20);
+    }
 }
 
 int main(void) {
@@ -187,6 +299,9 @@ int main(void) {
       cmocka_unit_test(one_operand_for_all_the_batch),
       cmocka_unit_test(a_bias_for_every_row),
       cmocka_unit_test(several_tiles_and_threads),
+      cmocka_unit_test(float32_is_as_accurate_as_a_plain_loop),
+      cmocka_unit_test(the_identity_keeps_every_bit),
+      cmocka_unit_test(infinities_and_nans_reach_their_own_rows),
       cmocka_unit_test(bits_do_not_depend_on_the_threads),
       cmocka_unit_test(scratch_is_bounded),
   };

@@ -7,14 +7,9 @@
 #include "runtime/cpu/tile/tile.h"
 
 #include "runtime/cpu/tile/cells.h"
+#include "runtime/cpu/tile/fetcher.h"
 
-enum {
-  ROWS = TILE_ROWS,
-  COLUMNS = VECTORS * LANES,
-  CACHE_LINE = 64,
-  CELLS_PER_FETCH = 8,
-  CELLS_AHEAD = 4
-};
+enum { ROWS = TILE_ROWS, COLUMNS = VECTORS * LANES, CELLS_PER_FETCH = 8, CELLS_AHEAD = 4 };
 
 // Where adjacent lines are adjacent in memory: into panels of [cell][width].
 INLINE void pack_across_as(MlcFormat format, float *panels, Lines from, int width) {
@@ -83,33 +78,9 @@ static bool is_made_of_cells(const Lines *rows) {
          rows->line_stride % CELL_TERMS == 0 && (uintptr_t)rows->data % sizeof(float) == 0;
 }
 
-// Walks the cache lines of a matrix, as runs of adjacent bytes.
 typedef struct {
-  const char *run;
-  int64_t done, run_bytes, pitch, runs;
-} Fetcher;
-
-INLINE Fetcher fetcher_of(Lines matrix) {
-  int64_t bytes = element_bytes(matrix.format);
-  int64_t skew = (int64_t)((uintptr_t)matrix.data % CACHE_LINE);
-  if (matrix.stride == 1)
-    return (Fetcher){matrix.data, 0, skew + matrix.length * bytes, matrix.line_stride * bytes,
-                     matrix.lines};
-  return (Fetcher){matrix.data, 0, skew + matrix.lines * bytes, matrix.stride * bytes,
-                   matrix.length};
-}
-
-INLINE void fetch_next(Fetcher *fetcher) {
-  if (fetcher->runs == 0)
-    return;
-  __builtin_prefetch(fetcher->run + fetcher->done, 0, 2);
-  fetcher->done += CACHE_LINE;
-  if (fetcher->done >= fetcher->run_bytes) {
-    fetcher->done = 0;
-    fetcher->run += fetcher->pitch;
-    fetcher->runs--;
-  }
-}
+  float *a, *b, *sums;
+} Scratch;
 
 typedef struct {
   const float *a, *b;
@@ -196,7 +167,7 @@ OUTLINE void store_block(const Tile *tile, const Lines *result, int64_t column, 
 }
 
 // The panel of a from `row`, against all of b's, for the terms from `term`.
-static void multiply_strip(const Tile *tile, const TileScratch *scratch, Block *block, int64_t row,
+static void multiply_strip(const Tile *tile, const Scratch *scratch, Block *block, int64_t row,
                            int64_t term) {
   const bool is_last = term + block->cells * CELL_TERMS >= tile->a.length;
   const int64_t columns = divide_up(tile->b.lines, COLUMNS) * COLUMNS;
@@ -214,7 +185,7 @@ static void multiply_strip(const Tile *tile, const TileScratch *scratch, Block *
   }
 }
 
-static void multiply_run(const Tile *tile, const TileScratch *scratch, int64_t term, int64_t run) {
+static void multiply_run(const Tile *tile, const Scratch *scratch, int64_t term, int64_t run) {
   const Lines b = part_of(&tile->b, 0, tile->b.lines, term, run);
   if (b.stride == 1)
     pack_transposing(scratch->b, &b);
@@ -238,10 +209,12 @@ static void multiply_run(const Tile *tile, const TileScratch *scratch, int64_t t
   }
 }
 
-void TILE_MULTIPLY(const Tile *tile, const TileScratch *scratch) {
+void TILE_MULTIPLY(const Tile *tile, float *scratch) {
+  Scratch parts = {.a = scratch, .b = scratch + TILE_GROUP * TILE_CELLS};
+  parts.sums = parts.b + divide_up(tile->b.lines, COLUMNS) * COLUMNS * TILE_CELLS;
   const int64_t terms = tile->a.length;
   const int64_t run =
       divide_up(divide_up(terms, divide_up(terms, TILE_CELLS * CELL_TERMS)), 32) * 32;
   for (int64_t term = 0; term < terms; term += run)
-    multiply_run(tile, scratch, term, run);
+    multiply_run(tile, &parts, term, run);
 }

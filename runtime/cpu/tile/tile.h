@@ -1,4 +1,5 @@
-// One thread's share of a matrix product. tile.c is compiled once for each set of instructions.
+// One thread's share of a matrix product. tile.c is compiled once for each set of vector
+// instructions, and amx.c is for Intel's matrix unit.
 #ifndef MLC_RUNTIME_CPU_TILE_TILE_H
 #define MLC_RUNTIME_CPU_TILE_TILE_H
 
@@ -44,14 +45,13 @@ typedef struct {
   const char *bias; // a row of c's format to add to each, or NULL
 } Tile;
 
-// Each points to floats at the start of a cache line, for a tile whose sides are rounded up.
-typedef struct {
-  float *a;    // TILE_GROUP * TILE_CELLS
-  float *b;    // columns * TILE_CELLS
-  float *sums; // rows * columns, if there are more than TILE_CELLS terms
-} TileScratch;
+// What tile.c needs, for sides that are rounded up: panels of a and of b, and the sums so far.
+static inline int64_t tile_scratch_floats(int64_t rows, int64_t columns, int64_t terms) {
+  return (TILE_GROUP + columns) * TILE_CELLS + (terms > TILE_CELLS ? rows * columns : 0);
+}
 
-typedef void TileFunction(const Tile *tile, const TileScratch *scratch);
+// `scratch` starts at a cache line.
+typedef void TileFunction(const Tile *tile, float *scratch);
 
 TileFunction tile_multiply_portable, tile_multiply_avx2, tile_multiply_avx512;
 TileFunction tile_multiply_avx512_bf16; // for bf16 operands alone

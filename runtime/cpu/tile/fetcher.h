@@ -1,0 +1,38 @@
+// Brings a matrix into the second cache a line at a time, while other work goes on.
+#ifndef MLC_RUNTIME_CPU_TILE_FETCHER_H
+#define MLC_RUNTIME_CPU_TILE_FETCHER_H
+
+#include "runtime/cpu/tile/tile.h"
+#include "runtime/cpu/tile/vector.h"
+
+enum { CACHE_LINE = 64 };
+
+// Walks the cache lines of a matrix, as runs of adjacent bytes.
+typedef struct {
+  const char *run;
+  int64_t done, run_bytes, pitch, runs;
+} Fetcher;
+
+INLINE Fetcher fetcher_of(Lines matrix) {
+  int64_t bytes = element_bytes(matrix.format);
+  int64_t skew = (int64_t)((uintptr_t)matrix.data % CACHE_LINE);
+  if (matrix.stride == 1)
+    return (Fetcher){matrix.data, 0, skew + matrix.length * bytes, matrix.line_stride * bytes,
+                     matrix.lines};
+  return (Fetcher){matrix.data, 0, skew + matrix.lines * bytes, matrix.stride * bytes,
+                   matrix.length};
+}
+
+INLINE void fetch_next(Fetcher *fetcher) {
+  if (fetcher->runs == 0)
+    return;
+  __builtin_prefetch(fetcher->run + fetcher->done, 0, 2);
+  fetcher->done += CACHE_LINE;
+  if (fetcher->done >= fetcher->run_bytes) {
+    fetcher->done = 0;
+    fetcher->run += fetcher->pitch;
+    fetcher->runs--;
+  }
+}
+
+#endif

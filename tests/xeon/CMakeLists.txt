@@ -1,0 +1,30 @@
+# The tests of products again, with stand-ins for AVX-512 and AMX, so that any x86 machine checks
+# every form of tile.
+if(NOT TARGET mlc_tile_amx)
+  return()
+endif()
+set(cpu ${PROJECT_SOURCE_DIR}/runtime/cpu)
+add_compile_options(-Wno-psabi)
+
+add_executable(xeon_test_products ../runtime/test_products.c processor.c ${cpu}/products.c
+               ${cpu}/tiled_product.c)
+target_include_directories(xeon_test_products SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+find_package(OpenMP COMPONENTS C)
+target_link_libraries(xeon_test_products runtime_test_support mlc_tile_portable mlc_tile_avx2
+                      ${DNNL_LIBRARY} OpenMP::OpenMP_C)
+add_test(NAME xeon/test_products
+         COMMAND ${PROJECT_SOURCE_DIR}/tests/offline $<TARGET_FILE:xeon_test_products>)
+
+# As mlc_tile_variant, with the compiler's macros for the instructions in place of its options.
+function(xeon_tile name source)
+  add_library(xeon_tile_${name} OBJECT ${cpu}/tile/${source})
+  target_compile_definitions(xeon_tile_${name} PRIVATE TILE_MULTIPLY=tile_multiply_${name} ${ARGN})
+  target_compile_options(xeon_tile_${name} PRIVATE -O0 -fopenmp-simd)
+  target_include_directories(xeon_tile_${name} PRIVATE .)
+  set_target_properties(xeon_tile_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # linted already
+  target_link_libraries(xeon_test_products xeon_tile_${name})
+endfunction()
+
+xeon_tile(avx512 tile.c __AVX512F__)
+xeon_tile(avx512_bf16 tile.c __AVX512F__ __AVX512BF16__)
+xeon_tile(amx amx.c __AVX512F__ __AVX512BF16__)
