@@ -36,7 +36,11 @@ static double sharers(const Module *module) {
 
 static double flop_seconds(const Module *module, const Node *node) {
   const Cluster *cluster = cluster_of(module);
-  bool narrow = format_is_narrow(node->operands[0]->type.format);
+  Format format = node->operands[0]->type.format;
+  bool narrow = format_is_narrow(format);
+  // A CPU widens the products of f16. It attends as fast in any format, and is measured in bf16.
+  if (cluster->ranks_share_device)
+    narrow = node->op != OP_DOT || format == FORMAT_BF16;
   return sharers(module) / (narrow ? cluster->flops_16_bit : cluster->flops_32_bit);
 }
 

@@ -108,6 +108,27 @@ static void dealt_queries_meet_every_key_on_a_gpu(void **state) {
   assert_true(fabs(dealt / whole - 2.0 / 4) < 0.01);
 }
 
+static double time_on_a_cpu(TimeKind kind, Precision precision) {
+  Options options = default_options();
+  options.precision = precision;
+  options.cluster.ranks_share_device = 1;
+  options.cluster.flops_32_bit = 1e11;
+  options.cluster.flops_16_bit = 4e11;
+  Module *module = PROBE(options, kind == TIME_ATTENTION ? "kind=2" : "kind=0", "seq=2048");
+  double seconds = predict_step(module).seconds[kind];
+  module_free(module);
+  return seconds;
+}
+
+static void a_cpu_gains_from_16_bits_only_in_products_of_bf16(void **state) {
+  (void)state;
+  double attention = time_on_a_cpu(TIME_ATTENTION, PRECISION_FP32);
+  double products = time_on_a_cpu(TIME_PRODUCTS, PRECISION_FP32);
+  assert_true(fabs(attention / time_on_a_cpu(TIME_ATTENTION, PRECISION_BF16) - 1) < 0.01);
+  assert_true(fabs(products / time_on_a_cpu(TIME_PRODUCTS, PRECISION_BF16) - 4) < 0.04);
+  assert_true(fabs(products / time_on_a_cpu(TIME_PRODUCTS, PRECISION_FP16) - 1) < 0.01);
+}
+
 static StepTime predict_with_overlap_cost(Module *module, double cost) {
   module->options.cluster.overlap_cost = cost;
   StepTime step = predict_step(module);
@@ -192,6 +213,7 @@ int main(void) {
       cmocka_unit_test(a_collective_pays_for_the_links_that_it_crosses),
       cmocka_unit_test(narrow_products_are_less_efficient),
       cmocka_unit_test(dealt_queries_meet_every_key_on_a_gpu),
+      cmocka_unit_test(a_cpu_gains_from_16_bits_only_in_products_of_bf16),
       cmocka_unit_test(communication_hides_behind_computation),
       cmocka_unit_test(a_turn_starts_after_the_one_that_feeds_it),
       cmocka_unit_test(measuring_finds_the_cluster_that_gave_the_times),
