@@ -57,8 +57,9 @@ static Device *open_device(const DeviceSetup *setup, DeviceInfo *info) {
   omp_set_dynamic(0);
   omp_set_num_threads(device->cores.threads);
   *info = (DeviceInfo){.free_bytes = host_free_bytes(), .is_host_memory = true};
-  snprintf(info->description, sizeof info->description, "%d thread%s a rank", device->cores.threads,
-           device->cores.threads == 1 ? "" : "s");
+  snprintf(info->description, sizeof info->description, "%d thread%s a rank%s",
+           device->cores.threads, device->cores.threads == 1 ? "" : "s",
+           best_instructions() == INSTRUCTIONS_AMX ? ", with AMX" : "");
   return device;
 }
 

@@ -3,12 +3,17 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 // Linux lends AMX's registers to a process that asks. Older headers lack these numbers.
 static bool obtain_amx(void) {
   enum { FEATURES = 7, AMX_BF16 = 1 << 22, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  const char *setting = getenv("MLC_AMX");
+  if (setting && strcmp(setting, "0") == 0)
+    return false;
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid_count(FEATURES, 0, &eax, &ebx, &ecx, &edx) && edx & AMX_BF16 &&
          syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;

@@ -293,6 +293,14 @@ static void scratch_is_bounded(void **state) {
     }
 }
 
+static void amx_can_be_turned_off(void **state) {
+  (void)state;
+  const Instructions best = best_instructions();
+  setenv("MLC_AMX", "0", true);
+  assert_int_equal(best_instructions(), smaller(best, INSTRUCTIONS_AVX512_BF16));
+  unsetenv("MLC_AMX");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(every_layout_and_format),
@@ -304,6 +312,7 @@ int main(void) {
       cmocka_unit_test(infinities_and_nans_reach_their_own_rows),
       cmocka_unit_test(bits_do_not_depend_on_the_threads),
       cmocka_unit_test(scratch_is_bounded),
+      cmocka_unit_test(amx_can_be_turned_off),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,5 +1,5 @@
-# The tests of products again, with stand-ins for AVX-512 and AMX, so that any x86 machine checks
-# every form of tile.
+# The tests of products again, with stand-ins for AVX-512 and AMX, so that any machine with AVX2
+# checks every form of tile.
 if(NOT TARGET mlc_tile_amx)
   return()
 endif()
@@ -7,7 +7,8 @@ set(cpu ${PROJECT_SOURCE_DIR}/runtime/cpu)
 add_compile_options(-Wno-psabi)
 
 add_executable(xeon_test_products ../runtime/test_products.c processor.c ${cpu}/products.c
-               ${cpu}/tiled_product.c)
+               ${cpu}/tiled_product.c ${cpu}/instructions.c)
+target_include_directories(xeon_test_products PRIVATE .)
 target_include_directories(xeon_test_products SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 find_package(OpenMP COMPONENTS C)
 target_link_libraries(xeon_test_products runtime_test_support mlc_tile_portable mlc_tile_avx2

@@ -19,6 +19,7 @@ enum { _CMP_UNORD_Q = 3 };
 __m512 _mm512_set1_ps(float x);
 __m256i _mm256_maskz_loadu_epi16(__mmask16 lanes, const void *from);
 __m512i _mm512_maskz_loadu_epi16(__mmask32 lanes, const void *from);
+__m512i _mm512_loadu_si512(const void *from);
 void _mm512_storeu_si512(void *to, __m512i x);
 void _mm512_mask_storeu_epi16(void *to, __mmask32 lanes, __m512i x);
 __m512i _mm512_cvtepu16_epi32(__m256i x);

@@ -1,11 +1,12 @@
 // A processor with AVX-512, its bf16 instructions and AMX, as Intel's manual describes them. A lane
 // that a mask leaves out is not touched, so ASan sees each read and write that is made.
-#include "runtime/cpu/instructions.h"
 #include "runtime/support/numbers.h"
+#include "tests/xeon/cpuid.h"
 #include "tests/xeon/immintrin.h"
 
 #include <assert.h>
 #include <math.h>
+#include <sys/syscall.h>
 
 enum { LANES = 16, HALVES = 32 };
 
@@ -17,8 +18,19 @@ typedef union {
   uint16_t halves[HALVES];
 } Register;
 
-Instructions best_instructions(void) {
-  return INSTRUCTIONS_AMX;
+static bool is_amx_lent;
+
+int __get_cpuid_count(unsigned leaf, unsigned subleaf, unsigned *eax, unsigned *ebx, unsigned *ecx,
+                      unsigned *edx) {
+  *eax = *ebx = *ecx = 0;
+  *edx = leaf == 7 && subleaf == 0 ? 1 << 22 | 1 << 24 : 0;
+  return 1;
+}
+
+long xeon_syscall(long number, int request, int feature) {
+  assert(number == SYS_arch_prctl && request == 0x1023 && feature == 18);
+  is_amx_lent = true;
+  return 0;
 }
 
 __m512 _mm512_set1_ps(float x) {
@@ -35,6 +47,10 @@ __m512i _mm512_maskz_loadu_epi16(__mmask32 lanes, const void *from) {
 
 __m256i _mm256_maskz_loadu_epi16(__mmask16 lanes, const void *from) {
   return (Register){.integers = _mm512_maskz_loadu_epi16(lanes, from)}.low;
+}
+
+__m512i _mm512_loadu_si512(const void *from) {
+  return _mm512_maskz_loadu_epi16(~0U, from);
 }
 
 void _mm512_storeu_si512(void *to, __m512i x) {
@@ -132,7 +148,7 @@ static _Thread_local Register squares[8][LANES];
 static _Thread_local bool is_configured;
 
 static Register *square_of(int number) {
-  assert(is_configured);
+  assert(is_amx_lent && is_configured);
   return squares[number];
 }
 

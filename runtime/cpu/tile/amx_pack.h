@@ -32,7 +32,7 @@ INLINE void load_square(Square to, const Lines *from, int64_t line, int64_t term
   const char *first = element_at(from, line, term);
   UNROLL
   for (int i = 0; i < LANES; i++)
-    to[i] = is_whole ? *(const LooseVector *)(first + i * pitch)
+    to[i] = is_whole ? (Vector)_mm512_loadu_si512(first + i * pitch)
                      : (Vector)_mm512_maskz_loadu_epi16(i < runs ? lanes : 0, first + i * pitch);
 }
 
