@@ -54,12 +54,14 @@ static Device *open_device(const DeviceSetup *setup, DeviceInfo *info) {
   device->cores = cores_share(setup->team);
   device->marks = allocate_zeroed(setup->stage->event_count, sizeof *device->marks);
   stream_open(&device->stream, setup->program, setup->stage, setup->team);
+  // oneDNN leaves undone the work of any thread that it asks for and does not get.
   omp_set_dynamic(0);
+  omp_set_max_active_levels(1);
   omp_set_num_threads(device->cores.threads);
   *info = (DeviceInfo){.free_bytes = host_free_bytes(), .is_host_memory = true};
-  snprintf(info->description, sizeof info->description, "%d thread%s a rank%s",
-           device->cores.threads, device->cores.threads == 1 ? "" : "s",
-           best_instructions() == INSTRUCTIONS_AMX ? ", with AMX" : "");
+  snprintf(info->description, sizeof info->description, "%s%d thread%s a rank",
+           best_instructions() == INSTRUCTIONS_AMX ? "AMX, " : "", device->cores.threads,
+           device->cores.threads == 1 ? "" : "s");
   return device;
 }
 

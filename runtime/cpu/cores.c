@@ -35,7 +35,8 @@ Cores cores_share(const Team *team) {
                            : host_cores() / team->local_size;
   // OMP_NUM_THREADS can only lower the count: with more threads than cores, those that spin at a
   // barrier hold up those that work.
-  int threads = (int)smaller(omp_get_max_threads(), larger(share, 1));
+  int64_t most = smaller(omp_get_max_threads(), omp_get_thread_limit());
+  int threads = (int)smaller(most, larger(share, 1));
   return (Cores){threads, mine.allowed,
                  is_known && threads * sharers == count ? earlier * threads : -1};
 }

@@ -126,6 +126,12 @@ def test_openmp_binding_does_not_cost_threads(work, alone, data):
     assert bound.stdout.splitlines()[0] == free.stdout.splitlines()[0]
 
 
+def test_the_trainer_counts_on_no_more_threads_than_openmp_allows(work, alone, data):
+    limited = {"OMP_NUM_THREADS": "4", "OMP_THREAD_LIMIT": "1"}
+    result = train(work, alone, "--data", data, "--device", "cpu", env=limited)
+    assert "1 thread a rank)" in result.stdout.splitlines()[0]
+
+
 def test_a_terminal_gets_a_bar(work, split, data):
     ours, theirs = pty.openpty()
     command = [split.folder / "train", "--data", data, "--device", "cpu"]

@@ -115,8 +115,10 @@ static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, in
     float got =
         is_16_bits(out) ? widen_16_bits(out, ((uint16_t *)c.stored)[i]) : ((float *)c.stored)[i];
     if (isnan(c.values[i]) ? !isnan(got) : got != c.values[i])
-      fail_msg("%ld x %ld x %ld x %ld, formats %d to %d, variant %d: element %ld is %g, not %g",
-               size[0], size[1], size[2], size[3], in, out, variant, i, got, c.values[i]);
+      fail_msg("set %d, %ld x %ld x %ld x %ld, formats %d to %d, variant %d: element %ld is %g, "
+               "not %g",
+               instructions, size[0], size[1], size[2], size[3], in, out, variant, i, got,
+               c.values[i]);
   }
   free_operands((Operand *[]){&a, &b, &bias, &c, NULL});
 }
