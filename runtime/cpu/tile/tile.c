@@ -9,14 +9,21 @@
 #include "runtime/cpu/tile/cells.h"
 #include "runtime/cpu/tile/fetcher.h"
 
-enum { ROWS = TILE_ROWS, COLUMNS = VECTORS * LANES, CELLS_PER_FETCH = 8, CELLS_AHEAD = 4 };
+enum { ROWS = TILE_ROWS, COLUMNS = VECTORS * LANES, CELLS_AHEAD = 4, PACKED_AHEAD = 8 };
+
+// Narrower vectors make a smaller block, which has less to fetch and less work to hide it in.
+enum { CELLS_PER_FETCH = LANES == 16 ? 8 : 32 };
+
+// The rows of a that are packed across at a time. More would crowd the first cache.
+enum { GROUP = 3 * LANES };
+_Static_assert(GROUP % ROWS == 0 && GROUP <= (int)TILE_GROUP, "a group is whole panels, and fits");
 
 // Where adjacent lines are adjacent in memory: into panels of [cell][width].
 INLINE void pack_across_as(MlcFormat format, float *panels, Lines from, int width) {
   from.format = format;
   const int64_t bytes = element_bytes(format), cells = cells_in(&from);
   for (int64_t term = 0; term < from.length; term += CELL_TERMS, panels += width) {
-    const char *ahead = element_at(&from, 0, term + CELLS_PER_FETCH * CELL_TERMS);
+    const char *ahead = element_at(&from, 0, term + PACKED_AHEAD * CELL_TERMS);
     for (int64_t at = 0; at < from.lines * bytes; at += CACHE_LINE)
       for (int i = 0; i < CELL_TERMS; i++)
         __builtin_prefetch(ahead + i * from.stride * bytes + at);
@@ -35,7 +42,7 @@ INLINE void pack_across(float *panels, const Lines *from, int width) {
 }
 
 OUTLINE void pack_a_across(float *panel, const Lines *a) {
-  pack_across(panel, a, TILE_GROUP);
+  pack_across(panel, a, GROUP);
 }
 
 OUTLINE void pack_b_across(float *panels, const Lines *b) {
@@ -113,7 +120,7 @@ INLINE void multiply_panels(Block *block, int64_t row_stride, int cell_stride) {
     }
     fetch_next(&block->result);
     fetch_next(&block->next_a);
-    UNROLL
+#pragma GCC unroll 8
     for (int i = 0; i < CELLS_PER_FETCH; i++, a += cell_stride, b += COLUMNS) {
       UNROLL
       for (size_t j = 0; j < COLUMNS; j += CACHE_LINE / sizeof *b)
@@ -140,7 +147,7 @@ OUTLINE void multiply_rows(Block *block) {
 }
 
 OUTLINE void multiply_across(Block *block) {
-  multiply_panels(block, 1, TILE_GROUP);
+  multiply_panels(block, 1, GROUP);
 }
 
 INLINE void add_row(Vector sums[VECTORS], const char *row, const Lines *like) {
@@ -151,19 +158,32 @@ INLINE void add_row(Vector sums[VECTORS], const char *row, const Lines *like) {
     sums[i] += added[i];
 }
 
-OUTLINE void store_block(const Tile *tile, const Lines *result, int64_t column, Vector *sums) {
-  const Lines to = *result;
+INLINE void store_rows(const Tile *tile, Lines to, int64_t column, Vector *sums) {
+  const bool accumulate = tile->accumulate;
+  const char *bias = tile->bias ? tile->bias + column * element_bytes(to.format) : NULL;
   for (int64_t row = 0; row < to.lines; row++, sums += VECTORS) {
     char *line = element_at(&to, row, 0);
-    if (tile->accumulate)
+    if (accumulate)
       add_row(sums, line, &to);
-    if (tile->bias)
-      add_row(sums, tile->bias + column * element_bytes(to.format), &to);
-    if (to.length == COLUMNS)
-      narrow(line, sums, to.format, COLUMNS);
-    else
-      narrow(line, sums, to.format, to.length);
+    if (bias)
+      add_row(sums, bias, &to);
+    narrow(line, sums, to.format, to.length);
   }
+}
+
+// The usual blocks get loops with a literal format and length.
+OUTLINE void store_block(const Tile *tile, const Lines *to, int64_t column, Vector *sums) {
+  if (to->length != COLUMNS)
+    store_rows(tile, *to, column, sums);
+  else if (to->format == MLC_F32)
+    store_rows(tile, (Lines){to->data, MLC_F32, to->lines, COLUMNS, to->line_stride, 1}, column,
+               sums);
+  else if (to->format == MLC_BF16)
+    store_rows(tile, (Lines){to->data, MLC_BF16, to->lines, COLUMNS, to->line_stride, 1}, column,
+               sums);
+  else
+    store_rows(tile, (Lines){to->data, MLC_F16, to->lines, COLUMNS, to->line_stride, 1}, column,
+               sums);
 }
 
 // The panel of a from `row`, against all of b's, for the terms from `term`.
@@ -181,7 +201,8 @@ static void multiply_strip(const Tile *tile, const Scratch *scratch, Block *bloc
     block->sums = kept;
     block->result = fetcher_of(result);
     (tile->a.stride == 1 ? multiply_rows : multiply_across)(block);
-    store_block(tile, &result, column, kept);
+    if (is_last)
+      store_block(tile, &result, column, kept);
   }
 }
 
@@ -192,7 +213,7 @@ static void multiply_run(const Tile *tile, const Scratch *scratch, int64_t term,
   else
     pack_b_across(scratch->b, &b);
   Block block = {.cells = cells_in(&b)};
-  const int64_t rows = tile->a.lines, group = tile->a.stride == 1 ? ROWS : TILE_GROUP;
+  const int64_t rows = tile->a.lines, group = tile->a.stride == 1 ? ROWS : GROUP;
   for (int64_t first = 0; first < rows; first += group) {
     const Lines a = part_of(&tile->a, first, group, term, run);
     const bool in_place = is_made_of_cells(&a) && a.lines == ROWS;

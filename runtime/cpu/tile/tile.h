@@ -6,7 +6,7 @@
 #include "runtime/support/numbers.h"
 
 // A tile's sides are best multiples of the first two. Its sums are made at most TILE_CELLS cells
-// (see cells.h) at a time, for TILE_GROUP rows at a time.
+// (see cells.h) at a time, for at most TILE_GROUP rows at a time.
 enum { TILE_ROWS = 6, TILE_COLUMNS = 64, TILE_CELLS = 256, TILE_GROUP = 48 };
 
 // A matrix as lines, which are the rows of a or c and the columns of b. One stride is 1.
