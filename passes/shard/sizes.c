@@ -5,6 +5,9 @@
 // Tensor cores want rows of a multiple of 16 bytes. Below the first size, masks cost more than that
 // gains. Down to the second, a dimension that is aligned stays so when a split pads it.
 enum { ALIGNED_ELEMENTS = 8, SMALLEST_ALIGNED_DIM = 1024, SMALLEST_DIM_KEPT_ALIGNED = 256 };
+// Rows of whole cache lines are better still, where a rank's part is padded anyway and so long that
+// this adds little.
+enum { LINE_ELEMENTS = 64, SMALLEST_PART_IN_LINES = 4096 };
 
 static int root_of(int *parent, int id) {
   while (parent[id] != id)
@@ -65,7 +68,9 @@ int64_t *find_multiples(const Module *module, Arena *arena) {
     Shape weights = dims_of_16_bit_weights(module, node);
     for (int j = 0; j < weights.rank; j++) {
       const Dim *dim = weights.dims[j];
-      int64_t aligned = ways_along(module, node, dim) * ALIGNED_ELEMENTS;
+      int64_t ways = ways_along(module, node, dim), aligned = ways * ALIGNED_ELEMENTS;
+      if (dim->size % aligned && dim->size >= ways * SMALLEST_PART_IN_LINES)
+        aligned = ways * LINE_ELEMENTS;
       if (dim->size >= (dim->size % aligned ? SMALLEST_ALIGNED_DIM : SMALLEST_DIM_KEPT_ALIGNED))
         multiples[family[dim->id]] = least_common_multiple(multiples[family[dim->id]], aligned);
     }

@@ -129,7 +129,7 @@ static void rows_of_weights_stay_multiples_of_16_bytes(void **state) {
   (void)state;
   assert_int_equal(padded_size("layers=1", 7, "embed"), 784);
   assert_int_equal(padded_size("layers=1", 6, "embed"), 768);
-  assert_int_equal(padded_size("layers=1 trainable=\"*ln_*\"", 1, "vocab"), 50264);
+  assert_int_equal(padded_size("layers=1 trainable=\"*ln_*\"", 1, "vocab"), 50304);
 }
 
 int main(void) {
