@@ -28,6 +28,8 @@ typedef struct {
   int threads, shared_bytes;
   bool is_attention;             // needs the fixed text of attention
   const MlcAttention *attention; // NULL unless a library may run in its place
+  int tensor_core_count;         // as in MlcKernel
+  MlcLaunch tensor_core[MLC_MOST_LAUNCHES];
 } Kernel;
 
 typedef struct {

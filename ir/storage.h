@@ -82,6 +82,8 @@ int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory);
 // Whether an attention's formats and sizes are those of a library's flash kernels. Only then does
 // the workspace have room for them.
 bool attention_may_use_library(const Mesh *mesh, const Node *node);
+// Whether the compiler writes it kernels for a GPU's tensor cores, whatever a library makes of it.
+bool attention_has_tensor_cores(const Mesh *mesh, const Node *node);
 
 // Bytes of scratch that a stage's tasks share: for cuBLASLt and cuDNN, for reductions in two
 // launches, and for collectives that interleave their blocks.

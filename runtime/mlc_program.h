@@ -121,12 +121,25 @@ typedef struct {
   MlcAttentionTensor tensors[MLC_ATTENTION_ROLES];
 } MlcAttention;
 
+// A function of the GPU's code, and its grid.
+typedef struct {
+  const char *name;
+  int64_t blocks;
+  int threads, shared_bytes;
+} MlcLaunch;
+
+enum { MLC_MOST_LAUNCHES = 4 };
+
 typedef struct {
   const char *name;
   int64_t work_items;
   int64_t blocks;
   int threads, shared_bytes;
   const MlcAttention *attention; // or NULL
+  // The same attention on tensor cores, if it has 16 bits. These run in order, each on the kernel's
+  // arguments and then the address of the stage's workspace.
+  int tensor_core_count;
+  const MlcLaunch *tensor_core;
 } MlcKernel;
 
 typedef struct {

@@ -186,6 +186,21 @@ static void print_inputs(HostPrinter *printer) {
   close_table(printer->inputs.count, out);
 }
 
+static void print_tensor_core_launches(const Kernel *kernel, FILE *out) {
+  if (!kernel->tensor_core_count)
+    return;
+  fprintf(out,
+          ",\n   .tensor_core_count = %d,\n"
+          "   .tensor_core = (const MlcLaunch[]){ // name, blocks, threads, shared bytes\n",
+          kernel->tensor_core_count);
+  for (int i = 0; i < kernel->tensor_core_count; i++) {
+    const MlcLaunch *launch = &kernel->tensor_core[i];
+    fprintf(out, "     {\"%s\", %" PRId64 ", %d, %d},\n", launch->name, launch->blocks,
+            launch->threads, launch->shared_bytes);
+  }
+  fputs("   }", out);
+}
+
 static void print_kernels(const KernelSet *set, FILE *out) {
   for (int i = 0; i < set->kernels.count; i++) {
     const Kernel *kernel = &set->kernels.items[i];
@@ -198,6 +213,7 @@ static void print_kernels(const KernelSet *set, FILE *out) {
       fputs(",\n   .attention = ", out);
       attention_print_for_host(kernel->attention, out);
     }
+    print_tensor_core_launches(kernel, out);
     fprintf(out, "}, // %d\n", i);
   }
   close_table(set->kernels.count, out);

@@ -47,6 +47,17 @@ bool attention_may_use_library(const Mesh *mesh, const Node *node) {
          greatest(attention->positions->padded, attention->keys->padded) <= FLOAT_POSITIONS;
 }
 
+bool attention_has_tensor_cores(const Mesh *mesh, const Node *node) {
+  enum { WIDEST = 512, LSE_OPERAND = 4 };
+  const AttentionDims dims = attention_dims(node);
+  const Format format = node->operands[0]->type.format;
+  for (int i = 1; i < attention_real_operands(node); i++)
+    if (i != LSE_OPERAND && node->operands[i]->type.format != format)
+      return false;
+  return format_is_narrow(format) && columns_of(mesh, node->operands[0], &dims.depth) <= WIDEST &&
+         columns_of(mesh, node->operands[2], &dims.value) <= WIDEST;
+}
+
 // A bound on what cuDNN needs for the kernel of the attention nodes [first, end). It writes every
 // result, wanted or not. Its backward pass also sums dq in float32, twice over on Ampere, keeps a
 // number for each query, and finds dk and dv for each head before it adds up a group's.

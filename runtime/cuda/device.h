@@ -47,7 +47,8 @@ struct Device {
 
   CUmodule module;
   CUfunction *kernels;
-  void **parameters; // room for the longest list of arguments
+  CUfunction (*tensor_core)[MLC_MOST_LAUNCHES]; // by kernel
+  void **parameters;                            // room for the longest list of arguments
 
   cublasLtHandle_t blas;
   ProductPlan *products;
@@ -104,9 +105,20 @@ bool host_arena_copy(Device *device, MlcStream stream, void *destination, const 
 
 // Loads the cubin of `source` from the cache, or compiles it for this device. `name` is for errors.
 bool module_load(Device *device, const char *name, const char *source, CUmodule *module);
+// Finds a function of a module, and later launches it on the compute stream.
+bool launch_find(Device *device, CUmodule module, const MlcLaunch *launch, CUfunction *function);
+bool launch_run(Device *device, const MlcLaunch *launch, CUfunction function, void **parameters);
 bool kernels_load(Device *device);
 void kernels_unload(Device *device);
 bool kernels_launch(Device *device, int index, const MlcValue *arguments, int argument_count);
+// Runs the kernel's own plain code, whatever else could run in its place.
+bool kernels_launch_plain(Device *device, int index, const MlcValue *arguments, int argument_count);
+
+bool tensor_core_attention_load(Device *device);
+void tensor_core_attention_unload(Device *device);
+// For a kernel that has tensor-core launches. They overwrite the stage's workspace.
+bool tensor_core_attention_run(Device *device, int index, const MlcValue *arguments,
+                               int argument_count);
 
 bool products_plan(Device *device);
 // Finds the fastest way to run each large product. It works in the arena, which must be all zeros,

@@ -102,26 +102,38 @@ bool module_load(Device *device, const char *name, const char *source, CUmodule 
   return ok;
 }
 
-static bool check_kernel(Device *device, const MlcKernel *kernel, CUresult status) {
+static bool check_launch(Device *device, const MlcLaunch *launch, CUresult status) {
   if (status == CUDA_SUCCESS)
     return true;
   char call[256];
-  snprintf(call, sizeof call, "kernel %s", kernel->name);
+  snprintf(call, sizeof call, "kernel %s", launch->name);
   // An error may be that of earlier work, which NCCL explains better.
   return communicators_are_sound(device) &&
          nvidia_check(&device->nvidia, LIBRARY_DRIVER, status, call, device->setup.failure);
 }
 
-static bool find_kernel(Device *device, const MlcKernel *kernel, CUfunction *function) {
+bool launch_find(Device *device, CUmodule module, const MlcLaunch *launch, CUfunction *function) {
   const Nvidia *nvidia = &device->nvidia;
-  CUresult status = nvidia->cuModuleGetFunction(function, device->module, kernel->name);
+  CUresult status = nvidia->cuModuleGetFunction(function, module, launch->name);
   // More than 48 KiB in all must be asked for.
-  if (status == CUDA_SUCCESS && kernel->shared_bytes)
+  if (status == CUDA_SUCCESS && launch->shared_bytes)
     status = nvidia->cuFuncSetAttribute(*function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                        kernel->shared_bytes);
-  if (kernel->blocks > INT32_MAX)
+                                        launch->shared_bytes);
+  if (launch->blocks > INT32_MAX)
     status = CUDA_ERROR_INVALID_VALUE;
-  return check_kernel(device, kernel, status);
+  return check_launch(device, launch, status);
+}
+
+bool launch_run(Device *device, const MlcLaunch *launch, CUfunction function, void **parameters) {
+  return check_launch(device, launch,
+                      device->nvidia.cuLaunchKernel(function, launch->blocks, 1, 1, launch->threads,
+                                                    1, 1, launch->shared_bytes,
+                                                    device->streams[MLC_STREAM_COMPUTE], parameters,
+                                                    NULL));
+}
+
+static MlcLaunch launch_of(const MlcKernel *kernel) {
+  return (MlcLaunch){kernel->name, kernel->blocks, kernel->threads, kernel->shared_bytes};
 }
 
 bool kernels_load(Device *device) {
@@ -131,7 +143,7 @@ bool kernels_load(Device *device) {
   for (int i = 0; i < stage->task_count; i++)
     if (stage->tasks[i].argument_count > most_arguments)
       most_arguments = stage->tasks[i].argument_count;
-  device->parameters = allocate_zeroed(most_arguments, sizeof(void *));
+  device->parameters = allocate_zeroed(most_arguments + 1, sizeof(void *)); // and the workspace
   device->kernels = allocate_zeroed(program->kernel_count, sizeof(CUfunction));
   if (program->kernel_count == 0)
     return true;
@@ -140,29 +152,35 @@ bool kernels_load(Device *device) {
   size_t bytes;
   char *source = file_read(path, &bytes, device->setup.failure);
   bool ok = source && module_load(device, "kernels.cu", source, &device->module);
-  for (int i = 0; i < program->kernel_count && ok; i++)
-    ok = find_kernel(device, &program->kernels[i], &device->kernels[i]);
+  for (int i = 0; i < program->kernel_count && ok; i++) {
+    const MlcLaunch launch = launch_of(&program->kernels[i]);
+    ok = launch_find(device, device->module, &launch, &device->kernels[i]);
+  }
   free(source);
   free(path);
-  return ok;
+  return ok && tensor_core_attention_load(device);
 }
 
 void kernels_unload(Device *device) {
+  tensor_core_attention_unload(device);
   if (device->module)
     device->nvidia.cuModuleUnload(device->module);
   free(device->kernels);
   free(device->parameters);
 }
 
+bool kernels_launch_plain(Device *device, int index, const MlcValue *arguments,
+                          int argument_count) {
+  const MlcLaunch launch = launch_of(&device->setup.program->kernels[index]);
+  for (int i = 0; i < argument_count; i++)
+    device->parameters[i] = (void *)&arguments[i];
+  return launch_run(device, &launch, device->kernels[index], device->parameters);
+}
+
 bool kernels_launch(Device *device, int index, const MlcValue *arguments, int argument_count) {
   if (device->attentions[index])
     return attentions_run(device, index, arguments);
-  const MlcKernel *kernel = &device->setup.program->kernels[index];
-  for (int i = 0; i < argument_count; i++)
-    device->parameters[i] = (void *)&arguments[i];
-  return check_kernel(device, kernel,
-                      device->nvidia.cuLaunchKernel(device->kernels[index], kernel->blocks, 1, 1,
-                                                    kernel->threads, 1, 1, kernel->shared_bytes,
-                                                    device->streams[MLC_STREAM_COMPUTE],
-                                                    device->parameters, NULL));
+  if (device->setup.program->kernels[index].tensor_core_count)
+    return tensor_core_attention_run(device, index, arguments, argument_count);
+  return kernels_launch_plain(device, index, arguments, argument_count);
 }
