@@ -1,6 +1,8 @@
 // The CUDA back end's table of functions, with the device, its arena, its streams and its events.
 #include "runtime/cuda/device.h"
 
+#include "runtime/cuda/trial.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -68,6 +70,7 @@ static void close_device(Device *device) {
   communicators_disconnect(device);
   attentions_destroy(device);
   products_destroy(device);
+  trial_kernels_unload(device);
   collectives_unload(device);
   kernels_unload(device);
   staging_destroy(device);
@@ -166,7 +169,7 @@ static bool make_streams(Device *device) {
 static bool load(Device *device, char **arena) {
   bool ok = make_streams(device) && staging_create(device) && marks_create(device) &&
             kernels_load(device) && collectives_load(device) && products_plan(device) &&
-            make_arena(device) && products_tune(device) && finish(device);
+            make_arena(device) && products_try(device) && trials_conclude(device) && finish(device);
   if (ok)
     attentions_plan(device);
   *arena = device->arena;
@@ -174,8 +177,7 @@ static bool load(Device *device, char **arena) {
 }
 
 static bool connect_ranks(Device *device) {
-  products_agree(device);
-  return communicators_connect(device);
+  return products_agree(device) && communicators_connect(device);
 }
 
 static bool record(Device *device, MlcStream stream, int event) {

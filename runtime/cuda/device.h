@@ -53,6 +53,7 @@ struct Device {
   cublasLtHandle_t blas;
   ProductPlan *products;
   CUmodule plain_products; // product.cu, loaded when it is first needed
+  CUmodule trial_kernels;  // trial.cu, if the cache lacked a verdict
 
   cudnnHandle_t cudnn;     // only if a kernel may use it
   CudnnGraph **attentions; // by kernel; NULL for one that runs as it was generated
@@ -108,6 +109,11 @@ bool module_load(Device *device, const char *name, const char *source, CUmodule 
 // Finds a function of a module, and later launches it on the compute stream.
 bool launch_find(Device *device, CUmodule module, const MlcLaunch *launch, CUfunction *function);
 bool launch_run(Device *device, const MlcLaunch *launch, CUfunction function, void **parameters);
+// Launches one of the back end's own kernels on the compute stream. Its parameters have 8 bytes
+// each, and its threads take the items in turn.
+enum { MOST_HELPER_ARGUMENTS = 19 };
+bool module_launch(Device *device, CUmodule module, const char *name, int64_t items,
+                   int64_t arguments[MOST_HELPER_ARGUMENTS]);
 bool kernels_load(Device *device);
 void kernels_unload(Device *device);
 bool kernels_launch(Device *device, int index, const MlcValue *arguments, int argument_count);
@@ -121,11 +127,9 @@ bool tensor_core_attention_run(Device *device, int index, const MlcValue *argume
                                int argument_count);
 
 bool products_plan(Device *device);
-// Finds the fastest way to run each large product. It works in the arena, which must be all zeros,
-// and leaves it so.
-bool products_tune(Device *device);
-// Gives the ranks of a stage the choices of its first, so that their copies of a value stay equal.
-void products_agree(Device *device);
+// These two are the halves of trial.h: alone, and then with all ranks.
+bool products_try(Device *device);
+bool products_agree(Device *device);
 void products_destroy(Device *device);
 bool products_run(Device *device, int index, const void *a, const void *b, void *c,
                   const void *bias);

@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { OPTION_COUNT = 2 };
+enum { OPTION_COUNT = 2, HELPER_THREADS = 256, MOST_HELPER_BLOCKS = 1 << 16 };
 
 typedef struct {
   Device *device;
@@ -100,6 +100,19 @@ bool module_load(Device *device, const char *name, const char *source, CUmodule 
   free(cubin);
   free(path);
   return ok;
+}
+
+bool module_launch(Device *device, CUmodule module, const char *name, int64_t items,
+                   int64_t arguments[MOST_HELPER_ARGUMENTS]) {
+  void *parameters[MOST_HELPER_ARGUMENTS];
+  for (int i = 0; i < MOST_HELPER_ARGUMENTS; i++)
+    parameters[i] = &arguments[i];
+  const int64_t blocks = (items - 1) / HELPER_THREADS + 1;
+  CUfunction kernel;
+  return DRIVER(device, cuModuleGetFunction, &kernel, module, name) &&
+         DRIVER(device, cuLaunchKernel, kernel,
+                blocks < MOST_HELPER_BLOCKS ? blocks : MOST_HELPER_BLOCKS, 1, 1, HELPER_THREADS, 1,
+                1, 0, device->streams[MLC_STREAM_COMPUTE], parameters, NULL);
 }
 
 static bool check_launch(Device *device, const MlcLaunch *launch, CUresult status) {

@@ -1,7 +1,7 @@
 // Launches the kernels of product.cu, which do what cuBLASLt leaves undone.
 #include "runtime/cuda/products.h"
 
-enum { THREADS = 256, MOST_BLOCKS = 1 << 16, MOST_ARGUMENTS = 19, PACK_BYTES = 16 };
+enum { PACK_BYTES = 16 };
 
 extern const char plain_product_text[];
 
@@ -12,43 +12,27 @@ bool plain_products_load(Device *device) {
          module_load(device, "product.cu", plain_product_text, &device->plain_products);
 }
 
-// The threads take the items in turn.
-static bool launch(Device *device, const char *name, int64_t items,
-                   int64_t arguments[MOST_ARGUMENTS]) {
-  void *parameters[MOST_ARGUMENTS];
-  for (int i = 0; i < MOST_ARGUMENTS; i++)
-    parameters[i] = &arguments[i];
-  int64_t blocks = (items - 1) / THREADS + 1;
-  CUfunction kernel;
-  return DRIVER(device, cuModuleGetFunction, &kernel, device->plain_products, name) &&
-         DRIVER(device, cuLaunchKernel, kernel, blocks < MOST_BLOCKS ? blocks : MOST_BLOCKS, 1, 1,
-                THREADS, 1, 1, 0, device->streams[MLC_STREAM_COMPUTE], parameters, NULL);
-}
-
 bool plain_product_run(Device *device, const MlcProduct *product, const void *a, const void *b,
                        void *c) {
   // clang-format off
-  int64_t arguments[MOST_ARGUMENTS] = {
+  int64_t arguments[MOST_HELPER_ARGUMENTS] = {
       (intptr_t)a, (intptr_t)b, (intptr_t)c, product->batch, product->m, product->n, product->k,
       product->a.batch_stride, product->a.row_stride, product->a.column_stride,
       product->b.batch_stride, product->b.row_stride, product->b.column_stride,
       product->c.batch_stride, product->c.row_stride, product->c.column_stride,
       product->a.format, product->c.format, product->accumulate};
   // clang-format on
-  return launch(device, "product", product->batch * product->m * product->n, arguments);
+  return module_launch(device, device->plain_products, "product",
+                       product->batch * product->m * product->n, arguments);
 }
 
 bool plain_bias_add(Device *device, const MlcProduct *product, void *c, const void *bias) {
-  int64_t arguments[MOST_ARGUMENTS] = {(intptr_t)c, (intptr_t)bias,        product->m,
-                                       product->n,  product->c.row_stride, product->c.format};
+  int64_t arguments[MOST_HELPER_ARGUMENTS] = {
+      (intptr_t)c, (intptr_t)bias,        product->m,
+      product->n,  product->c.row_stride, product->c.format};
   const int lanes = PACK_BYTES / format_bytes(product->c.format);
   const bool in_packs = (arguments[0] | arguments[1]) % PACK_BYTES == 0 &&
                         (product->n | product->c.row_stride) % lanes == 0;
-  return launch(device, in_packs ? "add_bias_in_packs" : "add_bias",
-                product->m * product->n / (in_packs ? lanes : 1), arguments);
-}
-
-bool plain_noise_fill(Device *device, void *start, int64_t bytes) {
-  return launch(device, "fill_with_noise", bytes / 2,
-                (int64_t[MOST_ARGUMENTS]){(intptr_t)start, bytes / 2});
+  return module_launch(device, device->plain_products, in_packs ? "add_bias_in_packs" : "add_bias",
+                       product->m * product->n / (in_packs ? lanes : 1), arguments);
 }

@@ -1,5 +1,5 @@
-// What cuBLASLt leaves undone: products for which it has no algorithm, biases that it does not add,
-// and operands to time it on.
+// What cuBLASLt leaves undone: products for which it has no algorithm, and biases that it does not
+// add.
 typedef long long i64;
 
 enum { BF16 = 2, F16, F32 }; // as in MlcFormat
@@ -91,12 +91,4 @@ extern "C" __global__ void add_bias_in_packs(void *c, const void *bias, i64 m, i
     add_packs<unsigned short, BF16>(c, bias, m, n, c_row);
   else
     add_packs<unsigned short, F16>(c, bias, m, n, c_row);
-}
-
-// The sign and the low bits vary, and the exponent's high bits keep the number near 1 or below.
-extern "C" __global__ void fill_with_noise(unsigned short *halves, i64 count) {
-  EACH_ITEM(i, count) {
-    unsigned bits = (unsigned)i * 0x9e3779b1U;
-    halves[i] = 0x3c00 | ((bits ^ bits >> 15) * 0x85ebca6bU >> 16 & 0x81ff);
-  }
 }

@@ -153,15 +153,21 @@ static bool find_methods(Device *device, ProductPlan *plan, bool adds_bias) {
   return ok;
 }
 
-static void warn_of_plain_product(const Device *device, const MlcProduct *product) {
+bool product_adopt_verdict(Device *device, const MlcProduct *product, const ProductPlan *plan) {
   const Team *team = device->setup.team;
-  int stage_ranks = team->size / device->setup.program->stage_count;
-  if (team->rank % stage_ranks == 0 &&
-      (double)product->batch * product->m * product->n * product->k > NOTICEABLE_WORK)
+  const int stage_ranks = team->size / device->setup.program->stage_count;
+  const int chosen = plan->verdict.chosen;
+  if (chosen != NO_CANDIDATE && (!product->has_bias || plan->methods[chosen].adds_bias))
+    return true;
+  if (chosen == NO_CANDIDATE && team->rank % stage_ranks == 0 &&
+      product_multiplications(product) > NOTICEABLE_WORK)
     fprintf(stderr,
             "warning: cuBLASLt has no algorithm for a product of %lld x %lld x %lld, so a slow "
-            "kernel runs it; sizes that are multiples of 8 on each rank help\n",
-            (long long)product->m, (long long)product->n, (long long)product->k);
+            "kernel runs it; %s\n",
+            (long long)product->m, (long long)product->n, (long long)product->k,
+            plan->verdict.wrong ? "another version of cuBLASLt may have a right one"
+                                : "sizes that are multiples of 8 on each rank help");
+  return plain_products_load(device);
 }
 
 static bool plan_product(Device *device, const MlcProduct *product, ProductPlan *plan) {
@@ -171,14 +177,9 @@ static bool plan_product(Device *device, const MlcProduct *product, ProductPlan 
                         as_column_major(&product->c, product->m, product->n, &shapes[C]) &&
                         shapes[C].operation == CUBLAS_OP_N && product->batch <= MAX_BATCH &&
                         (product->a.format == product->c.format || product->c.format == MLC_F32);
-  if (is_expressible && !(make_descriptors(device, product, shapes, plan) &&
-                          (!plan->biased_operation || find_methods(device, plan, true)) &&
-                          find_methods(device, plan, false)))
-    return false;
-  if (!plan->method_count)
-    warn_of_plain_product(device, product);
-  return (plan->method_count && (!product->has_bias || plan->methods[0].adds_bias)) ||
-         plain_products_load(device);
+  return !is_expressible || (make_descriptors(device, product, shapes, plan) &&
+                             (!plan->biased_operation || find_methods(device, plan, true)) &&
+                             find_methods(device, plan, false));
 }
 
 bool products_plan(Device *device) {
@@ -198,7 +199,8 @@ bool products_plan(Device *device) {
 void products_destroy(Device *device) {
   const Nvidia *nvidia = &device->nvidia;
   for (int i = 0; device->products && i < device->setup.program->product_count; i++) {
-    const ProductPlan *plan = &device->products[i];
+    ProductPlan *plan = &device->products[i];
+    verdict_free(&plan->verdict);
     if (plan->operation)
       nvidia->cublasLtMatmulDescDestroy(plan->operation);
     if (plan->biased_operation)
@@ -215,9 +217,8 @@ void products_destroy(Device *device) {
 }
 
 static bool multiply(Device *device, const MlcProduct *product, const ProductPlan *plan,
-                     const void *a, const void *b, void *c) {
+                     const Method *method, const void *a, const void *b, void *c) {
   const MlcStage *stage = device->setup.stage;
-  const Method *method = &plan->methods[plan->chosen];
   float alpha = 1, beta = product->accumulate;
   return BLAS(device, cublasLtMatmul, device->blas,
               method->adds_bias ? plan->biased_operation : plan->operation, &alpha, b,
@@ -227,13 +228,19 @@ static bool multiply(Device *device, const MlcProduct *product, const ProductPla
               stage->workspace_bytes, device->streams[MLC_STREAM_COMPUTE]);
 }
 
+bool product_run_method(Device *device, const MlcProduct *product, const ProductPlan *plan,
+                        int method, const void *a, const void *b, void *c, const void *bias) {
+  const Method *way = method == NO_CANDIDATE ? NULL : &plan->methods[method];
+  if (way && way->adds_bias)
+    return set_bias(device, plan, (uintptr_t)bias) && multiply(device, product, plan, way, a, b, c);
+  bool ok = way ? multiply(device, product, plan, way, a, b, c)
+                : plain_product_run(device, product, a, b, c);
+  return ok && (!product->has_bias || plain_bias_add(device, product, c, bias));
+}
+
 bool products_run(Device *device, int index, const void *a, const void *b, void *c,
                   const void *bias) {
-  const MlcProduct *product = &device->setup.program->products[index];
   const ProductPlan *plan = &device->products[index];
-  if (plan->methods[plan->chosen].adds_bias)
-    return set_bias(device, plan, (uintptr_t)bias) && multiply(device, product, plan, a, b, c);
-  bool ok = plan->method_count ? multiply(device, product, plan, a, b, c)
-                               : plain_product_run(device, product, a, b, c);
-  return ok && (!product->has_bias || plain_bias_add(device, product, c, bias));
+  return product_run_method(device, &device->setup.program->products[index], plan,
+                            plan->verdict.chosen, a, b, c, bias);
 }

@@ -1,12 +1,13 @@
 // What the files for matrix products share: products.c plans and runs them with cuBLASLt,
-// product_tuning.c chooses among its algorithms, and plain_products.c launches product.cu.
+// product_trials.c chooses among its algorithms, and plain_products.c launches product.cu.
 #ifndef MLC_RUNTIME_CUDA_PRODUCTS_H
 #define MLC_RUNTIME_CUDA_PRODUCTS_H
 
-#include "runtime/cuda/device.h"
+#include "runtime/cuda/trial.h"
 
 enum { A, B, C, MATRICES, BIAS = MATRICES, OPERANDS };
 enum { ALGORITHMS_ASKED = 8, MOST_METHODS = 2 * ALGORITHMS_ASKED };
+_Static_assert((int)MOST_METHODS <= MOST_CANDIDATES, "each method is a candidate");
 
 typedef struct {
   cublasLtMatmulAlgo_t algorithm;
@@ -18,16 +19,25 @@ struct ProductPlan {
   uint32_t alignment[OPERANDS]; // that every task's addresses have
   cublasLtMatmulDesc_t operation, biased_operation;
   cublasLtMatrixLayout_t layouts[MATRICES];
-  // In the heuristic's order, those that add the bias first. With none, the plain kernel runs it.
+  // In the heuristic's order, those that add the bias first.
   Method methods[MOST_METHODS];
-  int method_count, chosen;
+  int method_count;
+  Verdict verdict; // where it chooses no method, the plain kernel runs the product
 };
+
+static inline double product_multiplications(const MlcProduct *product) {
+  return (double)product->batch * (double)product->m * (double)product->n * (double)product->k;
+}
+
+// `method` may be NO_CANDIDATE.
+bool product_run_method(Device *device, const MlcProduct *product, const ProductPlan *plan,
+                        int method, const void *a, const void *b, void *c, const void *bias);
+// Loads what the chosen method needs, and warns if that is the slow kernel.
+bool product_adopt_verdict(Device *device, const MlcProduct *product, const ProductPlan *plan);
 
 bool plain_products_load(Device *device);
 bool plain_product_run(Device *device, const MlcProduct *product, const void *a, const void *b,
                        void *c);
 bool plain_bias_add(Device *device, const MlcProduct *product, void *c, const void *bias);
-// Fills the range with numbers that are finite in every real format.
-bool plain_noise_fill(Device *device, void *start, int64_t bytes);
 
 #endif

@@ -77,16 +77,17 @@ def test_products_are_right_where_cublas_has_no_algorithm(mode):
 
 
 def test_the_fastest_method_is_found_once_and_kept(tmp_path):
-    """On the stand-in's made-up clock, the second method is the fastest."""
+    """On the stand-in's made-up clock, the second method is the fastest. An entry that is cut
+    short counts for nothing."""
 
     def chosen():
         output = conformance("products", "timing", MLC_CACHE_DIR=str(tmp_path / "cache"))
         return int(re.search(r"method (\d+) of 6", output)[1])
 
     assert chosen() == 1
-    (entry,) = tmp_path.glob("cache/*.method")
-    for text, method in [("4\n", 4), ("600", 0)]:
-        entry.write_text(text)
+    (entry,) = tmp_path.glob("cache/*.verdict")
+    for text, method in [("right 2\n" * 4 + "right 1\nwrong\n", 4), ("right 1\n", 1)]:
+        entry.write_text(f"a product\n{text}")
         assert chosen() == method
 
 

@@ -22,7 +22,7 @@ target_compile_definitions(abi_real PRIVATE REAL_HEADERS)
 # tests/e2e/test_cudnn.py runs this on the real cuDNN, which finds the stub in place of a driver.
 add_executable(cudnn_planner planner/main.c planner/device.c)
 target_include_directories(cudnn_planner SYSTEM PRIVATE ${headers})
-target_link_libraries(cudnn_planner mlc_cuda_objects mlc_runtime_support ${CMAKE_DL_LIBS})
+target_link_libraries(cudnn_planner mlc_cuda_objects mlc_runtime_support ${CMAKE_DL_LIBS} m)
 target_link_options(cudnn_planner PRIVATE LINKER:--export-dynamic-symbol=mlc_main)
 add_library(planner_driver SHARED planner/driver.c)
 target_include_directories(planner_driver SYSTEM PRIVATE ${headers})

@@ -4,6 +4,9 @@
 // in an order of its own, and needs all the alignment and workspace that the caller said it could
 // have, so a promise to the heuristic that a call does not keep is refused. Unless that is ruled
 // out, each also rounds its partial sums to the result's type.
+//
+// When told to be wrong, it drops the bias of every epilogue, its first algorithm misses the last
+// term of each sum, and its second leaves the last element unwritten.
 #include <cublasLt.h>
 #include <stddef.h>
 #include <stdlib.h>
@@ -49,7 +52,7 @@ typedef struct {
   Problem problem;
   float alpha, beta;
   int algorithm;
-  bool sums_in_result_type;
+  bool sums_in_result_type, misses_term, misses_element;
   char *data[MATRICES], *bias, *workspace;
   size_t workspace_bytes;
 } Matmul;
@@ -84,7 +87,7 @@ static cublasStatus_t set_field(void *field, size_t field_bytes, const void *val
 #define SET(field) set_field(&(field), sizeof(field), value, bytes)
 
 size_t cublasLtGetVersion(void) {
-  return CUBLAS_VERSION;
+  return CUBLAS_VERSION + standin_patch_level("MLC_STANDIN_BLAS");
 }
 
 const char *cublasLtGetStatusName(cublasStatus_t status) {
@@ -342,11 +345,13 @@ static CUresult run_matmul(Work *work) {
       memset(sums, 0, m * sizeof *sums);
       for (int64_t turn = 0; turn < k; turn++) {
         int64_t inner = (turn + matmul->algorithm) % k;
-        add_multiple(sums, a + inner * m, load(matmul, B, batch, inner, column), m);
+        if (!matmul->misses_term || inner < k - 1)
+          add_multiple(sums, a + inner * m, load(matmul, B, batch, inner, column), m);
         if (matmul->sums_in_result_type && turn == k / 2)
           round_all(result->type, sums, m);
       }
-      for (int64_t row = 0; row < m; row++) {
+      const bool is_last = batch == result->batch - 1 && column == result->columns - 1;
+      for (int64_t row = 0; row < m - (is_last && matmul->misses_element); row++) {
         float old = matmul->beta != 0 ? matmul->beta * load(matmul, C, batch, row, column) : 0;
         if (matmul->bias)
           old += widen(result->type, matmul->bias + row * element_bytes(result));
@@ -424,6 +429,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     STANDIN_TRY(bind_bias(&matmul));
   matmul.algorithm = (int)algorithm.number;
   matmul.sums_in_result_type = algorithm.needs.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+  if (standin_setting_is("MLC_STANDIN_BLAS", "wrong")) {
+    matmul.bias = NULL;
+    matmul.misses_term = algorithm.number == 0;
+    matmul.misses_element = algorithm.number == 1;
+  }
   standin_enqueue(stream, duplicate(&matmul, sizeof matmul));
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -65,6 +65,17 @@ static inline uint64_t standin_hash(uint64_t hash, const void *bytes, size_t cou
   return hash;
 }
 
+// A library that behaves otherwise has another version, since verdicts are cached by version. This
+// is 0 by default, and differs among the values that a variable takes.
+static inline int standin_patch_level(const char *variable) {
+  static const char *const modes[] = {"aligned", "unfused", "fickle", "none",
+                                      "forward", "wrong",   "slow"};
+  for (size_t i = 0; i < sizeof modes / sizeof *modes; i++)
+    if (standin_setting_is(variable, modes[i]))
+      return (int)i + 1;
+  return 0;
+}
+
 static inline bool overlap(const char *a, size_t a_bytes, const char *b, size_t b_bytes) {
   return a_bytes && b_bytes && a < b + b_bytes && b < a + a_bytes;
 }

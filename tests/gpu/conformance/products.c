@@ -91,8 +91,10 @@ static void check(int index, double scale) {
 
 static void check_all(void) {
   open_products();
-  for (int i = 0; i < list.count; i++)
+  for (int i = 0; i < list.count; i++) {
+    EXPECT(!gpu->products[i].verdict.wrong || FAIL(&failure, "product %d failed its trial", i));
     check(i, 1);
+  }
 }
 
 static MlcMatrix matrix(MlcFormat format, int64_t rows, int64_t columns, bool transposed,
@@ -120,7 +122,11 @@ static void aligned(void) {
   add_forms(1, 48, 32, 64, 0, 0);
   add_forms(3, 16, 24, 40, 8, 8);
   check_all();
-  EXPECT(!gpu->plain_products);
+  for (int i = 0; i < list.count; i++) {
+    const ProductPlan *plan = &gpu->products[i];
+    EXPECT(plan->verdict.chosen != NO_CANDIDATE &&
+           plan->methods[plan->verdict.chosen].adds_bias == list.products[i].has_bias);
+  }
 }
 
 static void unaligned(void) {
@@ -181,7 +187,8 @@ static void wide_sums(void) {
   put(b - arena, signs, sizeof signs);
   ProductPlan *plan = &gpu->products[0];
   EXPECT(plan->method_count);
-  for (plan->chosen = 0; plan->chosen < plan->method_count; plan->chosen++) {
+  for (plan->verdict.chosen = 0; plan->verdict.chosen < plan->method_count;
+       plan->verdict.chosen++) {
     EXPECT(mlc_backend.product(gpu, 0, a, b, c, NULL));
     get(sums, c - arena, sizeof sums);
     for (int i = 0; i < SIDE * SIDE; i++)
@@ -202,30 +209,39 @@ static void timed(void) {
   EXPECT(!contents[0] && memcmp(contents, contents + 1, ARENA_BYTES - 1) == 0);
   free(contents);
   ProductPlan *plan = &gpu->products[0];
-  printf("  method %d of %d is the fastest\n", plan->chosen, plan->method_count);
+  printf("  method %d of %d is the fastest\n", plan->verdict.chosen, plan->method_count);
   EXPECT(plan->method_count > 1);
   check(0, 1);
 }
 
 static void every_method(void) {
   open_large_product();
+  EXPECT(plain_products_load(gpu));
   ProductPlan *plan = &gpu->products[0];
-  for (plan->chosen = 0; plan->chosen < plan->method_count; plan->chosen++)
+  for (plan->verdict.chosen = 0; plan->verdict.chosen < plan->method_count; plan->verdict.chosen++)
     check(0, 1);
 }
 
 static void deterministic(void) {
   open_large_product();
-  gpu->products[0].chosen = 0;
+  Verdict *verdict = &gpu->products[0].verdict;
+  verdict_free(verdict);
+  *verdict = (Verdict){0};
   gpu->setup.deterministic = true;
-  EXPECT(products_tune(gpu) && gpu->products[0].chosen == 0);
+  EXPECT(products_try(gpu) && products_agree(gpu));
+  EXPECT(verdict->chosen == 0 && verdict->right > 1 && verdict->milliseconds[0] == 0);
 }
 
 static void agreed(void) {
   open_large_product();
-  gpu->products[0].chosen = !team.rank;
-  products_agree(gpu);
-  EXPECT(gpu->products[0].chosen == 1);
+  Verdict *verdict = &gpu->products[0].verdict;
+  const float times[2][3] = {{3, 1, 2}, {1, 2, 3}};
+  memcpy(verdict->milliseconds, times[team.rank], sizeof *times);
+  verdict->right = 7;
+  EXPECT(products_agree(gpu) && verdict->chosen == 1);
+  verdict->wrong = team.rank ? candidate_bit(1) : 0;
+  verdict->right = 7 & ~verdict->wrong;
+  EXPECT(products_agree(gpu) && verdict->chosen == 2);
 }
 
 static bool has_algorithm(cudaDataType_t in, cudaDataType_t out, int64_t leading, int64_t b_rows) {
@@ -271,7 +287,7 @@ const Case product_cases[] = {
     {"timing leaves the arena as it was, and its choice is right", .run = timed},
     {"every method is right", .run = every_method},
     {"a deterministic run keeps the first method", .run = deterministic},
-    {"ranks take the method of the first", .run = agreed, .ranks = 2},
+    {"ranks take the quickest on the first that is right on all", .run = agreed, .ranks = 2},
     {"wrong types, shapes and leading dimensions get no algorithm", .run = refusals},
     {0},
 };

@@ -1,0 +1,98 @@
+// Puts the methods of each product on trial, at the addresses of its first task.
+#include "runtime/cuda/products.h"
+
+#include "runtime/support/product_samples.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { LEAST_MULTIPLICATIONS_TIMED = 1 << 24 };
+
+typedef struct {
+  Device *device;
+  const MlcProduct *product;
+  const ProductPlan *plan;
+  int64_t offsets[OPERANDS];
+} ProductTrial;
+
+static bool prepare(void *context, Expectation *expectation) {
+  const ProductTrial *trial = context;
+  Device *device = trial->device;
+  const MlcProduct *product = trial->product;
+  const ProductViews views = product_views(product, trial->offsets);
+  *expectation = (Expectation){{views.c}, 1, .accumulates = product->accumulate};
+  product_samples(product, &views, 0, &expectation->samples);
+  return trial_fill(device, &views.a) && trial_fill(device, &views.b) &&
+         (!product->has_bias || (trial_fill(device, &views.bias) && plain_products_load(device)));
+}
+
+static bool run(void *context, int candidate) {
+  const ProductTrial *trial = context;
+  char *arena = trial->device->arena;
+  const int64_t *offsets = trial->offsets;
+  return product_run_method(trial->device, trial->product, trial->plan, candidate,
+                            arena + offsets[A], arena + offsets[B], arena + offsets[C],
+                            arena + offsets[BIAS]);
+}
+
+static char *describe_matrix(const MlcMatrix *matrix, uint32_t alignment) {
+  return allocate_text("%d %" PRId64 " %" PRId64 " %" PRId64 " %u", matrix->format,
+                       matrix->batch_stride, matrix->row_stride, matrix->column_stride, alignment);
+}
+
+// All that the heuristic's list depends on, since a verdict names places in that list.
+static char *describe(const Device *device, const MlcProduct *product, const ProductPlan *plan) {
+  char *a = describe_matrix(&product->a, plan->alignment[A]);
+  char *b = describe_matrix(&product->b, plan->alignment[B]);
+  char *c = describe_matrix(&product->c, plan->alignment[C]);
+  char *key = allocate_text("cuBLASLt %zu at %s: %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64
+                            " %d %d %u, %s, %s, %s",
+                            device->nvidia.cublasLtGetVersion(),
+                            nvidia_library_path((void (*)(void))device->nvidia.cublasLtCreate),
+                            product->batch, product->m, product->n, product->k, product->accumulate,
+                            product->has_bias, plan->alignment[BIAS], a, b, c);
+  free(a);
+  free(b);
+  free(c);
+  return key;
+}
+
+static bool try_product(Device *device, const MlcProduct *product, ProductPlan *plan) {
+  ProductTrial context = {.device = device, .product = product, .plan = plan};
+  for (int i = 0; i < MATRICES + product->has_bias; i++)
+    context.offsets[i] =
+        device->setup.stage->arguments[plan->task->first_argument + i].buffer.offset.base;
+  Trial trial = {.subject = allocate_text(
+                     "cuBLASLt's product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s", product->m,
+                     product->n, product->k, product->has_bias ? " with a bias" : ""),
+                 .key = describe(device, product, plan),
+                 .count = plan->method_count,
+                 .is_worth_timing = product_multiplications(product) >= LEAST_MULTIPLICATIONS_TIMED,
+                 .context = &context,
+                 .prepare = prepare,
+                 .run = run};
+  return trial_decide(device, &trial, &plan->verdict);
+}
+
+bool products_try(Device *device) {
+  const MlcProgram *program = device->setup.program;
+  bool ok = true;
+  for (int i = 0; i < program->product_count && ok; i++)
+    if (device->products[i].method_count)
+      ok = try_product(device, &program->products[i], &device->products[i]);
+  return ok;
+}
+
+bool products_agree(Device *device) {
+  const MlcProgram *program = device->setup.program;
+  Verdict **verdicts = allocate_zeroed(program->product_count, sizeof(Verdict *));
+  for (int i = 0; i < program->product_count; i++)
+    verdicts[i] = &device->products[i].verdict;
+  verdicts_agree(device, verdicts, program->product_count);
+  free(verdicts);
+  bool ok = true;
+  for (int i = 0; i < program->product_count && ok; i++)
+    if (device->products[i].task)
+      ok = product_adopt_verdict(device, &program->products[i], &device->products[i]);
+  return ok;
+}

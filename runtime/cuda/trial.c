@@ -1,0 +1,52 @@
+// Holds a trial: runs each candidate once, and judges what it wrote.
+#include "runtime/cuda/trial.h"
+
+#include <stdlib.h>
+
+// A library may refuse to launch what it has itself proposed.
+static bool launches(Device *device, const Trial *trial, int candidate) {
+  Failure *failure = device->setup.failure, refusal = {0};
+  device->setup.failure = &refusal;
+  const bool ok = trial->run(trial->context, candidate);
+  device->setup.failure = failure;
+  return ok;
+}
+
+static bool judge(Device *device, const Trial *trial, const Expectation *expectation, int candidate,
+                  Verdict *verdict) {
+  if (!trial_reset_results(device, expectation))
+    return false;
+  if (!launches(device, trial, candidate))
+    return true;
+  bool is_right = false;
+  if (!trial_compare(device, expectation, &is_right))
+    return false;
+  *(is_right ? &verdict->right : &verdict->wrong) |= candidate_bit(candidate);
+  return true;
+}
+
+static bool has_several(uint64_t candidates) {
+  return candidates & (candidates - 1);
+}
+
+bool trial_hold(Device *device, const Trial *trial, Verdict *verdict) {
+  Expectation expectation = {0};
+  bool ok = trial_kernels_load(device) && trial->prepare(trial->context, &expectation);
+  for (int candidate = 0; candidate < trial->count && ok; candidate++)
+    ok = judge(device, trial, &expectation, candidate, verdict);
+  free(expectation.samples.items);
+  if (ok && trial->is_worth_timing && has_several(verdict->right))
+    ok = trial_time(device, trial, verdict);
+  if (!ok) {
+    const Failure cause = *device->setup.failure;
+    *device->setup.failure = (Failure){0};
+    failure_set(device->setup.failure, "while trying %s: %s", trial->subject, cause.message);
+  }
+  return ok;
+}
+
+bool trials_conclude(Device *device) {
+  return !device->trial_kernels ||
+         DRIVER(device, cuMemsetD8Async, (CUdeviceptr)device->arena, 0,
+                device->setup.stage->arena_bytes, device->streams[MLC_STREAM_COMPUTE]);
+}

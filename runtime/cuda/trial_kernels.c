@@ -1,0 +1,86 @@
+// Launches the kernels of trial.cu. They answer through the pinned segment for downloads.
+#include "runtime/cuda/trial.h"
+
+#include "runtime/support/numbers.h"
+
+#include <assert.h>
+
+enum { WARP = 32, LINE_BYTES = 64 };
+enum { EVICTED_BYTES = 192 << 20 }; // more than any GPU's cache holds
+
+extern const char trial_text[];
+
+bool trial_kernels_load(Device *device) {
+  return device->trial_kernels ||
+         module_load(device, "trial.cu", trial_text, &device->trial_kernels);
+}
+
+void trial_kernels_unload(Device *device) {
+  if (device->trial_kernels)
+    device->nvidia.cuModuleUnload(device->trial_kernels);
+}
+
+static int64_t *mailbox(const Device *device) {
+  return (int64_t *)(device->staging.memory + (int64_t)STAGING_SEGMENTS * SEGMENT_BYTES);
+}
+
+// The lanes of a warp go along whichever of the last two dimensions is dense.
+static bool launch_over(Device *device, const char *name, const View *view, int64_t first,
+                        int64_t second) {
+  const int64_t bytes = format_bytes(view->format), *size = view->size, *stride = view->stride;
+  const int inner = size[2] > 1 && (size[3] == 1 || stride[2] == 1) ? 2 : 3, outer = 5 - inner;
+  const int64_t rows = size[0] * size[1] * size[outer];
+  // clang-format off
+  int64_t arguments[MOST_HELPER_ARGUMENTS] = {
+      (intptr_t)device->arena, view->offset, bytes, rows, size[1], size[outer], size[inner],
+      bytes * stride[0], bytes * stride[1], bytes * stride[outer], bytes * stride[inner],
+      first, second};
+  // clang-format on
+  return module_launch(device, device->trial_kernels, name, rows * WARP, arguments);
+}
+
+bool trial_fill(Device *device, const View *view) {
+  const NoiseBits bits = noise_bits(view);
+  return launch_over(device, "fill", view, bits.mask, bits.base);
+}
+
+bool trial_reset_results(Device *device, const Expectation *expectation) {
+  bool ok = true;
+  for (int i = 0; i < expectation->result_count && ok; i++)
+    ok = expectation->accumulates
+             ? trial_fill(device, &expectation->results[i])
+             : launch_over(device, "fill", &expectation->results[i], 0, UINT32_MAX);
+  return ok;
+}
+
+bool trial_compare(Device *device, const Expectation *expectation, bool *is_right) {
+  static const uint32_t infinities[] = {
+      [MLC_BF16] = 0x7f80, [MLC_F16] = 0x7c00, [MLC_F32] = 0x7f800000};
+  const Samples *samples = &expectation->samples;
+  int64_t *has_nan = mailbox(device), *words = has_nan + 1;
+  assert(samples->count < SEGMENT_BYTES / (int)sizeof *words);
+  *has_nan = false;
+  for (int i = 0; i < samples->count; i++)
+    words[i] = samples->items[i].offset + (samples->items[i].format == MLC_F32);
+  int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)device->arena, (intptr_t)words,
+                                              samples->count};
+  bool ok = module_launch(device, device->trial_kernels, "read_samples", samples->count, arguments);
+  for (int i = 0; i < expectation->result_count && ok; i++) {
+    const View *result = &expectation->results[i];
+    ok = launch_over(device, "find_nan", result, infinities[result->format], (intptr_t)has_nan);
+  }
+  if (!ok || !device_await(device, NULL, MLC_STREAM_COMPUTE))
+    return false;
+  *is_right = !*has_nan;
+  for (int i = 0; i < samples->count && *is_right; i++)
+    *is_right = sample_holds(&samples->items[i], (uint32_t)words[i]);
+  return true;
+}
+
+// An arena that the cache can hold stays there in a step too.
+bool trial_evict(Device *device) {
+  const int64_t lines = smaller(device->setup.stage->arena_bytes, EVICTED_BYTES) / LINE_BYTES;
+  int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)device->arena, lines, LINE_BYTES,
+                                              (intptr_t)mailbox(device)};
+  return module_launch(device, device->trial_kernels, "sweep", divide_up(lines, 8), arguments);
+}

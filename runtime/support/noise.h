@@ -1,0 +1,56 @@
+// Noise to try fast code on, and the samples of a result by which that code is judged.
+//
+// An element of noise is a function of its place in memory. So a reference needs no copy of its
+// operands, and operands may overlap.
+#ifndef MLC_RUNTIME_NOISE_H
+#define MLC_RUNTIME_NOISE_H
+
+#include "runtime/mlc_program.h"
+
+enum { VIEW_RANK = 4 };
+
+// A real tensor, `offset` bytes into some memory. Strides are in elements. As noise, its magnitudes
+// lie between 2^(exponent - 3) and 2^(exponent + 1), and their root mean square is near 2^exponent.
+typedef struct {
+  int64_t offset;
+  MlcFormat format;
+  int exponent;
+  int64_t size[VIEW_RANK], stride[VIEW_RANK];
+} View;
+
+// The bits of an element are (a hash of its offset & mask) + base.
+typedef struct {
+  uint32_t mask, base;
+} NoiseBits;
+
+NoiseBits noise_bits(const View *view);
+uint32_t noise_hash(int64_t offset);
+// The value of the element that lies `offset` bytes into the memory.
+float noise_at(const View *view, int64_t offset);
+int64_t view_offset(const View *view, int64_t i, int64_t j, int64_t row, int64_t column);
+float widen_bits(MlcFormat format, uint32_t bits);
+// The gap between neighbouring numbers, relative to their size, at its largest.
+double format_epsilon(MlcFormat format);
+
+// Picks up to `most` of the positions below `size`, and returns how many: the two ends, and between
+// them one from each of equal stretches.
+int pick_positions(int64_t size, int most, int64_t *positions);
+
+typedef struct {
+  int64_t offset;
+  MlcFormat format;
+  double expected, bound;
+} Sample;
+
+// Zero-initialised, it is empty. The owner frees `items`.
+typedef struct {
+  Sample *items;
+  int count, capacity;
+} Samples;
+
+// `bound` is for the error before the result is stored. That of storing it is added here.
+void samples_add(Samples *samples, const View *view, int64_t offset, double expected, double bound);
+// False for NaN.
+bool sample_holds(const Sample *sample, uint32_t bits);
+
+#endif
