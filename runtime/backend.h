@@ -69,7 +69,8 @@ typedef struct {
   // Makes the host's arena, zeroed and aligned likewise, if the plan has one. Kernels reach it by
   // the same addresses as the trainer, which may read and write it while the streams are idle.
   bool (*pin)(Device *device, int64_t bytes, char **host);
-  // Makes the communicators. It is called for a team of one too.
+  // Makes the communicators. It is called for a team of one too. A failure that leaves the ranks
+  // in step with each other may be written without returning false.
   bool (*connect)(Device *device);
   // May follow any of the four. All ranks call it together, with idle streams; a rank that fails
   // alone exits without it.
@@ -114,8 +115,11 @@ typedef struct {
   // These three may be NULL. Between the first two, on idle streams, operations are recorded and
   // not run, and neither `download` nor `finish` may be called. An upload must then come from the
   // inbox, which has the same size for every recording, and which each replay reads anew.
-  bool (*begin_recording)(Device *device, int64_t inbox_bytes, char **inbox);
-  bool (*end_recording)(Device *device, int number, bool *has_room);
+  //
+  // The second follows the first whatever fails, and leaves the streams fit for plain operations.
+  // Until it returns, failures go to `cause` and not to the rank. With none, the recording is made.
+  bool (*begin_recording)(Device *device, int64_t inbox_bytes, char **inbox, Failure *cause);
+  bool (*end_recording)(Device *device, int number);
   bool (*replay)(Device *device, int number);
 } Backend;
 

@@ -48,7 +48,7 @@ static bool start_device(Rank *rank, const DeviceSetup *setup) {
   if (!ranks_agree(rank->team, rank->failure))
     return false;
   rank->is_lost = !backend->connect(rank->device);
-  return !rank->is_lost;
+  return !rank->is_lost && ranks_agree(rank->team, rank->failure);
 }
 
 // Gives every rank the step's reports. One exchange serves for them and for failures: the last

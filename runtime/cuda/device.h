@@ -21,6 +21,7 @@ typedef struct {
   CUevent junction;
   void *inbox; // pinned
   bool is_capturing;
+  Failure *rank_failure; // while another takes its place
 } Graphs;
 
 typedef struct ProductPlan ProductPlan;
@@ -82,8 +83,8 @@ void staging_destroy(Device *device);
 bool staging_upload(Device *device, void *destination, const void *source, int64_t bytes);
 bool staging_download(Device *device, void *destination, const void *source, int64_t bytes);
 
-bool graphs_begin(Device *device, int64_t inbox_bytes, char **inbox);
-bool graphs_end(Device *device, int number, bool *has_room);
+bool graphs_begin(Device *device, int64_t inbox_bytes, char **inbox, Failure *cause);
+bool graphs_end(Device *device, int number);
 bool graphs_replay(Device *device, int number);
 // Before the communicators, which wait for the graphs that use them.
 void graphs_destroy(Device *device);
@@ -148,6 +149,8 @@ bool communicators_load(Device *device);
 bool communicators_connect(Device *device);
 void communicators_disconnect(Device *device);
 bool communicators_are_sound(Device *device);
+// A wrong answer is written to the failure, but does not make the result false.
+bool known_answers_check(Device *device);
 
 bool collectives_load(Device *device);
 void collectives_unload(Device *device);

@@ -16,34 +16,52 @@ static bool prepare(Device *device, int64_t inbox_bytes) {
 }
 
 // The mode leaves other threads alone, and NCCL has some that call the driver.
-bool graphs_begin(Device *device, int64_t inbox_bytes, char **inbox) {
-  bool ok = prepare(device, inbox_bytes) &&
-            DRIVER(device, cuStreamBeginCapture, device->streams[MLC_STREAM_COMPUTE],
-                   CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+bool graphs_begin(Device *device, int64_t inbox_bytes, char **inbox, Failure *cause) {
+  Graphs *graphs = &device->graphs;
+  graphs->rank_failure = device->setup.failure;
+  device->setup.failure = cause;
+  bool ok = graphs->is_capturing =
+      prepare(device, inbox_bytes) &&
+      DRIVER(device, cuStreamBeginCapture, device->streams[MLC_STREAM_COMPUTE],
+             CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
   for (MlcStream stream = MLC_STREAM_COMPUTE + 1; stream < MLC_STREAMS && ok; stream++)
     ok = follow(device, stream, MLC_STREAM_COMPUTE);
-  *inbox = device->graphs.inbox;
-  device->graphs.is_capturing = ok;
+  *inbox = graphs->inbox;
   return ok;
 }
 
-// Without the flag, communication would lose its stream's priority.
-bool graphs_end(Device *device, int number, bool *has_room) {
+// Even a capture that is spoilt must be ended, which releases all its streams.
+static CUgraph end_capture(Device *device) {
   CUgraph graph = NULL;
-  bool ok = true;
   device->graphs.is_capturing = false;
-  for (MlcStream stream = MLC_STREAM_COMPUTE + 1; stream < MLC_STREAMS && ok; stream++)
-    ok = follow(device, MLC_STREAM_COMPUTE, stream);
-  if (!ok || !DRIVER(device, cuStreamEndCapture, device->streams[MLC_STREAM_COMPUTE], &graph))
-    return false;
+  for (MlcStream stream = MLC_STREAM_COMPUTE + 1; stream < MLC_STREAMS; stream++)
+    follow(device, MLC_STREAM_COMPUTE, stream);
+  return DRIVER(device, cuStreamEndCapture, device->streams[MLC_STREAM_COMPUTE], &graph) ? graph
+                                                                                         : NULL;
+}
+
+// Without the flag, communication would lose its stream's priority.
+static void instantiate(Device *device, CUgraph graph, int number) {
   CUgraphExec step = NULL;
   CUresult status = device->nvidia.cuGraphInstantiateWithFlags(
       &step, graph, CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY);
-  device->nvidia.cuGraphDestroy(graph);
-  *has_room = status != CUDA_ERROR_OUT_OF_MEMORY;
-  device->graphs.steps[number] = status == CUDA_SUCCESS ? step : NULL;
-  return !*has_room || nvidia_check(&device->nvidia, LIBRARY_DRIVER, status,
-                                    "cuGraphInstantiateWithFlags", device->setup.failure);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY)
+    failure_set(device->setup.failure,
+                "a GPU has no room for the step's graph; a smaller --memory would make room");
+  else if (nvidia_check(&device->nvidia, LIBRARY_DRIVER, status, "cuGraphInstantiateWithFlags",
+                        device->setup.failure))
+    device->graphs.steps[number] = step;
+}
+
+bool graphs_end(Device *device, int number) {
+  const Failure *cause = device->setup.failure;
+  CUgraph graph = device->graphs.is_capturing ? end_capture(device) : NULL;
+  if (!has_failed(cause))
+    instantiate(device, graph, number);
+  if (graph)
+    device->nvidia.cuGraphDestroy(graph);
+  device->setup.failure = device->graphs.rank_failure;
+  return !has_failed(cause);
 }
 
 bool graphs_replay(Device *device, int number) {

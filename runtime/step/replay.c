@@ -89,17 +89,13 @@ Replay replay_plan(const Rank *rank) {
   return team_any(rank->team, !suits) ? (Replay){0} : replay;
 }
 
-bool replay_keep(Replay *replay, const Rank *rank, int number) {
-  bool has_room = false;
-  if (!rank->job->backend->end_recording(rank->device, number, &has_room))
-    return false;
-  replay->is_recorded[number] = !team_any(rank->team, !has_room);
+void replay_keep(Replay *replay, const Rank *rank, int number, Failure *cause) {
+  rank->job->backend->end_recording(rank->device, number);
+  replay->is_recorded[number] = ranks_agree(rank->team, cause);
   if (replay->is_recorded[number])
-    return true;
+    return;
   replay->period = 0;
   if (rank->team->rank == 0)
-    fputs("warning: a GPU has no room for the step's graph, so tasks are launched one by one; a "
-          "smaller --memory would make room\n",
-          stderr);
-  return true;
+    fprintf(stderr, "warning: the step was not captured, so tasks are launched one by one: %s\n",
+            cause->message);
 }

@@ -15,8 +15,8 @@ typedef struct {
 
 // All ranks call it together.
 Replay replay_plan(const Rank *rank);
-// Ends the recording, and gives up on all of them if any rank has no room for it.
-bool replay_keep(Replay *replay, const Rank *rank, int number);
+// Ends the recording, and gives up on all of them if it has failed on any rank.
+void replay_keep(Replay *replay, const Rank *rank, int number, Failure *cause);
 
 // The bytes that a task brings from the trainer, and the room that they take in the inbox.
 int64_t load_bytes(const MlcProgram *program, const MlcTask *task);

@@ -213,20 +213,27 @@ bool timeline_play_init(Timeline *timeline) {
   return play_aside(timeline, 0, PLAY_INIT);
 }
 
-// Fills the inbox, and records the step as well if it is the first of its kind.
-static bool prepare_replay(Timeline *timeline, int64_t step, Play play, int number) {
-  const Rank *rank = timeline->rank;
-  Replay *replay = &timeline->replay;
-  bool records = !replay->is_recorded[number];
-  if (records &&
-      !rank->job->backend->begin_recording(rank->device, replay->inbox_bytes, &replay->inbox))
-    return false;
-  timeline->only_loads = !records;
-  timeline->inbox_next = replay->inbox;
+// Plays the step with its loads going through the inbox.
+static bool fill_inbox(Timeline *timeline, int64_t step, Play play, bool only_loads) {
+  timeline->only_loads = only_loads;
+  timeline->inbox_next = timeline->replay.inbox;
   bool ok = play_turns(timeline, step, play);
   timeline->only_loads = false;
   timeline->inbox_next = NULL;
-  return ok && (!records || replay_keep(replay, rank, number));
+  return ok;
+}
+
+// Nothing has run when a recording fails, so the step can still be launched. A fault that is not
+// the recording's own will then show again.
+static void record_step(Timeline *timeline, int64_t step, Play play, int number) {
+  const Rank *rank = timeline->rank;
+  Replay *replay = &timeline->replay;
+  Failure cause = {0};
+  if (rank->job->backend->begin_recording(rank->device, replay->inbox_bytes, &replay->inbox,
+                                          &cause))
+    fill_inbox(timeline, step, play, false);
+  timeline->transfer_count = 0;
+  replay_keep(replay, rank, number, &cause);
 }
 
 static bool issue_step(Timeline *timeline, int64_t step, Play play) {
@@ -236,7 +243,9 @@ static bool issue_step(Timeline *timeline, int64_t step, Play play) {
       (replay->runs_ahead && !(play & PLAY_AHEAD)))
     return play_turns(timeline, step, play);
   int number = (int)(step % replay->period);
-  if (!prepare_replay(timeline, step, play, number))
+  if (!replay->is_recorded[number])
+    record_step(timeline, step, play, number);
+  else if (!fill_inbox(timeline, step, play, true))
     return false;
   return replay->is_recorded[number] ? rank->job->backend->replay(rank->device, number)
                                      : play_turns(timeline, step, play);

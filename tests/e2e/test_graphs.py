@@ -11,7 +11,7 @@ VARYING = (
     .replace("batch = 3", "batch = 6")
     .replace("lr = 0.125", "lr = 0.125 lr_schedule = 1 / step")
 )
-NO_ROOM = "warning: a GPU has no room for the step's graph"
+NO_ROOM = "launched one by one: a GPU has no room for the step's graph"
 
 
 def outcome(run):
@@ -39,4 +39,8 @@ def test_replayed_steps_give_the_bits_of_launched_ones(work, flags, settings):
     assert replayed.stderr == ""
     assert crowded.stderr.count(NO_ROOM) == 1
     assert outcome(replayed) == outcome(crowded)
+    for how in ("refused", "spoilt"):  # on odd ranks alone
+        failed = train(MLC_STANDIN_CAPTURE=how)
+        assert failed.stderr.count("warning: the step was not captured") == 1
+        assert outcome(failed) == outcome(replayed)
     assert train(MLC_STANDIN_GRAPH_NODES="0", MLC_CUDA_GRAPH="0").stderr == ""

@@ -16,7 +16,7 @@ BIASED = TINY.replace(
 @pytest.fixture(scope="module")
 def experiment(shared_work):
     data = shared_work.tokens(examples=15, length=LENGTH, vocab=VOCAB)
-    return Experiment(shared_work, data, f"dim wide = 8\n{BIASED}", layers=1)
+    return Experiment(shared_work, data, f"dim wide = 8\n{BIASED}")
 
 
 def wrong_subjects(run) -> list[str]:
@@ -41,3 +41,14 @@ def test_a_wrong_cublas_gets_a_warning_and_parity_holds(experiment, options):
     assert re.search(r"product of [\dx ]+ gave wrong .* in 2 of 3 ways", first.stderr)
     assert again.stderr == first.stderr
     assert_parity(first, experiment)
+
+
+@pytest.mark.parametrize(
+    ("flags", "what"), [("--dp 2", "in the group of rank 0"), ("--pp 2", "a transfer from rank 0")]
+)
+def test_a_wrong_collective_ends_the_run_before_its_first_step(experiment, flags, what):
+    run = experiment.train(flags, device="cuda", env={"MLC_STANDIN_NCCL": "wrong"}, status=1)
+    assert re.fullmatch(
+        f"error: NCCL gave a wrong answer at start-up: rank 1 .*{what};.*\n", run.stderr
+    )
+    assert "loss" not in run.stdout

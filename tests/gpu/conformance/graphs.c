@@ -5,13 +5,12 @@ enum { SLOW = 1 << 20 }; // rounds of store_slowly
 
 static char *begin(void) {
   char *inbox = NULL;
-  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_recording(gpu, 256, &inbox));
+  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_recording(gpu, 256, &inbox, &failure));
   return inbox;
 }
 
 static void end(int number) {
-  bool has_room = false;
-  EXPECT(mlc_backend.end_recording(gpu, number, &has_room) && has_room);
+  EXPECT(mlc_backend.end_recording(gpu, number));
 }
 
 static void replay(int number) {
@@ -72,8 +71,14 @@ static void values_are_captured(void) {
   }
 }
 
-static void products_are_captured(void) {
-  enum { SIZE = 16, BYTES = 4 * SIZE * SIZE };
+enum { SIZE = 16, BYTES = 4 * SIZE * SIZE };
+
+// Adds 9 to the first element of the result.
+static bool add_product(void) {
+  return mlc_backend.product(gpu, 0, arena, arena, arena + BYTES, NULL);
+}
+
+static void open_product(void) {
   const MlcMatrix matrix = {MLC_F32, (int64_t)SIZE * SIZE, SIZE, 1};
   static MlcProduct product;
   product = (MlcProduct){1, SIZE, SIZE, SIZE, matrix, matrix, matrix, .accumulate = true};
@@ -83,9 +88,13 @@ static void products_are_captured(void) {
   open_program((MlcProgram){.product_count = 1, .products = &product},
                (MlcStage){.task_count = 1, .tasks = &task, .arguments = arguments});
   put(0, &(float){3}, 4);
-  EXPECT(mlc_backend.product(gpu, 0, arena, arena, arena + BYTES, NULL));
+  EXPECT(add_product());
+}
+
+static void products_are_captured(void) {
+  open_product();
   begin();
-  EXPECT(mlc_backend.product(gpu, 0, arena, arena, arena + BYTES, NULL));
+  EXPECT(add_product());
   end(0);
   replay(0);
   replay(0);
@@ -94,19 +103,27 @@ static void products_are_captured(void) {
 
 enum { DP = 1 << MLC_AXIS_DP };
 
-static void communicate(void) {
+static bool try_to_communicate(void) {
   static const MlcTask bucket = {MLC_TASK_REDUCE_SCATTER, .stream = MLC_STREAM_BUCKETS,
                                  .format = MLC_F32, .axes = DP, .count = 1};
   Transfer run[] = {{true, !team.rank, arena + 8, MLC_F32, 1, NULL, 0},
                     {false, !team.rank, arena + 12, MLC_F32, 1, NULL, 0}};
-  EXPECT(mlc_backend.collective(gpu, &bucket, arena, arena + 4L * team.rank, NULL) &&
-         mlc_backend.exchange(gpu, run, 2));
+  return mlc_backend.collective(gpu, &bucket, arena, arena + 4L * team.rank, NULL) &&
+         mlc_backend.exchange(gpu, run, 2);
 }
 
-static void communication_is_captured(void) {
+static void communicate(void) {
+  EXPECT(try_to_communicate());
+}
+
+static void open_pair(void) {
   static const MlcTask task = {MLC_TASK_ALL_REDUCE, .axes = DP};
   open_program((MlcProgram){.axis_size = {[MLC_AXIS_DP] = 2}},
                (MlcStage){.task_count = 1, .tasks = &task});
+}
+
+static void communication_is_captured(void) {
+  open_pair();
   for (int round = 0; round < 5; round++) {
     float own = (float)(round + team.rank);
     put(0, (float[]){own, own, own}, 12);
@@ -172,6 +189,35 @@ static void streams_must_join(void) {
   EXPECT(api->cuStreamEndCapture(compute, &graph) == CUDA_ERROR_STREAM_CAPTURE_UNJOINED && !graph);
 }
 
+// The libraries meet the spoilt capture too, and must work afterwards.
+static void a_failed_capture_leaves_no_trace(void) {
+  open_product();
+  Failure cause = {0};
+  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &cause));
+  EXPECT(add_product());
+  order(MLC_STREAM_COMPUTE, MLC_STREAM_COMMUNICATION);
+  EXPECT(api->cuStreamQuery(compute) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  EXPECT(!add_product() && !mlc_backend.end_recording(gpu, 0));
+  EXPECT(has_failed(&cause) && !has_failed(&failure) && add_product());
+  order(MLC_STREAM_COMPUTE, MLC_STREAM_COMMUNICATION);
+  EXPECT(!api->cuMemsetD8Async(at(4), 0, 4, side) && get_float(BYTES) == 18);
+}
+
+// One rank has captured a round of communication, and the other fails in its second.
+static void communication_outlives_a_failed_capture(void) {
+  open_pair();
+  communicate();
+  Failure cause = {0};
+  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &cause));
+  communicate();
+  EXPECT(!team.rank || (api->cuStreamQuery(compute) && !try_to_communicate()));
+  EXPECT(mlc_backend.end_recording(gpu, 0) == !team.rank);
+  const float own = (float)(1 + team.rank);
+  put(0, (float[]){own, own, own}, 12);
+  communicate();
+  EXPECT(get_float(4L * team.rank) == 3 && get_float(12) == 3 - own);
+}
+
 const Case graph_cases[] = {
     {"a graph keeps its arguments, and reads pinned memory anew", .run = arguments_are_frozen},
     {"captured waits order copies and kernels", .run = waits_become_edges},
@@ -182,5 +228,7 @@ const Case graph_cases[] = {
     {"a capture refuses allocations", .run = nothing_is_allocated},
     {"a capture refuses to wait for what is outside it", .run = no_wait_leaves_the_capture},
     {"a capture refuses a stream that has not joined", .run = streams_must_join},
+    {"products run after a capture has failed", .run = a_failed_capture_leaves_no_trace},
+    {"NCCL runs after one rank's capture has failed", communication_outlives_a_failed_capture, 2},
     {0},
 };

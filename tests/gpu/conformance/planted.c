@@ -108,7 +108,7 @@ static void broken_product_promises(void) {
   MlcMatrix square = {MLC_F32, 0, 8, 1};
   static MlcProduct product;
   static const MlcTask task = {MLC_TASK_PRODUCT, .argument_count = 3};
-  static const MlcArgument arguments[3];
+  static const MlcArgument arguments[3] = {[2].buffer.offset.base = 512};
   product = (MlcProduct){1, 8, 8, 8, square, square, square, false, false};
   open_program((MlcProgram){.product_count = 1, .products = &product},
                (MlcStage){.task_count = 1, .tasks = &task, .arguments = arguments});
@@ -197,18 +197,17 @@ static void unordered_streams(void) {
 
 static void one_rank_captures(void) {
   open_gpu();
-  EXPECT(team.rank || mlc_backend.begin_recording(gpu, 0, &(char *){NULL}));
+  EXPECT(team.rank || mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &failure));
   all_reduce(gpu->world, 1, ncclFloat32);
-  EXPECT(team.rank ||
-         (mlc_backend.end_recording(gpu, 0, &(bool){false}) && mlc_backend.replay(gpu, 0)));
+  EXPECT(team.rank || (mlc_backend.end_recording(gpu, 0) && mlc_backend.replay(gpu, 0)));
   expect_report("did not capture");
 }
 
 static void graph_outlives_communicator(void) {
   open_gpu();
-  EXPECT(mlc_backend.begin_recording(gpu, 0, &(char *){NULL}));
+  EXPECT(mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &failure));
   all_reduce(gpu->world, 1, ncclFloat32);
-  EXPECT(mlc_backend.end_recording(gpu, 0, &(bool){false}) && api->ncclCommDestroy(gpu->world));
+  EXPECT(mlc_backend.end_recording(gpu, 0) && api->ncclCommDestroy(gpu->world));
 }
 
 static void absent_rank(void) {

@@ -40,7 +40,7 @@ void open_program(MlcProgram program, MlcStage stage) {
   DeviceInfo info;
   gpu = mlc_backend.open(
       &(DeviceSetup){&kept_program, &kept_stage, ".", &team, .failure = &failure}, &info);
-  EXPECT(gpu && mlc_backend.load(gpu, &arena) && mlc_backend.connect(gpu));
+  EXPECT(gpu && mlc_backend.load(gpu, &arena) && mlc_backend.connect(gpu) && !has_failed(&failure));
   api = &gpu->nvidia;
   compute = gpu->streams[MLC_STREAM_COMPUTE];
   side = gpu->streams[MLC_STREAM_COMMUNICATION];

@@ -169,6 +169,10 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+CUdevice context_device(void) {
+  return primary.device;
+}
+
 CUresult cuCtxSetCurrent(CUcontext context) {
   STANDIN_TRY(check_initialized());
   if (context && context != &primary)

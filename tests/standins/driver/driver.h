@@ -20,6 +20,7 @@ int64_t setting_number(const char *variable, int64_t fallback);
 
 // From here on, every call in the context returns `error`.
 CUresult context_fail(CUresult error);
+CUdevice context_device(void);
 
 enum { MAX_STREAMS = 64 };
 

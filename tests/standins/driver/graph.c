@@ -5,7 +5,7 @@
 
 #include "driver.h"
 
-enum { DEFAULT_MOST_ENTRIES = 1 << 30 };
+enum { DEFAULT_MOST_ENTRIES = 1 << 30, ENTRIES_BEFORE_SPOILING = 30 };
 
 typedef struct {
   int stream;
@@ -63,6 +63,11 @@ CUresult capture_check(CUstream stream) {
                                                          : CUDA_SUCCESS;
 }
 
+// Only on odd devices, so that the ranks have to agree.
+static bool is_told_to_fail(const char *how) {
+  return context_device() % 2 && standin_setting_is("MLC_STANDIN_CAPTURE", how);
+}
+
 static void add_entry(Entry entry) {
   CUgraph graph = capture.graph;
   if (graph->count == graph->capacity) {
@@ -76,6 +81,7 @@ static void add_entry(Entry entry) {
   graph->entries[graph->count++] = entry;
   graph->takes_part[entry.stream] = true;
   capture.latest[entry.stream] = graph->count;
+  capture.is_spoilt |= graph->count == ENTRIES_BEFORE_SPOILING && is_told_to_fail("spoilt");
 }
 
 void capture_add(CUstream stream, Work *work) {
@@ -102,6 +108,8 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   STANDIN_TRY(standin_check_stream(stream));
   if (!stream)
     return standin_reject(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the NULL stream cannot capture");
+  if (is_told_to_fail("refused"))
+    return CUDA_ERROR_NOT_SUPPORTED;
   if (capture.graph || mode == CU_STREAM_CAPTURE_MODE_RELAXED)
     return standin_reject(CUDA_ERROR_ILLEGAL_STATE, "one strict capture at a time is simulated");
   capture.graph = standin_allocate(sizeof *capture.graph);

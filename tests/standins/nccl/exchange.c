@@ -312,6 +312,10 @@ static ncclResult_t take_result(Operation *op) {
     read_post(op, peer, i == 0,
               rank_at(world, peer_in_world(op, peer))->data + posts[peer]->offset);
   }
+  // A bad link to one rank loses the last byte.
+  if (world->rank == 1 && mine.kind != JOIN && op->output_bytes &&
+      standin_setting_is("MLC_STANDIN_NCCL", "wrong"))
+    op->output[op->output_bytes - 1] = 0;
   lock(world);
   for (int i = 0; i < count; i++)
     if (--posts[i]->readers_left == 0)
