@@ -20,9 +20,6 @@ typedef struct {
   // By value id. For a longer row's loads, how many packs stay in shared memory, in `NAME_row[at]`.
   int *cached;
   bool is_member; // of a bundle
-  // Neighbouring threads test a guard for each other, so each run of the loop along memory is
-  // padded to whole warps.
-  bool scans;
 } CudaPrinter;
 
 // Chooses the number of lanes, and the tile.

@@ -54,6 +54,12 @@ static Key key_of(const Nest *nest, Arena *scratch) {
   int64_t head[] = {nest->kind, nest->wide, nest->outer_count, nest->loop_count,
                     nest->parameters.count};
   add_words(&key, head, COUNT_OF(head));
+  const SortPass *pass = nest->sort;
+  if (pass)
+    add_words(
+        &key,
+        (int64_t[]){pass->sort.rows, pass->sort.length, pass->sort.kept, pass->order, pass->span},
+        5);
   for (int i = 0; i < nest->loop_count; i++)
     add_words(&key, (int64_t[]){nest->loops[i].extent, nest->loops[i].run}, 2);
   for (int i = 0; i < nest->parameters.count; i++) {
@@ -92,7 +98,9 @@ static void add_nest(Generator *generator, Nest *nest, LaunchList *launches, Are
   Kernel *kernel =
       find_kernel(generator, key.words.items, sizeof(int64_t) * (size_t)key.words.count, nest->stem,
                   &launch.kernel);
-  if (kernel) {
+  if (kernel && nest->sort) {
+    sort_print(nest->sort, kernel, generator->arena);
+  } else if (kernel) {
     nest_assign_names(nest, scratch);
     nest_print_c(nest, kernel, generator->arena);
     nest_print_cuda(nest, kernel, generator->arena);
@@ -143,7 +151,7 @@ static void move_in_workspace(const NestList *nests, int64_t offset) {
   for (int i = 0; i < nests->count; i++)
     for (int j = 0; j < nests->items[i]->parameters.count; j++)
       if (nests->items[i]->parameters.items[j]->argument.kind == ARGUMENT_WORKSPACE)
-        nests->items[i]->parameters.items[j]->argument.number.base = offset;
+        nests->items[i]->parameters.items[j]->argument.number.base += offset;
 }
 
 // The first launches of all its kernels become one, then their second launches, and so on.
@@ -255,4 +263,11 @@ KernelSet kernels_generate(const Module *module, const Storage *storage, Arena *
         add_module(&generator, module->evaluation, module_storage(module->evaluation, &scratch));
   arena_free(&scratch);
   return generator.set;
+}
+
+bool kernels_sort(const KernelSet *set) {
+  for (int i = 0; i < set->kernels.count; i++)
+    if (set->kernels.items[i].sorts)
+      return true;
+  return false;
 }

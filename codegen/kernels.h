@@ -26,6 +26,7 @@ typedef struct {
   int64_t work_items; // CPU: the range that threads share out
   int64_t blocks;     // GPU: a grid of one dimension
   int threads, shared_bytes;
+  bool sorts;                    // needs the fixed text of sorting
   bool is_attention;             // needs the fixed text of attention
   const MlcAttention *attention; // NULL unless a library may run in its place
   int tensor_core_count;         // as in MlcKernel
@@ -46,6 +47,9 @@ typedef struct {
 } KernelSet;
 
 KernelSet kernels_generate(const Module *module, const Storage *storage, Arena *arena);
+
+// Whether any of them needs the fixed text of sorting.
+bool kernels_sort(const KernelSet *set);
 
 // The whole of kernels.c, and of kernels.cu.
 void kernels_print_c(const KernelSet *set, FILE *out);

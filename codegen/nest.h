@@ -12,6 +12,7 @@
 #define MLC_CODEGEN_NEST_H
 
 #include "codegen/kernels.h"
+#include "ir/indexed.h"
 
 typedef enum {
   // No inner loops and no phases. The last outer loop is the one along memory.
@@ -100,9 +101,19 @@ typedef struct {
   ValueList before, body;
 } Phase;
 
+typedef enum { RISING_I32, FALLING_I32, FALLING_F32 } SortOrder;
+
+// The launch of a sort that leaves runs of `span` keys.
+typedef struct {
+  Sort sort;
+  SortOrder order;
+  int64_t span;
+} SortPass;
+
 typedef struct {
   NestKind kind;
-  const char *stem;    // for the kernel's name
+  SortPass *sort;   // if there is one, the launch is fixed text: only its stem and parameters count
+  const char *stem; // for the kernel's name
   const char *summary; // one line for a comment, safe to print
   // The outer loops, then the inner ones, each outermost first. There is always an outer loop, and
   // except in a map an inner one; only those may have an extent of 1.
@@ -129,6 +140,8 @@ void nest_print_c(const Nest *nest, Kernel *kernel, Arena *arena);
 void nest_print_cuda(const Nest *nest, Kernel *kernel, Arena *arena);
 // As a device function for BUNDLE_THREADS threads, whose first parameter is the block's number.
 void nest_print_cuda_member(const Nest *nest, Kernel *kernel, Arena *arena);
+// For both targets.
+void sort_print(const SortPass *pass, Kernel *kernel, Arena *arena);
 
 enum { BUNDLE_THREADS = 256 };
 

@@ -8,6 +8,9 @@ extern const char prelude_c_text[], prelude_cuda_text[];
 // What the loops of codegen/c_printer.c need besides.
 extern const char loops_c_text[];
 
+// What the kernels of codegen/sort.c need besides.
+extern const char sort_c_text[], sort_cuda_text[];
+
 // What attention kernels need besides.
 extern const char attention_c_text[], attention_cuda_text[];
 

@@ -86,7 +86,7 @@ bool attention_may_use_library(const Mesh *mesh, const Node *node);
 bool attention_has_tensor_cores(const Mesh *mesh, const Node *node);
 
 // Bytes of scratch that a stage's tasks share: for cuBLASLt and cuDNN, for reductions in two
-// launches, and for collectives that interleave their blocks.
+// launches, for sorts and scans, and for collectives that interleave their blocks.
 int64_t stage_workspace_bytes(const Module *module, int stage);
 // What the kernel or the task that starts at this node needs of that.
 int64_t kernel_workspace_bytes(const Module *module, int first);

@@ -219,6 +219,9 @@ static void list_effects(Lister *lister, const ValueList *effects) {
 static ValueList effects_in_phase(const Lowering *lowering, int phase) {
   ValueList effects = {0};
   const ValueList *values = &lowering->nest->values;
+  for (int i = 0; i < lowering->in_body.count; i++) // a guard holds for the reductions too
+    if (lowering->in_body.items[i]->kind == VALUE_GUARD && !phase)
+      LIST_PUSH(lowering->arena, effects, lowering->in_body.items[i]);
   for (int id = 0; id < values->count; id++)
     if (values->items[id]->kind == VALUE_REDUCE && values->items[id]->phase == phase + 1)
       LIST_PUSH(lowering->arena, effects, values->items[id]);

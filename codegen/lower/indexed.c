@@ -1,16 +1,13 @@
-// Lowers the operations that have a kernel to themselves: scatter_add, cumsum, top_k and a
-// long stack. The cloned work that feeds them comes along.
-#include <math.h>
+// Finds the lowering of an operation that has a kernel to itself, and has what several of them
+// share. The cloned work that feeds such an operation comes along.
+#include "codegen/lower/indexed.h"
 
-#include "codegen/lower/lowering.h"
-
-static Strided dense(const KernelNodes *kernel, const Node *node) {
+Strided dense(const KernelNodes *kernel, const Node *node) {
   return strided_of(&kernel->module->mesh, &node->type, NULL);
 }
 
 // Loops over the node's dimensions but one.
-static Point loop_around(Lowering *lowering, const KernelNodes *kernel, const Node *node,
-                         Dim *dim) {
+Point loop_around(Lowering *lowering, const KernelNodes *kernel, const Node *node, Dim *dim) {
   Strided value = dense(kernel, node);
   Shape others = shape_without(&value.shape, dim);
   Point point = {0};
@@ -18,182 +15,78 @@ static Point loop_around(Lowering *lowering, const KernelNodes *kernel, const No
   return point;
 }
 
-static Value *integer(Lowering *lowering, int64_t number) {
+Value *integer(Lowering *lowering, int64_t number) {
   return value_constant(lowering, FORMAT_I32, (double)number);
 }
 
-static void lower_clear(KernelNodes *kernel, const Node *node) {
-  Lowering lowering = lowering_start(kernel, NEST_MAP, "clear");
-  const Index *index = add_loop(&lowering, type_elements(&kernel->module->mesh, &node->type));
-  end_outer_loops(&lowering);
-  LIST_PUSH(kernel->arena, lowering.in_after,
-            value_store(&lowering, VALUE_STORE, buffer_parameter(&lowering, node), index,
-                        value_constant(&lowering, node->type.format, 0)));
-  add_launch(kernel, &lowering);
+Value *with_integer(Lowering *lowering, Op op, Value *x, int64_t number) {
+  return value_binary(lowering, op, x, integer(lowering, number));
 }
 
-// To add in a fixed order with no atomics, one thread owns each column of the table. Where whole
-// rows move together, more threads share the table's rows out in bands: each reads every index, and
-// passes over those of other bands.
-static int64_t count_bands(const KernelNodes *kernel, const Node *scatter, const Strided *columns) {
-  enum { MOST_BANDS = 64, THREADS = 1 << 16, SHORTEST_ROW = 8, FEWEST_INDICES = 64 };
-  const Mesh *mesh = &kernel->module->mesh;
-  int last = columns->shape.rank - 1;
-  if (last < 0 || columns->extents[last] < SHORTEST_ROW ||
-      node_has(scatter->operands[1], columns->shape.dims[last]))
-    return 1;
-  int64_t rows = type_extent(mesh, &scatter->type, scatter->attr.dim);
-  int64_t threads = type_elements(mesh, &scatter->type) / rows, bands = 1;
-  if (type_elements(mesh, &scatter->operands[0]->type) / threads < FEWEST_INDICES)
-    return 1;
-  while (bands < MOST_BANDS && bands < rows && bands * threads < THREADS)
-    bands *= 2;
-  return bands;
+void array_set_extent(Array *array, Dim *dim, int64_t extent) {
+  shape_add(&array->layout.shape, dim);
+  array->layout.extents[shape_find(&array->layout.shape, dim)] = extent;
 }
 
-static void lower_scatter(KernelNodes *kernel, const Node *scatter) {
-  const Node *table = kernel->nodes[kernel->count - 1];
-  if (table == scatter)
-    lower_clear(kernel, scatter);
-  Type column_type = table->type;
-  column_type.shape = shape_without(&table->type.shape, scatter->attr.dim);
-  Strided columns = strided_of(&kernel->module->mesh, &column_type, NULL);
-  Strided x = dense(kernel, scatter->operands[0]);
-  Shape over = shape_common(&x.shape, &scatter->attr.over);
-  int64_t bands = count_bands(kernel, scatter, &columns);
+void array_add_dims(Array *array, const Strided *value, const Shape *dims) {
+  for (int i = 0; i < value->shape.rank; i++)
+    if (shape_has(dims, value->shape.dims[i]))
+      array_set_extent(array, value->shape.dims[i], value->extents[i]);
+}
 
-  Lowering lowering = lowering_start(kernel, NEST_COLUMN, "scatter");
-  const Index *band = bands > 1 ? add_loop(&lowering, bands) : NULL;
-  Point to = {0};
-  add_loops(&lowering, &columns, &columns.shape, &to);
-  end_outer_loops(&lowering);
-  Point from = to;
-  add_loops(&lowering, &x, &over, &from);
+static Parameter *parameter_of(Lowering *lowering, const Array *array) {
+  return workspace_part(lowering, array->name, array->format, array->offset);
+}
 
-  Value *found, *index = lower_node(&lowering, scatter->operands[1], &from);
-  Value *place = locate_entry(&lowering, scatter, scatter->attr.dim, index, &found);
-  if (band) {
-    lowering.name = "in_band";
-    Value *its_band = value_binary(&lowering, OP_MOD, place, integer(&lowering, bands));
-    Value *in_band = value_binary(&lowering, OP_EQ, its_band, value_position(&lowering, band));
-    found = value_binary(&lowering, OP_AND, found, in_band);
+// For an array whose elements have so many words each.
+static const Index *address_in(Lowering *lowering, const Array *array, const Point *point,
+                               int words, int word) {
+  const Strided *layout = &array->layout;
+  const Index *address = index_constant(lowering, word);
+  int64_t stride = words;
+  for (int i = layout->shape.rank - 1; i >= 0; stride *= layout->extents[i--]) {
+    const Index *along = point->at[shape_find(&point->shape, layout->shape.dims[i])];
+    address = index_add(lowering, address, along, stride);
   }
-  point_set(&to, scatter->attr.dim, index_of_value(&lowering, place));
-  LIST_PUSH(kernel->arena, lowering.in_body, value_guard(&lowering, found));
-  LIST_PUSH(kernel->arena, lowering.in_body,
-            store_node(&lowering, table, &to, lower_node(&lowering, scatter->operands[0], &from)));
-  add_launch(kernel, &lowering);
+  lowering->nest->wide |= stride > INT32_MAX;
+  return address;
 }
 
-static void lower_cumsum(KernelNodes *kernel, const Node *node) {
-  Lowering lowering = lowering_start(kernel, NEST_COLUMN, "cumsum");
-  Point point = loop_around(&lowering, kernel, node, node->attr.dim);
-  end_outer_loops(&lowering);
-  int64_t extent = type_extent(&kernel->module->mesh, &node->type, node->attr.dim);
-  const Index *index = add_loop(&lowering, extent);
-  if (node->attr.reverse)
-    index = index_add(&lowering, index_constant(&lowering, extent - 1), index, -1);
-  point_set(&point, node->attr.dim, index);
-  Value *sum = value_reduce(&lowering, OP_SUM, lower_node(&lowering, node->operands[0], &point));
-  LIST_PUSH(kernel->arena, lowering.in_body, store_node(&lowering, node, &point, sum));
-  add_launch(kernel, &lowering);
+Value *array_load(Lowering *lowering, const Array *array, const Point *point) {
+  return value_load(lowering, parameter_of(lowering, array),
+                    address_in(lowering, array, point, 1, 0));
 }
 
-// One of the elements that top_k picks from.
-typedef struct {
-  Value *score, *position;
-} Entrant;
-
-static Entrant entrant_at(Lowering *lowering, const Node *top_k, Point point, const Index *index) {
-  point_set(&point, top_k->attr.over.dims[0], index);
-  Value *score = lower_node(lowering, top_k->operands[0], &point);
-  return (Entrant){score, value_position(lowering, index)};
+Value *array_store(Lowering *lowering, const Array *array, const Point *point, Value *x) {
+  return value_store(lowering, VALUE_STORE, parameter_of(lowering, array),
+                     address_in(lowering, array, point, 1, 0), x);
 }
 
-static Value *is_number(Lowering *lowering, Value *x) {
-  return value_binary(lowering, OP_EQ, x, x);
+Value *load_entry(Lowering *lowering, const Array *entries, const Point *point, EntryWord word) {
+  return value_load(lowering, parameter_of(lowering, entries),
+                    address_in(lowering, entries, point, 2, word));
 }
 
-// a has the higher score, NaN being lowest.
-static Value *scores_higher(Lowering *lowering, Entrant a, Entrant b) {
-  Value *higher = value_binary(lowering, OP_LT, b.score, a.score);
-  if (a.score->format != FORMAT_F32)
-    return higher;
-  Value *b_is_nan = value_binary(lowering, OP_NE, b.score, b.score);
-  return value_binary(lowering, OP_OR, higher,
-                      value_binary(lowering, OP_AND, is_number(lowering, a.score), b_is_nan));
+Array level_array(const Levels *levels, int level, Array like, Dim *dim, Format format) {
+  like.name = "sums";
+  like.format = format_is_real(format) ? FORMAT_F32 : FORMAT_I32;
+  like.offset = levels->offsets[level];
+  array_set_extent(&like, dim, levels->entries[level]);
+  return like;
 }
 
-static Value *is_picked_before(Lowering *lowering, Entrant a, Entrant b) {
-  lowering->name = "ahead";
-  Value *lower = scores_higher(lowering, b, a);
-  Value *not_lower = value_pointwise(lowering, OP_NOT, FORMAT_BOOL, 1, &lower);
-  Value *earlier = value_binary(lowering, OP_LT, a.position, b.position);
-  return value_binary(lowering, OP_OR, scores_higher(lowering, a, b),
-                      value_binary(lowering, OP_AND, earlier, not_lower));
-}
-
-// Each element counts those that beat it, which is its place among the picks.
-static void lower_top_k_by_rank(KernelNodes *kernel, const Node *node) {
-  int64_t size = node->attr.over.dims[0]->size;
-  Lowering lowering = lowering_start(kernel, NEST_COLUMN, "top_k");
-  Point point = loop_around(&lowering, kernel, node, node->attr.dim);
-  Entrant own = entrant_at(&lowering, node, point, add_loop(&lowering, size));
-  end_outer_loops(&lowering);
-  Entrant rival = entrant_at(&lowering, node, point, add_loop(&lowering, size));
-  Value *beaten = value_cast(&lowering, is_picked_before(&lowering, rival, own), FORMAT_I32);
-  lowering.name = "rank";
-  Value *rank = value_reduce(&lowering, OP_SUM, beaten);
-  Value *picked = value_binary(&lowering, OP_LT, rank, integer(&lowering, node->attr.dim->size));
-  point_set(&point, node->attr.dim, index_of_value(&lowering, rank));
-  LIST_PUSH(kernel->arena, lowering.in_after, value_guard(&lowering, picked));
-  LIST_PUSH(kernel->arena, lowering.in_after, store_node(&lowering, node, &point, own.position));
-  add_launch(kernel, &lowering);
-}
-
-// Finds the best of the elements that the previous pick beats.
-static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) {
-  int64_t size = node->attr.over.dims[0]->size;
-  Lowering lowering = lowering_start(kernel, NEST_ROW, "top_k");
-  Point point = loop_around(&lowering, kernel, node, node->attr.dim), result = point;
-  end_outer_loops(&lowering);
-  Entrant own = entrant_at(&lowering, node, point, add_loop(&lowering, size));
-  const Index *slot = index_of_number(&lowering, (Position){.base = pick}, false);
-  Value *remains = value_constant(&lowering, FORMAT_BOOL, true);
-  if (pick) {
-    point_set(&result, node->attr.dim,
-              index_add(&lowering, index_constant(&lowering, -1), slot, 1));
-    const Index *previous = index_of_value(&lowering, load_node(&lowering, node, &result));
-    remains = is_picked_before(&lowering, entrant_at(&lowering, node, point, previous), own);
+int64_t add_sort(KernelNodes *kernel, const Sort *sort, SortOrder order) {
+  for (int i = 0; i <= sort->merges; i++) {
+    Lowering lowering = lowering_start(kernel, NEST_MAP, i ? "merge" : "sort");
+    Nest *nest = lowering.nest;
+    nest->sort = ARENA_NEW(kernel->arena, SortPass);
+    *nest->sort = (SortPass){*sort, order, sort->first_span << i};
+    for (int j = i; j <= i + 1; j++)
+      LIST_PUSH(kernel->arena, nest->parameters,
+                workspace_part(&lowering, "entries", FORMAT_I32, sort->offsets[j % 2]));
+    LIST_PUSH(kernel->arena, kernel->nests, nest);
   }
-  lowering.name = "best";
-  Format format = own.score->format;
-  Value *lowest = value_constant(&lowering, format, format == FORMAT_F32 ? -INFINITY : INT32_MIN);
-  Value *score = value_select(&lowering, is_number(&lowering, own.score), own.score, lowest);
-  Value *best = value_reduce(&lowering, OP_MAX, value_select(&lowering, remains, score, lowest));
-
-  // The best count from -size and the rest from 0. If nothing equals the best, only NaNs remain.
-  lowering.name = "first";
-  Value *is_best = value_binary(&lowering, OP_EQ, own.score, best);
-  Value *early = value_binary(&lowering, OP_SUB, own.position, integer(&lowering, size));
-  Value *order = value_select(&lowering, is_best, early, own.position);
-  order = value_select(&lowering, remains, order, integer(&lowering, size));
-  Value *first = value_binary(&lowering, OP_MOD, value_reduce(&lowering, OP_MIN, order),
-                              integer(&lowering, size));
-  point_set(&result, node->attr.dim, slot);
-  LIST_PUSH(kernel->arena, lowering.in_after, store_node(&lowering, node, &result, first));
-  add_launch(kernel, &lowering);
-}
-
-// Ranking takes time in the square of the size, and picking takes a launch for each pick.
-static void lower_top_k(KernelNodes *kernel, const Node *node) {
-  enum { RANKED_PER_PICK = 64 };
-  int64_t picks = node->attr.dim->size;
-  if (node->attr.over.dims[0]->size <= RANKED_PER_PICK * picks)
-    lower_top_k_by_rank(kernel, node);
-  else
-    for (int64_t pick = 0; pick < picks; pick++)
-      lower_one_pick(kernel, node, pick);
+  return sort->offsets[(sort->merges + 1) % 2];
 }
 
 // Each launch takes a run of the operands, so that none has too many parameters.

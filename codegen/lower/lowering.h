@@ -42,6 +42,8 @@ bool index_is_constant(const Index *index);
 
 Parameter *buffer_parameter(Lowering *lowering, const Node *node);
 Parameter *workspace_parameter(Lowering *lowering, Format format);
+// The workspace from this many bytes on, a multiple of 16.
+Parameter *workspace_part(Lowering *lowering, const char *name, Format format, int64_t offset);
 
 Value *value_constant(Lowering *lowering, Format format, double number);
 Value *value_position(Lowering *lowering, const Index *index);
@@ -71,6 +73,8 @@ void bind_node(Lowering *lowering, const Node *node, const Point *point, Value *
 Value *load_node(Lowering *lowering, const Node *node, const Point *point);
 // Writes `x` to the node's storage; adds it, for an accumulate.
 Value *store_node(Lowering *lowering, const Node *node, const Point *point, Value *x);
+// Writes `x` there even where store_node would add it.
+Value *overwrite_node(Lowering *lowering, const Node *node, const Point *point, Value *x);
 // Turns a global index along `dim` into a position in `table`, which is 0 unless `*found`.
 Value *locate_entry(Lowering *lowering, const Node *table, const Dim *dim, Value *index,
                     Value **found);

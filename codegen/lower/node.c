@@ -63,6 +63,11 @@ Value *store_node(Lowering *lowering, const Node *node, const Point *point, Valu
                      address_of(lowering, node, point), x);
 }
 
+Value *overwrite_node(Lowering *lowering, const Node *node, const Point *point, Value *x) {
+  return value_store(lowering, VALUE_STORE, buffer_parameter(lowering, node),
+                     address_of(lowering, node, point), x);
+}
+
 // Whether the node holds less than all of `dim`, so that its start differs from launch to launch.
 static bool holds_part(const Lowering *lowering, const Node *node, const Dim *dim) {
   return type_extent(&lowering->module->mesh, &node->type, dim) < dim->padded;

@@ -77,11 +77,16 @@ Parameter *buffer_parameter(Lowering *lowering, const Node *node) {
                                               .multiple = multiple});
 }
 
-Parameter *workspace_parameter(Lowering *lowering, Format format) {
-  return parameter_like(lowering, (Parameter){.name = "partials",
-                                              .argument = {.kind = ARGUMENT_WORKSPACE},
+Parameter *workspace_part(Lowering *lowering, const char *name, Format format, int64_t offset) {
+  const KernelArgument argument = {.kind = ARGUMENT_WORKSPACE, .number.base = offset};
+  return parameter_like(lowering, (Parameter){.name = name,
+                                              .argument = argument,
                                               .format = format,
                                               .multiple = WIDEST_ALIGNMENT});
+}
+
+Parameter *workspace_parameter(Lowering *lowering, Format format) {
+  return workspace_part(lowering, "partials", format, 0);
 }
 
 static Parameter *number_parameter(Lowering *lowering, const char *name, Position number,

@@ -1,6 +1,7 @@
 // The scratch memory that products, attention, reductions and collectives need.
 #include <math.h>
 
+#include "ir/indexed.h"
 #include "ir/numbers.h"
 #include "ir/storage.h"
 
@@ -21,6 +22,8 @@ static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node) {
     return least(elements, product_bytes / 4) * 4;
   if (collective_needs_scratch(node))
     return greatest(type_bytes(mesh, &node->type), type_bytes(mesh, &node->operands[0]->type));
+  if (has_indexed_plan(node))
+    return indexed_plan(mesh, node).workspace_bytes;
   if (node_class(node) != CLASS_REDUCE)
     return 0;
   int64_t reduced = type_elements(mesh, &node->operands[0]->type) / elements;

@@ -1,11 +1,13 @@
 // Makes one task, and so one launch or two, of each run of generated kernels that do not depend on
 // each other. Outside the loops there is such a kernel for each parameter, and most are too small
 // to keep a GPU busy.
+#include "ir/indexed.h"
 #include "passes/analysis.h"
 #include "passes/schedule/schedule.h"
 
-static bool is_generated_kernel(const Task *task) {
-  return task->kind == TASK_KERNEL && !node_is_heavy(task->nodes.items[0]);
+static bool is_all_nests(const Module *module, const Task *task) {
+  return task->kind == TASK_KERNEL && !node_is_heavy(task->nodes.items[0]) &&
+         !kernel_sorts(module, task->nodes.items[0]->id);
 }
 
 // In `last_read` and `last_write`, a buffer has the number of the latest bundle to use it.
@@ -31,8 +33,8 @@ static void bundle_part(Scheduler *scheduler, TaskList *tasks, int64_t workspace
     Task *last = tasks->count ? &tasks->items[tasks->count - 1] : NULL;
     AccessList accesses = scheduled_accesses(scheduler, task);
     int64_t bytes =
-        is_generated_kernel(task) ? kernel_workspace_bytes(module, task->nodes.items[0]->id) : 0;
-    if (last && is_generated_kernel(last) && is_generated_kernel(task) &&
+        is_all_nests(module, task) ? kernel_workspace_bytes(module, task->nodes.items[0]->id) : 0;
+    if (last && is_all_nests(module, last) && is_all_nests(module, task) &&
         used + bytes <= workspace && !depends_on_bundle(scheduler, &accesses, tasks->count)) {
       LIST_PUSH(&module->arena, last->nodes, task->nodes.items[0]);
       used += bytes;

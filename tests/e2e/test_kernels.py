@@ -27,7 +27,7 @@ def test_attention_matches_its_definition(tmp_path, device):
     "rows, width, precision",
     [
         (7, 37, "fp32"),  # nothing is aligned, and no block is full
-        (70, 1040, "bf16"),  # a row takes several warps, and a scatter has bands
+        (70, 1040, "bf16"),  # a row takes several warps, and a scatter and top_k sort
         (1200, 12, "fp32"),  # rows share a warp, and columns take two launches
         (1200, 24, "bf16"),  # enough rounded values that some lie next to any kink
     ],
@@ -45,6 +45,12 @@ def test_fp16_and_compressing_kernels_match_the_interpreter(tmp_path, device):
     flags += ["--precision", "fp16"]
     output = kernel_check(tmp_path, device, "compile", KINDS, *flags)
     assert " pack_" in output and " unpack_" in output and "_q8_" in output
+
+
+def test_gpu_kernels_that_sort_and_work_in_chunks(tmp_path):
+    output = kernel_check(tmp_path, "cuda", "compile", KINDS.with_name("indexed.dsl"))
+    for kind in ("sort", "merge", "scatter_up", "scatter_down", "cumsum_up", "cumsum_down"):
+        assert f" {kind}_" in output
 
 
 DROPPED_ROWS = """
@@ -96,7 +102,7 @@ def test_gpu_kernels_for_long_rows_and_many_indices(tmp_path):
     model.write_text(LONG_ROWS)
     kernel_check(tmp_path, "cuda", "compile", model, "--microbatch", 33)
     source = (tmp_path / "kernels.cu").read_text()
-    assert "= load_again<" in source and "left = __ballot_sync" in source
+    assert "= load_again<" in source and " scatter_up_" in source
 
 
 TRANSPOSES = """

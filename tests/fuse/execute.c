@@ -132,8 +132,9 @@ static void run_launch(const Run *run, const Launch *launch) {
     if (argument->kind == ARGUMENT_NUMBER)
       values[i].number = position_at(&argument->number, run->coordinates);
     else
-      values[i].pointer =
-          argument->kind == ARGUMENT_BUFFER ? address_of(run, argument->node) : run->workspace;
+      values[i].pointer = argument->kind == ARGUMENT_BUFFER
+                              ? address_of(run, argument->node)
+                              : run->workspace + argument->number.base;
   }
   MlcCpuKernel *function = (MlcCpuKernel *)dlsym(run->library, kernel->name);
   assert_non_null(function);

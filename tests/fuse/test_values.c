@@ -104,6 +104,11 @@ static void top_k_by_rank_and_by_pick(void **state) {
         "}" TRAIN);
 }
 
+static void sorts_and_chunks(void **state) {
+  (void)state;
+  check("../tests/kernel_check/indexed");
+}
+
 static void products_of_any_dimensions(void **state) {
   (void)state;
   check("dim a = 2 dim b = 3 dim c = 4 dim d = 5 dim e = 3 dim one = 1 model m {"
@@ -164,6 +169,7 @@ int main(void) {
       cmocka_unit_test(moves),
       cmocka_unit_test(lookups_and_scans),
       cmocka_unit_test(top_k_by_rank_and_by_pick),
+      cmocka_unit_test(sorts_and_chunks),
       cmocka_unit_test(products_of_any_dimensions),
       cmocka_unit_test(updates_in_place),
       cmocka_unit_test(factored_optimizer),

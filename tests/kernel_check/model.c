@@ -143,7 +143,7 @@ static bool check_kernel(Check *check, Rig *rig, const LaunchList *launches, int
       const KernelArgument *argument = &launch->arguments.items[j];
       values[j] = argument->kind == ARGUMENT_NUMBER   ? position_at(&argument->number, origin)
                   : argument->kind == ARGUMENT_BUFFER ? address_of(check, argument->node)
-                                                      : workspace;
+                                                      : workspace + argument->number.base;
     }
     rig_launch(rig, launch, values, check->memory, check->bytes);
   }

@@ -1,0 +1,100 @@
+// Lowers cumsum. A long one is cut into chunks. On the way up, each level gets the sum of each
+// chunk of the level below. On the way down, each chunk becomes its own running sums, plus the
+// running sum that the level above has for the chunks before it. Levels count from where the sums
+// start, which in reverse is the operand's end.
+#include "codegen/lower/indexed.h"
+
+typedef struct {
+  KernelNodes *kernel;
+  const Node *node;
+  Dim *dim;
+  Levels levels;
+  Array sums[MOST_LEVELS]; // from level 1
+} Scan;
+
+// Moves the point to the entries of a level in turn: those of the chunk that it stands at in the
+// level above, or all those of the last level.
+static Point loop_along(Lowering *lowering, const Scan *scan, int level, Point point) {
+  const int64_t entries = scan->levels.entries[level];
+  const bool is_last = level + 1 == scan->levels.count;
+  const Index *index = add_loop(lowering, is_last ? entries : CHUNK);
+  if (!is_last)
+    index = index_add(lowering, index, point.at[shape_find(&point.shape, scan->dim)], CHUNK);
+  if (!is_last && entries % CHUNK) {
+    lowering->name = "entry";
+    Value *number = value_position(lowering, index);
+    LIST_PUSH(lowering->arena, lowering->in_body,
+              value_guard(lowering, with_integer(lowering, OP_LT, number, entries)));
+    index = index_of_value(lowering, with_integer(lowering, OP_MINIMUM, number, entries - 1));
+  }
+  if (!level && scan->node->attr.reverse)
+    index = index_add(lowering, index_constant(lowering, entries - 1), index, -1);
+  point_set(&point, scan->dim, index);
+  return point;
+}
+
+static Value *running_sum(Lowering *lowering, const Scan *scan, int level, const Point *point) {
+  Value *x = level ? array_load(lowering, &scan->sums[level], point)
+                   : lower_node(lowering, scan->node->operands[0], point);
+  lowering->name = "sum";
+  return value_reduce(lowering, OP_SUM, x);
+}
+
+// A thread for each column, and for each chunk of the level if it has more than one.
+static Point loop_over_chunks(Lowering *lowering, const Scan *scan, int level) {
+  Point point = {0};
+  if (level + 1 == scan->levels.count)
+    point = loop_around(lowering, scan->kernel, scan->node, scan->dim);
+  else
+    add_loops(lowering, &scan->sums[level + 1].layout, &scan->sums[level + 1].layout.shape, &point);
+  end_outer_loops(lowering);
+  return point;
+}
+
+static void lower_way_up(const Scan *scan, int level) {
+  Lowering lowering = lowering_start(scan->kernel, NEST_COLUMN, "cumsum_up");
+  const Point chunk = loop_over_chunks(&lowering, scan, level);
+  const Point entry = loop_along(&lowering, scan, level, chunk);
+  Value *sum = running_sum(&lowering, scan, level, &entry);
+  LIST_PUSH(lowering.arena, lowering.in_after,
+            array_store(&lowering, &scan->sums[level + 1], &chunk, sum));
+  add_launch(scan->kernel, &lowering);
+}
+
+static Value *sum_before(Lowering *lowering, const Scan *scan, int level, Point chunk) {
+  lowering->name = "chunk";
+  Value *number = value_position(lowering, chunk.at[shape_find(&chunk.shape, scan->dim)]);
+  Value *before = with_integer(lowering, OP_MAXIMUM, with_integer(lowering, OP_SUB, number, 1), 0);
+  point_set(&chunk, scan->dim, index_of_value(lowering, before));
+  Value *sum = array_load(lowering, &scan->sums[level + 1], &chunk);
+  lowering->name = "before";
+  return value_select(lowering, with_integer(lowering, OP_NE, number, 0), sum,
+                      value_constant(lowering, sum->format, 0));
+}
+
+static void lower_way_down(const Scan *scan, int level) {
+  Lowering lowering = lowering_start(scan->kernel, NEST_COLUMN, level ? "cumsum_down" : "cumsum");
+  const Point chunk = loop_over_chunks(&lowering, scan, level);
+  const Point entry = loop_along(&lowering, scan, level, chunk);
+  Value *sum = running_sum(&lowering, scan, level, &entry);
+  if (level + 1 < scan->levels.count)
+    sum = value_binary(&lowering, OP_ADD, sum, sum_before(&lowering, scan, level, chunk));
+  LIST_PUSH(lowering.arena, lowering.in_body,
+            level ? array_store(&lowering, &scan->sums[level], &entry, sum)
+                  : store_node(&lowering, scan->node, &entry, sum));
+  add_launch(scan->kernel, &lowering);
+}
+
+void lower_cumsum(KernelNodes *kernel, const Node *node) {
+  Scan scan = {.kernel = kernel,
+               .node = node,
+               .dim = node->attr.dim,
+               .levels = indexed_plan(&kernel->module->mesh, node).levels};
+  const Array like = {.layout = dense(kernel, node)};
+  for (int level = 1; level < scan.levels.count; level++)
+    scan.sums[level] = level_array(&scan.levels, level, like, scan.dim, node->type.format);
+  for (int level = 0; level + 1 < scan.levels.count; level++)
+    lower_way_up(&scan, level);
+  for (int level = scan.levels.count - 1; level >= 0; level--)
+    lower_way_down(&scan, level);
+}
