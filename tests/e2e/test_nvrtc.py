@@ -85,7 +85,7 @@ def single_elements(text):
 
 def looks_up_across_memory(text, flags):
     """With --tp, a table or its looked-up rows may be split by columns, and so lie turned."""
-    return "--tp" in flags and "opaque(" in text
+    return "--tp" in flags and ("opaque(" in text or "sorted_0[" in text)
 
 
 def narrow_kernels(source, ptx, flags):
@@ -94,6 +94,8 @@ def narrow_kernels(source, ptx, flags):
     narrow, large = [], 0
     for comment, name, text in KERNEL.findall(source):
         if comment and not should_move_packs(comment):
+            continue
+        if name.startswith(("sort_", "merge_")):  # they move entries of 8 bytes, one by one
             continue
         large += bool(comment)
         if looks_up_across_memory(text, flags):

@@ -120,9 +120,12 @@ static bool agrees(const Check *check, const Node *node, Tolerance tolerance) {
   double limit = format_is_narrow(format) ? fmax(0x1p-8, tolerance.relative) : tolerance.relative;
   limit = format == FORMAT_Q8 ? fmax(0x1p-5, limit) : limit;
   limit = format_is_real(format) ? limit * fmax(magnitude(expected), tolerance.floor) : 0;
+  const bool may_have_nan = magnitude(expected) > 0; // NaN throughout would prove nothing
   for (int64_t at = 0; at < expected->count; at++) {
     double got = element_get(check->memory + address_of(check, node), format,
                              index_in(check, node, expected, at));
+    if (isnan(got) && isnan(expected->data[at]) && may_have_nan)
+      continue;
     if (got != expected->data[at] && !(fabs(got - expected->data[at]) <= limit)) {
       printf("  element %lld of %s (%s) is %.9g, not %.9g\n", (long long)at, node->name,
              op_table[node->op].name, got, expected->data[at]);
