@@ -2,8 +2,8 @@
 //
 // After `fuse`, a node is one of:
 //   - part of a kernel (node->kernel > 0): generated code, one `dot` with perhaps its accumulate
-//     or the `add` of a bias, or attention nodes with the same operands. A kernel lies within one
-//     region and one stage.
+//     or the `add`s of a bias and an addend, or attention nodes with the same operands. A kernel
+//     lies within one region and one stage.
 //   - a leaf, a collective or a transfer, each a task of its own on dense buffers.
 //   - a view: a slice, rename, narrow, unflatten or identity outside any kernel. It runs no code.
 #ifndef MLC_IR_STORAGE_H
@@ -44,8 +44,9 @@ typedef struct {
 typedef struct {
   int64_t batch, m, n, k;
   Matrix a, b, c;
-  bool accumulate;  // c is an accumulate, and is added to
-  const Node *bias; // added to each row of c, and dense; NULL for none
+  bool accumulate;    // c is an accumulate, and is added to
+  const Node *bias;   // added to each row of c, and dense; NULL for none
+  const Node *addend; // added to c, and lies as c does; NULL for none
 } Product;
 
 // For the kernel whose first node is `dot`. False if the orders in memory allow no such form.

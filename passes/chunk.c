@@ -131,6 +131,23 @@ static bool close_group(Group *group, const NodeList *core) {
   return group->members.count > 0;
 }
 
+// Whether most of the product's elements stay within the group. What leaves it is joined again, so
+// it exists whole after all, and has been copied once more.
+static bool keeps_product_inside(const Group *group, const Node *dot) {
+  const Mesh *mesh = &group->module->mesh;
+  double leaving = 0;
+  for (int i = 0; i < group->members.count; i++) {
+    const Node *member = group->members.items[i];
+    const NodeList *users = &group->users[member->id];
+    bool leaves = false;
+    for (int j = 0; j < users->count; j++)
+      leaves |= !group->inside[users->items[j]->id];
+    if (leaves && node_has(member, group->dim))
+      leaving += (double)type_elements(mesh, &member->type);
+  }
+  return 2 * leaving <= (double)type_elements(mesh, &dot->type);
+}
+
 static bool can_take_windows(const Group *group, const Node *node, const Dim *dim,
                              AxisSet splitting) {
   if (node_class(node) == CLASS_ATTENTION || !node_can_split(node, dim) || node->attr.dim == dim ||
@@ -174,15 +191,17 @@ static bool choose_dim(Group *group, const Node *dot, const Shape *rows, int64_t
   return group->length < group->extent;
 }
 
-// A member's operand from outside. The backward pass may have gathered it a second time already.
+// A member's operand from outside. The backward pass may have gathered it a second time already, as
+// it does activations, and weights under ZeRO 3.
 static Node *outside_value(const Group *group, Node *value, const Node *last) {
   if (value->op != OP_ALL_GATHER)
     return value;
   const NodeList *siblings = &group->users[value->operands[0]->id];
   for (int i = 0; i < siblings->count; i++) {
     Node *twin = siblings->items[i];
-    if (twin->op == OP_ALL_GATHER && twin->recomputed && twin->attr.axes == value->attr.axes &&
-        twin->id < last->id)
+    if (twin->op == OP_ALL_GATHER && twin->region == REGION_BACKWARD &&
+        twin->attr.axes == value->attr.axes && twin->id < last->id && twin->chunk == last->chunk &&
+        node_in_body(value))
       return twin;
   }
   return value;
@@ -314,7 +333,7 @@ static bool try_to_chunk(Module *module, const NodeList *users, Node *dot) {
   Table in_core = {.arena = &scratch};
   NodeList core = find_core(&group, dot, &wide, &in_core);
   bool possible = !has_product_between(&group, &core, &in_core) && close_group(&group, &core) &&
-                  choose_dim(&group, dot, &row_dims, windows);
+                  choose_dim(&group, dot, &row_dims, windows) && keeps_product_inside(&group, dot);
   if (possible)
     unroll(&group);
   arena_free(&scratch);

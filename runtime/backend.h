@@ -80,7 +80,7 @@ typedef struct {
   // goes through the back end's own staging memory. Copies may have any size.
   bool (*kernel)(Device *device, int index, const MlcValue *arguments, int argument_count);
   bool (*product)(Device *device, int index, const void *a, const void *b, void *c,
-                  const void *bias);
+                  const void *bias, const void *addend);
   bool (*zero)(Device *device, void *destination, int64_t bytes);
   bool (*upload)(Device *device, void *destination, const void *source, int64_t bytes);
   // Returns when the bytes have arrived.

@@ -160,11 +160,12 @@ typedef struct {
   MlcMatrix a, b, c;
   bool accumulate; // adds to c
   bool has_bias;   // then `batch` is 1, and n elements of c's format are added to each row
+  bool has_addend; // adds another matrix, of c's format and strides; never with `accumulate`
 } MlcProduct;
 
 typedef enum {
   MLC_TASK_KERNEL,  // kernels[index] on its arguments
-  MLC_TASK_PRODUCT, // products[index] on the arguments a, b, c, and the bias if it has one
+  MLC_TASK_PRODUCT, // products[index] on the arguments a, b, c, then its bias and its addend
   MLC_TASK_ZERO,    // `count` bytes at the argument
   MLC_TASK_INPUT,   // this microbatch of inputs[index], to the argument
   MLC_TASK_STEP,    // to the argument, as an int32: the step, or an evaluated batch's examples

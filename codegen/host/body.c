@@ -141,10 +141,11 @@ static const char *matrix_text(Arena *arena, const Matrix *matrix) {
 static int product_number(HostPrinter *printer, const Product *product) {
   Arena *arena = &printer->arena;
   const char *row = arena_printf(
-      arena, "{%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %s, %s, %s, %s, %s}",
+      arena, "{%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %s, %s, %s, %s, %s, %s}",
       product->batch, product->m, product->n, product->k, matrix_text(arena, &product->a),
       matrix_text(arena, &product->b), matrix_text(arena, &product->c),
-      product->accumulate ? "true" : "false", product->bias ? "true" : "false");
+      product->accumulate ? "true" : "false", product->bias ? "true" : "false",
+      product->addend ? "true" : "false");
   int *number = table_get(&printer->product_numbers, row);
   if (!number) {
     number = ARENA_NEW(arena, int);
@@ -167,6 +168,8 @@ static void print_product(Body *body, const Task *task, const Node *dot) {
   add_value(body, product.c.node);
   if (product.bias)
     add_value(body, product.bias);
+  if (product.addend)
+    add_value(body, product.addend);
   end_row(body, task, dot, NULL);
 }
 

@@ -1,5 +1,6 @@
 // Sees strided values as the matrices that a library multiplies.
 #include <assert.h>
+#include <string.h>
 
 #include "ir/storage.h"
 
@@ -76,6 +77,13 @@ bool strided_product(const Strided *a, const Strided *b, const Strided *c, Produ
   return !*swapped || ordered_product(b, a, c, product);
 }
 
+static bool lie_alike(const Mesh *mesh, const Storage *storage, const Node *a, const Node *b) {
+  Strided one = strided_of(mesh, &a->type, storage[a->id].strides);
+  Strided other = strided_of(mesh, &b->type, storage[b->id].strides);
+  return storage[a->id].owner && shape_same_order(&one.shape, &other.shape) &&
+         !memcmp(one.strides, other.strides, sizeof one.strides);
+}
+
 bool kernel_product(const Module *module, const Storage *storage, const Node *dot,
                     Product *product) {
   assert(dot->op == OP_DOT);
@@ -94,6 +102,11 @@ bool kernel_product(const Module *module, const Storage *storage, const Node *do
   product->b.node = nodes[!swapped];
   product->c.node = nodes[2];
   product->accumulate = nodes[2]->op == OP_ACCUMULATE;
-  product->bias = nodes[2]->op == OP_ADD ? nodes[2]->operands[nodes[2]->operands[0] == dot] : NULL;
-  return true;
+  product->bias = product->addend = NULL;
+  for (int id = dot->id + 1; id <= nodes[2]->id && !product->accumulate; id++) {
+    Node *const *terms = module->nodes.items[id]->operands;
+    const Node *added = terms[terms[0]->id == id - 1];
+    *(added->type.shape.rank == dot->type.shape.rank ? &product->addend : &product->bias) = added;
+  }
+  return !product->addend || lie_alike(&module->mesh, storage, product->addend, nodes[2]);
 }

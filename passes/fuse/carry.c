@@ -24,6 +24,7 @@ typedef struct {
   Node **updates;
   NodeList *carried; // by the parameter's: the values, or flattened parts, that follow from it
   bool *moves;
+  Node *const *adding;
 } Carrier;
 
 static Origin find_origin(const Carrier *carrier, Node *node) {
@@ -56,7 +57,7 @@ static bool is_stored(const Carrier *carrier, const Node *node) {
     const Node *user = users->items[i];
     if (user->op == OP_ALL_GATHER && user->region == REGION_PROLOGUE)
       continue;
-    if (!is_generated(user) || biased_product(&carrier->module->mesh, carrier->users, user) ||
+    if (!is_generated(user) || carrier->adding[user->id] ||
         (can_be_view(user) && user->op != OP_NARROW && is_stored(carrier, user)))
       return true;
   }
@@ -143,7 +144,9 @@ void carry_copies(Module *module, Arena *scratch) {
                      ARENA_ARRAY(scratch, Origin, count),
                      ARENA_ARRAY(scratch, Node *, count),
                      ARENA_ARRAY(scratch, NodeList, count),
-                     ARENA_ARRAY(scratch, bool, count)};
+                     ARENA_ARRAY(scratch, bool, count),
+                     NULL};
+  carrier.adding = find_adding_products(module, carrier.users, scratch);
   choose_carried(&carrier);
   NodeList nodes = module_take_nodes(module);
   for (int id = 0; id < nodes.count; id++) {

@@ -46,12 +46,13 @@ bool pass_fuse(Module *module, FILE *errors) {
   join_products(module, &scratch);
   settle_orders(module, prefer_orders(module, &scratch), &scratch);
   module_finish(module);
-  cast_biases(module, &scratch);
+  prepare_sums(module, &scratch);
   carry_copies(module, &scratch);
   arena_free(&scratch);
 
   const NodeList *users = module_users(module, &scratch);
-  form_kernels(module, users, choose_roles(module, users, &scratch), &scratch);
+  Node *const *adding = find_adding_products(module, users, &scratch);
+  form_kernels(module, users, choose_roles(module, users, adding, &scratch), adding, &scratch);
   module->form = FORM_FUSED;
   module_finish(module);
   arena_free(&scratch);

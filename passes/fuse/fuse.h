@@ -38,16 +38,16 @@ const Shape **prefer_orders(const Module *module, Arena *scratch);
 void settle_orders(Module *module, const Shape *const *preferred, Arena *scratch);
 
 // Gives each bias that a product could add the format of that product's result.
-void cast_biases(Module *module, Arena *scratch);
-// The product that can carry out this node, the addition of a bias; NULL if there is none.
-Node *biased_product(const Mesh *mesh, const NodeList *users, const Node *node);
+void prepare_sums(Module *module, Arena *scratch);
+// By id: for an addition of a bias or an addend, the product that makes it. NULL for all else.
+Node **find_adding_products(const Module *module, const NodeList *users, Arena *arena);
 
 // Has the optimizer write the 16-bit copies of what it updates, and takes those out of the
 // prologue.
 void carry_copies(Module *module, Arena *scratch);
 
 typedef enum {
-  ROLE_TASK,   // a leaf, product or its bias, attention, collective or transfer
+  ROLE_TASK,   // a leaf, product or what it adds, attention, collective or transfer
   ROLE_VIEW,   // part of its operand's buffer
   ROLE_ALONE,  // the last node of a generated kernel, whose loops suit nothing else
   ROLE_ROOT,   // computed in one kernel, and stored if another reads it
@@ -57,9 +57,11 @@ typedef enum {
 // The most stored values behind a clone, a sum of scalars aside, which bounds a kernel's arguments.
 enum { MOST_SOURCES = 12 };
 
-// Each node's role, by id.
-Role *choose_roles(const Module *module, const NodeList *users, Arena *scratch);
+// Each node's role, by id. `adding` is from find_adding_products.
+Role *choose_roles(const Module *module, const NodeList *users, Node *const *adding,
+                   Arena *scratch);
 // Rebuilds the list with the nodes in numbered kernels.
-void form_kernels(Module *module, const NodeList *users, const Role *roles, Arena *scratch);
+void form_kernels(Module *module, const NodeList *users, const Role *roles, Node *const *adding,
+                  Arena *scratch);
 
 #endif

@@ -18,6 +18,7 @@ typedef struct {
   Module *module;
   const NodeList *users;
   const Role *roles;
+  Node *const *adding;
   Arena *scratch;
   OpenGroups *open; // by stage
   int kernel;       // the latest
@@ -122,11 +123,25 @@ static Node *accumulate_of(const Former *former, const Node *node) {
   return node->op == OP_SCATTER_ADD || shape_same_order(&from.shape, &to.shape) ? user : NULL;
 }
 
+// A product with the additions that it makes. It waits for the last if its addend is still to come.
+static void add_product_and_sums(Former *former, Node *dot) {
+  Node *nodes[3] = {dot};
+  int count = 1;
+  for (; count < COUNT_OF(nodes); count++) {
+    Node *sum = former->users[nodes[count - 1]->id].items[0];
+    if (former->adding[sum->id] != dot)
+      break;
+    if (!former->placed[sum->operands[sum->operands[0] == nodes[count - 1]]->id])
+      return;
+    nodes[count] = sum;
+  }
+  place_kernel(former, nodes, count);
+}
+
 // A product or a scatter waits for its accumulate if that follows another which is still to come.
 static void add_single(Former *former, Node *node) {
-  Node *user = former->users[node->id].items[0];
-  if (user->op == OP_ADD && former->roles[user->id] == ROLE_TASK && node->region == user->region) {
-    place_kernel(former, (Node *[]){node, user}, 2);
+  if (former->adding[former->users[node->id].items[0]->id] == node) {
+    add_product_and_sums(former, node);
     return;
   }
   Node *accumulate = accumulate_of(former, node);
@@ -165,6 +180,9 @@ static void add_node(Former *former, Node *node) {
   if (node->op == OP_ACCUMULATE && accumulate_of(former, node->operands[0])) {
     close_stage(former, node->stage);
     add_single(former, node->operands[0]);
+  } else if (former->adding[node->id]) {
+    close_stage(former, node->stage);
+    add_product_and_sums(former, former->adding[node->id]);
   } else if (role == ROLE_ROOT) {
     add_root(former, node);
   } else if (role == ROLE_VIEW) {
@@ -182,11 +200,13 @@ static void add_node(Former *former, Node *node) {
   }
 }
 
-void form_kernels(Module *module, const NodeList *users, const Role *roles, Arena *scratch) {
+void form_kernels(Module *module, const NodeList *users, const Role *roles, Node *const *adding,
+                  Arena *scratch) {
   NodeList nodes = module_take_nodes(module);
   Former former = {.module = module,
                    .users = users,
                    .roles = roles,
+                   .adding = adding,
                    .scratch = scratch,
                    .open = ARENA_ARRAY(scratch, OpenGroups, module->options.pp),
                    .clones = ARENA_ARRAY(scratch, Node *, nodes.count),

@@ -155,14 +155,13 @@ static Role least_role(const Node *node) {
 // What a task reads must be in memory, as a view where its operand is stored or has other users.
 // top_k reads each element many times, and must see the same bits. An update's value is a root, so
 // that its kernel can be kept apart if it reads the target at another index.
-static void find_views_and_roots(Chooser *chooser, Arena *scratch) {
+static void find_views_and_roots(Chooser *chooser, Node *const *adding, Arena *scratch) {
   const NodeList *nodes = &chooser->module->nodes;
   Role *roles = chooser->roles;
   bool *worth_viewing = ARENA_ARRAY(scratch, bool, nodes->count);
   for (int id = 0; id < nodes->count; id++) {
     const Node *node = nodes->items[id];
-    roles[id] =
-        biased_product(&chooser->module->mesh, chooser->users, node) ? ROLE_TASK : least_role(node);
+    roles[id] = adding[id] ? ROLE_TASK : least_role(node);
     if (can_be_view(node)) {
       int source = node->operands[0]->id;
       worth_viewing[id] =
@@ -223,7 +222,8 @@ static int update_of(const Chooser *chooser, const Node *leaf) {
   return INT_MAX;
 }
 
-Role *choose_roles(const Module *module, const NodeList *users, Arena *scratch) {
+Role *choose_roles(const Module *module, const NodeList *users, Node *const *adding,
+                   Arena *scratch) {
   int count = module->nodes.count;
   Chooser chooser = {module,
                      users,
@@ -231,7 +231,7 @@ Role *choose_roles(const Module *module, const NodeList *users, Arena *scratch) 
                      ARENA_ARRAY(scratch, Recipe, count),
                      count_tasks(module, scratch),
                      ARENA_ARRAY(scratch, const Node *, count)};
-  find_views_and_roots(&chooser, scratch);
+  find_views_and_roots(&chooser, adding, scratch);
   find_destinations(&chooser);
   for (int id = 0; id < count; id++) {
     const Node *node = module->nodes.items[id];

@@ -126,8 +126,8 @@ static bool kernel(Device *device, int index, const MlcValue *arguments, int arg
 }
 
 static bool product(Device *device, int index, const void *a, const void *b, void *c,
-                    const void *bias) {
-  bool ok = products_run(device->products, index, a, b, c, bias, device->setup.failure);
+                    const void *bias, const void *addend) {
+  bool ok = products_run(device->products, index, a, b, c, bias, addend, device->setup.failure);
   stream_poll(&device->stream);
   return ok;
 }

@@ -85,7 +85,7 @@ static dnnl_primitive_desc_t describe_product(const MlcProduct *product, dnnl_en
   bool ok = dnnl_primitive_attr_create(&attributes) == dnnl_success &&
             dnnl_primitive_attr_set_scratchpad_mode(attributes, dnnl_scratchpad_mode_user) ==
                 dnnl_success;
-  if (ok && product->accumulate)
+  if (ok && (product->accumulate || product->has_addend))
     ok = dnnl_post_ops_create(&after) == dnnl_success &&
 #if DNNL_VERSION_MAJOR >= 3
          dnnl_post_ops_append_sum(after, 1, 0, dnnl_data_type_undef) == dnnl_success &&
@@ -215,15 +215,25 @@ static bool run_primitive(const Products *products, const Method *method,
          dnnl_stream_wait(products->stream) == dnnl_success;
 }
 
+static void copy_result(const MlcProduct *product, float *to, const float *from) {
+  for (int64_t row = 0; row < product->batch * product->m; row++) {
+    int64_t start =
+        row / product->m * product->c.batch_stride + row % product->m * product->c.row_stride;
+    memcpy(to + start, from + start, (size_t)product->n * sizeof *to);
+  }
+}
+
 bool products_run(Products *products, int index, const void *a, const void *b, void *c,
-                  const void *bias, Failure *failure) {
+                  const void *bias, const void *addend, Failure *failure) {
   const MlcProduct *product = &products->program->products[index];
   const Method *method = &products->methods[index];
   if (!method->primitive) {
-    tiled_product_run(product, &method->tiling, products->threads, a, b, c, bias,
+    tiled_product_run(product, &method->tiling, products->threads, a, b, c, bias, addend,
                       products->scratch);
     return true;
   }
+  if (product->has_addend)
+    copy_result(product, c, addend); // a primitive adds only in place
   if (!run_primitive(products, method, (const void *[]){a, b, c, products->scratch, bias}))
     return FAIL(failure,
                 "oneDNN failed in a product of %" PRId64 " x %" PRId64 " x %" PRId64

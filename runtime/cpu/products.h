@@ -12,6 +12,6 @@ Products *products_open(const MlcProgram *program, const MlcStage *stage, Instru
                         int threads, Failure *failure);
 void products_close(Products *products);
 bool products_run(Products *products, int index, const void *a, const void *b, void *c,
-                  const void *bias, Failure *failure);
+                  const void *bias, const void *addend, Failure *failure);
 
 #endif

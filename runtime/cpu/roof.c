@@ -47,7 +47,7 @@ static bool product_rate(MlcFormat format, int threads, double *rate, Failure *f
   bool ok = true;
   for (int round = 0; round < ROUNDS && ok; round++) {
     double start = host_seconds();
-    ok = products_run(products, 0, a, b, c, NULL, failure);
+    ok = products_run(products, 0, a, b, c, NULL, NULL, failure);
     best = fmin(best, host_seconds() - start);
   }
   *rate = 2.0 * (double)rows * SIDE * SIDE / best;

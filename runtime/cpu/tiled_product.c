@@ -86,7 +86,7 @@ static Lines lines_of(const MlcMatrix *matrix, const void *data, int64_t batch, 
 }
 
 static void run_tile(const MlcProduct *product, const Tiling *tiling, int64_t number, const void *a,
-                     const void *b, void *c, const void *bias, float *scratch) {
+                     const void *b, void *c, const void *bias, const void *addend, float *scratch) {
   int64_t across = divide_up(product->n, tiling->n), down = divide_up(product->m, tiling->m);
   int64_t batch = number / across / down, row = number / across % down * tiling->m;
   int64_t column = number % across * tiling->n;
@@ -107,21 +107,23 @@ static void run_tile(const MlcProduct *product, const Tiling *tiling, int64_t nu
                                   .stride = 1});
   Tile tile = {.a = part_of(&left, row, tiling->m, 0, product->k),
                .b = part_of(&right, column, tiling->n, 0, product->k),
-               .c = part_of(&result, row, tiling->m, column, tiling->n),
-               .accumulate = product->accumulate};
+               .c = part_of(&result, row, tiling->m, column, tiling->n)};
+  if (product->accumulate || product->has_addend)
+    tile.addend = (const char *)(product->accumulate ? c : addend) + (tile.c.data - (char *)c);
   if (product->has_bias)
     tile.bias = (const char *)bias + column * format_bytes(product->c.format);
   tile_functions[tiling->instructions](&tile, scratch);
 }
 
 void tiled_product_run(const MlcProduct *product, const Tiling *tiling, int threads, const void *a,
-                       const void *b, void *c, const void *bias, float *scratch) {
+                       const void *b, void *c, const void *bias, const void *addend,
+                       float *scratch) {
   int64_t tiles = tile_count(product, tiling);
   bool is_shared =
       tiles > 1 &&
       (double)tiles * (double)(tiling->m * tiling->n) * (double)product->k >= SHARED_FROM;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (is_shared)
   for (int64_t tile = 0; tile < tiles; tile++)
-    run_tile(product, tiling, tile, a, b, c, bias,
+    run_tile(product, tiling, tile, a, b, c, bias, addend,
              scratch + omp_get_thread_num() * tiling->scratch_floats);
 }

@@ -14,6 +14,7 @@ typedef struct {
 Tiling tiling_choose(const MlcProduct *product, Instructions instructions, int threads);
 // `scratch` is aligned to a cache line.
 void tiled_product_run(const MlcProduct *product, const Tiling *tiling, int threads, const void *a,
-                       const void *b, void *c, const void *bias, float *scratch);
+                       const void *b, void *c, const void *bias, const void *addend,
+                       float *scratch);
 
 #endif

@@ -133,7 +133,7 @@ bool products_try(Device *device);
 bool products_agree(Device *device);
 void products_destroy(Device *device);
 bool products_run(Device *device, int index, const void *a, const void *b, void *c,
-                  const void *bias);
+                  const void *bias, const void *addend);
 
 // Planning cannot fail: a kernel that cuDNN does not take has its own code.
 void attentions_plan(Device *device);

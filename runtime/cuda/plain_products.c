@@ -13,14 +13,14 @@ bool plain_products_load(Device *device) {
 }
 
 bool plain_product_run(Device *device, const MlcProduct *product, const void *a, const void *b,
-                       void *c) {
+                       void *c, const void *addend) {
   // clang-format off
   int64_t arguments[MOST_HELPER_ARGUMENTS] = {
       (intptr_t)a, (intptr_t)b, (intptr_t)c, product->batch, product->m, product->n, product->k,
       product->a.batch_stride, product->a.row_stride, product->a.column_stride,
       product->b.batch_stride, product->b.row_stride, product->b.column_stride,
       product->c.batch_stride, product->c.row_stride, product->c.column_stride,
-      product->a.format, product->c.format, product->accumulate};
+      product->a.format, product->c.format, (intptr_t)addend};
   // clang-format on
   return module_launch(device, device->plain_products, "product",
                        product->batch * product->m * product->n, arguments);

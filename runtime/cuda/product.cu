@@ -43,7 +43,7 @@ __device__ void store(void *matrix, i64 index, i64 format, float value) {
 extern "C" __global__ void product(const void *a, const void *b, void *c, i64 batch, i64 m, i64 n,
                                    i64 k, i64 a_batch, i64 a_row, i64 a_column, i64 b_batch,
                                    i64 b_row, i64 b_column, i64 c_batch, i64 c_row, i64 c_column,
-                                   i64 reads, i64 writes, i64 accumulates) {
+                                   i64 reads, i64 writes, const void *addend) {
   EACH_ITEM(i, batch * m * n) {
     i64 column = i % n, row = i / n % m, matrix = i / n / m;
     float sum = 0;
@@ -51,8 +51,8 @@ extern "C" __global__ void product(const void *a, const void *b, void *c, i64 ba
       sum += load(a, matrix * a_batch + row * a_row + inner * a_column, reads) *
              load(b, matrix * b_batch + inner * b_row + column * b_column, reads);
     i64 place = matrix * c_batch + row * c_row + column * c_column;
-    if (accumulates)
-      sum += load(c, place, writes);
+    if (addend)
+      sum += load(addend, place, writes);
     store(c, place, writes, sum);
   }
 }

@@ -23,6 +23,7 @@ static bool prepare(void *context, Expectation *expectation) {
   *expectation = (Expectation){{views.c}, 1, .accumulates = product->accumulate};
   product_samples(product, &views, 0, &expectation->samples);
   return trial_fill(device, &views.a) && trial_fill(device, &views.b) &&
+         (!product->has_addend || trial_fill(device, &views.addend)) &&
          (!product->has_bias || (trial_fill(device, &views.bias) && plain_products_load(device)));
 }
 
@@ -32,7 +33,7 @@ static bool run(void *context, int candidate) {
   const int64_t *offsets = trial->offsets;
   return product_run_method(trial->device, trial->product, trial->plan, candidate,
                             arena + offsets[A], arena + offsets[B], arena + offsets[C],
-                            arena + offsets[BIAS]);
+                            arena + offsets[BIAS], arena + offsets[ADDEND]);
 }
 
 static char *describe_matrix(const MlcMatrix *matrix, uint32_t alignment) {
@@ -45,12 +46,12 @@ static char *describe(const Device *device, const MlcProduct *product, const Pro
   char *a = describe_matrix(&product->a, plan->alignment[A]);
   char *b = describe_matrix(&product->b, plan->alignment[B]);
   char *c = describe_matrix(&product->c, plan->alignment[C]);
-  char *key = allocate_text("cuBLASLt %zu at %s: %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64
-                            " %d %d %u, %s, %s, %s",
-                            device->nvidia.cublasLtGetVersion(),
-                            nvidia_library_path((void (*)(void))device->nvidia.cublasLtCreate),
-                            product->batch, product->m, product->n, product->k, product->accumulate,
-                            product->has_bias, plan->alignment[BIAS], a, b, c);
+  char *key = allocate_text(
+      "cuBLASLt %zu at %s: %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %d %d %u %u, %s, %s, %s",
+      device->nvidia.cublasLtGetVersion(),
+      nvidia_library_path((void (*)(void))device->nvidia.cublasLtCreate), product->batch,
+      product->m, product->n, product->k, product->accumulate, product->has_bias,
+      plan->alignment[BIAS], plan->alignment[ADDEND], a, b, c);
   free(a);
   free(b);
   free(c);
@@ -59,12 +60,15 @@ static char *describe(const Device *device, const MlcProduct *product, const Pro
 
 static bool try_product(Device *device, const MlcProduct *product, ProductPlan *plan) {
   ProductTrial context = {.device = device, .product = product, .plan = plan};
-  for (int i = 0; i < MATRICES + product->has_bias; i++)
-    context.offsets[i] =
-        device->setup.stage->arguments[plan->task->first_argument + i].buffer.offset.base;
+  const MlcArgument *arguments = &device->setup.stage->arguments[plan->task->first_argument];
+  for (int i = 0; i < OPERANDS; i++)
+    if (operand_argument(product, i) >= 0)
+      context.offsets[i] = arguments[operand_argument(product, i)].buffer.offset.base;
+  static const char *const terms[2][2] = {{"", " with an addend"},
+                                          {" with a bias", " with a bias and an addend"}};
   Trial trial = {.subject = allocate_text(
                      "cuBLASLt's product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s", product->m,
-                     product->n, product->k, product->has_bias ? " with a bias" : ""),
+                     product->n, product->k, terms[product->has_bias][product->has_addend]),
                  .key = describe(device, product, plan),
                  .count = plan->method_count,
                  .is_worth_timing = product_multiplications(product) >= LEAST_MULTIPLICATIONS_TIMED,

@@ -37,14 +37,18 @@ static uint32_t common_alignment(uint32_t alignment, int64_t offset) {
 // The heuristic assumes 256 bytes unless told less, and its algorithm then faults on less.
 static void note_alignments(Device *device, const MlcTask *task) {
   const MlcProduct *product = &device->setup.program->products[task->index];
-  const MlcMatrix *matrices[] = {&product->a, &product->b, &product->c};
+  const MlcMatrix *matrices[] = {&product->a, &product->b, &product->c, NULL, &product->c};
   ProductPlan *plan = &device->products[task->index];
-  for (int i = 0; i < MATRICES + product->has_bias; i++) {
-    const MlcBuffer *buffer = &device->setup.stage->arguments[task->first_argument + i].buffer;
+  for (int i = 0; i < OPERANDS; i++) {
+    int argument = operand_argument(product, i);
+    if (argument < 0)
+      continue;
+    const MlcBuffer *buffer =
+        &device->setup.stage->arguments[task->first_argument + argument].buffer;
     int64_t offsets = buffer->offset.base | buffer->slot_bytes;
     for (int axis = 0; axis < MLC_AXES; axis++)
       offsets |= buffer->offset.step[axis];
-    if (i < MATRICES && product->batch > 1)
+    if (matrices[i] && product->batch > 1)
       offsets |= matrices[i]->batch_stride * format_bytes(matrices[i]->format);
     plan->alignment[i] =
         common_alignment(plan->task ? plan->alignment[i] : BEST_ALIGNMENT, offsets);
@@ -107,7 +111,8 @@ static bool make_descriptors(Device *device, const MlcProduct *product, const Co
 static bool set_preferences(Device *device, const ProductPlan *plan,
                             cublasLtMatmulPreference_t preference) {
   // Where k is split, all schemes but one add the parts in the result's format.
-  const bool is_wide = device->setup.program->products[plan->task->index].c.format == MLC_F32;
+  const MlcProduct *product = &device->setup.program->products[plan->task->index];
+  const bool is_wide = product->c.format == MLC_F32;
   const struct {
     cublasLtMatmulPreferenceAttributes_t attribute;
     uint32_t value;
@@ -116,7 +121,8 @@ static bool set_preferences(Device *device, const ProductPlan *plan,
        is_wide ? CUBLASLT_REDUCTION_SCHEME_MASK : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, plan->alignment[B]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, plan->alignment[A]},
-      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, plan->alignment[C]},
+      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+       plan->alignment[product->has_addend ? ADDEND : C]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, plan->alignment[C]},
   };
   uint64_t workspace = device->setup.stage->workspace_bytes;
@@ -216,31 +222,35 @@ void products_destroy(Device *device) {
   free(device->products);
 }
 
-static bool multiply(Device *device, const MlcProduct *product, const ProductPlan *plan,
-                     const Method *method, const void *a, const void *b, void *c) {
+// The addend is cuBLASLt's C, and c its D.
+static bool multiply(Device *device, const ProductPlan *plan, const Method *method, const void *a,
+                     const void *b, void *c, const void *addend) {
   const MlcStage *stage = device->setup.stage;
-  float alpha = 1, beta = product->accumulate;
+  float alpha = 1, beta = addend != NULL;
   return BLAS(device, cublasLtMatmul, device->blas,
               method->adds_bias ? plan->biased_operation : plan->operation, &alpha, b,
-              plan->layouts[B], a, plan->layouts[A], &beta, c, plan->layouts[C], c,
-              plan->layouts[C], &method->algorithm,
+              plan->layouts[B], a, plan->layouts[A], &beta, addend ? addend : c, plan->layouts[C],
+              c, plan->layouts[C], &method->algorithm,
               stage->workspace_bytes ? device->arena + stage->workspace_offset : NULL,
               stage->workspace_bytes, device->streams[MLC_STREAM_COMPUTE]);
 }
 
 bool product_run_method(Device *device, const MlcProduct *product, const ProductPlan *plan,
-                        int method, const void *a, const void *b, void *c, const void *bias) {
+                        int method, const void *a, const void *b, void *c, const void *bias,
+                        const void *addend) {
   const Method *way = method == NO_CANDIDATE ? NULL : &plan->methods[method];
+  if (!product->has_addend)
+    addend = product->accumulate ? c : NULL;
   if (way && way->adds_bias)
-    return set_bias(device, plan, (uintptr_t)bias) && multiply(device, product, plan, way, a, b, c);
-  bool ok = way ? multiply(device, product, plan, way, a, b, c)
-                : plain_product_run(device, product, a, b, c);
+    return set_bias(device, plan, (uintptr_t)bias) && multiply(device, plan, way, a, b, c, addend);
+  bool ok = way ? multiply(device, plan, way, a, b, c, addend)
+                : plain_product_run(device, product, a, b, c, addend);
   return ok && (!product->has_bias || plain_bias_add(device, product, c, bias));
 }
 
 bool products_run(Device *device, int index, const void *a, const void *b, void *c,
-                  const void *bias) {
+                  const void *bias, const void *addend) {
   const ProductPlan *plan = &device->products[index];
   return product_run_method(device, &device->setup.program->products[index], plan,
-                            plan->verdict.chosen, a, b, c, bias);
+                            plan->verdict.chosen, a, b, c, bias, addend);
 }

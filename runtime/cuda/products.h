@@ -5,7 +5,7 @@
 
 #include "runtime/cuda/trial.h"
 
-enum { A, B, C, MATRICES, BIAS = MATRICES, OPERANDS };
+enum { A, B, C, MATRICES, BIAS = MATRICES, ADDEND, OPERANDS };
 enum { ALGORITHMS_ASKED = 8, MOST_METHODS = 2 * ALGORITHMS_ASKED };
 _Static_assert((int)MOST_METHODS <= MOST_CANDIDATES, "each method is a candidate");
 
@@ -31,13 +31,22 @@ static inline double product_multiplications(const MlcProduct *product) {
 
 // `method` may be NO_CANDIDATE.
 bool product_run_method(Device *device, const MlcProduct *product, const ProductPlan *plan,
-                        int method, const void *a, const void *b, void *c, const void *bias);
+                        int method, const void *a, const void *b, void *c, const void *bias,
+                        const void *addend);
 // Loads what the chosen method needs, and warns if that is the slow kernel.
 bool product_adopt_verdict(Device *device, const MlcProduct *product, const ProductPlan *plan);
 
+// Which of its task's arguments the operand is; -1 if the product has no such operand.
+static inline int operand_argument(const MlcProduct *product, int operand) {
+  if (operand == ADDEND)
+    return product->has_addend ? MATRICES + product->has_bias : -1;
+  return operand < MATRICES + product->has_bias ? operand : -1;
+}
+
 bool plain_products_load(Device *device);
+// `addend` may be c, or NULL.
 bool plain_product_run(Device *device, const MlcProduct *product, const void *a, const void *b,
-                       void *c);
+                       void *c, const void *addend);
 bool plain_bias_add(Device *device, const MlcProduct *product, void *c, const void *bias);
 
 #endif

@@ -133,9 +133,10 @@ static bool start_task(Timeline *timeline, const MlcTask *task) {
   switch (task->kind) {
   case MLC_TASK_KERNEL:
     return backend->kernel(device, task->index, timeline->arguments, task->argument_count);
-  case MLC_TASK_PRODUCT:
+  case MLC_TASK_PRODUCT: // a back end ignores a bias or an addend that the product lacks
     return backend->product(device, task->index, first, second, third,
-                            timeline->arguments[3].pointer);
+                            timeline->arguments[3].pointer,
+                            timeline->arguments[task->argument_count - 1].pointer);
   case MLC_TASK_ZERO: return backend->zero(device, first, task->count);
   case MLC_TASK_INPUT:
   case MLC_TASK_STEP: return play_load(timeline, task, first);

@@ -20,13 +20,14 @@ static View matrix_view(const MlcProduct *product, const MlcMatrix *matrix, int6
                 {0, matrix->batch_stride, matrix->row_stride, matrix->column_stride}};
 }
 
-ProductViews product_views(const MlcProduct *product, const int64_t offsets[4]) {
+ProductViews product_views(const MlcProduct *product, const int64_t offsets[5]) {
   const int exponent = -ilogb((double)product->k) / 4;
   return (ProductViews){
       matrix_view(product, &product->a, offsets[0], product->m, product->k, exponent),
       matrix_view(product, &product->b, offsets[1], product->k, product->n, exponent),
       matrix_view(product, &product->c, offsets[2], product->m, product->n, 0),
-      {offsets[3], product->c.format, 0, {1, 1, 1, product->n}, {0, 0, 0, 1}}};
+      {offsets[3], product->c.format, 0, {1, 1, 1, product->n}, {0, 0, 0, 1}},
+      matrix_view(product, &product->c, offsets[4], product->m, product->n, 0)};
 }
 
 static double element(const View *view, int64_t matrix, int64_t row, int64_t column) {
@@ -66,7 +67,10 @@ static void add_grid(const MlcProduct *product, const ProductViews *views, const
     for (int j = 0; j < grid->column_count; j++) {
       const int64_t column = grid->columns[j];
       const int64_t offset = view_offset(&views->c, 0, grid->matrix, grid->rows[i], column);
-      const double old = product->accumulate ? noise_at(&views->c, offset) : 0;
+      const View *added = product->accumulate ? &views->c : &views->addend;
+      const double old = product->accumulate || product->has_addend
+                             ? element(added, grid->matrix, grid->rows[i], column)
+                             : 0;
       const double bias = product->has_bias ? element(&views->bias, 0, 0, column) : 0;
       samples_add(samples, &views->c, offset, grid->sums[i][j] + old + bias,
                   error_bound(product, grid->sums[i][j] + (bias != 0 ? old : 0),

@@ -6,12 +6,12 @@
 
 // All hold noise beforehand, but c only if the product adds to it.
 typedef struct {
-  View a, b, c, bias;
+  View a, b, c, bias, addend;
 } ProductViews;
 
-// The offsets are those of a, b, c and the bias. The noise is scaled so that a sum is about as
-// large as what is added to it, however many terms it has.
-ProductViews product_views(const MlcProduct *product, const int64_t offsets[4]);
+// The offsets are those of a, b, c, the bias and the addend. The noise is scaled so that a sum is
+// about as large as what is added to it, however many terms it has.
+ProductViews product_views(const MlcProduct *product, const int64_t offsets[5]);
 // `operand_epsilon` is that of the format to which the multiplier cuts its operands, or else 0.
 void product_samples(const MlcProduct *product, const ProductViews *views, double operand_epsilon,
                      Samples *samples);

@@ -39,6 +39,7 @@ def test_a_wrong_cublas_gets_a_warning_and_parity_holds(experiment, options):
     first, again = train("wrong"), train("wrong")
     assert re.search(r"product of .* with a bias gave wrong .* in 5 of 6 ways", first.stderr)
     assert re.search(r"product of [\dx ]+ gave wrong .* in 2 of 3 ways", first.stderr)
+    assert re.search(r"with a bias and an addend gave wrong .* in 5 of 6 ways", first.stderr)
     assert again.stderr == first.stderr
     assert_parity(first, experiment)
 

@@ -116,6 +116,8 @@ static void run_product(const Run *run, const Node *dot) {
     double sum = p.accumulate ? get(c, p.c.node->type.format, place) : 0;
     if (p.bias)
       sum += get(address_of(run, p.bias), p.c.node->type.format, column);
+    if (p.addend)
+      sum += get(address_of(run, p.addend), p.c.node->type.format, place);
     for (int64_t k = 0; k < p.k; k++)
       sum += get(a, p.a.node->type.format, offset_in(&p.a, batch, row, k)) *
              get(b, p.b.node->type.format, offset_in(&p.b, batch, k, column));

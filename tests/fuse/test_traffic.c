@@ -198,12 +198,7 @@ static void under_zero_no_turn_copies_a_weight_or_its_gradient(void **state) {
       const Node *node = module->nodes.items[id];
       if (!node_in_body(node) || node_has(node, module->batch) || node->type.shape.rank < 2)
         continue;
-      if (node->op ==
-          OP_COPY) { // only as the store of the windows' running sum, which moves nothing more
-        assert_int_equal(node->operands[0]->op, OP_ADD);
-        assert_int_equal(node->operands[0]->kernel, node->kernel);
-        assert_true(shape_same_order(&node->operands[0]->type.shape, &node->type.shape));
-      }
+      assert_int_not_equal(node->op, OP_COPY);
       const Node *from = node->op == OP_ACCUMULATE ? node->operands[0] : NULL;
       if (from && from->op == OP_DOT)
         assert_int_equal(from->kernel, node->kernel);

@@ -58,13 +58,14 @@ static void free_operands(Operand *const *operands) {
 }
 
 static void multiply(const MlcProduct *product, const Operand *a, const Operand *b,
-                     const Operand *bias, Operand *c) {
+                     const Operand *bias, const Operand *addend, Operand *c) {
   for (int64_t batch = 0; batch < product->batch; batch++)
     for (int64_t i = 0; i < product->m; i++)
       for (int64_t j = 0; j < product->n; j++) {
         float *result = &c->values[index_of(c, batch, i, j)];
         float sum = product->accumulate ? *result : 0;
         sum += product->has_bias ? bias->values[j] : 0;
+        sum += product->has_addend ? addend->values[index_of(c, batch, i, j)] : 0;
         for (int64_t k = 0; k < product->k; k++)
           sum += a->values[index_of(a, batch, i, k)] * b->values[index_of(b, batch, k, j)];
         MlcFormat out = c->matrix.format;
@@ -79,18 +80,19 @@ enum {
   GAPS = 8,
   VARIANTS = 16,
   SHARE_B = 16,
-  BIAS = 32
+  BIAS = 32,
+  ADDEND = 64
 };
 
 static void run(const MlcProduct *product, Instructions instructions, int threads, const void *bias,
-                const Operand *a, const Operand *b, Operand *c) {
+                const void *addend, const Operand *a, const Operand *b, Operand *c) {
   MlcProgram program = {.product_count = 1, .products = product};
   MlcStage stage = {.task_count = 1, .tasks = &(MlcTask){.kind = MLC_TASK_PRODUCT}};
   Failure failure = {0};
   omp_set_num_threads(threads);
   Products *products = products_open(&program, &stage, instructions, threads, &failure);
   assert_non_null(products);
-  assert_true(products_run(products, 0, a->stored, b->stored, c->stored, bias, &failure));
+  assert_true(products_run(products, 0, a->stored, b->stored, c->stored, bias, addend, &failure));
   products_close(products);
 }
 
@@ -99,17 +101,19 @@ static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, in
   MlcProduct product = {.batch = size[0], .m = size[1], .n = size[2], .k = size[3]};
   product.accumulate = variant & ACCUMULATE;
   product.has_bias = variant & BIAS;
+  product.has_addend = variant & ADDEND;
   int gap = variant & GAPS ? 3 : 0;
   Operand a = make_operand(in, size[0], size[1], size[3], variant & TRANSPOSE_A, gap, true);
   Operand b = make_operand(in, size[0], size[3], size[2], variant & TRANSPOSE_B, gap, true);
   Operand c = make_operand(out, size[0], size[1], size[2], false, gap, product.accumulate);
   Operand bias = make_operand(out, 1, 1, size[2], false, 0, true);
+  Operand addend = make_operand(out, size[0], size[1], size[2], false, gap, true);
   if (variant & SHARE_B)
     b.matrix.batch_stride = 0;
   product.a = a.matrix, product.b = b.matrix, product.c = c.matrix;
-  multiply(&product, &a, &b, &bias, &c);
+  multiply(&product, &a, &b, &bias, &addend, &c);
 
-  run(&product, instructions, threads, bias.stored, &a, &b, &c);
+  run(&product, instructions, threads, bias.stored, addend.stored, &a, &b, &c);
 
   for (int64_t i = 0; i < c.count; i++) {
     float got =
@@ -120,7 +124,7 @@ static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, in
                instructions, size[0], size[1], size[2], size[3], in, out, variant, i, got,
                c.values[i]);
   }
-  free_operands((Operand *[]){&a, &b, &bias, &c, NULL});
+  free_operands((Operand *[]){&a, &b, &bias, &addend, &c, NULL});
 }
 
 // With portable instructions, float32 goes to oneDNN.
@@ -154,6 +158,13 @@ static void a_bias_for_every_row(void **state) {
   check_formats((int64_t[]){1, 64, 64, 300}, BIAS, 1); // sums that bf16 must round
 }
 
+static void an_addend_from_another_buffer(void **state) {
+  (void)state;
+  check_formats((int64_t[]){3, 9, 70, 5}, ADDEND, 1);
+  check_formats((int64_t[]){1, 1100, 20, 9}, ADDEND | GAPS | TRANSPOSE_B, 3);
+  check_formats((int64_t[]){1, 40, 900, 300}, ADDEND | BIAS | GAPS, 2);
+}
+
 static void several_tiles_and_threads(void **state) {
   (void)state;
   static const int64_t sizes[][4] = {
@@ -185,7 +196,7 @@ static Floats make_floats(int64_t m, int64_t n, int64_t k) {
 }
 
 static void run_floats(Floats *floats, Instructions instructions, int threads) {
-  run(&floats->product, instructions, threads, NULL, &floats->a, &floats->b, &floats->c);
+  run(&floats->product, instructions, threads, NULL, NULL, &floats->a, &floats->b, &floats->c);
 }
 
 static void free_floats(Floats *floats) {
@@ -277,8 +288,8 @@ static void bits_do_not_depend_on_the_threads(void **state) {
       a.values[i] /= (float)(1 + i % 1000);
     store_values(&a);
     product.a = a.matrix, product.b = b.matrix, product.c = alone.matrix;
-    run(&product, best_instructions(), 1, NULL, &a, &b, &alone);
-    run(&product, best_instructions(), 5, NULL, &a, &b, &shared);
+    run(&product, best_instructions(), 1, NULL, NULL, &a, &b, &alone);
+    run(&product, best_instructions(), 5, NULL, NULL, &a, &b, &shared);
     assert_memory_equal(alone.stored, shared.stored, alone.count * format_bytes(out));
     free_operands((Operand *[]){&a, &b, &alone, &shared, NULL});
   }
@@ -308,6 +319,7 @@ int main(void) {
       cmocka_unit_test(every_layout_and_format),
       cmocka_unit_test(one_operand_for_all_the_batch),
       cmocka_unit_test(a_bias_for_every_row),
+      cmocka_unit_test(an_addend_from_another_buffer),
       cmocka_unit_test(several_tiles_and_threads),
       cmocka_unit_test(float32_is_as_accurate_as_a_plain_loop),
       cmocka_unit_test(the_identity_keeps_every_bit),

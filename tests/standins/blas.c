@@ -6,7 +6,7 @@
 // out, each also rounds its partial sums to the result's type.
 //
 // When told to be wrong, it drops the bias of every epilogue, its first algorithm misses the last
-// term of each sum, and its second leaves the last element unwritten.
+// term of each sum or else reads D for C, and its second leaves the last element unwritten.
 #include <cublasLt.h>
 #include <stddef.h>
 #include <stdlib.h>
@@ -431,7 +431,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   matmul.sums_in_result_type = algorithm.needs.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
   if (standin_setting_is("MLC_STANDIN_BLAS", "wrong")) {
     matmul.bias = NULL;
-    matmul.misses_term = algorithm.number == 0;
+    matmul.misses_term = algorithm.number == 0 && c == d;
+    if (algorithm.number == 0)
+      matmul.data[C] = matmul.data[D];
     matmul.misses_element = algorithm.number == 1;
   }
   standin_enqueue(stream, duplicate(&matmul, sizeof matmul));

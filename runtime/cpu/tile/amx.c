@@ -135,13 +135,13 @@ INLINE void add_row(Vector sums[2], const char *row, MlcFormat format, int64_t c
 }
 
 INLINE void store_rows(const Tile *tile, Lines to, int64_t column, const Vector *sums) {
-  const bool accumulate = tile->accumulate;
+  const char *addend = addend_at(tile, to.data);
   const char *bias = tile->bias ? tile->bias + column * element_bytes(to.format) : NULL;
   for (int64_t row = 0; row < to.lines; row++, sums += 2) {
     char *line = element_at(&to, row, 0);
     Vector pair[2] = {sums[0], sums[1]};
-    if (accumulate)
-      add_row(pair, line, to.format, to.length);
+    if (addend)
+      add_row(pair, addend + (line - to.data), to.format, to.length);
     if (bias)
       add_row(pair, bias, to.format, to.length);
     if (to.format == MLC_BF16)
@@ -194,7 +194,7 @@ static void multiply_strip(const Work *work, int64_t row, int64_t term) {
     Vector *kept = work->sums + (row / SIDE * work->across + panel) * BLOCK_VECTORS;
     const Lines result = part_of(&tile->c, row, is_last ? SIDE : 0, panel * SIDE, SIDE);
     const Lines piece = part_of(&next_a, 0, SIDE, panel * share * SIDE, share * SIDE);
-    Wanted wanted = {.a = fetcher_of(piece), .result = fetcher_of(result)};
+    Wanted wanted = {.a = fetcher_of(piece), .result = fetcher_of(wanted_for(tile, result))};
     if (term > 0 || !is_last)
       wanted.earlier = (Fetcher){(const char *)kept, 0, sizeof sums, 0, 1};
     multiply_block(sums, work->a, work->b + panel * steps * 2 * work->parts, steps, work->parts,

@@ -159,12 +159,12 @@ INLINE void add_row(Vector sums[VECTORS], const char *row, const Lines *like) {
 }
 
 INLINE void store_rows(const Tile *tile, Lines to, int64_t column, Vector *sums) {
-  const bool accumulate = tile->accumulate;
+  const char *addend = addend_at(tile, to.data);
   const char *bias = tile->bias ? tile->bias + column * element_bytes(to.format) : NULL;
   for (int64_t row = 0; row < to.lines; row++, sums += VECTORS) {
     char *line = element_at(&to, row, 0);
-    if (accumulate)
-      add_row(sums, line, &to);
+    if (addend)
+      add_row(sums, addend + (line - to.data), &to);
     if (bias)
       add_row(sums, bias, &to);
     narrow(line, sums, to.format, to.length);
@@ -199,7 +199,7 @@ static void multiply_strip(const Tile *tile, const Scratch *scratch, Block *bloc
     block->b = scratch->b + column * block->cells;
     block->earlier = term > 0 ? kept : NULL;
     block->sums = kept;
-    block->result = fetcher_of(result);
+    block->result = fetcher_of(wanted_for(tile, result));
     (tile->a.stride == 1 ? multiply_rows : multiply_across)(block);
     if (is_last)
       store_block(tile, &result, column, kept);

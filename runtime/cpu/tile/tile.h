@@ -41,9 +41,22 @@ static inline Lines part_of(const Lines *matrix, int64_t line, int64_t lines, in
 
 typedef struct {
   Lines a, b, c;
-  bool accumulate;
-  const char *bias; // a row of c's format to add to each, or NULL
+  const char *addend; // a matrix to add, which lies as c does and may be c; or NULL
+  const char *bias;   // a row of c's format to add to each, or NULL
 } Tile;
+
+// The part of the addend that goes with a part of c.
+static inline const char *addend_at(const Tile *tile, const char *in_c) {
+  return tile->addend ? tile->addend + (in_c - tile->c.data) : NULL;
+}
+
+// What must be fetched before a part of c is stored. A store that misses the cache holds up less
+// than a load does.
+static inline Lines wanted_for(const Tile *tile, Lines result) {
+  if (tile->addend && result.lines)
+    result.data = (char *)addend_at(tile, result.data);
+  return result;
+}
 
 // What tile.c needs, for sides that are rounded up: panels of a and of b, and the sums so far.
 static inline int64_t tile_scratch_floats(int64_t rows, int64_t columns, int64_t terms) {

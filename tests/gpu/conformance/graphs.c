@@ -75,7 +75,7 @@ enum { SIZE = 16, BYTES = 4 * SIZE * SIZE };
 
 // Adds 9 to the first element of the result.
 static bool add_product(void) {
-  return mlc_backend.product(gpu, 0, arena, arena, arena + BYTES, NULL);
+  return mlc_backend.product(gpu, 0, arena, arena, arena + BYTES, NULL, NULL);
 }
 
 static void open_product(void) {

@@ -109,14 +109,15 @@ static void broken_product_promises(void) {
   static MlcProduct product;
   static const MlcTask task = {MLC_TASK_PRODUCT, .argument_count = 3};
   static const MlcArgument arguments[3] = {[2].buffer.offset.base = 512};
-  product = (MlcProduct){1, 8, 8, 8, square, square, square, false, false};
+  product = (MlcProduct){1, 8, 8, 8, square, square, square, false, false, false};
   open_program((MlcProgram){.product_count = 1, .products = &product},
                (MlcStage){.task_count = 1, .tasks = &task, .arguments = arguments});
-  EXPECT(mlc_backend.product(gpu, 0, arena, arena, arena + 512, NULL));
-  EXPECT(!mlc_backend.product(gpu, 0, arena + 16, arena, arena + 512, NULL));
-  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena, NULL));
-  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena + ARENA_BYTES, NULL));
-  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena + ARENA_BYTES - WORKSPACE_BYTES, NULL));
+  EXPECT(mlc_backend.product(gpu, 0, arena, arena, arena + 512, NULL, NULL));
+  EXPECT(!mlc_backend.product(gpu, 0, arena + 16, arena, arena + 512, NULL, NULL));
+  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena, NULL, NULL));
+  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena + ARENA_BYTES, NULL, NULL));
+  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena + ARENA_BYTES - WORKSPACE_BYTES, NULL,
+                              NULL));
 }
 
 static void expect_report(const char *word) {

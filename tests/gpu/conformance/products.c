@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { REGION_BYTES = 1 << 20, MAX_PRODUCTS = 128 };
+enum { REGION_BYTES = 1 << 20, MAX_PRODUCTS = 192 };
 
 static struct {
   int count;
@@ -22,13 +22,14 @@ static struct {
 static void add(MlcProduct product, int64_t skew) {
   int index = list.count++;
   EXPECT(index < MAX_PRODUCTS);
-  const MlcMatrix *matrices[] = {&product.a, &product.b, &product.c, &product.c};
+  const MlcMatrix *matrices[] = {&product.a, &product.b, &product.c, &product.c, &product.c};
   list.products[index] = product;
   list.tasks[index] = (MlcTask){MLC_TASK_PRODUCT, index, index * OPERANDS,
-                                .argument_count = MATRICES + product.has_bias};
+                                .argument_count = MATRICES + product.has_bias + product.has_addend};
   for (int64_t i = 0; i < OPERANDS; i++)
-    list.arguments[index][i].buffer.offset.base =
-        i * REGION_BYTES + skew * format_bytes(matrices[i]->format);
+    if (operand_argument(&product, i) >= 0)
+      list.arguments[index][operand_argument(&product, i)].buffer.offset.base =
+          i * REGION_BYTES + skew * format_bytes(matrices[i]->format);
 }
 
 static void open_products(void) {
@@ -49,6 +50,8 @@ static void reference(const MlcProduct *p, char *const *data, double *expected) 
         double *sum = &expected[index_of(&p->c, batch, row, column)];
         *sum = p->accumulate ? *sum : 0;
         *sum += p->has_bias ? number_at(data[BIAS], p->c.format, column) : 0;
+        if (p->has_addend)
+          *sum += number_at(data[ADDEND], p->c.format, sum - expected);
         for (int64_t inner = 0; inner < p->k; inner++)
           *sum += number_at(data[A], p->a.format, index_of(&p->a, batch, row, inner)) *
                   number_at(data[B], p->b.format, index_of(&p->b, batch, inner, column));
@@ -58,10 +61,11 @@ static void reference(const MlcProduct *p, char *const *data, double *expected) 
 // Without `accumulate`, c starts as NaN: that must not be read, and must stay between the rows.
 static void check(int index, double scale) {
   const MlcProduct *p = &list.products[index];
-  const MlcMatrix *matrices[] = {&p->a, &p->b, &p->c, &p->c};
+  const MlcMatrix *matrices[] = {&p->a, &p->b, &p->c, &p->c, &p->c};
   int64_t spans[] = {index_of(&p->a, p->batch - 1, p->m - 1, p->k - 1) + 1,
                      index_of(&p->b, p->batch - 1, p->k - 1, p->n - 1) + 1,
-                     index_of(&p->c, p->batch - 1, p->m - 1, p->n - 1) + 1, p->n};
+                     index_of(&p->c, p->batch - 1, p->m - 1, p->n - 1) + 1, p->n, 0};
+  spans[ADDEND] = spans[C];
   char *data[OPERANDS], *places[OPERANDS];
   for (int i = 0; i < OPERANDS; i++) {
     data[i] = allocate_zeroed(spans[i], sizeof(float));
@@ -69,15 +73,18 @@ static void check(int index, double scale) {
       put_number(data[i], matrices[i]->format, j,
                  i == C && !p->accumulate ? NAN
                                           : (i == A ? scale : 1) * (double)(random() % 3 - 1));
-    places[i] = arena + list.arguments[index][i].buffer.offset.base;
-    put(places[i] - arena, data[i], spans[i] * format_bytes(matrices[i]->format));
+    const int argument = operand_argument(p, i);
+    places[i] = argument < 0 ? NULL : arena + list.arguments[index][argument].buffer.offset.base;
+    if (places[i])
+      put(places[i] - arena, data[i], spans[i] * format_bytes(matrices[i]->format));
   }
   double *expected = allocate_zeroed(spans[C], sizeof *expected);
   for (int64_t j = 0; j < spans[C]; j++)
     expected[j] = number_at(data[C], p->c.format, j);
   reference(p, data, expected);
 
-  EXPECT(mlc_backend.product(gpu, index, places[A], places[B], places[C], places[BIAS]));
+  EXPECT(mlc_backend.product(gpu, index, places[A], places[B], places[C], places[BIAS],
+                             places[ADDEND]));
   get(data[C], places[C] - arena, spans[C] * format_bytes(p->c.format));
   for (int64_t j = 0; j < spans[C]; j++) {
     double result = number_at(data[C], p->c.format, j);
@@ -103,7 +110,7 @@ static MlcMatrix matrix(MlcFormat format, int64_t rows, int64_t columns, bool tr
                     : (MlcMatrix){format, rows * (columns + gap), columns + gap, 1};
 }
 
-// Every pair of formats and of transposes, with and without accumulation or a bias.
+// Every pair of formats and of transposes, with accumulation, or with any of a bias and an addend.
 static void add_forms(int64_t batch, int64_t m, int64_t n, int64_t k, int64_t gap, int64_t skew) {
   static const MlcFormat formats[][2] = {{MLC_BF16, MLC_BF16},
                                          {MLC_BF16, MLC_F32},
@@ -111,10 +118,11 @@ static void add_forms(int64_t batch, int64_t m, int64_t n, int64_t k, int64_t ga
                                          {MLC_F16, MLC_F32},
                                          {MLC_F32, MLC_F32}};
   for (size_t pair = 0; pair < sizeof formats / sizeof *formats; pair++)
-    for (int form = 0; form < (batch == 1 ? 12 : 8); form++)
+    for (int form = 0; form < (batch == 1 ? 20 : 12); form++)
       add((MlcProduct){batch, m, n, k, matrix(formats[pair][0], m, k, form & 1, gap),
                        matrix(formats[pair][0], k, n, form & 2, gap),
-                       matrix(formats[pair][1], m, n, false, gap), form & 4, form & 8},
+                       matrix(formats[pair][1], m, n, false, gap), form / 4 == 1, form / 4 >= 3,
+                       form / 4 == 2 || form / 4 == 4},
           skew);
 }
 
@@ -138,13 +146,27 @@ static void unaligned(void) {
 static void vectors(void) {
   add_forms(2, 1, 9, 1, 0, 0);
   add_forms(1, 9, 1, 13, 0, 0);
-  add(
-      (MlcProduct){
-          2, 1, 1, 6, {MLC_F32, 6, 1, 1}, {MLC_F32, 6, 1, 1}, {MLC_F32, 1, 1, 1}, false, false},
+  add((MlcProduct){2,
+                   1,
+                   1,
+                   6,
+                   {MLC_F32, 6, 1, 1},
+                   {MLC_F32, 6, 1, 1},
+                   {MLC_F32, 1, 1, 1},
+                   false,
+                   false,
+                   false},
       0);
-  add(
-      (MlcProduct){
-          1, 4, 1, 1, {MLC_F32, 0, 1, 0}, {MLC_F32, 0, 0, 1}, {MLC_F32, 0, 3, 1}, true, false},
+  add((MlcProduct){1,
+                   4,
+                   1,
+                   1,
+                   {MLC_F32, 0, 1, 0},
+                   {MLC_F32, 0, 0, 1},
+                   {MLC_F32, 0, 3, 1},
+                   true,
+                   false,
+                   false},
       0);
   check_all();
 }
@@ -153,18 +175,18 @@ static void odd_strides(void) {
   MlcMatrix dense = {MLC_BF16, 64, 8, 1}, shared = {MLC_BF16, 0, 8, 1};
   MlcMatrix interleaved = {MLC_BF16, 8, 24, 1}, repeated_row = {MLC_BF16, 8, 0, 1};
   MlcMatrix wide = {MLC_F32, 64, 8, 1}, single = {MLC_F32, 1, 1, 1};
-  add((MlcProduct){3, 8, 8, 8, dense, shared, dense, false, false}, 0);
-  add((MlcProduct){3, 8, 8, 8, interleaved, dense, interleaved, false, false}, 0);
-  add((MlcProduct){3, 8, 8, 8, repeated_row, dense, wide, true, false}, 0);
-  add((MlcProduct){3, 8, 8, 8, wide, wide, dense, true, false}, 0);
-  add((MlcProduct){70000, 1, 1, 1, single, single, single, false, false}, 0);
+  add((MlcProduct){3, 8, 8, 8, dense, shared, dense, false, false, false}, 0);
+  add((MlcProduct){3, 8, 8, 8, interleaved, dense, interleaved, false, false, false}, 0);
+  add((MlcProduct){3, 8, 8, 8, repeated_row, dense, wide, true, false, false}, 0);
+  add((MlcProduct){3, 8, 8, 8, wide, wide, dense, true, false, false}, 0);
+  add((MlcProduct){70000, 1, 1, 1, single, single, single, false, false, false}, 0);
   check_all();
 }
 
 // TF32 keeps 10 bits after the point, and would round the scale to 1.
 static void true_float32(void) {
   MlcMatrix square = matrix(MLC_F32, 128, 128, false, 0);
-  add((MlcProduct){1, 128, 128, 128, square, square, square, false, false}, 0);
+  add((MlcProduct){1, 128, 128, 128, square, square, square, false, false, false}, 0);
   open_products();
   check(0, 1 + 0x1p-14);
 }
@@ -174,7 +196,7 @@ static void wide_sums(void) {
   enum { SIDE = 16, TERMS = 8192 };
   add((MlcProduct){1, SIDE, SIDE, TERMS, matrix(MLC_BF16, SIDE, TERMS, false, 0),
                    matrix(MLC_BF16, TERMS, SIDE, true, 0), matrix(MLC_BF16, SIDE, SIDE, false, 0),
-                   false, false},
+                   false, false, false},
       0);
   open_products();
   static uint16_t ones[SIDE * TERMS], signs[SIDE * TERMS], sums[SIDE * SIDE];
@@ -189,7 +211,7 @@ static void wide_sums(void) {
   EXPECT(plan->method_count);
   for (plan->verdict.chosen = 0; plan->verdict.chosen < plan->method_count;
        plan->verdict.chosen++) {
-    EXPECT(mlc_backend.product(gpu, 0, a, b, c, NULL));
+    EXPECT(mlc_backend.product(gpu, 0, a, b, c, NULL, NULL));
     get(sums, c - arena, sizeof sums);
     for (int i = 0; i < SIDE * SIDE; i++)
       EXPECT(number_at(sums, MLC_BF16, i) == 3);
@@ -198,7 +220,7 @@ static void wide_sums(void) {
 
 static void open_large_product(void) {
   MlcMatrix square = matrix(MLC_F32, 256, 256, false, 0);
-  add((MlcProduct){1, 256, 256, 256, square, square, square, false, true}, 0);
+  add((MlcProduct){1, 256, 256, 256, square, square, square, false, true, true}, 0);
   open_products();
 }
 
