@@ -72,15 +72,6 @@ static bool place_tensors(MlcAttention *attention, const Problem *problem, int s
   return true;
 }
 
-// A library's backward pass adds in no fixed order. Ranks that repeat each other's work would get
-// different bits, and their copies of the parameters would drift apart.
-static bool is_repeated(const Mesh *mesh, const Node *q) {
-  for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++)
-    if (mesh->size[axis] > 1 && q->type.on[axis].kind != PLACE_SPLIT)
-      return true;
-  return false;
-}
-
 const MlcAttention *attention_for_library(const Problem *problem, const Mesh *mesh,
                                           const Node *node, Arena *arena) {
   const Node *q = problem->operands[Q].node;
@@ -88,7 +79,7 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
   // A query that sees no key would give NaN.
   bool all_see_keys = !window || problem->positions - window < problem->real_keys;
   if (!attention_may_use_library(mesh, node) || !all_see_keys || !isfinite(problem->scale) ||
-      (problem->backward && is_repeated(mesh, q)))
+      (problem->backward && attention_is_repeated(mesh, node)))
     return NULL;
   MlcAttention attention = {
       .backward = problem->backward,

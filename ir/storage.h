@@ -80,6 +80,9 @@ bool collective_needs_scratch(const Node *node);
 // that a GPU has enough threads and no float32 sum runs long. 1 means a single launch.
 int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory);
 
+// Whether several ranks compute the same attention. A library's backward pass adds in no fixed
+// order, so they would get different bits, and their copies of the parameters would drift apart.
+bool attention_is_repeated(const Mesh *mesh, const Node *node);
 // Whether an attention's formats and sizes are those of a library's flash kernels. Only then does
 // the workspace have room for them.
 bool attention_may_use_library(const Mesh *mesh, const Node *node);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "ir/numbers.h"
+#include "ir/storage.h"
 #include "passes/analysis.h"
 
 enum {
@@ -13,7 +14,17 @@ enum {
   MASKED_KEYS = 64,
   // The softmax of one score takes as long as this many more elements in each of its products.
   SOFTMAX_DEPTH = 32,
+  ATTENTION_BLOCK_ROWS = 64, // the fewest queries that a GPU's block takes
+  WAVE_TILE = 128 * 128,     // what each multiprocessor adds to `wave_elements`
 };
+
+// GPUs from Hopper on, which have a higher rate than this, reach it only with instructions that
+// libraries use and mlc does not. FlashAttention-2, on mma.sync as mlc is, reports 35% of an H100's
+// peak, which is this share of the rate that attention is fitted to.
+static const double hopper_flops = 500e12, mma_sync_share = 0.8;
+
+// To add in a fixed order, mlc's backward pass works out the scores and their gradients twice.
+static const double own_backward_products = 7.0 / 5;
 
 // The share of an unfused graph's bytes that still reach memory once kernels are formed.
 static const double unfused_traffic = 0.5;
@@ -24,6 +35,14 @@ static const double unhidden_on_cpu = 0.5;
 
 static const Cluster *cluster_of(const Module *module) {
   return &module->options.cluster;
+}
+
+bool on_a_cpu(const Module *module) {
+  return cluster_of(module)->ranks_share_device;
+}
+
+double gpu_processors(const Module *module) {
+  return fmax(cluster_of(module)->wave_elements / WAVE_TILE, 1);
 }
 
 // How many ranks divide a device's rates between them.
@@ -57,15 +76,72 @@ static double product_seconds(const Module *module, const Node *dot, int ways) {
   return 2 * (size.batch * size.m * size.n * size.k * ramp + idle) * flop_seconds(module, dot);
 }
 
-static double attention_seconds(const Module *module, const Node *node) {
+static double attention_size(const Module *module, const Node *node, bool of_values) {
+  const AttentionDims dims = attention_dims(node);
+  const Shape *columns = of_values ? &dims.value : &dims.depth;
+  double size = 1;
+  for (int i = 0; i < columns->rank; i++)
+    size *= (double)type_extent(&module->mesh, &node->operands[of_values ? 2 : 0]->type,
+                                columns->dims[i]);
+  return size;
+}
+
+static bool has_hopper_rate(const Module *module) {
+  return cluster_of(module)->peak_flops > hopper_flops;
+}
+
+// As far as the compiler can tell: docs/gpu.md has the list.
+static bool library_attends(const Module *module, const Node *node) {
+  enum { WIDEST_BEFORE_HOPPER = 128 };
+  const Mesh *mesh = &module->mesh;
+  const Node *q = node->operands[0];
+  const bool segmented = node->operand_count > attention_real_operands(node);
+  if (!attention_may_use_library(mesh, node))
+    return false;
+  if (segmented && type_extent(mesh, &q->type, node->attr.attention.positions) % 4 &&
+      node_has(q, module->batch) && type_extent(mesh, &q->type, module->batch) > 1)
+    return false;
+  if (!attention_is_backward(node))
+    return true;
+  if (node->kernel && attention_is_repeated(mesh, node))
+    return false;
+  const double widest =
+      fmax(attention_size(module, node, false), attention_size(module, node, true));
+  return has_hopper_rate(module) || (!segmented && widest <= WIDEST_BEFORE_HOPPER);
+}
+
+// At the rate of products, where each query meets `more` keys than it sees.
+static double scores_seconds(const Module *module, const Node *node, double more) {
   const Attention *attention = &node->attr.attention;
-  double keys = fmin(visible_keys(attention) + MASKED_KEYS, (double)attention->keys->size);
-  // cuDNN skips no tiles of a mask whose queries are dealt out. The CPU's kernel does.
-  if (!cluster_of(module)->ranks_share_device &&
-      type_stride(&module->mesh, &node->operands[0]->type, attention->positions) > 1)
-    keys = (double)attention->keys->size;
+  const double keys = fmin(visible_keys(attention) + more, (double)attention->keys->size);
   return attention_flops(&module->mesh, node, keys, SOFTMAX_DEPTH) * flop_seconds(module, node) /
          cluster_of(module)->attention_efficiency;
+}
+
+// A GPU's trainer takes the quickest kernel that there is. `segments` may hold one document, and so
+// skips nothing here.
+static double attention_seconds(const Module *module, const Node *node) {
+  const Cluster *cluster = cluster_of(module);
+  if (on_a_cpu(module))
+    return scores_seconds(module, node, MASKED_KEYS);
+  // Dealt queries lie further apart, so a block of them has a wider edge. cuDNN then skips no tile.
+  const int stride =
+      type_stride(&module->mesh, &node->operands[0]->type, node->attr.attention.positions);
+  double own = scores_seconds(module, node, (double)MASKED_KEYS * stride);
+  own *= attention_is_backward(node) ? own_backward_products : 1;
+  if (attention_has_tensor_cores(&module->mesh, node))
+    own /= has_hopper_rate(module) ? mma_sync_share : 1;
+  else if (format_is_narrow(node->operands[0]->type.format))
+    own *= cluster->flops_16_bit / cluster->flops_32_bit;
+  if (!library_attends(module, node))
+    return own;
+  return fmin(own, scores_seconds(module, node, stride > 1 ? INFINITY : MASKED_KEYS));
+}
+
+double attention_waves(const Module *module, const Node *node) {
+  const double rows = (double)type_elements(&module->mesh, &node->operands[0]->type) /
+                      attention_size(module, node, false);
+  return ceil(rows / ATTENTION_BLOCK_ROWS) / gpu_processors(module);
 }
 
 // About how many instructions an element takes.
@@ -93,13 +169,16 @@ static double element_operations(const Module *module, const Node *node) {
              : operation_weight(cluster_of(module), node) * (double)type_elements(mesh, type);
 }
 
+double operation_seconds(const Module *module, double operations) {
+  return operations * sharers(module) / cluster_of(module)->element_rate;
+}
+
 double arithmetic_seconds(const Module *module, const Node *node, int ways) {
   if (node->op == OP_DOT)
     return product_seconds(module, node, ways);
   if (node_class(node) == CLASS_ATTENTION)
     return attention_seconds(module, node) / ways;
-  return element_operations(module, node) / ways * sharers(module) /
-         cluster_of(module)->element_rate;
+  return operation_seconds(module, element_operations(module, node) / ways);
 }
 
 static double memory_seconds(const Module *module, double bytes) {

@@ -1,9 +1,18 @@
 // What one kernel, collective or copy takes on the module's cluster: see docs/cost-model.md. Every
-// figure that comes from here is a prediction. Of a module, only the options and the mesh are read.
+// figure that comes from here is a prediction. Of a module, only the options, the mesh and the
+// batch are read.
 #ifndef MLC_PASSES_COST_H
 #define MLC_PASSES_COST_H
 
 #include "ir/work.h"
+
+bool on_a_cpu(const Module *module);
+// How many multiprocessors a GPU has.
+double gpu_processors(const Module *module);
+// For a local attention node: its blocks, over a GPU's multiprocessors.
+double attention_waves(const Module *module, const Node *node);
+// The time of so many simple operations on one rank.
+double operation_seconds(const Module *module, double operations);
 
 // The time of a rank's arithmetic in a node, at the efficiency that its shape allows once it is
 // spread over `ways` ranks.

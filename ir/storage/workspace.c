@@ -39,6 +39,13 @@ static int64_t columns_of(const Mesh *mesh, const Node *operand, const Shape *co
   return count;
 }
 
+bool attention_is_repeated(const Mesh *mesh, const Node *node) {
+  for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++)
+    if (mesh->size[axis] > 1 && node->operands[0]->type.on[axis].kind != PLACE_SPLIT)
+      return true;
+  return false;
+}
+
 bool attention_may_use_library(const Mesh *mesh, const Node *node) {
   enum { WIDEST = 256, FLOAT_POSITIONS = 1 << 22 }; // a window's mask counts in float32
   const Attention *attention = &node->attr.attention;

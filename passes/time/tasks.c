@@ -6,7 +6,7 @@
 #include "passes/time/time.h"
 
 static TaskTime time_kernel(const Module *module, const Task *task, const TaskWork *work) {
-  double arithmetic = 0;
+  Launches launches = {1, {{.bytes = work->bytes}}};
   TimeKind kind = TIME_KERNELS;
   for (int i = 0; task->kind == TASK_KERNEL && i < task->nodes.count; i++) {
     const Node *first = task->nodes.items[i];
@@ -20,9 +20,9 @@ static TaskTime time_kernel(const Module *module, const Task *task, const TaskWo
       if (node_class(node) == CLASS_REDUCE && kind == TIME_KERNELS)
         efficiency = module->options.cluster.reduction_efficiency;
     }
-    arithmetic += own / efficiency;
+    add_kernel_launches(module, first->id, own / efficiency, &launches);
   }
-  double seconds = kernel_seconds(module, arithmetic, work->bytes);
+  double seconds = launches_seconds(module, &launches);
   double linked = fmax(work->host_bytes[0], work->host_bytes[1]); // the link goes both ways at once
   if (linked > 0 && host_copy_seconds(module, linked) > seconds)
     return (TaskTime){host_copy_seconds(module, linked), TIME_COPIES};

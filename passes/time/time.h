@@ -27,6 +27,24 @@ typedef struct {
   TaskTime **parts; // each by task
 } StageTimes;
 
+typedef struct {
+  double arithmetic, bytes; // the first in seconds, with the whole device at work
+  double serial_seconds;    // what one thread or block of a GPU takes
+} LaunchWork;
+
+enum { MOST_PRICED_LAUNCHES = 48 }; // the longest sort, and every level of a scatter
+
+// Those of one task, in no order. The first is the one that reads its operands and writes its
+// results.
+typedef struct {
+  int count;
+  LaunchWork items[MOST_PRICED_LAUNCHES];
+} Launches;
+
+// Adds those of the kernel that starts at node `first`, but for the bytes of the task's own values.
+void add_kernel_launches(const Module *module, int first, double arithmetic, Launches *launches);
+double launches_seconds(const Module *module, const Launches *launches);
+
 // By stage, for a scheduled module.
 StageTimes *time_tasks(const Module *module, Arena *arena);
 // For a plan that has been checked. `spans` may be NULL.

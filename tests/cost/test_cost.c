@@ -99,13 +99,95 @@ static double attention_time(Module *module) {
   return seconds;
 }
 
-static void dealt_queries_meet_every_key_on_a_gpu(void **state) {
+// On an H100, mlc's own kernel has 0.8 of cuDNN's rate, and 2 + 7 products for its 2 + 5.
+static const double own_over_library = 9.0 / 7 / 0.8;
+
+static void assert_near(double ratio, double expected) {
+  if (!(fabs(ratio / expected - 1) < 0.02))
+    fail_msg("%g is not near %g", ratio, expected);
+}
+
+static void attention_takes_the_time_of_the_kernel_that_will_run(void **state) {
   (void)state;
   Options options = default_options();
-  double whole = attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16"));
+  const double library = attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16"));
+  // cuDNN takes no head of 60, and tensor cores none of 520. The softmax counts as 32 more.
+  assert_near(attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16", "head=60")) /
+                  library,
+              own_over_library * (60 + 32) / (64 + 32));
+  assert_near(attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16", "head=520")) /
+                  library,
+              9.0 / 7 * options.cluster.flops_16_bit / options.cluster.flops_32_bit * (520 + 32) /
+                  (64 + 32));
+  // cuDNN would compute every score of dealt queries, which takes longer still.
   options.cp = 4;
-  double dealt = attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16"));
-  assert_true(fabs(dealt / whole - 2.0 / 4) < 0.01);
+  assert_near(attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16")) / library,
+              own_over_library / 4);
+}
+
+static void too_few_blocks_of_attention_leave_a_gpu_idle(void **state) {
+  (void)state;
+  Options options = default_options();
+  options.cluster.launch_seconds = 0;
+  const double one = attention_time(PROBE(options, "kind=2", "seq=2048", "heads=1"));
+  assert_near(attention_time(PROBE(options, "kind=2", "seq=2048", "heads=4")) / one, 1);
+  assert_near(attention_time(PROBE(options, "kind=2", "seq=2048", "heads=33")) / one, 8);
+}
+
+// The time of the one forward kernel with this operation, in a model that has `x: [rows, length]`.
+static double kernel_time(Op op, const char *loss, int rows, int length) {
+  char text[512];
+  snprintf(text, sizeof text,
+           "dim rows = %d dim length = %d dim picks = 100 model m { input x: [rows, length]"
+           " input i: [length] of length param w: [] = 1 loss l = tanh(w * %s) }"
+           " train { batch = 1 steps = 1 optimizer = sgd() lr = 1 }",
+           rows, length, loss);
+  Options options = default_options();
+  options.cluster.launch_seconds = 0;
+  Module *model = frontend_elaborate(&(ModelRequest){.path = "m.dsl", .text = text}, stderr, NULL);
+  assert_non_null(model);
+  Module *module = compile_exactly(model, &options, NULL, NULL, stderr);
+  assert_non_null(module);
+  Arena arena = {0};
+  const TaskList *tasks = &module->plan->stages[0].parts[PART_FORWARD];
+  const TaskTime *times = time_tasks(module, &arena)->parts[PART_FORWARD];
+  double seconds = 0;
+  for (int i = 0; i < tasks->count; i++) {
+    const int first = tasks->items[i].kind == TASK_KERNEL ? tasks->items[i].nodes.items[0]->id : -1;
+    for (int id = first; first >= 0 && id < kernel_end(module, first); id++)
+      seconds = module->nodes.items[id]->op == op ? times[i].seconds : seconds;
+  }
+  arena_free(&arena);
+  module_free(module);
+  module_free(model);
+  assert_true(seconds > 0);
+  return seconds;
+}
+
+static void dependent_trips_take_time_however_few_the_bytes(void **state) {
+  (void)state;
+  const double trip = 0.8e-6;
+  assert_near(kernel_time(OP_CUMSUM, "cumsum(x, length)", 1, 101), 100 * trip);
+  assert_near(kernel_time(OP_SCATTER_ADD, "scatter_add(x, i, length, picks)", 1, 21), 20 * trip);
+  // Chunks and sorts have two launches of 32 trips, and some that go no further than the cache.
+  static const struct {
+    Op op;
+    const char *loss;
+    int fewest_trips;
+  } cases[] = {{OP_CUMSUM, "cumsum(x, length)", 62},
+               {OP_SCATTER_ADD, "scatter_add(x, i, length, picks)", 62},
+               {OP_TOP_K, "top_k(x, length, picks)", 10}};
+  for (int i = 0; i < COUNT_OF(cases); i++)
+    assert_in_range(kernel_time(cases[i].op, cases[i].loss, 1, 16384) / trip, cases[i].fewest_trips,
+                    160);
+}
+
+static void a_few_long_rows_leave_a_gpu_idle(void **state) {
+  (void)state;
+  const char *loss = "sum(softmax(x, length) * x, length)";
+  const double one = kernel_time(OP_MAX, loss, 32, 1 << 20);
+  assert_near(kernel_time(OP_MAX, loss, 64, 1 << 20) / one, 1);
+  assert_true(kernel_time(OP_MAX, loss, 1 << 15, 1 << 10) < one / 2);
 }
 
 static double time_on_a_cpu(TimeKind kind, Precision precision) {
@@ -212,7 +294,10 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_collective_pays_for_the_links_that_it_crosses),
       cmocka_unit_test(narrow_products_are_less_efficient),
-      cmocka_unit_test(dealt_queries_meet_every_key_on_a_gpu),
+      cmocka_unit_test(attention_takes_the_time_of_the_kernel_that_will_run),
+      cmocka_unit_test(too_few_blocks_of_attention_leave_a_gpu_idle),
+      cmocka_unit_test(dependent_trips_take_time_however_few_the_bytes),
+      cmocka_unit_test(a_few_long_rows_leave_a_gpu_idle),
       cmocka_unit_test(a_cpu_gains_from_16_bits_only_in_products_of_bf16),
       cmocka_unit_test(communication_hides_behind_computation),
       cmocka_unit_test(a_turn_starts_after_the_one_that_feeds_it),
