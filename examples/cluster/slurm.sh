@@ -6,6 +6,10 @@
 #
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+# All of each node's cores and memory. Slurm's default is one core a rank, which the rank would have
+# to share with a thread of NCCL's that spins for each communicator.
+#SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # With no "B:", the signal goes to the ranks. Allow them the time for one step and one save.
@@ -15,7 +19,8 @@
 is_ended_by_slurm=false
 trap 'is_ended_by_slurm=true' TERM
 
-srun --kill-on-bad-exit "$@"
+# NCCL itself keeps its threads near their GPU.
+srun --cpu-bind=none --kill-on-bad-exit "$@"
 status=$?
 
 # 143 is a save after SIGTERM. If Slurm is ending the job, it requeues it or not as it sees fit, so

@@ -76,8 +76,25 @@ static bool is_in_slurm_step(void) {
          number_or_zero("SLURM_NTASKS") > 1;
 }
 
+static bool has_variables(int family) {
+  return variable(families[family].rank) && variable(families[family].size);
+}
+
+static bool are_equal(const char *name, const char *other) {
+  return variable(name) && variable(other) && strcmp(variable(name), variable(other)) == 0;
+}
+
+// NVIDIA's containers copy Slurm's numbers to torchrun's variables, in a step of one task too. Only
+// torchrun and Ray themselves set the local size.
+static bool is_torch_imitated(void) {
+  return !variable(families[FAMILY_TORCH].local_size) &&
+         (strcmp(variable("WORLD_SIZE"), "1") == 0 ||
+          (is_in_slurm_step() && are_equal("RANK", "SLURM_PROCID") &&
+           are_equal("WORLD_SIZE", "SLURM_NTASKS")));
+}
+
 static bool is_present(int family) {
-  return variable(families[family].rank) && variable(families[family].size) &&
+  return has_variables(family) && (family != FAMILY_TORCH || !is_torch_imitated()) &&
          (family != FAMILY_SLURM || is_in_slurm_step());
 }
 
@@ -109,7 +126,9 @@ static Launcher read_family(int family, Failure *failure) {
                        .local_size = read_number(families[family].local_size, 1, size, failure),
                        .logs_by_machine = family == FAMILY_TORCH,
                        .job = name_job(family, size),
-                       .first_host = family == FAMILY_TORCH ? variable("MASTER_ADDR") : NULL,
+                       .first_host = family != FAMILY_OPEN_MPI && has_variables(FAMILY_TORCH)
+                                         ? variable("MASTER_ADDR")
+                                         : NULL,
                        .why_no_mpi = why_no_mpi(family)};
   if (family == FAMILY_SLURM && number_or_zero("SLURM_STEP_NUM_NODES") == 1)
     launcher.local_size = size;

@@ -133,6 +133,21 @@ def test_a_batch_script_or_a_shell_is_no_launcher(shared_work, out, step):
     assert "1 rank," in train(compiled(shared_work), out, "--steps", 1, env=allocation).stdout
 
 
+def in_nvidias_container(tasks):
+    """What Slurm gives the first task of a step, and what enroot's hook for PyTorch makes of it."""
+    step = dict(SLURM_STEP_ID=0, SLURM_STEP_NUM_TASKS=tasks, SLURM_NTASKS=tasks, SLURM_PROCID=0)
+    hook = dict(WORLD_SIZE=tasks, RANK=0, LOCAL_RANK=0, MASTER_ADDR="alpha", MASTER_PORT=61001)
+    return {name: str(value) for name, value in (step | hook).items()}
+
+
+def test_a_container_that_imitates_torchrun_is_no_launcher(shared_work, out):
+    words = job(shared_work, out, "--steps", 0, device="cpu")
+    assert "4 ranks," in run(*words, env=in_nvidias_container(1)).stdout
+    assert "srun started 3" in only_error(run(*words, env=in_nvidias_container(3), status=1))
+    real = in_nvidias_container(1) | variables(0, hosts=1, size=1)
+    assert "torchrun or Ray Train started 1" in only_error(run(*words, env=real, status=1))
+
+
 def test_the_cpu_needs_a_launcher_with_mpi(shared_work, cluster, out):
     ranks = start_ranks(cluster, job(shared_work, out, device="cpu"))
     assert "MPI, which torchrun and Ray Train do not start" in failure(ranks)

@@ -41,11 +41,12 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
-NodeName=alpha CPUs=4 Gres=gpu:4
+NodeName=alpha CPUs=16 RealMemory=8000 Gres=gpu:4
 PartitionName=usual Nodes=alpha Default=YES PriorityTier=1
 PartitionName=urgent Nodes=alpha PriorityTier=2
 """
@@ -121,6 +122,9 @@ def test_the_slurm_example_is_requeued_until_it_is_cancelled(shared_work, cluste
     words = job(shared_work, out, *ENDLESS, "--save-every", 0)
     number = slurm(*sbatch, "-o", log, EXAMPLES / "cluster" / "slurm.sh", *words).stdout.strip()
     wait_for_steps()
+    assert re.search(
+        r"TRES=cpu=16,mem=8000M", slurm("scontrol", "show", "step", f"{number}.0").stdout
+    )
     slurm("srun", "--partition", "urgent", "--ntasks", RANKS, "true")
     assert_saved_and_then("PENDING", 1)
     wait_for_steps()
