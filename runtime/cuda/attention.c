@@ -58,15 +58,8 @@ static const char *known_limit(const Device *device, const MlcAttention *a) {
 // cuDNN compiles its kernels with the NVRTC of its own CUDA, and without that suggests no engine.
 static void explain_refusal(const CudnnGraph *graph, Failure *cause) {
   const Nvidia *nvidia = graph->nvidia;
-  const int cuda = (int)(nvidia->cudnnGetCudartVersion() / 1000);
-  int major = cuda, minor;
-  nvidia->nvrtcVersion(&major, &minor);
-  if (major != cuda)
-    failure_set(cause,
-                "cuDNN has no engine for it; it is built for CUDA %d, so put that NVRTC on "
-                "LD_LIBRARY_PATH, or install the cuDNN for CUDA %d",
-                cuda, major);
-  else if (nvidia_check(nvidia, LIBRARY_CUDNN, graph->status, "planning with cuDNN", cause))
+  if (nvidia_load_nvrtc_of_cudnn(nvidia, cause) &&
+      nvidia_check(nvidia, LIBRARY_CUDNN, graph->status, "planning with cuDNN", cause))
     failure_set(cause, "cuDNN has no engine for it that fits the workspace");
 }
 

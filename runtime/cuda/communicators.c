@@ -1,47 +1,5 @@
-// Loads NCCL, chooses its settings, and makes a communicator for each set of axes.
+// Loads NCCL, and makes a communicator for each set of axes.
 #include "runtime/cuda/device.h"
-
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-static bool is_set(const char *variable) {
-  const char *setting = getenv(variable);
-  return setting && strcmp(setting, "1") == 0;
-}
-
-bool ranks_share_gpus(void) {
-  return is_set("MLC_SHARE_GPUS");
-}
-
-// NCCL refuses two ranks on one GPU of one host. So each rank claims a host of its own, and they
-// meet over the loopback interface.
-static void pose_as_own_host(int rank) {
-  char host[32];
-  snprintf(host, sizeof host, "mlc-rank-%d", rank);
-  setenv("NCCL_HOSTID", host, true);
-  setenv("NCCL_NET", "Socket", false);
-  setenv("NCCL_SOCKET_IFNAME", "lo", false);
-  setenv("NCCL_MNNVL_ENABLE", "0", false); // or NVLink would join those hosts again
-}
-
-// The user's own settings stand.
-static void choose_settings(Device *device, int version) {
-  // From 2.26 on, NCCL can start a GPU's operations in the order of the calls, whatever their
-  // streams and communicators. Without that, two at once may deadlock.
-  enum { FIRST_TO_ORDER_LAUNCHES = 22600 };
-  if (version >= FIRST_TO_ORDER_LAUNCHES) {
-    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", false);
-    device->buckets_have_stream = is_set("NCCL_LAUNCH_ORDER_IMPLICIT");
-  }
-  // A capture would register the whole arena with the network, and might then sum in another order.
-  setenv("NCCL_GRAPH_REGISTER", "0", false);
-  // A switch that sums does so in no fixed order.
-  if (device->setup.deterministic)
-    setenv("NCCL_NVLS_ENABLE", "0", false);
-  if (ranks_share_gpus())
-    pose_as_own_host(device->setup.team->rank);
-}
 
 bool communicators_load(Device *device) {
   int version;
@@ -50,12 +8,27 @@ bool communicators_load(Device *device) {
   if (!nvidia_load(&device->nvidia, LIBRARY_NCCL, device->setup.failure) ||
       !NCCL(device, ncclGetVersion, &version))
     return false;
-  choose_settings(device, version);
+  nccl_choose_settings(device, version);
   return true;
 }
 
+// Each communicator has buffers of its own, so a rank joins only those that its stage uses, and
+// makes no second one of all ranks.
+static bool join_group(Device *device, unsigned axes) {
+  const Team *team = device->setup.team;
+  Group group = grid_group(device->setup.program, team->rank, axes);
+  if (group.size == 1 || !grid_uses_axes(device->setup.program, axes))
+    return true;
+  if (group.size == team->size) {
+    device->groups[axes] = device->world;
+    return true;
+  }
+  int color = stage_uses_axes(device->setup.stage, axes) ? group.first_rank : NCCL_SPLIT_NOCOLOR;
+  return NCCL(device, ncclCommSplit, device->world, color, group.index, &device->groups[axes],
+              NULL);
+}
+
 bool communicators_connect(Device *device) {
-  const MlcProgram *program = device->setup.program;
   const Team *team = device->setup.team;
   if (team->size == 1)
     return true;
@@ -70,19 +43,15 @@ bool communicators_connect(Device *device) {
     return FAIL(device->setup.failure, "rank 0 could not start NCCL");
   whereabouts_wait(team->whereabouts, WAIT_CONNECTION);
   bool ok = NCCL(device, ncclCommInitRank, &device->world, team->size, invitation.id, team->rank);
-  for (unsigned axes = 0; axes < AXIS_SETS && ok; axes++) {
-    Group group = grid_group(program, team->rank, axes);
-    if (group.size > 1 && grid_uses_axes(program, axes))
-      ok = NCCL(device, ncclCommSplit, device->world, group.first_rank, group.index,
-                &device->groups[axes], NULL);
-  }
+  for (unsigned axes = 0; axes < AXIS_SETS && ok; axes++)
+    ok = join_group(device, axes);
   whereabouts_go_on(team->whereabouts);
   return ok;
 }
 
 void communicators_disconnect(Device *device) {
   for (int axes = 0; axes < AXIS_SETS; axes++)
-    if (device->groups[axes])
+    if (device->groups[axes] && device->groups[axes] != device->world)
       device->nvidia.ncclCommDestroy(device->groups[axes]);
   if (device->world)
     device->nvidia.ncclCommDestroy(device->world);

@@ -59,8 +59,9 @@ struct Device {
   cudnnHandle_t cudnn;     // only if a kernel may use it
   CudnnGraph **attentions; // by kernel; NULL for one that runs as it was generated
 
-  ncclComm_t world, groups[AXIS_SETS]; // none on a single rank
-  CUmodule interleaving;               // interleave.cu, if a collective needs it
+  // None on a single rank. A group is NULL unless the stage uses it, and may be the world itself.
+  ncclComm_t world, groups[AXIS_SETS];
+  CUmodule interleaving; // interleave.cu, if a collective needs it
   CUfunction interleave;
 };
 
@@ -105,6 +106,8 @@ bool host_arena_make(Device *device, int64_t bytes, char **host);
 bool host_arena_copy(Device *device, MlcStream stream, void *destination, const void *source,
                      int64_t bytes);
 
+// What NVRTC compiles for, as 90 for sm_90; 0 if it knows nothing that runs on this device.
+int kernels_architecture(const Device *device);
 // Loads the cubin of `source` from the cache, or compiles it for this device. `name` is for errors.
 bool module_load(Device *device, const char *name, const char *source, CUmodule *module);
 // Finds a function of a module, and later launches it on the compute stream.
@@ -145,6 +148,7 @@ CudnnGraph *attention_plan(const Device *device, const MlcAttention *attention, 
 
 // Whether the user lets several ranks use one GPU.
 bool ranks_share_gpus(void);
+void nccl_choose_settings(Device *device, int version);
 bool communicators_load(Device *device);
 bool communicators_connect(Device *device);
 void communicators_disconnect(Device *device);

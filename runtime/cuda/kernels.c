@@ -54,22 +54,24 @@ static bool compile(void *context, const char *path, Failure *failure) {
   return ok;
 }
 
-// A cubin runs on later GPUs of its own major version too. 0 if NVRTC knows none that fits.
-static int nearest_architecture(const Device *device) {
-  int count = 0, nearest = 0;
+// A cubin for sm_X0 runs on the later GPUs of its major version. Those between may be Tegras', as
+// sm_87 and sm_101 are, which run on nothing else.
+int kernels_architecture(const Device *device) {
+  const int own = device->architecture, first = own / 10 * 10;
+  int count = 0, chosen = 0;
   device->nvidia.nvrtcGetNumSupportedArchs(&count);
   int *known = allocate_zeroed(count, sizeof *known);
   device->nvidia.nvrtcGetSupportedArchs(known);
-  for (int i = 0; i < count; i++)
-    if (known[i] / 10 == device->architecture / 10 && known[i] <= device->architecture)
-      nearest = known[i];
+  for (int i = 0; i < count && chosen != own; i++)
+    if (known[i] == own || known[i] == first)
+      chosen = known[i];
   free(known);
-  return nearest;
+  return chosen;
 }
 
 static char *find_cubin(Device *device, const char *name, const char *source) {
   const char *compiler = nvidia_library_path((void (*)(void))device->nvidia.nvrtcVersion);
-  int major, minor, architecture = nearest_architecture(device);
+  int major, minor, architecture = kernels_architecture(device);
   if (!NVRTC(device, nvrtcVersion, &major, &minor))
     return NULL;
   if (!architecture) {

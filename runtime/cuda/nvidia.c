@@ -130,18 +130,52 @@ const char *nvidia_library_path(void (*function)(void)) {
   return dladdr((void *)function, &info) ? info.dli_fname : "";
 }
 
-static bool start_nvrtc(const Nvidia *nvidia, int cuda, Failure *failure) {
-  const char *path = nvidia_library_path((void (*)(void))nvidia->nvrtcVersion);
-  const char *slash = strrchr(path, '/');
+// `pattern` is relative to the folder of the function's library, and is freed.
+static void *open_beside(void (*function)(void), char *pattern) {
+  const char *path = nvidia_library_path(function), *slash = strrchr(path, '/');
+  void *handle =
+      slash ? open_match(allocate_text("%.*s/%s", (int)(slash - path), path, pattern)) : NULL;
+  free(pattern);
+  return handle;
+}
+
+// NVRTC asks the loader for its other half by name, and the loader may not know the folder. Returns
+// the version, as 12010 for 12.1.
+static int open_builtins(nvrtcResult (*get_version)(int *, int *)) {
   int major = 0, minor = 0;
-  nvidia->nvrtcVersion(&major, &minor);
-  if (1000 * major + 10 * minor < OLDEST_VERSION)
-    return refuse(LIBRARY_NVRTC, cuda, "", " is too old", path, failure);
-  // NVRTC asks the loader for this by name, and the loader may not know its folder.
-  if (slash)
-    open_match(
-        allocate_text("%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - path), path, major, minor));
-  return true;
+  get_version(&major, &minor);
+  open_beside((void (*)(void))get_version,
+              allocate_text("libnvrtc-builtins.so.%d.%d", major, minor));
+  return 1000 * major + 10 * minor;
+}
+
+static bool start_nvrtc(const Nvidia *nvidia, int cuda, Failure *failure) {
+  return open_builtins(nvidia->nvrtcVersion) >= OLDEST_VERSION ||
+         refuse(LIBRARY_NVRTC, cuda, "", " is too old",
+                nvidia_library_path((void (*)(void))nvidia->nvrtcVersion), failure);
+}
+
+// cuDNN asks the loader for that by name too, so it is enough that it is open.
+bool nvidia_load_nvrtc_of_cudnn(const Nvidia *nvidia, Failure *failure) {
+  const int cuda = (int)(nvidia->cudnnGetCudartVersion() / 1000);
+  void (*cudnn)(void) = (void (*)(void))nvidia->cudnnGetCudartVersion;
+  char *file = allocate_text("%s.so.%d", libraries[LIBRARY_NVRTC].stem, cuda);
+  void *handle = dlopen(file, RTLD_NOW);
+  if (!handle)
+    handle = open_beside(cudnn, allocate_text("%s", file));
+  if (!handle) // in another of pip's packages
+    handle = open_beside(cudnn, allocate_text("../../cu*/lib/%s", file));
+  if (!handle)
+    handle = open_elsewhere(file);
+  free(file);
+  void *get_version = handle ? dlsym(handle, "nvrtcVersion") : NULL;
+  if (get_version)
+    return open_builtins((nvrtcResult(*)(int *, int *))get_version);
+  const bool is_known = cuda >= OLDEST_CUDA && cuda <= NEWEST_CUDA;
+  return FAIL(
+      failure, "cuDNN is built for CUDA %d, and needs that NVRTC; put it on LD_LIBRARY_PATH%s%s%s",
+      cuda, is_known ? ", or run `pip install " : "",
+      is_known ? libraries[LIBRARY_NVRTC].packages[cuda - OLDEST_CUDA] : "", is_known ? "`" : "");
 }
 
 static bool find_symbols(Nvidia *nvidia, Library library, void *handle) {
@@ -185,6 +219,8 @@ bool nvidia_load(Nvidia *nvidia, Library library, Failure *failure) {
     return false;
   if (!find_symbols(nvidia, library, handle))
     return refuse(library, cuda, "", " is too old", dlerror(), failure);
+  if (library == LIBRARY_CUDNN) // some of its engines do without
+    nvidia_load_nvrtc_of_cudnn(nvidia, &(Failure){0});
   return library == LIBRARY_DRIVER ? check_driver(nvidia, failure)
                                    : library != LIBRARY_NVRTC || start_nvrtc(nvidia, cuda, failure);
 }

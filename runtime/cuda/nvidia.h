@@ -71,6 +71,10 @@ typedef enum { LIBRARY_DRIVER, LIBRARY_NVRTC, LIBRARY_BLAS, LIBRARY_NCCL, LIBRAR
 // Fills in one library's functions. The driver comes first. Libraries stay loaded until the end.
 bool nvidia_load(Nvidia *nvidia, Library library, Failure *failure);
 
+// cuDNN compiles its kernels with the NVRTC of the CUDA that it was built for, which need not be
+// ours. Loading cuDNN has tried this already, and a second call says why it failed.
+bool nvidia_load_nvrtc_of_cudnn(const Nvidia *nvidia, Failure *failure);
+
 // The file that one of the functions comes from.
 const char *nvidia_library_path(void (*function)(void));
 

@@ -43,16 +43,20 @@ int grid_member(const MlcProgram *program, int rank, unsigned axes, int index) {
   return grid_rank(program, place);
 }
 
-bool grid_uses_axes(const MlcProgram *program, unsigned axes) {
-  for (int s = 0; s < program->stage_count; s++) {
-    const MlcStage *stage = &program->stages[s];
-    for (int t = 0; t < stage->task_count; t++) {
-      const MlcTask *task = &stage->tasks[t];
-      if (task->kind >= MLC_TASK_ALL_GATHER && task->kind <= MLC_TASK_ALL_TO_ALL &&
-          task->axes == axes)
-        return true;
-    }
+bool stage_uses_axes(const MlcStage *stage, unsigned axes) {
+  for (int i = 0; i < stage->task_count; i++) {
+    const MlcTask *task = &stage->tasks[i];
+    if (task->kind >= MLC_TASK_ALL_GATHER && task->kind <= MLC_TASK_ALL_TO_ALL &&
+        task->axes == axes)
+      return true;
   }
+  return false;
+}
+
+bool grid_uses_axes(const MlcProgram *program, unsigned axes) {
+  for (int s = 0; s < program->stage_count; s++)
+    if (stage_uses_axes(&program->stages[s], axes))
+      return true;
   return false;
 }
 

@@ -30,8 +30,9 @@ int grid_rank(const MlcProgram *program, Place place);
 Group grid_group(const MlcProgram *program, int rank, unsigned axes);
 // The rank that is member `index` of the group that `rank` is in.
 int grid_member(const MlcProgram *program, int rank, unsigned axes, int index);
-// Whether a collective of any stage runs over exactly these axes. All ranks get one answer, so
-// they can make their communicators together.
+// Whether a collective of the stage runs over exactly these axes.
+bool stage_uses_axes(const MlcStage *stage, unsigned axes);
+// The same for any stage. All ranks get one answer, so they can make their communicators together.
 bool grid_uses_axes(const MlcProgram *program, unsigned axes);
 
 int64_t position_at(const MlcPosition *position, const Place *place);

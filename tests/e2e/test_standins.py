@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,26 @@ def test_cudnn_conformance():
     assert "no engine" in conformance("attention", "capped", status=1, MLC_STANDIN_CUDNN="none")
 
 
+def test_cudnn_gets_the_nvrtc_of_its_own_cuda(tmp_path):
+    """pip's cuDNN for CUDA 12, beside a toolkit of CUDA 13."""
+    packages = tmp_path / "lib/python3.12/site-packages/nvidia"
+    for folder in ("cudnn", "cuda_nvrtc"):
+        (packages / folder / "lib").mkdir(parents=True)
+    shutil.copy(standin_folder() / "libcudnn.so.9", packages / "cudnn/lib")
+    env = dict.fromkeys(["CUDA_HOME", "CONDA_PREFIX", "VIRTUAL_ENV", "PATH", "HOME"], "")
+    env |= {"LD_LIBRARY_PATH": f"{packages}/cudnn/lib:{standin_folder()}"}
+    env |= {"MLC_STANDIN_CUDNN_CUDA": "12"}
+    alone = run(CONFORMANCE, "attention", "capped", status=None, env=env)
+    # This machine's own toolkit may be of CUDA 12.
+    assert not alone.returncode or "`pip install nvidia-cuda-nvrtc-cu12`" in alone.stdout
+
+    source = tmp_path / "nvrtc.c"
+    source.write_text("int nvrtcVersion(int *a, int *b) { *a = 12, *b = 8; return 0; }")
+    nvrtc = packages / "cuda_nvrtc/lib/libnvrtc.so.12"
+    run("cc", "-shared", "-Wl,-soname,libnvrtc.so.12", "-o", nvrtc, source)
+    assert "1 of 1" in run(CONFORMANCE, "attention", "capped", env=env).stdout
+
+
 @pytest.mark.sanitized
 def test_planted_faults_are_caught():
     assert "FAIL" not in conformance("planted")
@@ -116,6 +137,16 @@ def test_a_deterministic_run_keeps_its_sums_out_of_the_switch(work):
     expected = weights("--deterministic")
     assert weights("--deterministic", MLC_STANDIN_NCCL="switch") == expected
     assert weights("--deterministic", MLC_STANDIN_NCCL="switch", NCCL_NVLS_ENABLE="1") != expected
+
+    conf = work.new_path("nccl", ".conf")
+    conf.write_text(
+        "#NCCL_NVLS_ENABLE=0\nNCCL_NVLS_ENABLED=0\nNCCL_NVLS_ENABLE=1\nNCCL_NVLS_ENABLE=0"
+    )
+    site = dict(MLC_STANDIN_NCCL="switch", NCCL_CONF_FILE=str(conf))
+    assert weights("--deterministic", **site, NCCL_NVLS_ENABLE="0") == expected
+    run = trainer.train(data, "--deterministic", steps=3, device="cuda", env=site)
+    assert run.export.read_bytes() != expected
+    assert run.stderr.count("nccl.conf lets an NVSwitch do sums") == 1
 
 
 def test_ranks_share_a_gpu_only_when_told_to():

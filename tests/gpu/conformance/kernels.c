@@ -107,6 +107,29 @@ static void unknown_architecture(void) {
   EXPECT(strstr(failure.message, "sm_990; put a newer one"));
 }
 
+static const int known_to_12_8[] = {50, 52, 53, 60, 61, 62,  70,  72, 75,
+                                    80, 86, 87, 89, 90, 100, 101, 120};
+
+static nvrtcResult count_of_12_8(int *count) {
+  *count = sizeof known_to_12_8 / sizeof *known_to_12_8;
+  return 0;
+}
+
+static nvrtcResult list_of_12_8(int *architectures) {
+  memcpy(architectures, known_to_12_8, sizeof known_to_12_8);
+  return 0;
+}
+
+static void no_cubin_of_a_tegra(void) {
+  static const int choices[][2] = {{103, 100}, {101, 101}, {121, 120}, {89, 89}, {110, 0}};
+  static Device device = {.nvidia = {.nvrtcGetNumSupportedArchs = count_of_12_8,
+                                     .nvrtcGetSupportedArchs = list_of_12_8}};
+  for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
+    device.architecture = choices[i][0];
+    EXPECT(kernels_architecture(&device) == choices[i][1]);
+  }
+}
+
 const Case kernel_cases[] = {
     {"threads know their place in the grid", .run = grid_numbers},
     {"launches keep to the limits of grids and blocks", .run = launch_limits},
@@ -119,5 +142,6 @@ const Case kernel_cases[] = {
     {"a compile error gives NVRTC's log", .run = compile_error},
     {"a cubin for another architecture is refused", .run = wrong_architecture},
     {"a GPU that NVRTC does not know takes a cubin of its family", .run = unknown_architecture},
+    {"that cubin is never a Tegra's", .run = no_cubin_of_a_tegra},
     {0},
 };

@@ -115,7 +115,7 @@ size_t cudnnGetVersion(void) {
 }
 
 size_t cudnnGetCudartVersion(void) {
-  return CUDA_VERSION;
+  return standin_setting_is("MLC_STANDIN_CUDNN_CUDA", "12") ? 12080 : 13000;
 }
 
 const char *cudnnGetErrorString(cudnnStatus_t status) {

@@ -1,4 +1,6 @@
 // The rules for a graph, and for what the flash kernels take.
+#include <dlfcn.h>
+
 #include "graph.h"
 
 int pointwise_arity(cudnnPointwiseMode_t mode) {
@@ -95,6 +97,11 @@ static bool suits_flash_kernels(const Tensor *tensor) {
          (sizes[inner] | strides[0] | strides[1] | strides[5 - inner]) % 8 == 0;
 }
 
+// cuDNN compiles its kernels with the NVRTC of its own CUDA, which it asks the loader for by name.
+static bool finds_nvrtc(void) {
+  return dlopen(cudnnGetCudartVersion() < 13000 ? "libnvrtc.so.12" : "libnvrtc.so.13", RTLD_NOW);
+}
+
 bool graph_has_engine(const Graph *graph, bool is_named) {
   enum { FORWARD_PRODUCTS = 2, BACKWARD_PRODUCTS = 5 };
   int products = 0;
@@ -106,7 +113,7 @@ bool graph_has_engine(const Graph *graph, bool is_named) {
     }
   for (int i = 0; i < graph->tensor_count; i++)
     suits &= suits_flash_kernels(&graph->tensors[i]);
-  if (standin_setting_is("MLC_STANDIN_CUDNN", "none"))
+  if (standin_setting_is("MLC_STANDIN_CUDNN", "none") || !finds_nvrtc())
     return false;
   if (products == FORWARD_PRODUCTS)
     return suits && !is_named;
