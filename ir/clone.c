@@ -58,6 +58,7 @@ Module *module_clone(const Module *module) {
     Dim *twin = dim == module->batch ? copy->batch : module_add_dim(copy, dim->name, dim->size);
     twin->size = dim->size;
     twin->padded = dim->padded;
+    twin->overhang = dim->overhang;
     twin->dealt = dim->dealt;
     twin->stand_in = dim->stand_in;
   }

@@ -64,6 +64,15 @@ Placement placement_required(const Node *node, Placement result, int operand) {
   return (Placement){.kind = PLACE_SPLIT, .dim = dim};
 }
 
+bool node_changes_overhang(const Node *node) {
+  for (int i = 0; i < node->type.shape.rank; i++) {
+    const Dim *dim = node->type.shape.dims[i];
+    if (type_span(&node->type, dim) != type_span(&node->operands[0]->type, dim))
+      return true;
+  }
+  return false;
+}
+
 static Dim *dim_split_on(const Type *type, AxisSet axes) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (axes & AXIS_BIT(axis) && type->on[axis].kind == PLACE_SPLIT)

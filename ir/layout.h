@@ -20,6 +20,10 @@ bool node_passes_partial(const Node *node);
 // exempt, but is a partial sum only if it is 0.
 Placement placement_required(const Node *node, Placement result, int operand);
 
+// Whether the node, a collective or a narrow, has an overhang that its operand lacks, or the
+// reverse.
+bool node_changes_overhang(const Node *node);
+
 // The dimension that a collective's result is newly split along, and the one that its operand was
 // split along. NULL where there is none.
 Dim *collective_scattered_dim(const Node *node);

@@ -181,7 +181,7 @@ AxisSet type_axes_splitting(const Type *type, const Dim *dim) {
 int64_t type_extent(const Mesh *mesh, const Type *type, const Dim *dim) {
   if (type->window.dim == dim)
     return type->window.length;
-  int64_t extent = dim->padded;
+  int64_t extent = type_span(type, dim);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (type->on[axis].kind == PLACE_SPLIT && type->on[axis].dim == dim)
       extent /= mesh->size[axis];
@@ -202,7 +202,7 @@ Position type_start(const Mesh *mesh, const Type *type, const Dim *dim) {
     start.step[AXIS_CP] = 1;
     axes &= ~AXIS_BIT(AXIS_CP);
   }
-  int64_t extent = dim->padded;
+  int64_t extent = type_span(type, dim);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     if (axes & AXIS_BIT(axis) && mesh->size[axis] > 1) {
       extent /= mesh->size[axis];
@@ -223,4 +223,17 @@ int64_t type_bytes(const Mesh *mesh, const Type *type) {
   if (type->format == FORMAT_BIT)
     return (type_elements(mesh, type) - 1) / 8 + 1;
   return saturating_product(type_elements(mesh, type), format_bytes(type->format));
+}
+
+int64_t type_bytes_with_overhang(const Mesh *mesh, const Type *type) {
+  int64_t bytes = type_bytes(mesh, type);
+  for (int i = 0; i < type->shape.rank && bytes < INT64_MAX; i++) {
+    const Dim *dim = type->shape.dims[i];
+    int64_t extent = type_extent(mesh, type, dim);
+    if (extent > 1)
+      return dim->overhang && extent == dim->padded
+                 ? saturating_product(divide_up(bytes, extent), extent + dim->overhang)
+                 : bytes;
+  }
+  return bytes;
 }

@@ -1,8 +1,9 @@
 // What a value is: a number format, named dimensions, and a layout over the mesh.
 //
 // A dimension has one padded size, shared by every value that has it, and a multiple of the ways
-// it is ever split. So a local extent is always a plain quotient. An element is real where its
-// global position is below the dimension's size; padding may hold anything, NaN too.
+// it is ever split. So a local extent is always a plain quotient. Only ZeRO's shares may reach
+// further: see `overhang`. An element is real where its global position is below the dimension's
+// size; padding may hold anything, NaN too.
 #ifndef MLC_IR_TYPE_H
 #define MLC_IR_TYPE_H
 
@@ -32,6 +33,9 @@ typedef struct Dim {
   int id;           // its place in the module's list
   int64_t size;
   int64_t padded;
+  // More padding, which only values that are split along it on ZERO_AXES have. It lets ZeRO share
+  // out a dimension that no activation is split along, and leaves the activations as they are.
+  int64_t overhang;
   struct Dim *stand_in; // see module_stand_in
   // The ranks of `cp` take its positions in turn, and not in blocks, so that under a causal mask
   // all of them have the same work.
@@ -148,6 +152,14 @@ Type type_flattened(const Type *type, const Shape *over, Dim *dim);
 
 AxisSet type_axes_placed(const Type *type, PlacementKind kind); // of those between ranks
 AxisSet type_axes_splitting(const Type *type, const Dim *dim);
+// How much of `dim` all ranks together hold, or have reduced, padding included.
+static inline int64_t type_span(const Type *type, const Dim *dim) {
+  for (Axis axis = 0; dim->overhang && axis < AXIS_COUNT; axis++)
+    if (ZERO_AXES & AXIS_BIT(axis) && type->on[axis].dim == dim)
+      return dim->padded + dim->overhang;
+  return dim->padded;
+}
+
 // How much of `dim` a rank holds, padding included, the global position of its first element, and
 // the distance from each to the next, which is 1 unless they are dealt.
 int64_t type_extent(const Mesh *mesh, const Type *type, const Dim *dim);
@@ -155,5 +167,7 @@ Position type_start(const Mesh *mesh, const Type *type, const Dim *dim);
 int type_stride(const Mesh *mesh, const Type *type, const Dim *dim);
 int64_t type_elements(const Mesh *mesh, const Type *type); // on one rank; saturates
 int64_t type_bytes(const Mesh *mesh, const Type *type);
+// With room for the overhang of its outermost dimension, which a collective may read or write.
+int64_t type_bytes_with_overhang(const Mesh *mesh, const Type *type);
 
 #endif

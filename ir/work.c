@@ -6,7 +6,7 @@ static double extents(const Mesh *mesh, const Type *type, const Shape *dims) {
   double product = 1;
   for (int i = 0; i < dims->rank; i++) {
     Dim *dim = dims->dims[i];
-    product *= (double)(type->window.dim == dim ? type->window.length : dim->padded);
+    product *= (double)(type->window.dim == dim ? type->window.length : type_span(type, dim));
     for (Axis axis = 0; axis < AXIS_COUNT && type->window.dim != dim; axis++)
       if (type->on[axis].dim == dim)
         product /= mesh->size[axis];

@@ -277,7 +277,9 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
     break;
   default:
     begin_row(body, node->op == OP_ALL_TO_ALL ? "ALL_TO_ALL" : "REDUCE_SCATTER");
-    print_payload(body, node, operand_elements / mesh_ranks(mesh, node->attr.axes));
+    print_payload(body, node,
+                  node->op == OP_ALL_TO_ALL ? operand_elements / mesh_ranks(mesh, node->attr.axes)
+                                            : type_elements(mesh, &node->type));
   }
   print_group(body, node);
   add_value(body, operand);

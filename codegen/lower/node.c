@@ -3,6 +3,7 @@
 #include <assert.h>
 
 #include "codegen/lower/lowering.h"
+#include "ir/layout.h"
 
 static const Index zero_index;
 
@@ -100,7 +101,7 @@ static Value *lower_random(Lowering *lowering, const Node *node, const Point *po
     index = index_add(lowering, index, point_at(point, dim),
                       stride * type_stride(&lowering->module->mesh, &node->type, dim));
     stride *= dim->size;
-    reach *= (double)dim->padded;
+    reach *= (double)type_span(&node->type, dim);
   }
   lowering->nest->wide |= reach > INT32_MAX;
   if (starts_anywhere)
@@ -162,8 +163,15 @@ static Value *lower_move(Lowering *lowering, const Node *node, const Point *poin
     const Mesh *mesh = &lowering->module->mesh;
     const Index *index = point_at(point, attr->dim);
     if (type_extent(mesh, &node->type, attr->dim) < type_extent(mesh, &operand->type, attr->dim))
-      index = index_add(lowering, index_of_number(lowering, narrow_start(mesh, node), true), index,
-                        narrow_deals(node) ? mesh->size[AXIS_CP] : 1);
+      index = index_add(
+          lowering,
+          index_of_number(lowering, narrow_start(mesh, node), !node_changes_overhang(node)), index,
+          narrow_deals(node) ? mesh->size[AXIS_CP] : 1);
+    if (node_changes_overhang(node)) { // which repeats the operand's last element
+      Value *last = value_constant(lowering, FORMAT_I32, (double)attr->dim->padded - 1);
+      index = index_of_value(
+          lowering, value_binary(lowering, OP_MINIMUM, value_position(lowering, index), last));
+    }
     return lower_moved(lowering, operand, point, attr->dim, index);
   }
   case OP_RENAME: {

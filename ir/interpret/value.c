@@ -123,16 +123,17 @@ static Value exchange(const Module *module, const Node *node, const Value *value
   Point point = {0};
   do {
     Block *result = block_at(module, &value, &point);
-    block_fill(result, reduces ? reduction_identity(reduction, format) : poison(format));
+    block_fill(result, poison(format)); // which stays in an overhang
+    Op op = joined ? reduction_op(reduction) : OP_COPY;
     if (joined)
       block_paste(result, block_at(module, joined, &point), OP_COPY);
     Point member = point;
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       member.on[axis] = axes & AXIS_BIT(axis) ? 0 : member.on[axis];
-    do
-      block_paste(result, block_at(module, operand, &member),
-                  reduces ? reduction_op(reduction) : OP_COPY);
-    while (next_point(module, axes, &member));
+    do {
+      block_paste(result, block_at(module, operand, &member), op);
+      op = reduces ? reduction_op(reduction) : OP_COPY;
+    } while (next_point(module, axes, &member));
   } while (next_point(module, value.varies, &point));
   return value;
 }

@@ -2,6 +2,7 @@
 // microbatch its turns. Then it has the plan played, between the stages and on each arena.
 #include <inttypes.h>
 
+#include "ir/layout.h"
 #include "ir/numbers.h"
 #include "ir/plan/checks.h"
 
@@ -110,6 +111,20 @@ static bool task_suits(const Checker *checker, const Task *task, Part part, cons
          (node->region == REGION_BACKWARD && part == part_of(PART_WEIGHTS, node->chunk));
 }
 
+// A gather fills, and a scatter reads, a block for each rank. With ZeRO's overhang, that is more
+// than the whole value.
+static bool has_room_for_blocks(const Checker *checker, const Node *node) {
+  if (!node_changes_overhang(node))
+    return true;
+  const Node *whole = node->op == OP_ALL_GATHER ? node : node->operands[0];
+  const Node *block = node->op == OP_ALL_GATHER ? node->operands[0] : node;
+  const Storage *storage = &checker->storage[whole->id];
+  const Mesh *mesh = &checker->module->mesh;
+  return !storage->offset.base &&
+         type_bytes(mesh, &block->type) <=
+             slot_bytes(checker->module, storage->owner) / mesh_ranks(mesh, node->attr.axes);
+}
+
 // Communication moves one range of bytes.
 static bool is_dense(const Checker *checker, const Node *value) {
   const Mesh *mesh = &checker->module->mesh;
@@ -144,6 +159,9 @@ static bool check_task(Checker *checker, const Stage *stage, const Task *task, P
     if ((task->kind == TASK_SEND || task->kind == TASK_COLLECTIVE) &&
         !is_dense(checker, node->operands[0]))
       return plan_fault(checker, "the operand of %s is not dense", checked_name(checker, node));
+    if (task->kind == TASK_COLLECTIVE && !has_room_for_blocks(checker, node))
+      return plan_fault(checker, "%s has no room for the last rank's block",
+                        checked_name(checker, node));
   }
   if (task_is_transfer(task) && task->peer >= checker->module->plan->stage_count)
     return plan_fault(checker, "there is no stage %d", task->peer);

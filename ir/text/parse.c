@@ -137,6 +137,8 @@ static void read_dimensions(Reader *reader) {
     dim->padded = dim->size = read_integer(reader, 1, max_size);
     if (read_if(reader, "padded"))
       dim->padded = read_integer(reader, dim->size, max_size);
+    if (read_if(reader, "overhang"))
+      dim->overhang = read_integer(reader, 0, dim->padded);
     dim->dealt = read_if(reader, "dealt");
     read_line_end(reader);
   }

@@ -63,6 +63,8 @@ static void print_dimensions(const Module *module, FILE *out) {
     fprintf(out, " = %" PRId64, dim->size);
     if (dim->padded != dim->size)
       fprintf(out, " padded %" PRId64, dim->padded);
+    if (dim->overhang)
+      fprintf(out, " overhang %" PRId64, dim->overhang);
     fputs(dim->dealt ? " dealt\n" : "\n", out);
   }
   for (int i = 0; i < module->dims.count; i++) {

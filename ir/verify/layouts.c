@@ -184,13 +184,17 @@ static bool check_padding(Checker *checker) {
       ways *= axes & AXIS_BIT(axis) ? checker->module->mesh.size[axis] : 1;
     if (node_class(node) == CLASS_LEAF && type_stride(&checker->module->mesh, &node->type, dim) > 1)
       return reject(checker, "what comes from a file cannot be dealt");
-    if (dim->padded % ways)
+    if (type_span(&node->type, dim) % ways)
       return reject(checker, "it splits %s %" PRId64 " ways, but that is padded to %" PRId64,
-                    dim->name, ways, dim->padded);
+                    dim->name, ways, type_span(&node->type, dim));
+    if (type_span(&node->type, dim) > dim->padded && node_has(node, checker->module->batch))
+      return reject(checker, "it has the batch, and so cannot have the overhang of %s", dim->name);
   }
+  if (node->op == OP_ALL_TO_ALL && node_changes_overhang(node))
+    return reject(checker, "an all-to-all cannot add or drop an overhang");
   for (int i = 0; i < node->attr.onto.rank; i++) {
     const Dim *from = node->attr.over.dims[i], *to = node->attr.onto.dims[i];
-    if (from->padded != to->padded || from->dealt != to->dealt)
+    if (from->padded != to->padded || from->overhang != to->overhang || from->dealt != to->dealt)
       return reject(checker, "%s and %s are %s differently", from->name, to->name,
                     from->dealt != to->dealt ? "dealt" : "padded");
   }

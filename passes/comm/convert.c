@@ -124,7 +124,9 @@ static void undo_splits(Conversion *conversion, const Dim *dim) {
     return;
   for (int i = 0; i < shape->rank; i++) {
     bool deals = undone & AXIS_BIT(AXIS_CP) && (dim->dealt || shape->dims[i]->dealt);
-    if (shape->dims[i] != dim && !deals && can_scatter(conversion, undone, shape->dims[i])) {
+    bool overhangs = undone & ZERO_AXES && (dim->overhang || shape->dims[i]->overhang);
+    if (shape->dims[i] != dim && !deals && !overhangs &&
+        can_scatter(conversion, undone, shape->dims[i])) {
       apply(conversion, OP_ALL_TO_ALL, undone, split_along(shape->dims[i]));
       return;
     }

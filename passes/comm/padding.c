@@ -80,7 +80,7 @@ Node *mask_operand(Comm *comm, const Node *user, int operand, Node *value) {
   Shape combined = combined_dims(comm, user, operand);
   combined = shape_common(&value->type.shape, &combined);
   for (int i = 0; i < combined.rank; i++)
-    if (combined.dims[i]->padded > combined.dims[i]->size)
+    if (type_span(&user->type, combined.dims[i]) > combined.dims[i]->size)
       value = mask(comm, value, combined.dims[i], user);
   return value;
 }

@@ -1,6 +1,7 @@
 // `fuse`: chooses the order of each value in memory, and groups the nodes into kernels.
 #include "passes/fuse/fuse.h"
 
+#include "ir/layout.h"
 #include "ir/storage.h"
 #include "passes/passes.h"
 
@@ -17,7 +18,8 @@ bool is_generated(const Node *node) {
 
 bool can_be_view(const Node *node) {
   switch (node->op) {
-  case OP_NARROW: return node->operands[0]->op != OP_CONST && !narrow_deals(node);
+  case OP_NARROW:
+    return node->operands[0]->op != OP_CONST && !narrow_deals(node) && !node_changes_overhang(node);
   case OP_SLICE:
   case OP_RENAME:
   case OP_UNFLATTEN:

@@ -1,6 +1,7 @@
 // Fixes every value's order in memory, first to last, and inserts a `copy` wherever a product, an
 // attention, a collective or a transfer cannot use its operand as it lies. The copy of a value with
 // no other user costs nothing: the kernel that computes it stores it in the new order.
+#include "ir/layout.h"
 #include "passes/fuse/fuse.h"
 
 typedef struct {
@@ -148,6 +149,8 @@ static void settle_communication(Settler *settler, Node *node) {
   node->type.shape = order;
   if (node->op == OP_ALL_REDUCE && !may_overwrite(settler, node, value))
     node->operands[0] = append_copy(settler, node, value, &order);
+  else if (node->op == OP_REDUCE_SCATTER && node_changes_overhang(node) && can_be_view(value))
+    copy_operand(settler, node, 0, &order); // only a buffer of its own has room for the overhang
   else if (node->op != OP_RECEIVE)
     require_innermost(settler, node, 0, &order);
 }

@@ -2,9 +2,9 @@
 
 #include "ir/numbers.h"
 
-// Tensor cores want rows of a multiple of 16 bytes. Below the first size, masks cost more than that
-// gains. Down to the second, a dimension that is aligned stays so when a split pads it.
-enum { ALIGNED_ELEMENTS = 8, SMALLEST_ALIGNED_DIM = 1024, SMALLEST_DIM_KEPT_ALIGNED = 256 };
+// Tensor cores want rows of a multiple of 16 bytes. Below this size, masks cost more than that
+// gains.
+enum { ALIGNED_ELEMENTS = 8, SMALLEST_ALIGNED_DIM = 1024 };
 // Rows of whole cache lines are better still, where a rank's part is padded anyway and so long that
 // this adds little.
 enum { LINE_ELEMENTS = 64, SMALLEST_PART_IN_LINES = 4096 };
@@ -52,40 +52,137 @@ static Shape dims_of_16_bit_weights(const Module *module, const Node *node) {
   return (Shape){0};
 }
 
-int64_t *find_multiples(const Module *module, Arena *arena) {
-  const int *family = find_families(module, arena);
-  int64_t *multiples = ARENA_ARRAY(arena, int64_t, module->dims.count);
-  for (int i = 0; i < module->dims.count; i++)
-    multiples[i] = 1;
-  for (int i = 0; i < module->nodes.count; i++) {
-    const Node *node = module->nodes.items[i];
-    for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++) {
-      const Dim *dim = node->type.on[axis].dim;
-      if (dim)
-        multiples[family[dim->id]] =
-            least_common_multiple(multiples[family[dim->id]], ways_along(module, node, dim));
-    }
-    Shape weights = dims_of_16_bit_weights(module, node);
-    for (int j = 0; j < weights.rank; j++) {
-      const Dim *dim = weights.dims[j];
-      int64_t ways = ways_along(module, node, dim), aligned = ways * ALIGNED_ELEMENTS;
-      if (dim->size % aligned && dim->size >= ways * SMALLEST_PART_IN_LINES)
-        aligned = ways * LINE_ELEMENTS;
-      if (dim->size >= (dim->size % aligned ? SMALLEST_ALIGNED_DIM : SMALLEST_DIM_KEPT_ALIGNED))
-        multiples[family[dim->id]] = least_common_multiple(multiples[family[dim->id]], aligned);
-    }
+static bool is_split_on_zero_axes(const Node *node, const Dim *dim) {
+  for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+    if (ZERO_AXES & AXIS_BIT(axis) && node->type.on[axis].dim == dim)
+      return true;
+  return false;
+}
+
+// Whether the node works on a share of `dim` that only ZeRO makes.
+static bool is_on_share(Demand *const *demands, const Node *node, const Dim *dim) {
+  return !demands[dim->id]->splits_activations && is_split_on_zero_axes(node, dim);
+}
+
+static void demand(int64_t *multiple, int64_t factor) {
+  *multiple = least_common_multiple(*multiple, factor);
+}
+
+static void note_uses(const Module *module, Demand *const *demands, const Node *node) {
+  for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
+    const Dim *dim = node->type.on[axis].dim;
+    if (dim && ZERO_AXES & AXIS_BIT(axis) && node_has(node, module->batch))
+      demands[dim->id]->splits_activations = true;
   }
+  Shape counts = {0};
+  if (node->op == OP_ATTENTION) {
+    AttentionDims dims = attention_dims(node);
+    counts = shape_union(&dims.shared, &dims.group);
+  } else if (dims_of_16_bit_weights(module, node).rank) {
+    counts = shape_common(&node->operands[0]->type.shape, &node->operands[1]->type.shape);
+    counts = shape_common(&counts, &node->type.shape);
+  }
+  for (int i = 0; i < counts.rank; i++)
+    demands[counts.dims[i]->id]->counts_matrices = true;
+}
+
+static void demand_even_parts(const Module *module, Demand *const *demands, const Node *node) {
+  for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++) {
+    const Dim *dim = node->type.on[axis].dim;
+    if (dim)
+      demand(is_on_share(demands, node, dim) ? &demands[dim->id]->share_multiple
+                                             : &demands[dim->id]->multiple,
+             ways_along(module, node, dim));
+  }
+}
+
+static void align_long_rows(const Module *module, Demand *const *demands, const Node *node) {
+  Shape weights = dims_of_16_bit_weights(module, node);
+  for (int i = 0; i < weights.rank; i++) {
+    const Dim *dim = weights.dims[i];
+    int64_t ways = ways_along(module, node, dim), aligned = ways * ALIGNED_ELEMENTS;
+    if (dim->size % aligned == 0 || dim->size < SMALLEST_ALIGNED_DIM ||
+        is_on_share(demands, node, dim))
+      continue;
+    demand(&demands[dim->id]->multiple,
+           dim->size >= ways * SMALLEST_PART_IN_LINES ? ways * LINE_ELEMENTS : aligned);
+  }
+}
+
+static bool is_padded(Demand *const *demands, const Dim *dim) {
+  return dim->size % demands[dim->id]->multiple;
+}
+
+// `side` is the dimensions along one side of the node's matrices. If it is aligned in the model and
+// gets padding, a rank's part of it is aligned too.
+static void keep_side_aligned(const Module *module, Demand *const *demands, const Node *node,
+                              Shape side) {
+  side = shape_without(&side, module->batch);
+  if (shape_elements(&side) % ALIGNED_ELEMENTS)
+    return;
+  int64_t lacking = ALIGNED_ELEMENTS;
+  const Dim *longest = NULL;
+  for (int i = 0; i < side.rank; i++) {
+    const Dim *dim = side.dims[i];
+    if (is_on_share(demands, node, dim))
+      return;
+    if (!is_padded(demands, dim))
+      lacking /= greatest_common_divisor(lacking, dim->size / ways_along(module, node, dim));
+    else if (!demands[dim->id]->counts_matrices && (!longest || dim->size > longest->size))
+      longest = dim;
+  }
+  if (longest)
+    demand(&demands[longest->id]->multiple, ways_along(module, node, longest) * lacking);
+}
+
+static void keep_sides_aligned(const Module *module, Demand *const *demands, const Node *node) {
+  if (!node_is_heavy(node) || !format_is_narrow(node->operands[0]->type.format))
+    return;
+  if (node->op == OP_DOT) {
+    keep_side_aligned(module, demands, node, node->attr.over);
+    for (int i = 0; i < 2; i++)
+      keep_side_aligned(module, demands, node,
+                        shape_minus(&node->type.shape, &node->operands[i]->type.shape));
+    return;
+  }
+  AttentionDims dims = attention_dims(node);
+  const Shape sides[] = {dims.depth, dims.value, shape_of(node->attr.attention.positions)};
+  for (int i = 0; i < COUNT_OF(sides); i++)
+    keep_side_aligned(module, demands, node, sides[i]);
+}
+
+Demand **find_demands(const Module *module, Arena *arena) {
+  const int *family = find_families(module, arena);
+  Demand *all = ARENA_ARRAY(arena, Demand, module->dims.count);
+  Demand **demands = ARENA_ARRAY(arena, Demand *, module->dims.count);
+  for (int i = 0; i < module->dims.count; i++) {
+    all[i] = (Demand){1, 1, false, false};
+    demands[i] = &all[family[i]];
+  }
+  const NodeList *nodes = &module->nodes;
+  for (int i = 0; i < nodes->count; i++)
+    note_uses(module, demands, nodes->items[i]);
+  for (int i = 0; i < nodes->count; i++) {
+    demand_even_parts(module, demands, nodes->items[i]);
+    align_long_rows(module, demands, nodes->items[i]);
+  }
+  bool any_padded = false;
   for (int i = 0; i < module->dims.count; i++)
-    multiples[i] = multiples[family[i]];
-  return multiples;
+    any_padded |=
+        module->dims.items[i] != module->batch && is_padded(demands, module->dims.items[i]);
+  for (int i = 0; any_padded && i < nodes->count; i++)
+    keep_sides_aligned(module, demands, nodes->items[i]);
+  return demands;
 }
 
 void pad_dimensions(Module *module, Arena *scratch) {
-  const int64_t *multiples = find_multiples(module, scratch);
+  Demand *const *demands = find_demands(module, scratch);
   for (int i = 0; i < module->dims.count; i++) {
     Dim *dim = module->dims.items[i];
-    if (dim != module->batch)
-      dim->padded = divide_up(dim->size, multiples[i]) * multiples[i];
+    if (dim == module->batch)
+      continue;
+    dim->padded = round_up(dim->size, demands[i]->multiple);
+    dim->overhang = round_up(dim->padded, demands[i]->share_multiple) - dim->padded;
   }
 }
 

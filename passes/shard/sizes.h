@@ -5,8 +5,17 @@
 
 #include "ir/ir.h"
 
-// By the dimension's id: the number that its padded size must be a multiple of.
-int64_t *find_multiples(const Module *module, Arena *arena);
+typedef struct {
+  int64_t multiple;       // that the padded size must be
+  int64_t share_multiple; // and that with the overhang
+  // Whether ZERO_AXES split activations along it. It then has no overhang.
+  bool splits_activations;
+  // Whether it counts matrices, as heads and experts do. Each one more would be all the work again.
+  bool counts_matrices;
+} Demand;
+
+// By the dimension's id. The dimensions of a family share one.
+Demand **find_demands(const Module *module, Arena *arena);
 void pad_dimensions(Module *module, Arena *scratch);
 // Marks the dimensions along which cp splits the queries of a causal attention.
 void deal_causal_positions(Module *module, Arena *scratch);

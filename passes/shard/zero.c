@@ -3,7 +3,7 @@
 //   1: the copy is gathered once a step, and the sum of the gradients is scattered once a step;
 //   2: each microbatch's gradient is scattered before it is added up;
 //   3: each turn also gathers the copy just before its use, and frozen parameters are split too.
-#include <assert.h>
+// Where the dimension does not divide, only the shares are padded: see Dim.overhang.
 #include <stdlib.h>
 
 #include "ir/numbers.h"
@@ -14,8 +14,8 @@
 // The smallest parameters stay whole while they add less than this to a rank's share. Their
 // gradients then travel in one bucket, and not in a collective each.
 static const double negligible_share = 0.02;
-// A dimension's padding is in every activation that has it, too.
-static const double most_growth = 1.25;
+// A share's padding is stored, and travels in every collective. A little is worth a better order.
+static const double most_growth = 1.25, growth_for_merit = 0.01;
 
 typedef struct {
   Node *parameter;
@@ -80,26 +80,27 @@ static int merit_of(const Mesh *mesh, const Type *type, int place) {
   return is_outermost ? 2 : is_longest;
 }
 
-// The dimension that pads least, and of those the first with the most merit.
-static void choose_dim(const Module *module, Split *split, int64_t *multiples) {
+// The dimension whose shares pad least, merit aside, and of those the first.
+static void choose_dim(const Module *module, Split *split, Demand *const *demands) {
   const Type *type = &split->parameter->type;
-  int ranks = mesh_ranks(&module->mesh, split->axes), best_merit = 0;
-  double least_growth = most_growth;
+  int ranks = mesh_ranks(&module->mesh, split->axes);
+  double least_cost = most_growth;
   for (int i = type->shape.rank - 1; i >= 0; i--) {
     Dim *dim = type->shape.dims[i];
-    int64_t multiple = least_common_multiple(multiples[dim->id], ranks);
-    assert(multiple > 0);
-    double growth = (double)divide_up(dim->size, multiple) * (double)multiple / (double)dim->padded;
-    int merit = merit_of(&module->mesh, type, i);
-    bool is_better = growth < least_growth || (growth == least_growth && merit >= best_merit);
-    if (is_better && !dim->dealt && !type_axes_splitting(type, dim)) {
-      least_growth = growth;
-      best_merit = merit;
+    const Demand *demand = demands[dim->id];
+    int64_t span = round_up(dim->padded, least_common_multiple(demand->share_multiple, ranks));
+    double growth = (double)span / (double)dim->padded;
+    double cost = growth - growth_for_merit * merit_of(&module->mesh, type, i);
+    if (cost <= least_cost && growth <= (demand->splits_activations ? 1 : most_growth) &&
+        !dim->dealt && !type_axes_splitting(type, dim)) {
+      least_cost = cost;
       split->dim = dim;
     }
   }
-  if (split->dim)
-    multiples[split->dim->id] = least_common_multiple(multiples[split->dim->id], ranks);
+  if (split->dim) {
+    int64_t *multiple = &demands[split->dim->id]->share_multiple;
+    *multiple = least_common_multiple(*multiple, ranks);
+  }
 }
 
 void apply_zero(Module *module, Arena *scratch) {
@@ -107,10 +108,10 @@ void apply_zero(Module *module, Arena *scratch) {
     return;
   Node **owners = find_owners(module, scratch);
   SplitList splits = list_candidates(module, owners, scratch);
-  int64_t *multiples = find_multiples(module, scratch);
+  Demand *const *demands = find_demands(module, scratch);
   const Split **split_of = ARENA_ARRAY(scratch, const Split *, module->id_limit);
   for (int i = 0; i < splits.count; i++) {
-    choose_dim(module, &splits.items[i], multiples);
+    choose_dim(module, &splits.items[i], demands);
     split_of[splits.items[i].parameter->id] = &splits.items[i];
   }
   for (int i = 0; i < module->nodes.count; i++) {

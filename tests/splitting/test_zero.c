@@ -38,14 +38,14 @@ static Footprint footprint(int layers, int dp, int zero) {
   return result;
 }
 
-static void seven_ranks_hold_six_times_the_largest_model_of_one(void **state) {
+static void seven_ranks_hold_about_seven_times_the_largest_model_of_one(void **state) {
   (void)state;
   Footprint largest = footprint(27, 1, ZERO_NONE);
   assert_true(largest.fits);
   assert_false(footprint(28, 1, ZERO_NONE).fits);
-  Footprint split = footprint(51, 7, ZERO_PARAMETERS);
+  Footprint split = footprint(52, 7, ZERO_PARAMETERS);
   assert_true(split.fits);
-  assert_true(split.parameters >= 6 * largest.parameters);
+  assert_true(split.parameters >= 6.8 * largest.parameters);
   double whole = largest.state / largest.parameters * split.parameters;
   assert_true(fabs(split.state / (whole / 7) - 1) <= 0.05);
 }
@@ -115,30 +115,102 @@ static void tied_weights_and_factored_state_keep_their_numbers(void **state) {
   }
 }
 
-static int64_t padded_size(const char *sizes, int dp, const char *dim) {
-  Options options = ranks(dp, 1, 1);
+static Module *in_16_bits(const char *model, const char *sizes, Options options) {
   options.precision = PRECISION_BF16;
-  options.zero = ZERO_STATE;
-  Module *module = lower("gpt2.dsl", sizes, options, NULL);
-  int64_t padded = module_find_dim(module, dim)->padded;
-  module_free(module);
-  return padded;
+  return lower(model, sizes, options, NULL);
 }
 
-static void rows_of_weights_stay_multiples_of_16_bytes(void **state) {
+static void assert_padding(const Module *module, const char *name, int64_t padded,
+                           int64_t overhang) {
+  assert_int_equal(module_find_dim(module, name)->padded, padded);
+  assert_int_equal(module_find_dim(module, name)->overhang, overhang);
+}
+
+static void only_the_shares_are_padded(void **state) {
   (void)state;
-  assert_int_equal(padded_size("layers=1", 7, "embed"), 784);
-  assert_int_equal(padded_size("layers=1", 6, "embed"), 768);
-  assert_int_equal(padded_size("layers=1 trainable=\"*ln_*\"", 1, "vocab"), 50304);
+  Options options = ranks(7, 1, 1);
+  options.zero = ZERO_PARAMETERS;
+  Module *module = in_16_bits("llama.dsl", "layers=1", options);
+  assert_padding(module, "embed", 576, 5);
+  assert_padding(module, "hidden", 1536, 4);
+  const Dim *embed = module_find_dim(module, "embed");
+  const Node *down = find_parameter(module, "model.layers.0.mlp.down_proj.weight", 0);
+  assert_int_equal(type_extent(&module->mesh, &down->type, embed), 83);
+  for (int i = 0; i < module->nodes.count; i++) {
+    const Node *node = module->nodes.items[i];
+    if (node_is_heavy(node) && node_has(node, embed))
+      assert_int_equal(type_extent(&module->mesh, &node->type, embed), 576);
+    assert_false(node->op == OP_SELECT && node->region == REGION_PROLOGUE && node_has(node, embed));
+  }
+  module_free(module);
+
+  options = ranks(5, 1, 1);
+  options.zero = ZERO_STATE;
+  module = in_16_bits("gpt2.dsl", "layers=1", options);
+  for (int i = 1; i < module->dims.count; i++) {
+    const Dim *dim = module->dims.items[i];
+    assert_int_equal(dim->padded, dim->size == 50257 ? 50304 : dim->size);
+  }
+  module_free(module);
+}
+
+// The interpreter leaves NaN in the overhang. These optimizers reduce along it.
+static void an_overhang_enters_no_sum(void **state) {
+  (void)state;
+  static const char *const optimizers[] = {"adafactor()", "muon()", "sm3()"};
+  for (int zero = ZERO_STATE; zero <= ZERO_PARAMETERS; zero++) {
+    Arena arena = {0};
+    const char *sizes = arena_printf(&arena, SMALL_LLAMA "optimizer=%s", optimizers[zero - 1]);
+    Options options = ranks(3, 1, 1);
+    options.cp = zero == ZERO_GRADIENTS ? 2 : 1;
+    options.zero = zero;
+    Module *module = lower("llama.dsl", sizes, options, NULL);
+    assert_padding(module, "embed", 10, 2);
+    assert_same_numbers(module, "llama.dsl", sizes);
+    module_free(module);
+    arena_free(&arena);
+  }
+}
+
+static void other_padding_keeps_multiples_of_8(void **state) {
+  (void)state;
+  Options options = ranks(1, 3, 1);
+  options.shard[SHARD_TP] = "heads,hidden,vocab,seq";
+  Module *module = in_16_bits("gpt2.dsl", "layers=1 embed=128 heads=8", options);
+  assert_padding(module, "hidden", 3L * 176, 0);
+  assert_padding(module, "seq", 1032, 0);
+  assert_padding(module, "vocab", 3L * 16768, 0);
+  assert_padding(module, "heads", 9, 0); // each is aligned already
+  module_free(module);
+
+  options.shard[SHARD_TP] = "head";
+  module = in_16_bits("gpt2.dsl", "layers=1", options);
+  assert_padding(module, "head", 72, 0);
+  module_free(module);
+
+  options = ranks(1, 1, 1);
+  options.cp = 5;
+  module = in_16_bits("gpt2.dsl", "layers=1 trainable=\"*ln_*\"", options);
+  assert_padding(module, "seq", 5L * 208, 0);
+  assert_padding(module, "vocab", 50304, 0);
+  module_free(module);
+
+  options.cp = 1;
+  options.ep = 3;
+  module = in_16_bits("moe.dsl", "layers=1 experts=8", options);
+  assert_padding(module, "experts", 9, 0); // 24 would leave all the real ones to the first rank
+  module_free(module);
 }
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(seven_ranks_hold_six_times_the_largest_model_of_one),
+      cmocka_unit_test(seven_ranks_hold_about_seven_times_the_largest_model_of_one),
       cmocka_unit_test(model_state_agrees_with_the_paper),
       cmocka_unit_test(each_stage_moves_a_collective_into_the_turns),
       cmocka_unit_test(tied_weights_and_factored_state_keep_their_numbers),
-      cmocka_unit_test(rows_of_weights_stay_multiples_of_16_bytes),
+      cmocka_unit_test(only_the_shares_are_padded),
+      cmocka_unit_test(an_overhang_enters_no_sum),
+      cmocka_unit_test(other_padding_keeps_multiples_of_8),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
