@@ -314,5 +314,6 @@ AttentionLaunch attention_generate(const Module *module, const Storage *storage,
       attention_for_library(&problem, &module->mesh, module->nodes.items[first], arena);
   kernel.c_source = source_of(print_c, &problem, &kernel, arena);
   kernel.cuda_source = source_of(print_cuda, &problem, &kernel, arena);
+  kernel.definition = source_of(attention_print_definition, &problem, &kernel, arena);
   return (AttentionLaunch){kernel, problem.launch};
 }

@@ -72,6 +72,13 @@ static bool place_tensors(MlcAttention *attention, const Problem *problem, int s
   return true;
 }
 
+int attention_shared_rank(const Problem *problem) {
+  int shared = 0;
+  for (int64_t groups = 1; groups < problem->groups; shared++)
+    groups *= problem->heads[shared].extent;
+  return shared;
+}
+
 const MlcAttention *attention_for_library(const Problem *problem, const Mesh *mesh,
                                           const Node *node, Arena *arena) {
   const Node *q = problem->operands[Q].node;
@@ -94,9 +101,7 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
       .scale = problem->scale,
       .softcap = problem->softcap,
   };
-  int shared = 0;
-  for (int64_t groups = 1; groups < problem->groups; shared++)
-    groups *= problem->heads[shared].extent;
+  const int shared = attention_shared_rank(problem);
   for (int turn = 0; turn <= shared; turn++) {
     int split = (turn + 1) % (shared + 1); // the outermost dimension alone comes first
     if (place_tensors(&attention, problem, split, shared))

@@ -35,6 +35,11 @@ typedef struct {
   Launch launch; // the operands, the first query's position, then the heads' starts
 } Problem;
 
+// How many of the heads' dimensions the keys and values have.
+int attention_shared_rank(const Problem *problem);
+// For a kernel with a faster way to run, prints its MlcAttentionDefinition as an expression in C.
+void attention_print_definition(FILE *out, const Problem *problem, Kernel *kernel);
+
 // The same problem for a library's flash kernels, or NULL if they cannot take it. `node` is one of
 // the kernel's.
 const MlcAttention *attention_for_library(const Problem *problem, const Mesh *mesh,

@@ -214,6 +214,7 @@ static void add_attention(Generator *generator, const AttentionLaunch *attention
     const char *name = kernel->name;
     *kernel = *text;
     kernel->name = name;
+    kernel->definition = arena_strdup(generator->arena, text->definition);
     kernel->attention = attention_copy(text->attention, generator->arena);
     kernel->c_source = with_name(text->c_source, name, generator->arena);
     kernel->cuda_source = with_name(text->cuda_source, name, generator->arena);

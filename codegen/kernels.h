@@ -31,6 +31,7 @@ typedef struct {
   const MlcAttention *attention; // NULL unless a library may run in its place
   int tensor_core_count;         // as in MlcKernel
   MlcLaunch tensor_core[MLC_MOST_LAUNCHES];
+  const char *definition; // MlcKernel's, as an expression in C; empty or NULL for none
 } Kernel;
 
 typedef struct {

@@ -121,6 +121,36 @@ typedef struct {
   MlcAttentionTensor tensors[MLC_ATTENTION_ROLES];
 } MlcAttention;
 
+enum { MLC_MOST_HEAD_DIMS = 12 };
+
+// A rank holds `extent` positions. Counting from the number in `start_argument`, or from 0 without
+// one, those at `size` and beyond are padding, which adds nothing to dk and dv.
+typedef struct {
+  int64_t extent, size;
+  int start_argument;
+} MlcHeadDim;
+
+// [heads..., row, column], with a stride of 1 between columns, and of 0 along what it lacks.
+typedef struct {
+  int argument; // as in MlcAttentionTensor
+  MlcFormat format;
+  int64_t row_stride, head_strides[MLC_MOST_HEAD_DIMS];
+} MlcAttentionOperand;
+
+// All that an attention kernel computes, so that the trainer can check a faster way to run it.
+// Query i stands at start + i * stride, and is padding from `positions` on. It sees the keys of its
+// segment from `before` positions before it to `after` after it.
+typedef struct {
+  bool is_backward;
+  int64_t queries, positions, keys, depth, value;
+  int start_argument; // the first of the kernel's numbers
+  int64_t stride, before, after;
+  float scale, softcap;
+  int rank, shared_rank; // keys and values have the first `shared_rank` of the heads' dimensions
+  MlcHeadDim heads[MLC_MOST_HEAD_DIMS];
+  MlcAttentionOperand operands[MLC_ATTENTION_ROLES];
+} MlcAttentionDefinition;
+
 // A function of the GPU's code, and its grid.
 typedef struct {
   const char *name;
@@ -140,6 +170,7 @@ typedef struct {
   // arguments and then the address of the stage's workspace.
   int tensor_core_count;
   const MlcLaunch *tensor_core;
+  const MlcAttentionDefinition *definition; // where it has either
 } MlcKernel;
 
 typedef struct {

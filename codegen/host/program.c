@@ -214,6 +214,8 @@ static void print_kernels(const KernelSet *set, FILE *out) {
       attention_print_for_host(kernel->attention, out);
     }
     print_tensor_core_launches(kernel, out);
+    if (kernel->definition && *kernel->definition)
+      fprintf(out, ",\n   .definition = %s", kernel->definition);
     fprintf(out, "}, // %d\n", i);
   }
   close_table(set->kernels.count, out);

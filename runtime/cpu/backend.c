@@ -90,7 +90,12 @@ static bool load(Device *device, char **arena) {
   cores_pin_threads(&device->cores); // only now, since cc would inherit it
   device->products = products_open(setup->program, setup->stage, best_instructions(),
                                    device->cores.threads, setup->failure);
-  return device->products != NULL;
+  if (!device->products || !products_try(device->products, *arena, setup->failure))
+    return false;
+  // Pages that are given back come again as zeros.
+  if (madvise(*arena, setup->stage->arena_bytes, MADV_DONTNEED) != 0)
+    memset(*arena, 0, setup->stage->arena_bytes);
+  return true;
 }
 
 static bool pin(Device *device, int64_t bytes, char **host) {
@@ -99,7 +104,7 @@ static bool pin(Device *device, int64_t bytes, char **host) {
 
 // The team's messages serve every group.
 static bool connect_ranks(Device *device) {
-  (void)device;
+  products_agree(device->products, device->setup.team);
   return true;
 }
 

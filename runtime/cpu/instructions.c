@@ -32,3 +32,12 @@ Instructions best_instructions(void) {
 #endif
   return INSTRUCTIONS_PORTABLE;
 }
+
+unsigned processor_signature(void) {
+  unsigned signature = 0;
+#ifdef __x86_64__
+  unsigned ebx, ecx, edx;
+  __get_cpuid_count(1, 0, &signature, &ebx, &ecx, &edx);
+#endif
+  return signature;
+}

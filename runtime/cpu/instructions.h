@@ -12,5 +12,7 @@ typedef enum {
 } Instructions;
 
 Instructions best_instructions(void);
+// The processor's family, model and stepping; 0 off x86.
+unsigned processor_signature(void);
 
 #endif

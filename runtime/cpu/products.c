@@ -2,6 +2,7 @@
 // instructions for.
 #include "runtime/cpu/products.h"
 
+#include "runtime/cpu/amx_trial.h"
 #include "runtime/support/numbers.h"
 
 #include <inttypes.h>
@@ -13,15 +14,17 @@ enum { OPERAND_A, OPERAND_B, OPERAND_C, OPERAND_SCRATCH, OPERAND_BIAS, OPERANDS 
 enum { SCRATCH_ALIGNMENT = 2 << 20 };
 
 typedef struct {
-  bool is_made;
+  const MlcTask *task;        // the first that runs it
   dnnl_primitive_t primitive; // NULL for tiles
   dnnl_exec_arg_t operands[OPERANDS];
   int operand_count;
-  Tiling tiling;
+  Tiling tiling, without_amx;
+  Verdict verdict;
 } Method;
 
 struct Products {
   const MlcProgram *program;
+  const MlcStage *stage;
   Instructions instructions;
   int threads;
   dnnl_engine_t engine;
@@ -147,12 +150,12 @@ static bool make_primitive(Products *products, Method *method,
   return dnnl_primitive_create(&method->primitive, description) == dnnl_success;
 }
 
-static bool make_method(Products *products, int index) {
-  const MlcProduct *product = &products->program->products[index];
-  Method *method = &products->methods[index];
-  if (method->is_made)
+static bool make_method(Products *products, const MlcTask *task) {
+  const MlcProduct *product = &products->program->products[task->index];
+  Method *method = &products->methods[task->index];
+  if (method->task)
     return true;
-  method->is_made = true;
+  method->task = task;
   dnnl_primitive_desc_t description = suits_a_primitive(product, products->instructions)
                                           ? describe_product(product, products->engine)
                                           : NULL;
@@ -162,7 +165,11 @@ static bool make_method(Products *products, int index) {
     ok = make_primitive(products, method, description);
   } else {
     method->tiling = tiling_choose(product, products->instructions, products->threads);
-    int64_t bytes = method->tiling.scratch_floats * products->threads * (int64_t)sizeof(float);
+    method->without_amx = tiling_choose(
+        product, (Instructions)smaller(products->instructions, INSTRUCTIONS_AVX512_BF16),
+        products->threads);
+    int64_t bytes = larger(method->tiling.scratch_floats, method->without_amx.scratch_floats) *
+                    products->threads * (int64_t)sizeof(float);
     products->scratch_bytes = larger(products->scratch_bytes, bytes);
   }
   dnnl_primitive_desc_destroy(description);
@@ -173,6 +180,7 @@ Products *products_open(const MlcProgram *program, const MlcStage *stage, Instru
                         int threads, Failure *failure) {
   Products *products = allocate_zeroed(1, sizeof *products);
   *products = (Products){.program = program,
+                         .stage = stage,
                          .instructions = instructions,
                          .threads = threads,
                          .methods = allocate_zeroed(program->product_count, sizeof(Method)),
@@ -181,7 +189,7 @@ Products *products_open(const MlcProgram *program, const MlcStage *stage, Instru
             dnnl_stream_create(&products->stream, products->engine, dnnl_stream_default_flags) ==
                 dnnl_success;
   for (int i = 0; ok && i < stage->task_count; i++)
-    ok = stage->tasks[i].kind != MLC_TASK_PRODUCT || make_method(products, stage->tasks[i].index);
+    ok = stage->tasks[i].kind != MLC_TASK_PRODUCT || make_method(products, &stage->tasks[i]);
   if (ok && posix_memalign(&products->scratch, SCRATCH_ALIGNMENT, products->scratch_bytes) == 0) {
     // On small pages, packed panels fall unevenly into the sets of the cache.
     madvise(products->scratch, products->scratch_bytes, MADV_HUGEPAGE);
@@ -192,8 +200,40 @@ Products *products_open(const MlcProgram *program, const MlcStage *stage, Instru
   return NULL;
 }
 
+bool products_try(Products *products, char *arena, Failure *failure) {
+  bool ok = true;
+  for (int i = 0; i < products->program->product_count && ok; i++) {
+    Method *method = &products->methods[i];
+    if (method->tiling.instructions == INSTRUCTIONS_AMX)
+      ok = amx_trial_decide(&(AmxTrial){&products->program->products[i],
+                                        &products->stage->arguments[method->task->first_argument],
+                                        &method->tiling, products->threads, products->scratch,
+                                        arena},
+                            &method->verdict, failure);
+  }
+  return ok;
+}
+
+static const char *source_of(int candidate) {
+  (void)candidate;
+  return "AMX's";
+}
+
+void products_agree(Products *products, const Team *team) {
+  const int count = products->program->product_count;
+  Verdict **verdicts = allocate_zeroed(count, sizeof(Verdict *));
+  for (int i = 0; i < count; i++)
+    verdicts[i] = &products->methods[i].verdict;
+  verdicts_agree(team, products->program->stage_count, verdicts, count, source_of);
+  free(verdicts);
+  for (Method *method = products->methods; method < products->methods + count; method++)
+    if (method->verdict.chosen == NO_CANDIDATE)
+      method->tiling = method->without_amx;
+}
+
 void products_close(Products *products) {
   for (int i = 0; i < products->program->product_count; i++) {
+    verdict_free(&products->methods[i].verdict);
     dnnl_primitive_destroy(products->methods[i].primitive);
     for (int j = 0; j < OPERANDS; j++)
       dnnl_memory_destroy(products->methods[i].operands[j].memory);

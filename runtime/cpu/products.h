@@ -3,7 +3,7 @@
 #define MLC_RUNTIME_CPU_PRODUCTS_H
 
 #include "runtime/cpu/tiled_product.h"
-#include "runtime/support/failure.h"
+#include "runtime/support/team.h"
 
 typedef struct Products Products;
 
@@ -11,6 +11,11 @@ typedef struct Products Products;
 Products *products_open(const MlcProgram *program, const MlcStage *stage, Instructions instructions,
                         int threads, Failure *failure);
 void products_close(Products *products);
+// Checks the tiles that use AMX, in an arena that holds nothing yet, and leaves noise there.
+bool products_try(Products *products, char *arena, Failure *failure);
+// All ranks call it together. A product leaves AMX for vectors unless it was right on a whole
+// stage.
+void products_agree(Products *products, const Team *team);
 bool products_run(Products *products, int index, const void *a, const void *b, void *c,
                   const void *bias, const void *addend, Failure *failure);
 

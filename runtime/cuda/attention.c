@@ -1,11 +1,7 @@
-// Gives cuDNN each attention kernel that it will take. The others, or all where there is no cuDNN,
-// run as they were generated.
-#include "runtime/cuda/cudnn_graph.h"
-#include "runtime/cuda/device.h"
+// Asks cuDNN for the engines that could run an attention kernel.
+#include "runtime/cuda/attention.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 // Releases up to 9.10.1 have known faults in attention. Up to 9.15.0, the backward pass is only
 // right for whole tiles of keys.
@@ -14,9 +10,6 @@ enum { FIRST_WITH_192_BY_128 = 91100, FIRST_WITH_ANY_WIDTHS = 91300 };
 enum { WINDOW_FAULT_VERSION = 91400, FIRST_WITH_ORDERED_ENGINE = 92500 };
 enum { HOPPER = 9, BLACKWELL = 10 };
 enum { LONGEST_GRID_SIDE = 65535 };
-
-// Multiply-adds in a forward pass, from which a slow kernel is worth a warning.
-#define NOTICEABLE_WORK 1e9
 
 // The engines that cuDNN suggests add up dq with atomics, and carry no note that says so. This one,
 // for Hopper, adds in order. Its settings are those of NVIDIA's front end.
@@ -60,7 +53,7 @@ static void explain_refusal(const CudnnGraph *graph, Failure *cause) {
   const Nvidia *nvidia = graph->nvidia;
   if (nvidia_load_nvrtc_of_cudnn(nvidia, cause) &&
       nvidia_check(nvidia, LIBRARY_CUDNN, graph->status, "planning with cuDNN", cause))
-    failure_set(cause, "cuDNN has no engine for it that fits the workspace");
+    failure_set(cause, "cuDNN has no engine for it");
 }
 
 bool attentions_open(Device *device, Failure *cause) {
@@ -80,7 +73,8 @@ bool attentions_open(Device *device, Failure *cause) {
                       "cudnnSetStream", cause);
 }
 
-CudnnGraph *attention_plan(const Device *device, const MlcAttention *attention, Failure *cause) {
+CudnnGraph *attention_find_engines(const Device *device, const MlcAttention *attention,
+                                   Failure *cause) {
   const char *limit = known_limit(device, attention);
   if (limit) {
     failure_set(cause, "%s", limit);
@@ -91,8 +85,7 @@ CudnnGraph *attention_plan(const Device *device, const MlcAttention *attention, 
   graph->handle = device->cudnn;
   cudnn_attention(graph, attention);
   const bool is_ordered = attention->backward && device->setup.deterministic;
-  if (cudnn_plan(graph, is_ordered ? &ordered_backward : NULL,
-                 device->setup.stage->workspace_bytes))
+  if (cudnn_find_engines(graph, is_ordered ? &ordered_backward : NULL))
     return graph;
   explain_refusal(graph, cause);
   cudnn_destroy(graph);
@@ -100,61 +93,9 @@ CudnnGraph *attention_plan(const Device *device, const MlcAttention *attention, 
   return NULL;
 }
 
-static bool stage_launches(const MlcStage *stage, int kernel) {
-  for (int i = 0; i < stage->task_count; i++)
-    if (stage->tasks[i].kind == MLC_TASK_KERNEL && stage->tasks[i].index == kernel)
-      return true;
-  return false;
-}
-
-static bool is_noticeable(const Device *device, const MlcAttention *a) {
-  const Team *team = device->setup.team;
-  return team->rank % (team->size / device->setup.program->stage_count) == 0 &&
-         (double)a->batch * a->heads * a->queries * a->keys * (a->depth + a->value) >
-             NOTICEABLE_WORK;
-}
-
-void attentions_plan(Device *device) {
-  const MlcProgram *program = device->setup.program;
-  device->attentions = allocate_zeroed(program->kernel_count, sizeof(CudnnGraph *));
-  const char *setting = getenv("MLC_CUDNN");
-  if (setting && strcmp(setting, "0") == 0)
-    return;
-  Failure missing = {0};
-  bool has_warned = false;
-  for (int i = 0; i < program->kernel_count; i++) {
-    const MlcAttention *attention = program->kernels[i].attention;
-    if (!attention || !stage_launches(device->setup.stage, i))
-      continue;
-    if (!device->cudnn && !has_failed(&missing))
-      attentions_open(device, &missing);
-    Failure cause = missing;
-    if (!has_failed(&cause))
-      device->attentions[i] = attention_plan(device, attention, &cause);
-    if (!device->attentions[i] && !has_warned && is_noticeable(device, attention)) {
-      fprintf(stderr, "warning: %s runs without tensor cores, and so slowly: %s\n",
-              program->kernels[i].name, cause.message);
-      has_warned = true;
-    }
-  }
-}
-
-void attentions_destroy(Device *device) {
-  for (int i = 0; device->attentions && i < device->setup.program->kernel_count; i++) {
-    if (device->attentions[i])
-      cudnn_destroy(device->attentions[i]);
-    free(device->attentions[i]);
-  }
-  free(device->attentions);
-  if (device->cudnn)
-    device->nvidia.cudnnDestroy(device->cudnn);
-}
-
-bool attentions_run(Device *device, int kernel, const MlcValue *arguments) {
-  cudnnStatus_t status = cudnn_run(device->attentions[kernel], arguments,
-                                   device->arena + device->setup.stage->workspace_offset);
-  // An error may be that of earlier work, which NCCL explains better.
-  return !status || (communicators_are_sound(device) &&
-                     nvidia_check(&device->nvidia, LIBRARY_CUDNN, status, "attention in cuDNN",
-                                  device->setup.failure));
+bool attention_build_engine(const Device *device, CudnnGraph *graph, int engine) {
+  return cudnn_build(graph, engine, device->setup.stage->workspace_bytes) ||
+         (nvidia_check(&device->nvidia, LIBRARY_CUDNN, graph->status, "planning with cuDNN",
+                       device->setup.failure) &&
+          FAIL(device->setup.failure, "an engine of cuDNN needs more than the planned workspace"));
 }

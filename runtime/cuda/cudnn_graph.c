@@ -5,7 +5,7 @@
 
 #include <assert.h>
 
-enum { TENSOR_ALIGNMENT = 16, WORKSPACE_ALIGNMENT = 256, MOST_ENGINES = 16 };
+enum { TENSOR_ALIGNMENT = 16, WORKSPACE_ALIGNMENT = 256 };
 
 typedef struct {
   cudnnBackendAttributeName_t name;
@@ -189,30 +189,32 @@ static int64_t suggest_engines(CudnnGraph *graph, cudnnBackendDescriptor_t whole
   return graph->status ? 0 : smaller(count, MOST_ENGINES);
 }
 
-bool cudnn_plan(CudnnGraph *graph, const CudnnEngine *engine, int64_t workspace_bytes) {
+bool cudnn_find_engines(CudnnGraph *graph, const CudnnEngine *engine) {
   cudnnBackendDescriptor_t whole = DESCRIBE(
       graph, OPERATIONGRAPH, VALUE(OPERATIONGRAPH_HANDLE, HANDLE, graph->handle),
       VALUES(OPERATIONGRAPH_OPS, BACKEND_DESCRIPTOR, graph->operation_count, graph->operations));
-  cudnnBackendDescriptor_t engines[MOST_ENGINES];
-  const int64_t count =
-      engine ? name_engine(graph, whole, engine, engines) : suggest_engines(graph, whole, engines);
-  int64_t returned;
-  for (int i = 0; i < count; i++) {
-    graph->status = CUDNN_STATUS_SUCCESS;
-    graph->plan =
-        DESCRIBE(graph, EXECUTION_PLAN, VALUE(EXECUTION_PLAN_HANDLE, HANDLE, graph->handle),
-                 REFERENCE(EXECUTION_PLAN_ENGINE_CONFIG, engines[i]));
-    if (!graph->status)
-      graph->status = graph->nvidia->cudnnBackendGetAttribute(
-          graph->plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &returned,
-          &graph->engine_bytes);
-    if (!graph->status && graph->buffer_bytes + graph->engine_bytes <= workspace_bytes)
-      return true;
-  }
-  return false;
+  graph->engine_count = (int)(engine ? name_engine(graph, whole, engine, graph->engines)
+                                     : suggest_engines(graph, whole, graph->engines));
+  return graph->engine_count;
 }
 
-cudnnStatus_t cudnn_run(const CudnnGraph *graph, const MlcValue *arguments, char *workspace) {
+bool cudnn_build(CudnnGraph *graph, int engine, int64_t workspace_bytes) {
+  graph->status = CUDNN_STATUS_SUCCESS;
+  cudnnBackendDescriptor_t plan =
+      DESCRIBE(graph, EXECUTION_PLAN, VALUE(EXECUTION_PLAN_HANDLE, HANDLE, graph->handle),
+               REFERENCE(EXECUTION_PLAN_ENGINE_CONFIG, graph->engines[engine]));
+  int64_t returned;
+  if (!graph->status)
+    graph->status = graph->nvidia->cudnnBackendGetAttribute(
+        plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &returned,
+        &graph->engine_bytes);
+  if (!graph->status && graph->buffer_bytes + graph->engine_bytes <= workspace_bytes)
+    graph->plans[engine] = plan;
+  return graph->plans[engine];
+}
+
+cudnnStatus_t cudnn_run(const CudnnGraph *graph, int engine, const MlcValue *arguments,
+                        char *workspace) {
   int64_t ids[MOST_BINDINGS];
   void *addresses[MOST_BINDINGS];
   // cuDNN reads scalars from the host, during the call.
@@ -250,7 +252,7 @@ cudnnStatus_t cudnn_run(const CudnnGraph *graph, const MlcValue *arguments, char
                    VALUES(VARIANT_PACK_DATA_POINTERS, VOID_PTR, graph->binding_count, addresses),
                    VALUE(VARIANT_PACK_WORKSPACE, VOID_PTR, engine_space)));
   if (!status)
-    status = nvidia->cudnnBackendExecute(graph->handle, graph->plan, pack);
+    status = nvidia->cudnnBackendExecute(graph->handle, graph->plans[engine], pack);
   nvidia->cudnnBackendDestroyDescriptor(pack);
   return status;
 }

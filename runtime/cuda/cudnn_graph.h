@@ -1,7 +1,7 @@
 // Builds a graph of cuDNN's operations, plans it and runs it.
 //
 // A builder's first error sticks, and makes its later calls do nothing. So a formula can be written
-// as nested calls, and checked once by `cudnn_plan`.
+// as nested calls, and checked once by `cudnn_find_engines`.
 #ifndef MLC_RUNTIME_CUDA_CUDNN_GRAPH_H
 #define MLC_RUNTIME_CUDA_CUDNN_GRAPH_H
 
@@ -9,7 +9,7 @@
 #include "runtime/mlc_program.h"
 
 enum { CUDNN_RANK = 4, ENGINE_KNOBS = 6 };
-enum { MOST_DESCRIPTORS = 256, MOST_OPERATIONS = 64, MOST_BINDINGS = 32 };
+enum { MOST_DESCRIPTORS = 256, MOST_OPERATIONS = 64, MOST_BINDINGS = 32, MOST_ENGINES = 16 };
 
 typedef struct {
   int64_t sizes[CUDNN_RANK], strides[CUDNN_RANK];
@@ -31,15 +31,17 @@ typedef struct {
   int sign; // of a scalar's argument
 } CudnnBinding;
 
-typedef struct CudnnGraph {
+typedef struct {
   const Nvidia *nvidia;
   cudnnHandle_t handle;
   cudnnStatus_t status;
   int descriptor_count, operation_count, binding_count;
-  cudnnBackendDescriptor_t descriptors[MOST_DESCRIPTORS], operations[MOST_OPERATIONS], plan;
+  cudnnBackendDescriptor_t descriptors[MOST_DESCRIPTORS], operations[MOST_OPERATIONS];
+  int engine_count;
+  cudnnBackendDescriptor_t engines[MOST_ENGINES], plans[MOST_ENGINES]; // NULL until one is built
   CudnnBinding bindings[MOST_BINDINGS];
   int64_t buffer_bytes; // at the start of the workspace
-  int64_t engine_bytes; // after them, once planned
+  int64_t engine_bytes; // after them, for the engine that was built last
 } CudnnGraph;
 
 CudnnLayout cudnn_dense(int64_t batch, int64_t heads, int64_t rows, int64_t columns);
@@ -75,11 +77,13 @@ typedef struct {
   } knobs[ENGINE_KNOBS];
 } CudnnEngine;
 
-// Takes `engine`, or with NULL the first that cuDNN suggests, if cuDNN can build it and the
-// workspace has room for it.
-bool cudnn_plan(CudnnGraph *graph, const CudnnEngine *engine, int64_t workspace_bytes);
-// Queues the plan on the handle's stream.
-cudnnStatus_t cudnn_run(const CudnnGraph *graph, const MlcValue *arguments, char *workspace);
+// Lists `engine`, or with NULL those that cuDNN suggests, best first. False if there are none.
+bool cudnn_find_engines(CudnnGraph *graph, const CudnnEngine *engine);
+// Whether cuDNN can build a plan for that one of the list, and the workspace has room for it.
+bool cudnn_build(CudnnGraph *graph, int engine, int64_t workspace_bytes);
+// Queues such a plan on the handle's stream.
+cudnnStatus_t cudnn_run(const CudnnGraph *graph, int engine, const MlcValue *arguments,
+                        char *workspace);
 void cudnn_destroy(CudnnGraph *graph);
 
 // Adds the operations of an attention.

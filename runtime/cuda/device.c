@@ -169,17 +169,16 @@ static bool make_streams(Device *device) {
 static bool load(Device *device, char **arena) {
   bool ok = make_streams(device) && staging_create(device) && kernels_load(device) &&
             collectives_load(device) && products_plan(device) && make_arena(device) &&
-            products_try(device) && trials_conclude(device) && finish(device);
-  if (ok)
-    attentions_plan(device);
+            products_try(device) && attentions_try(device) && trials_conclude(device) &&
+            finish(device);
   *arena = device->arena;
   return ok;
 }
 
 // Marks name tasks of the stage, which the collectives with known answers are not.
 static bool connect_ranks(Device *device) {
-  return products_agree(device) && communicators_connect(device) && known_answers_check(device) &&
-         marks_create(device);
+  return products_agree(device) && attentions_agree(device) && communicators_connect(device) &&
+         known_answers_check(device) && marks_create(device);
 }
 
 static bool record(Device *device, MlcStream stream, int event) {

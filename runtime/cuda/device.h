@@ -25,7 +25,7 @@ typedef struct {
 } Graphs;
 
 typedef struct ProductPlan ProductPlan;
-typedef struct CudnnGraph CudnnGraph;
+typedef struct AttentionPlan AttentionPlan;
 
 struct Device {
   DeviceSetup setup;
@@ -56,8 +56,8 @@ struct Device {
   CUmodule plain_products; // product.cu, loaded when it is first needed
   CUmodule trial_kernels;  // trial.cu, if the cache lacked a verdict
 
-  cudnnHandle_t cudnn;     // only if a kernel may use it
-  CudnnGraph **attentions; // by kernel; NULL for one that runs as it was generated
+  cudnnHandle_t cudnn;       // only if a kernel may use it
+  AttentionPlan *attentions; // by kernel
 
   // None on a single rank. A group is NULL unless the stage uses it, and may be the world itself.
   ncclComm_t world, groups[AXIS_SETS];
@@ -138,13 +138,10 @@ void products_destroy(Device *device);
 bool products_run(Device *device, int index, const void *a, const void *b, void *c,
                   const void *bias, const void *addend);
 
-// Planning cannot fail: a kernel that cuDNN does not take has its own code.
-void attentions_plan(Device *device);
+// Likewise.
+bool attentions_try(Device *device);
+bool attentions_agree(Device *device);
 void attentions_destroy(Device *device);
-bool attentions_run(Device *device, int kernel, const MlcValue *arguments);
-// The steps of planning: loading cuDNN, and making one graph, which comes from malloc.
-bool attentions_open(Device *device, Failure *cause);
-CudnnGraph *attention_plan(const Device *device, const MlcAttention *attention, Failure *cause);
 
 // Whether the user lets several ranks use one GPU.
 bool ranks_share_gpus(void);

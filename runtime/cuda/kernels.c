@@ -191,11 +191,3 @@ bool kernels_launch_plain(Device *device, int index, const MlcValue *arguments,
     device->parameters[i] = (void *)&arguments[i];
   return launch_run(device, &launch, device->kernels[index], device->parameters);
 }
-
-bool kernels_launch(Device *device, int index, const MlcValue *arguments, int argument_count) {
-  if (device->attentions[index])
-    return attentions_run(device, index, arguments);
-  if (device->setup.program->kernels[index].tensor_core_count)
-    return tensor_core_attention_run(device, index, arguments, argument_count);
-  return kernels_launch_plain(device, index, arguments, argument_count);
-}

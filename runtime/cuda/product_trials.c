@@ -3,7 +3,6 @@
 
 #include "runtime/support/product_samples.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 enum { LEAST_MULTIPLICATIONS_TIMED = 1 << 24 };
@@ -36,25 +35,15 @@ static bool run(void *context, int candidate) {
                             arena + offsets[BIAS], arena + offsets[ADDEND]);
 }
 
-static char *describe_matrix(const MlcMatrix *matrix, uint32_t alignment) {
-  return allocate_text("%d %" PRId64 " %" PRId64 " %" PRId64 " %u", matrix->format,
-                       matrix->batch_stride, matrix->row_stride, matrix->column_stride, alignment);
-}
-
 // All that the heuristic's list depends on, since a verdict names places in that list.
 static char *describe(const Device *device, const MlcProduct *product, const ProductPlan *plan) {
-  char *a = describe_matrix(&product->a, plan->alignment[A]);
-  char *b = describe_matrix(&product->b, plan->alignment[B]);
-  char *c = describe_matrix(&product->c, plan->alignment[C]);
+  const uint32_t *alignment = plan->alignment;
+  char *fields = product_key(product);
   char *key = allocate_text(
-      "cuBLASLt %zu at %s: %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %d %d %u %u, %s, %s, %s",
-      device->nvidia.cublasLtGetVersion(),
-      nvidia_library_path((void (*)(void))device->nvidia.cublasLtCreate), product->batch,
-      product->m, product->n, product->k, product->accumulate, product->has_bias,
-      plan->alignment[BIAS], plan->alignment[ADDEND], a, b, c);
-  free(a);
-  free(b);
-  free(c);
+      "cuBLASLt %zu at %s: %s, aligned to %u %u %u %u %u", device->nvidia.cublasLtGetVersion(),
+      nvidia_library_path((void (*)(void))device->nvidia.cublasLtCreate), fields, alignment[A],
+      alignment[B], alignment[C], alignment[BIAS], alignment[ADDEND]);
+  free(fields);
   return key;
 }
 
@@ -64,11 +53,7 @@ static bool try_product(Device *device, const MlcProduct *product, ProductPlan *
   for (int i = 0; i < OPERANDS; i++)
     if (operand_argument(product, i) >= 0)
       context.offsets[i] = arguments[operand_argument(product, i)].buffer.offset.base;
-  static const char *const terms[2][2] = {{"", " with an addend"},
-                                          {" with a bias", " with a bias and an addend"}};
-  Trial trial = {.subject = allocate_text(
-                     "cuBLASLt's product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s", product->m,
-                     product->n, product->k, terms[product->has_bias][product->has_addend]),
+  Trial trial = {.subject = product_subject(product),
                  .key = describe(device, product, plan),
                  .count = plan->method_count,
                  .is_worth_timing = product_multiplications(product) >= LEAST_MULTIPLICATIONS_TIMED,
@@ -87,12 +72,18 @@ bool products_try(Device *device) {
   return ok;
 }
 
+static const char *source_of(int candidate) {
+  (void)candidate;
+  return "cuBLASLt's";
+}
+
 bool products_agree(Device *device) {
   const MlcProgram *program = device->setup.program;
   Verdict **verdicts = allocate_zeroed(program->product_count, sizeof(Verdict *));
   for (int i = 0; i < program->product_count; i++)
     verdicts[i] = &device->products[i].verdict;
-  verdicts_agree(device, verdicts, program->product_count);
+  verdicts_agree(device->setup.team, program->stage_count, verdicts, program->product_count,
+                 source_of);
   free(verdicts);
   bool ok = true;
   for (int i = 0; i < program->product_count && ok; i++)

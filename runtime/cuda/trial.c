@@ -29,19 +29,44 @@ static bool has_several(uint64_t candidates) {
   return candidates & (candidates - 1);
 }
 
-bool trial_hold(Device *device, const Trial *trial, Verdict *verdict) {
+typedef struct {
+  Device *device;
+  const Trial *trial;
+} Hearing;
+
+static bool hold(void *context, Verdict *verdict) {
+  Device *device = ((Hearing *)context)->device;
+  const Trial *trial = ((Hearing *)context)->trial;
   Expectation expectation = {0};
   bool ok = trial_kernels_load(device) && trial->prepare(trial->context, &expectation);
   for (int candidate = 0; candidate < trial->count && ok; candidate++)
-    ok = judge(device, trial, &expectation, candidate, verdict);
+    ok = trial->absent & candidate_bit(candidate) ||
+         judge(device, trial, &expectation, candidate, verdict);
   free(expectation.samples.items);
   if (ok && trial->is_worth_timing && has_several(verdict->right))
     ok = trial_time(device, trial, verdict);
   if (!ok) {
     const Failure cause = *device->setup.failure;
     *device->setup.failure = (Failure){0};
-    failure_set(device->setup.failure, "while trying %s: %s", trial->subject, cause.message);
+    failure_set(device->setup.failure, "in the trial of %s: %s", trial->subject, cause.message);
   }
+  return ok;
+}
+
+bool trial_decide(Device *device, Trial *trial, Verdict *verdict) {
+  int driver = 0;
+  device->nvidia.cuDriverGetVersion(&driver);
+  trial->is_worth_timing &= !device->setup.deterministic;
+  char *key = allocate_text(
+      "%s, driver %d at %s, %lld bytes of workspace, %d candidates, timed %d: %s", device->name,
+      driver, nvidia_library_path((void (*)(void))device->nvidia.cuInit),
+      (long long)device->setup.stage->workspace_bytes, trial->count, trial->is_worth_timing,
+      trial->key);
+  *verdict = (Verdict){.subject = trial->subject};
+  const bool ok = verdict_find(verdict, key, trial->count, hold, &(Hearing){device, trial},
+                               device->setup.failure);
+  free(key);
+  free(trial->key);
   return ok;
 }
 

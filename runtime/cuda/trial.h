@@ -3,15 +3,15 @@
 // cache.
 //
 // That happens at start-up, before the arena holds anything, and at the addresses of a real task.
-// trial.c judges, trial_timing.c times, trial_kernels.c writes noise and reads samples, and
-// verdicts.c keeps the outcome and brings the ranks to one choice.
+// trial.c judges, trial_timing.c times, and trial_kernels.c writes noise and reads samples.
 #ifndef MLC_RUNTIME_CUDA_TRIAL_H
 #define MLC_RUNTIME_CUDA_TRIAL_H
 
 #include "runtime/cuda/device.h"
 #include "runtime/support/noise.h"
+#include "runtime/support/verdict.h"
 
-enum { MOST_CANDIDATES = 64, NO_CANDIDATE = -1, MOST_RESULTS = 4 };
+enum { MOST_RESULTS = 4 };
 
 // What every candidate must write.
 typedef struct {
@@ -22,12 +22,13 @@ typedef struct {
 } Expectation;
 
 typedef struct {
-  char *subject; // for a warning, as "cuBLASLt's product of 8 x 8 x 8"
+  char *subject; // for the verdict
   // All that the candidates and their order depend on, besides the device, its driver and the
   // stage's workspace.
   char *key;
   int count; // candidates are numbered from 0, the likeliest to be quick first
   bool is_worth_timing;
+  uint64_t absent; // a bit for each number that has no candidate
   void *context;
   // Fills the operands with noise. It is not called where the cache has a verdict.
   bool (*prepare)(void *context, Expectation *expectation);
@@ -35,33 +36,16 @@ typedef struct {
   bool (*run)(void *context, int candidate);
 } Trial;
 
-// Zero-initialised, it allows no candidate.
-typedef struct {
-  char *subject;
-  uint64_t right, wrong;               // a bit for each candidate; neither if it would not launch
-  float milliseconds[MOST_CANDIDATES]; // 0 where nothing was timed
-  int chosen;                          // or NO_CANDIDATE; set by `verdicts_agree`
-} Verdict;
-
-static inline uint64_t candidate_bit(int candidate) {
-  return (uint64_t)1 << candidate;
-}
-
 // Finds the verdict in the cache, or else holds the trial. It takes over the trial's two texts.
 bool trial_decide(Device *device, Trial *trial, Verdict *verdict);
 // After the last trial: leaves the arena all zeros again.
 bool trials_conclude(Device *device);
-// All ranks call it together, with the same count. Those of a stage choose one candidate, which was
-// right on all of them and is the quickest on the first, so that their copies of a value stay
-// equal. The first warns of wrong ones.
-void verdicts_agree(Device *device, Verdict *const *verdicts, int count);
-void verdict_free(Verdict *verdict);
 
-// The view's offset is in the arena.
+// With noise, and with zeros. The view's offset is in the arena.
 bool trial_fill(Device *device, const View *view);
+bool trial_clear(Device *device, const View *view);
 
 // What the files of trials offer each other.
-bool trial_hold(Device *device, const Trial *trial, Verdict *verdict);
 bool trial_time(Device *device, const Trial *trial, Verdict *verdict);
 bool trial_kernels_load(Device *device);
 void trial_kernels_unload(Device *device);

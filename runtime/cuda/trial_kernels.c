@@ -5,7 +5,7 @@
 
 #include <assert.h>
 
-enum { WARP = 32, LINE_BYTES = 64 };
+enum { KERNEL_RANK = 4, WARP = 32, LINE_BYTES = 64 };
 enum { EVICTED_BYTES = 192 << 20 }; // more than any GPU's cache holds
 
 extern const char trial_text[];
@@ -24,19 +24,58 @@ static int64_t *mailbox(const Device *device) {
   return (int64_t *)(device->staging.memory + (int64_t)STAGING_SEGMENTS * SEGMENT_BYTES);
 }
 
-// The lanes of a warp go along whichever of the last two dimensions is dense.
-static bool launch_over(Device *device, const char *name, const View *view, int64_t first,
+static void drop_dimension(View *view, int dim) {
+  view->rank--;
+  view->size[dim] = view->size[view->rank];
+  view->stride[dim] = view->stride[view->rank];
+}
+
+static int smallest_by(const int64_t *values, int count) {
+  int best = 0;
+  for (int i = 1; i < count; i++)
+    best = values[i] < values[best] ? i : best;
+  return best;
+}
+
+// The lanes of a warp go along the densest dimension, and the kernel takes three more. The host
+// walks any others.
+static bool launch_over(Device *device, const char *name, const View *whole, int64_t first,
                         int64_t second) {
-  const int64_t bytes = format_bytes(view->format), *size = view->size, *stride = view->stride;
-  const int inner = size[2] > 1 && (size[3] == 1 || stride[2] == 1) ? 2 : 3, outer = 5 - inner;
-  const int64_t rows = size[0] * size[1] * size[outer];
+  View view = *whole;
+  const int64_t bytes = format_bytes(view.format), *size = view.size, *stride = view.stride;
+  for (int i = view.rank - 1; i >= 0; i--) {
+    if (!size[i])
+      return true;
+    if (size[i] == 1 || !stride[i])
+      drop_dimension(&view, i);
+  }
+  if (view.rank > KERNEL_RANK) {
+    const int dim = smallest_by(size, view.rank);
+    const int64_t count = size[dim], step = bytes * stride[dim];
+    drop_dimension(&view, dim);
+    bool ok = true;
+    for (int64_t i = 0; i < count && ok; i++, view.offset += step)
+      ok = launch_over(device, name, &view, first, second);
+    return ok;
+  }
+  if (!view.rank)
+    view_extend(&view, 1, 1);
+  const int inner = smallest_by(stride, view.rank);
+  const int64_t columns = size[inner], step = bytes * stride[inner];
+  drop_dimension(&view, inner);
+  while (view.rank < KERNEL_RANK - 1)
+    view_extend(&view, 1, 0);
+  const int64_t rows = size[0] * size[1] * size[2];
   // clang-format off
   int64_t arguments[MOST_HELPER_ARGUMENTS] = {
-      (intptr_t)device->arena, view->offset, bytes, rows, size[1], size[outer], size[inner],
-      bytes * stride[0], bytes * stride[1], bytes * stride[outer], bytes * stride[inner],
-      first, second};
+      (intptr_t)device->arena, view.offset, bytes, rows, size[1], size[2], columns,
+      bytes * stride[0], bytes * stride[1], bytes * stride[2], step, first, second};
   // clang-format on
   return module_launch(device, device->trial_kernels, name, rows * WARP, arguments);
+}
+
+bool trial_clear(Device *device, const View *view) {
+  return launch_over(device, "fill", view, 0, 0);
 }
 
 bool trial_fill(Device *device, const View *view) {

@@ -10,7 +10,7 @@
 
 enum { HEAT_RUNS = 2, MOST_FINALISTS = 3, FINAL_ROUNDS = 2, MOST_RUNS = 16 };
 
-static const float burst_milliseconds = 6, near_the_lead = 1.08F;
+static const float burst_milliseconds = 6, near_the_lead = 1.08F, far_behind = 1.3F;
 
 typedef struct {
   Device *device;
@@ -18,12 +18,8 @@ typedef struct {
   CUevent starts[MOST_RUNS], ends[MOST_RUNS];
 } Clock;
 
-typedef struct {
-  float least, mean;
-} Times;
-
 // The eviction also keeps the GPU busy while the host queues the run.
-static bool time_burst(const Clock *clock, int candidate, int runs, Times *times) {
+static bool time_burst(const Clock *clock, int candidate, int runs, float *mean) {
   Device *device = clock->device;
   CUstream stream = device->streams[MLC_STREAM_COMPUTE];
   bool ok = true;
@@ -32,23 +28,28 @@ static bool time_burst(const Clock *clock, int candidate, int runs, Times *times
          clock->trial->run(clock->trial->context, candidate) &&
          DRIVER(device, cuEventRecord, clock->ends[run], stream);
   ok = ok && device_await(device, NULL, MLC_STREAM_COMPUTE);
-  *times = (Times){.least = INFINITY};
+  *mean = 0;
   for (int run = 0; run < runs && ok; run++) {
     float milliseconds = 0;
     ok = DRIVER(device, cuEventElapsedTime, &milliseconds, clock->starts[run], clock->ends[run]);
-    times->least = fminf(times->least, milliseconds);
-    times->mean += milliseconds / (float)runs;
+    *mean += milliseconds / (float)runs;
   }
   return ok;
 }
 
+// One run rules out a candidate that is far behind.
 static bool run_heat(const Clock *clock, Verdict *verdict) {
-  for (int candidate = 0; candidate < clock->trial->count; candidate++) {
-    Times times = {0};
-    if ((verdict->right & candidate_bit(candidate)) &&
-        !time_burst(clock, candidate, HEAT_RUNS, &times))
-      return false;
-    verdict->milliseconds[candidate] = times.least;
+  float lead = INFINITY;
+  for (int run = 0; run < HEAT_RUNS; run++) {
+    for (int candidate = 0; candidate < clock->trial->count; candidate++) {
+      float *least = &verdict->milliseconds[candidate], time = 0;
+      if (!(verdict->right & candidate_bit(candidate)) || *least > far_behind * lead)
+        continue;
+      if (!time_burst(clock, candidate, 1, &time))
+        return false;
+      *least = run ? fminf(*least, time) : time;
+      lead = fminf(lead, time);
+    }
   }
   return true;
 }
@@ -82,10 +83,10 @@ static bool run_final(const Clock *clock, Verdict *verdict) {
   float totals[MOST_FINALISTS] = {0};
   for (int turn = 0; turn < FINAL_ROUNDS * count; turn++) {
     const int place = turn / count % 2 ? count - 1 - turn % count : turn % count;
-    Times times;
-    if (!time_burst(clock, finalists[place], runs, &times))
+    float mean = 0;
+    if (!time_burst(clock, finalists[place], runs, &mean))
       return false;
-    totals[place] += times.mean;
+    totals[place] += mean;
   }
   for (int place = 1; place < count && totals[0] > 0; place++)
     verdict->milliseconds[finalists[place]] = lead * totals[place] / totals[0];

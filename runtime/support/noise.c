@@ -9,7 +9,7 @@
 
 static const struct {
   int fraction_bits, exponent_bias;
-  double least; // positive number that hardware keeps
+  double least;
 } reals[] = {[MLC_BF16] = {7, 127, 0x1p-126},
              [MLC_F16] = {10, 15, 0x1p-24},
              [MLC_F32] = {23, 127, 0x1p-126}};
@@ -17,9 +17,11 @@ static const struct {
 // The sign, the fraction and two bits of the exponent vary.
 NoiseBits noise_bits(const View *view) {
   const int fraction_bits = reals[view->format].fraction_bits;
+  const uint32_t own = reals[view->format].exponent_bias + view->exponent;
+  if (view->is_positive)
+    return (NoiseBits){(1U << fraction_bits) - 1, own << fraction_bits};
   const uint32_t sign = view->format == MLC_F32 ? 0x80000000 : 0x8000;
-  const uint32_t lowest = reals[view->format].exponent_bias + view->exponent - 3;
-  return (NoiseBits){sign | ((4U << fraction_bits) - 1), lowest << fraction_bits};
+  return (NoiseBits){sign | ((4U << fraction_bits) - 1), (own - 3) << fraction_bits};
 }
 
 // cuda/trial.cu has the same function.
@@ -33,19 +35,38 @@ float widen_bits(MlcFormat format, uint32_t bits) {
   return format == MLC_F32 ? float_from_bits(bits) : widen_16_bits(format, (uint16_t)bits);
 }
 
-float noise_at(const View *view, int64_t offset) {
+void noise_read(const View *view, int64_t offset, int64_t count, double *values) {
   const NoiseBits bits = noise_bits(view);
-  return widen_bits(view->format, (noise_hash(offset) & bits.mask) + bits.base);
+  const int64_t bytes = format_bytes(view->format);
+  for (int64_t i = 0; i < count; i++)
+    values[i] = widen_bits(view->format, (noise_hash(offset + i * bytes) & bits.mask) + bits.base);
 }
 
-int64_t view_offset(const View *view, int64_t i, int64_t j, int64_t row, int64_t column) {
-  return view->offset +
-         format_bytes(view->format) * (i * view->stride[0] + j * view->stride[1] +
-                                       row * view->stride[2] + column * view->stride[3]);
+void view_extend(View *view, int64_t size, int64_t stride) {
+  view->size[view->rank] = size;
+  view->stride[view->rank++] = stride;
+}
+
+int64_t view_offset(const View *view, const int64_t *index) {
+  int64_t elements = 0;
+  for (int i = 0; i < view->rank; i++)
+    elements += index[i] * view->stride[i];
+  return view->offset + elements * format_bytes(view->format);
 }
 
 double format_epsilon(MlcFormat format) {
   return 1.0 / (1 << reals[format].fraction_bits);
+}
+
+double format_least(MlcFormat format) {
+  return reals[format].least;
+}
+
+// Tensor cores truncate, so each addition may lose a whole last place of the running sum, and all
+// in one direction. Terms have random signs, so in any order that sum keeps near the line from 0 to
+// its end, within about the root of their squares.
+double float32_sum_bound(int64_t terms, double magnitude, double root) {
+  return (double)(terms + 2) * format_epsilon(MLC_F32) * (magnitude + 2 * root);
 }
 
 int pick_positions(int64_t size, int most, int64_t *positions) {
@@ -67,7 +88,7 @@ void samples_add(Samples *samples, const View *view, int64_t offset, double expe
     free(samples->items);
     samples->items = items;
   }
-  bound += format_epsilon(view->format) * (fabs(expected) + bound) + reals[view->format].least;
+  bound += format_epsilon(view->format) * (fabs(expected) + bound) + format_least(view->format);
   samples->items[samples->count++] = (Sample){offset, view->format, expected, bound};
 }
 

@@ -7,7 +7,7 @@
 
 #include "runtime/mlc_program.h"
 
-enum { VIEW_RANK = 4 };
+enum { VIEW_RANK = MLC_MOST_HEAD_DIMS + 2 };
 
 // A real tensor, `offset` bytes into some memory. Strides are in elements. As noise, its magnitudes
 // lie between 2^(exponent - 3) and 2^(exponent + 1), and their root mean square is near 2^exponent.
@@ -15,6 +15,8 @@ typedef struct {
   int64_t offset;
   MlcFormat format;
   int exponent;
+  bool is_positive; // then they lie between 2^exponent and twice that
+  int rank;
   int64_t size[VIEW_RANK], stride[VIEW_RANK];
 } View;
 
@@ -25,12 +27,18 @@ typedef struct {
 
 NoiseBits noise_bits(const View *view);
 uint32_t noise_hash(int64_t offset);
-// The value of the element that lies `offset` bytes into the memory.
-float noise_at(const View *view, int64_t offset);
-int64_t view_offset(const View *view, int64_t i, int64_t j, int64_t row, int64_t column);
+// The values of `count` neighbours, from `offset` bytes into the memory.
+void noise_read(const View *view, int64_t offset, int64_t count, double *values);
+// Adds an innermost dimension.
+void view_extend(View *view, int64_t size, int64_t stride);
+int64_t view_offset(const View *view, const int64_t *index);
 float widen_bits(MlcFormat format, uint32_t bits);
 // The gap between neighbouring numbers, relative to their size, at its largest.
 double format_epsilon(MlcFormat format);
+// The least positive number that hardware keeps.
+double format_least(MlcFormat format);
+// What a sum in float32 may be off by, in any order. `root` is that of its terms' squares.
+double float32_sum_bound(int64_t terms, double magnitude, double root);
 
 // Picks up to `most` of the positions below `size`, and returns how many: the two ends, and between
 // them one from each of equal stretches.

@@ -1,6 +1,10 @@
 // Sums a grid of rows and columns in float64, and bounds what float32 may make of each sum.
 #include "runtime/support/product_samples.h"
 
+#include "runtime/support/failure.h"
+#include "runtime/support/numbers.h"
+
+#include <inttypes.h>
 #include <math.h>
 
 enum { MATRICES_SAMPLED = 3, SIDE = 16 };
@@ -11,27 +15,35 @@ typedef struct {
   double sums[SIDE][SIDE], squares[SIDE][SIDE]; // of the terms
 } Grid;
 
+// All operands have this size, since they may share memory. A sum then has it too.
+static int noise_exponent(const MlcProduct *product) {
+  enum { LEAST_IN_F16 = -11 };
+  return (int)larger(LEAST_IN_F16, -ilogb((double)product->k) / 2);
+}
+
 static View matrix_view(const MlcProduct *product, const MlcMatrix *matrix, int64_t offset,
-                        int64_t rows, int64_t columns, int exponent) {
+                        int64_t rows, int64_t columns) {
   return (View){offset,
                 matrix->format,
-                exponent,
-                {1, product->batch, rows, columns},
-                {0, matrix->batch_stride, matrix->row_stride, matrix->column_stride}};
+                noise_exponent(product),
+                .rank = 3,
+                .size = {product->batch, rows, columns},
+                .stride = {matrix->batch_stride, matrix->row_stride, matrix->column_stride}};
 }
 
 ProductViews product_views(const MlcProduct *product, const int64_t offsets[5]) {
-  const int exponent = -ilogb((double)product->k) / 4;
-  return (ProductViews){
-      matrix_view(product, &product->a, offsets[0], product->m, product->k, exponent),
-      matrix_view(product, &product->b, offsets[1], product->k, product->n, exponent),
-      matrix_view(product, &product->c, offsets[2], product->m, product->n, 0),
-      {offsets[3], product->c.format, 0, {1, 1, 1, product->n}, {0, 0, 0, 1}},
-      matrix_view(product, &product->c, offsets[4], product->m, product->n, 0)};
+  const MlcMatrix row = {product->c.format, .column_stride = 1};
+  return (ProductViews){matrix_view(product, &product->a, offsets[0], product->m, product->k),
+                        matrix_view(product, &product->b, offsets[1], product->k, product->n),
+                        matrix_view(product, &product->c, offsets[2], product->m, product->n),
+                        matrix_view(product, &row, offsets[3], 1, product->n),
+                        matrix_view(product, &product->c, offsets[4], product->m, product->n)};
 }
 
 static double element(const View *view, int64_t matrix, int64_t row, int64_t column) {
-  return noise_at(view, view_offset(view, 0, matrix, row, column));
+  double value = 0;
+  noise_read(view, view_offset(view, (int64_t[VIEW_RANK]){matrix, row, column}), 1, &value);
+  return value;
 }
 
 static void sum_terms(const ProductViews *views, int64_t k, Grid *grid) {
@@ -50,15 +62,13 @@ static void sum_terms(const ProductViews *views, int64_t k, Grid *grid) {
   }
 }
 
-// Tensor cores truncate, so each of k additions may lose a whole last place of the running sum, and
-// all in one direction. Terms have random signs, so in any order that sum keeps near the line from
-// 0 to its end, within about the root of their squares. The sum may be stored before the addend
-// joins it.
+// The sum may be stored before the addend joins it.
 static double error_bound(const MlcProduct *product, double sum, double squares, double addend,
                           double operand_epsilon) {
-  const double running = fabs(sum) + fabs(addend) + 2 * sqrt(squares);
-  const double lost = (double)(product->k + 2) * format_epsilon(MLC_F32) + 4 * operand_epsilon;
-  return lost * running + (addend != 0 ? format_epsilon(product->c.format) * fabs(sum) : 0);
+  const double root = sqrt(squares);
+  return float32_sum_bound(product->k, fabs(sum) + fabs(addend), root) +
+         4 * operand_epsilon * (fabs(sum) + 2 * root) +
+         (addend != 0 ? format_epsilon(product->c.format) * fabs(sum) : 0);
 }
 
 static void add_grid(const MlcProduct *product, const ProductViews *views, const Grid *grid,
@@ -66,7 +76,8 @@ static void add_grid(const MlcProduct *product, const ProductViews *views, const
   for (int i = 0; i < grid->row_count; i++) {
     for (int j = 0; j < grid->column_count; j++) {
       const int64_t column = grid->columns[j];
-      const int64_t offset = view_offset(&views->c, 0, grid->matrix, grid->rows[i], column);
+      const int64_t offset =
+          view_offset(&views->c, (int64_t[VIEW_RANK]){grid->matrix, grid->rows[i], column});
       const View *added = product->accumulate ? &views->c : &views->addend;
       const double old = product->accumulate || product->has_addend
                              ? element(added, grid->matrix, grid->rows[i], column)
@@ -90,4 +101,21 @@ void product_samples(const MlcProduct *product, const ProductViews *views, doubl
     sum_terms(views, product->k, &grid);
     add_grid(product, views, &grid, operand_epsilon, samples);
   }
+}
+
+char *product_subject(const MlcProduct *product) {
+  static const char *const terms[2][2] = {{"", " with an addend"},
+                                          {" with a bias", " with a bias and an addend"}};
+  return allocate_text("product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s", product->m,
+                       product->n, product->k, terms[product->has_bias][product->has_addend]);
+}
+
+char *product_key(const MlcProduct *product) {
+#define MATRIX_FORMAT ", %d %" PRId64 " %" PRId64 " %" PRId64
+#define MATRIX(x) (x).format, (x).batch_stride, (x).row_stride, (x).column_stride
+  return allocate_text("%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64
+                       " %d %d %d" MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT,
+                       product->batch, product->m, product->n, product->k, product->accumulate,
+                       product->has_bias, product->has_addend, MATRIX(product->a),
+                       MATRIX(product->b), MATRIX(product->c));
 }

@@ -15,5 +15,8 @@ ProductViews product_views(const MlcProduct *product, const int64_t offsets[5]);
 // `operand_epsilon` is that of the format to which the multiplier cuts its operands, or else 0.
 void product_samples(const MlcProduct *product, const ProductViews *views, double operand_epsilon,
                      Samples *samples);
+// For a verdict: the product in words, and all its fields as a key. Both are from malloc.
+char *product_subject(const MlcProduct *product);
+char *product_key(const MlcProduct *product);
 
 #endif

@@ -1,16 +1,39 @@
 """The trainer's checks of its fast paths, on stand-ins that are told to be wrong."""
 
 import re
+import shutil
 
+import numpy as np
 import pytest
 
-from harness import assert_close, assert_tensors_close
+from harness import BUILD, assert_close, assert_tensors_close
 from parity import LENGTH, TINY, TOLERANCE, VOCAB, Experiment
+from test_cudnn import same_bits
 
 # Only a product that another reads adds its own bias.
 BIASED = TINY.replace(
     "linear(h, hidden", 'linear(linear(h, hidden, wide, bias = true) as "mid", wide'
 )
+
+# Just large enough to be timed. Two ranks deal out its positions, of which one is padding.
+ATTENTION = """
+dim seq = 95
+dim heads = 2
+dim group = 2
+dim depth = 32
+model attend {
+  input x: [seq, heads, group, depth]
+  input segments: [seq] of seq
+  param w: [heads, depth] = 1
+  param u: [heads, depth] = 1
+  let k = mean(x, group)
+  let y = attention(x * w, sin(k * u), k * u, seq, depth, causal = true, window = 40,
+                    segments = segments, softcap = 5)
+  loss square = y * y
+}
+train { batch = 1 steps = 1 optimizer = sgd() lr = 1 }
+"""
+DEALT = "--cp 2 --shard cp=seq --precision bf16"
 
 
 @pytest.fixture(scope="module")
@@ -19,8 +42,24 @@ def experiment(shared_work):
     return Experiment(shared_work, data, f"dim wide = 8\n{BIASED}")
 
 
-def wrong_subjects(run) -> list[str]:
-    return re.findall(r"^warning: (.*) gave wrong results", run.stderr, re.MULTILINE)
+@pytest.fixture(scope="module")
+def attention(shared_work):
+    x = np.random.default_rng(0).normal(size=(1, 95, 2, 2, 32)).astype(np.float32)
+    data = shared_work.tensors({"x": x, "segments": np.int32(np.arange(95)[None] // 60)})
+    return Experiment(shared_work, data, ATTENTION, batch=1, steps=1)
+
+
+def train_attention(attention: Experiment, *options: str, **settings: str):
+    env = {f"MLC_STANDIN_{name}": value for name, value in settings.items()}
+    env["MLC_CACHE_DIR"] = str(attention.work.folder / "attention-cache")
+    run = attention.train(DEALT, *options, device="cuda", env=env)
+    assert_close(run.losses, attention.reference.losses, 2**-8, "loss")
+    assert_tensors_close(run.weights, attention.reference.gradients, 2**-4, "gradient of")
+    return run
+
+
+def wrong_subjects(run) -> set[str]:
+    return set(re.findall(r"^warning: (.*?)(?:_\d+)? gave wrong results", run.stderr, re.MULTILINE))
 
 
 def assert_parity(run, experiment: Experiment) -> None:
@@ -53,3 +92,29 @@ def test_a_wrong_collective_ends_the_run_before_its_first_step(experiment, flags
         f"error: NCCL gave a wrong answer at start-up: rank 1 .*{what};.*\n", run.stderr
     )
     assert "loss" not in run.stdout
+
+
+def test_a_wrong_cudnn_gets_a_warning_and_is_not_used(attention):
+    assert train_attention(attention).stderr == ""
+    wrong, without = (train_attention(attention, CUDNN=mode) for mode in ("wrong", "none"))
+    assert wrong_subjects(wrong) == {"cuDNN's attention_forward", "cuDNN's attention_backward"}
+    assert without.stderr == "" and same_bits(wrong, without)
+    fixed = train_attention(attention, "--deterministic", CUDNN="wrong")
+    assert wrong_subjects(fixed) == {"cuDNN's attention_forward"}
+
+
+def test_a_wrong_amx_gets_a_warning_and_parity_holds(experiment):
+    """The trainer gets a back end that is built on the stand-ins for AVX-512 and AMX."""
+    flags = "--dp 2 --microbatch 1"
+    library = experiment.trainer(flags).folder / "lib/libmlc_cpu.so"
+    library.unlink()
+    shutil.copy(BUILD / "tests/xeon/libxeon_cpu.so", library)
+    sound, wrong = (
+        experiment.train(flags, env={"MLC_STANDIN_AMX": mode}) for mode in ("", "wrong")
+    )
+    assert "AMX" in sound.stdout and sound.stderr == ""
+    assert wrong_subjects(wrong) and all(
+        each.startswith("AMX's product") for each in wrong_subjects(wrong)
+    )
+    assert_parity(sound, experiment)
+    assert_parity(wrong, experiment)

@@ -27,8 +27,8 @@ Rig *rig_open(const Target *target, const KernelSet *set, int64_t bytes, Arena *
   for (int i = 0; i < set->kernels.count; i++) {
     const Kernel *k = &set->kernels.items[i];
     kernels[i] =
-        (MlcKernel){k->name,      k->work_items,        k->blocks,     k->threads, k->shared_bytes,
-                    k->attention, k->tensor_core_count, k->tensor_core};
+        (MlcKernel){k->name,      k->work_items,        k->blocks,      k->threads, k->shared_bytes,
+                    k->attention, k->tensor_core_count, k->tensor_core, NULL};
   }
   Rig *rig = ARENA_NEW(arena, Rig);
   rig->arena = arena;

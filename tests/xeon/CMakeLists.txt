@@ -7,7 +7,7 @@ set(cpu ${PROJECT_SOURCE_DIR}/runtime/cpu)
 add_compile_options(-Wno-psabi)
 
 add_executable(xeon_test_products ../runtime/test_products.c processor.c ${cpu}/products.c
-               ${cpu}/tiled_product.c ${cpu}/instructions.c)
+               ${cpu}/tiled_product.c ${cpu}/instructions.c ${cpu}/amx_trial.c)
 target_include_directories(xeon_test_products PRIVATE .)
 target_include_directories(xeon_test_products SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 find_package(OpenMP COMPONENTS C)
@@ -15,6 +15,16 @@ target_link_libraries(xeon_test_products runtime_test_support mlc_tile_portable 
                       ${DNNL_LIBRARY} OpenMP::OpenMP_C)
 add_test(NAME xeon/test_products
          COMMAND ${PROJECT_SOURCE_DIR}/tests/offline $<TARGET_FILE:xeon_test_products>)
+
+# The whole back end on those stand-ins, which tests/e2e/test_trials.py puts in a trainer's folder.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+file(GLOB sources CONFIGURE_DEPENDS ${cpu}/*.c)
+add_library(xeon_cpu MODULE ${sources} processor.c $<TARGET_OBJECTS:mlc_runtime_support>)
+set_target_properties(xeon_cpu PROPERTIES C_VISIBILITY_PRESET hidden EXPORT_COMPILE_COMMANDS OFF)
+target_include_directories(xeon_cpu PRIVATE .)
+target_include_directories(xeon_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_link_libraries(xeon_cpu mlc_tile_portable mlc_tile_avx2 ${DNNL_LIBRARY} OpenMP::OpenMP_C
+                      ${CMAKE_DL_LIBS} m)
 
 # As mlc_tile_variant, with the compiler's macros for the instructions in place of its options.
 function(xeon_tile name source)
@@ -24,6 +34,7 @@ function(xeon_tile name source)
   target_include_directories(xeon_tile_${name} PRIVATE .)
   set_target_properties(xeon_tile_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # linted already
   target_link_libraries(xeon_test_products xeon_tile_${name})
+  target_link_libraries(xeon_cpu xeon_tile_${name})
 endfunction()
 
 xeon_tile(avx512 tile.c __AVX512F__)

@@ -6,6 +6,7 @@
 
 #include <assert.h>
 #include <math.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 
 enum { LANES = 16, HALVES = 32 };
@@ -18,11 +19,19 @@ typedef union {
   uint16_t halves[HALVES];
 } Register;
 
-static bool is_amx_lent;
+static bool is_amx_lent, is_amx_wrong;
+
+// With MLC_STANDIN_AMX=wrong the unit misses the first term of each step, and has another
+// stepping.
+__attribute__((constructor)) static void read_setting(void) {
+  const char *setting = getenv("MLC_STANDIN_AMX");
+  is_amx_wrong = setting && strcmp(setting, "wrong") == 0;
+}
 
 int __get_cpuid_count(unsigned leaf, unsigned subleaf, unsigned *eax, unsigned *ebx, unsigned *ecx,
                       unsigned *edx) {
-  *eax = *ebx = *ecx = 0;
+  *eax = leaf == 1 ? 0x806f8 - is_amx_wrong : 0;
+  *ebx = *ecx = 0;
   *edx = leaf == 7 && subleaf == 0 ? 1 << 22 | 1 << 24 : 0;
   return 1;
 }
@@ -178,7 +187,7 @@ void AMX_MULTIPLY(int sums, int a, int b) {
   const unsigned control = ignore_denormals();
   for (int row = 0; row < LANES; row++) {
     Register halves[2] = {0};
-    for (int term = 0; term < HALVES; term++)
+    for (int term = is_amx_wrong; term < HALVES; term++)
       add_halves(&halves[term % 2], square_of(a)[row].words[term / 2], &square_of(b)[term / 2],
                  term % 2);
     square_of(sums)[row].floats += halves[0].floats + halves[1].floats;

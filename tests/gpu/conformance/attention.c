@@ -1,6 +1,6 @@
 // cuDNN through the back end, against the definition of attention in float64. Each case must get an
 // engine. On a GPU, these show whether cuDNN reads the graphs as they are meant.
-#include "runtime/cuda/cudnn_graph.h"
+#include "runtime/cuda/attention.h"
 #include "suite.h"
 
 #include <math.h>
@@ -21,23 +21,24 @@ typedef struct {
   unsigned unwanted; // a bit for each role
   char *memory;
   double *expected[ROLES];
-} Trial;
+} Example;
 
-static MlcFormat format_of(const Trial *trial, int role) {
-  return role == LSE ? MLC_F32 : role > DV ? MLC_I32 : trial->of.format;
+static MlcFormat format_of(const Example *example, int role) {
+  return role == LSE ? MLC_F32 : role > DV ? MLC_I32 : example->of.format;
 }
 
-static int64_t index_of(const Trial *trial, int role, int64_t batch, int64_t head, int64_t row) {
-  const MlcAttentionTensor *tensor = &trial->of.tensors[role];
+static int64_t index_of(const Example *example, int role, int64_t batch, int64_t head,
+                        int64_t row) {
+  const MlcAttentionTensor *tensor = &example->of.tensors[role];
   return batch * tensor->batch_stride + head * tensor->head_stride + row * tensor->row_stride;
 }
 
-static double get_number(const Trial *trial, int role, int64_t index) {
-  return number_at(trial->memory + (int64_t)role * REGION_BYTES, format_of(trial, role), index);
+static double get_number(const Example *example, int role, int64_t index) {
+  return number_at(example->memory + (int64_t)role * REGION_BYTES, format_of(example, role), index);
 }
 
-static void lay_out(Trial *trial) {
-  MlcAttention *a = &trial->of;
+static void lay_out(Example *example) {
+  MlcAttention *a = &example->of;
   for (int role = 0; role <= DV; role++) {
     const int like = role % DQ;
     const bool of_keys = like == K || like == V;
@@ -50,9 +51,9 @@ static void lay_out(Trial *trial) {
   a->tensors[QUERY_SEGMENTS] = (MlcAttentionTensor){QUERY_SEGMENTS + 1, a->queries, 0, 1};
   a->tensors[KEY_SEGMENTS] = (MlcAttentionTensor){KEY_SEGMENTS + 1, a->keys, 0, 1};
   for (int role = 0; role < ROLES; role++)
-    if (trial->unwanted >> role & 1 || (role > DV && !trial->has_segments))
+    if (example->unwanted >> role & 1 || (role > DV && !example->has_segments))
       a->tensors[role].argument = 0;
-  a->start_argument = trial->start ? ROLES + 1 : 0;
+  a->start_argument = example->start ? ROLES + 1 : 0;
   a->stride += !a->stride;
   a->scale = 1 / sqrtf((float)a->depth);
 }
@@ -61,137 +62,141 @@ static int64_t segment_at(int64_t batch, int64_t position) {
   return (position + 17 * batch) / DOCUMENT;
 }
 
-static void fill(Trial *trial) {
-  const MlcAttention *a = &trial->of;
-  trial->memory = allocate_zeroed(ROLES, REGION_BYTES);
+static void fill(Example *example) {
+  const MlcAttention *a = &example->of;
+  example->memory = allocate_zeroed(ROLES, REGION_BYTES);
   for (int role = 0; role < ROLES; role++) {
     const int64_t rows = a->tensors[role].batch_stride, count = a->batch * rows;
-    char *region = trial->memory + (int64_t)role * REGION_BYTES;
-    EXPECT(count * format_bytes(format_of(trial, role)) <= REGION_BYTES);
-    trial->expected[role] = allocate_zeroed(count, sizeof(double));
+    char *region = example->memory + (int64_t)role * REGION_BYTES;
+    EXPECT(count * format_bytes(format_of(example, role)) <= REGION_BYTES);
+    example->expected[role] = allocate_zeroed(count, sizeof(double));
     for (int64_t i = 0; i < count; i++) {
       double number = role <= V || role == D_OUTPUT ? 4 * drand48() - 2 : NAN;
       if (role > DV)
         number = (double)segment_at(
-            i / rows, role == KEY_SEGMENTS ? i % rows : trial->start + i % rows * a->stride);
-      put_number(region, format_of(trial, role), i, number);
+            i / rows, role == KEY_SEGMENTS ? i % rows : example->start + i % rows * a->stride);
+      put_number(region, format_of(example, role), i, number);
     }
   }
 }
 
-static double dot(const Trial *trial, const int64_t *at, int a, int b, int64_t columns) {
+static double dot(const Example *example, const int64_t *at, int a, int b, int64_t columns) {
   double sum = 0;
   for (int64_t i = 0; i < columns; i++)
-    sum += get_number(trial, a, at[a] + i) * get_number(trial, b, at[b] + i);
+    sum += get_number(example, a, at[a] + i) * get_number(example, b, at[b] + i);
   return sum;
 }
 
-static void add_row(Trial *trial, const int64_t *at, int to, double times, int from,
+static void add_row(Example *example, const int64_t *at, int to, double times, int from,
                     int64_t columns) {
   for (int64_t i = 0; i < columns; i++)
-    trial->expected[to][at[to] + i] += times * get_number(trial, from, at[from] + i);
+    example->expected[to][at[to] + i] += times * get_number(example, from, at[from] + i);
 }
 
 // Finds each role's row for this query and key, and their score.
-static double meet(const Trial *trial, const int64_t *query, int64_t key, int64_t *at) {
-  const MlcAttention *a = &trial->of;
-  const int64_t batch = query[0], head = query[1], position = trial->start + query[2] * a->stride;
+static double meet(const Example *example, const int64_t *query, int64_t key, int64_t *at) {
+  const MlcAttention *a = &example->of;
+  const int64_t batch = query[0], head = query[1], position = example->start + query[2] * a->stride;
   for (int role = 0; role <= DV; role++)
     at[role] = role % DQ == K || role % DQ == V
-                   ? index_of(trial, role, batch, head / (a->heads / a->key_heads), key)
-                   : index_of(trial, role, batch, head, query[2]);
+                   ? index_of(example, role, batch, head / (a->heads / a->key_heads), key)
+                   : index_of(example, role, batch, head, query[2]);
   if ((a->causal && key > position) || (a->window && llabs(position - key) >= a->window) ||
-      (trial->has_segments && segment_at(batch, position) != segment_at(batch, key)))
+      (example->has_segments && segment_at(batch, position) != segment_at(batch, key)))
     return -INFINITY;
-  double score = a->scale * dot(trial, at, Q, K, a->depth);
+  double score = a->scale * dot(example, at, Q, K, a->depth);
   return a->softcap > 0 ? a->softcap * tanh(score / a->softcap) : score;
 }
 
 // `query` is its batch, head and row.
-static void expect_query(Trial *trial, const int64_t *query) {
-  const MlcAttention *a = &trial->of;
+static void expect_query(Example *example, const int64_t *query) {
+  const MlcAttention *a = &example->of;
   int64_t at[ROLES] = {0};
   double total = 0, delta = 0;
   for (int64_t key = 0; key < a->keys; key++) {
-    double power = exp(meet(trial, query, key, at));
+    double power = exp(meet(example, query, key, at));
     total += power;
-    delta += power > 0 ? power * dot(trial, at, D_OUTPUT, V, a->value) : 0;
+    delta += power > 0 ? power * dot(example, at, D_OUTPUT, V, a->value) : 0;
   }
-  trial->expected[LSE][at[LSE]] = log(total);
+  example->expected[LSE][at[LSE]] = log(total);
   for (int64_t key = 0; key < a->keys; key++) {
-    const double score = meet(trial, query, key, at), weight = exp(score) / total;
+    const double score = meet(example, query, key, at), weight = exp(score) / total;
     if (weight == 0)
       continue;
-    double d_score = weight * (dot(trial, at, D_OUTPUT, V, a->value) - delta / total) * a->scale;
+    double d_score = weight * (dot(example, at, D_OUTPUT, V, a->value) - delta / total) * a->scale;
     d_score *= a->softcap > 0 ? 1 - pow(score / a->softcap, 2) : 1;
-    add_row(trial, at, OUTPUT, weight, V, a->value);
-    add_row(trial, at, DV, weight, D_OUTPUT, a->value);
-    add_row(trial, at, DQ, d_score, K, a->depth);
-    add_row(trial, at, DK, d_score, Q, a->depth);
+    add_row(example, at, OUTPUT, weight, V, a->value);
+    add_row(example, at, DV, weight, D_OUTPUT, a->value);
+    add_row(example, at, DQ, d_score, K, a->depth);
+    add_row(example, at, DK, d_score, Q, a->depth);
   }
 }
 
 // Weights, scores' gradients and results are each rounded to 8 bits once.
-static void compare(const Trial *trial, int role) {
-  const int64_t count = trial->of.batch * trial->of.tensors[role].batch_stride;
+static void compare(const Example *example, int role) {
+  const int64_t count = example->of.batch * example->of.tensors[role].batch_stride;
   double largest = 0;
   for (int64_t i = 0; i < count; i++)
-    largest = fmax(largest, fabs(trial->expected[role][i]));
+    largest = fmax(largest, fabs(example->expected[role][i]));
   for (int64_t i = 0; i < count; i++) {
-    double actual = get_number(trial, role, i);
-    EXPECT(trial->unwanted >> role & 1 ? isnan(actual)
-                                       : fabs(actual - trial->expected[role][i]) <=
-                                             largest * (role == LSE ? 1e-4 : 0x1p-6));
+    double actual = get_number(example, role, i);
+    EXPECT(example->unwanted >> role & 1 ? isnan(actual)
+                                         : fabs(actual - example->expected[role][i]) <=
+                                               largest * (role == LSE ? 1e-4 : 0x1p-6));
   }
 }
 
-static void run_pass(Trial *trial, const MlcValue *arguments) {
+static void run_pass(Example *example, const MlcValue *arguments) {
   const size_t bytes = (size_t)ROLES * REGION_BYTES;
-  CudnnGraph *graph = attention_plan(gpu, &trial->of, &failure);
+  CudnnGraph *graph = attention_find_engines(gpu, &example->of, &failure);
+  EXPECT(graph);
+  int engine = 0;
+  while (!cudnn_build(graph, engine, gpu->setup.stage->workspace_bytes))
+    EXPECT(++engine < graph->engine_count);
   char *again = allocate_zeroed(bytes, 1);
-  for (int run = 0; run < (trial->is_deterministic ? 4 : 1); run++) {
-    EXPECT(graph && !cudnn_run(graph, arguments, arena + gpu->setup.stage->workspace_offset));
-    get(run ? again : trial->memory, 0, bytes);
-    EXPECT(!run || memcmp(again, trial->memory, bytes) == 0);
+  for (int run = 0; run < (example->is_deterministic ? 4 : 1); run++) {
+    EXPECT(!cudnn_run(graph, engine, arguments, arena + gpu->setup.stage->workspace_offset));
+    get(run ? again : example->memory, 0, bytes);
+    EXPECT(!run || memcmp(again, example->memory, bytes) == 0);
   }
   free(again);
   cudnn_destroy(graph);
   free(graph);
 }
 
-static bool has_backward_engine(const Trial *trial) {
+static bool has_backward_engine(const Example *example) {
   const int generation = gpu->architecture / 10;
-  if (trial->is_deterministic)
+  if (example->is_deterministic)
     return generation == 9 && api->cudnnGetVersion() >= 92500;
-  return !trial->has_segments || (generation != 8 && generation != 12);
+  return !example->has_segments || (generation != 8 && generation != 12);
 }
 
-static void check(Trial trial) {
+static void check(Example example) {
   open_gpu();
-  gpu->setup.deterministic = trial.is_deterministic;
-  lay_out(&trial);
-  fill(&trial);
-  put(0, trial.memory, (size_t)ROLES * REGION_BYTES);
-  MlcValue arguments[ROLES + 1] = {[ROLES].number = trial.start};
+  gpu->setup.deterministic = example.is_deterministic;
+  lay_out(&example);
+  fill(&example);
+  put(0, example.memory, (size_t)ROLES * REGION_BYTES);
+  MlcValue arguments[ROLES + 1] = {[ROLES].number = example.start};
   for (int64_t role = 0; role < ROLES; role++)
     arguments[role].pointer = arena + role * REGION_BYTES;
   EXPECT(attentions_open(gpu, &failure));
-  const bool has_backward = has_backward_engine(&trial);
+  const bool has_backward = has_backward_engine(&example);
   for (int pass = 0; pass <= has_backward; pass++) {
-    trial.of.backward = pass;
-    run_pass(&trial, arguments);
+    example.of.backward = pass;
+    run_pass(&example, arguments);
   }
 
-  const MlcAttention *a = &trial.of;
+  const MlcAttention *a = &example.of;
   for (int64_t i = 0; i < a->batch * a->heads * a->queries; i++)
-    expect_query(&trial,
+    expect_query(&example,
                  (int64_t[]){i / a->queries / a->heads, i / a->queries % a->heads, i % a->queries});
   for (int role = 0; role < ROLES; role++) {
     if (role >= OUTPUT && role <= (has_backward ? DV : LSE) && role != D_OUTPUT)
-      compare(&trial, role);
-    free(trial.expected[role]);
+      compare(&example, role);
+    free(example.expected[role]);
   }
-  free(trial.memory);
+  free(example.memory);
 }
 
 // Sequences are several tiles long, so that a tile that is wrongly skipped shows.
@@ -200,54 +205,57 @@ static void check(Trial trial) {
   .value = (v)
 
 static void causal(void) {
-  check((Trial){.of = {.format = MLC_BF16, SIZES(2, 1, 1, 256, 256, 32, 32), .causal = true}});
+  check((Example){.of = {.format = MLC_BF16, SIZES(2, 1, 1, 256, 256, 32, 32), .causal = true}});
 }
 
 static void grouped(void) {
-  check((Trial){.of = {.format = MLC_F16, SIZES(1, 4, 2, 40, 256, 24, 16)}, .unwanted = 1U << DK});
+  check(
+      (Example){.of = {.format = MLC_F16, SIZES(1, 4, 2, 40, 256, 24, 16)}, .unwanted = 1U << DK});
 }
 
 static void windows(void) {
-  check((Trial){.of = {.format = MLC_BF16, SIZES(1, 1, 1, 384, 384, 16, 16), .window = 70}});
+  check((Example){.of = {.format = MLC_BF16, SIZES(1, 1, 1, 384, 384, 16, 16), .window = 70}});
 }
 
 static void later_queries(void) {
-  check(
-      (Trial){{.format = MLC_BF16, SIZES(1, 1, 1, 192, 384, 16, 16), .causal = true, .window = 70},
-              .start = 192});
+  check((Example){
+      {.format = MLC_BF16, SIZES(1, 1, 1, 192, 384, 16, 16), .causal = true, .window = 70},
+      .start = 192});
 }
 
 static void dealt_queries(void) {
-  check((Trial){{.format = MLC_BF16,
-                 SIZES(1, 1, 1, 192, 384, 16, 16),
-                 .stride = 2,
-                 .causal = true,
-                 .window = 200},
-                .start = 1});
+  check((Example){{.format = MLC_BF16,
+                   SIZES(1, 1, 1, 192, 384, 16, 16),
+                   .stride = 2,
+                   .causal = true,
+                   .window = 200},
+                  .start = 1});
 }
 
 static void packed(void) {
-  check((Trial){{.format = MLC_BF16, SIZES(2, 1, 1, 256, 256, 16, 16), .causal = true},
-                .has_segments = true});
+  check((Example){{.format = MLC_BF16, SIZES(2, 1, 1, 256, 256, 16, 16), .causal = true},
+                  .has_segments = true});
 }
 
 static void capped(void) {
-  check((Trial){
+  check((Example){
       .of = {.format = MLC_BF16, SIZES(1, 1, 1, 256, 256, 16, 16), .causal = true, .softcap = 2}});
 }
 
 static void limits(void) {
   open_gpu();
   EXPECT(attentions_open(gpu, &failure));
-  Trial trial = {.of = {.format = MLC_BF16, SIZES(1 << 16, 1, 1, 2, 2, 8, 8)}};
-  lay_out(&trial);
+  Example example = {.of = {.format = MLC_BF16, SIZES(1 << 16, 1, 1, 2, 2, 8, 8)}};
+  lay_out(&example);
   Failure cause = {0};
-  EXPECT(!attention_plan(gpu, &trial.of, &cause) && strstr(cause.message, "too many examples"));
+  EXPECT(!attention_find_engines(gpu, &example.of, &cause) &&
+         strstr(cause.message, "too many examples"));
 }
 
 // Several tiles of keys add to each dq.
 static void deterministic(void) {
-  check((Trial){{.format = MLC_BF16, SIZES(1, 2, 1, 64, 1024, 16, 16)}, .is_deterministic = true});
+  check(
+      (Example){{.format = MLC_BF16, SIZES(1, 2, 1, 64, 1024, 16, 16)}, .is_deterministic = true});
 }
 
 const Case attention_cases[] = {

@@ -1,6 +1,8 @@
 // Runs the cases, each in fresh processes and under a time limit, and goes on after a failure.
 #include "suite.h"
 
+#include "runtime/cuda/attention.h"
+
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>

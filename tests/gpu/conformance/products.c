@@ -218,6 +218,15 @@ static void wide_sums(void) {
   }
 }
 
+// As in x + x x, where every operand of the trial has the same noise.
+static void shared_operands(void) {
+  const MlcMatrix square = matrix(MLC_BF16, 64, 64, false, 0);
+  add((MlcProduct){1, 64, 64, 64, square, square, square, .has_addend = true}, 0);
+  list.arguments[0][B] = list.arguments[0][MATRICES] = list.arguments[0][A];
+  open_products();
+  EXPECT(gpu->products[0].verdict.right && !gpu->products[0].verdict.wrong);
+}
+
 static void open_large_product(void) {
   MlcMatrix square = matrix(MLC_F32, 256, 256, false, 0);
   add((MlcProduct){1, 256, 256, 256, square, square, square, false, true, true}, 0);
@@ -248,7 +257,6 @@ static void deterministic(void) {
   open_large_product();
   Verdict *verdict = &gpu->products[0].verdict;
   verdict_free(verdict);
-  *verdict = (Verdict){0};
   gpu->setup.deterministic = true;
   EXPECT(products_try(gpu) && products_agree(gpu));
   EXPECT(verdict->chosen == 0 && verdict->right > 1 && verdict->milliseconds[0] == 0);
@@ -307,6 +315,7 @@ const Case product_cases[] = {
     {"results in float32 are not rounded to TF32", .run = true_float32},
     {"partial sums are not rounded to 16 bits", .run = wide_sums},
     {"timing leaves the arena as it was, and its choice is right", .run = timed},
+    {"operands that share memory pass their trial", .run = shared_operands},
     {"every method is right", .run = every_method},
     {"a deterministic run keeps the first method", .run = deterministic},
     {"ranks take the quickest on the first that is right on all", .run = agreed, .ranks = 2},

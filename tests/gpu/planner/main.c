@@ -1,8 +1,7 @@
 // Has the real cuDNN plan a trainer's attention kernels, through the back end's own code, with no
 // GPU. That shows that cuDNN takes the graphs, and within the planned workspace. It says nothing
 // about their numbers. The trainer is its train.c as a shared object, which calls this mlc_main.
-#include "runtime/cuda/cudnn_graph.h"
-#include "runtime/cuda/device.h"
+#include "runtime/cuda/attention.h"
 #include "tests/gpu/planner/device.h"
 
 #include <dlfcn.h>
@@ -15,17 +14,22 @@ static Device device;
 
 static bool plan_kernel(const MlcKernel *kernel) {
   Failure cause = {0};
-  CudnnGraph *graph = kernel->attention ? attention_plan(&device, kernel->attention, &cause) : NULL;
+  CudnnGraph *graph =
+      kernel->attention ? attention_find_engines(&device, kernel->attention, &cause) : NULL;
   if (!graph) {
     printf("refused %s: %s\n", kernel->name,
            kernel->attention ? cause.message : "the compiler does not offer it");
     return false;
   }
-  printf("planned %s: %" PRId64 " + %" PRId64 " of %" PRId64 " bytes\n", kernel->name,
-         graph->buffer_bytes, graph->engine_bytes, device.setup.stage->workspace_bytes);
+  bool fits = false;
+  for (int engine = 0; engine < graph->engine_count && !fits; engine++)
+    fits = cudnn_build(graph, engine, device.setup.stage->workspace_bytes);
+  printf("%s %s: %d engines, %" PRId64 " + %" PRId64 " of %" PRId64 " bytes\n",
+         fits ? "planned" : "refused", kernel->name, graph->engine_count, graph->buffer_bytes,
+         graph->engine_bytes, device.setup.stage->workspace_bytes);
   cudnn_destroy(graph);
   free(graph);
-  return true;
+  return fits;
 }
 
 int mlc_main(const MlcProgram *program, int argc, char **argv) {

@@ -4,8 +4,9 @@
 
 #include "graph.h"
 
-// The first engine that the heuristic suggests needs more room than any GPU has.
-static const int64_t engine_workspaces[] = {1LL << 50, 256};
+// The first engine that the heuristic suggests needs more room than any GPU has. On the made-up
+// clock the third is quicker than the second, and both are quicker than a kernel of the trainer's.
+static const Engine engines_known[] = {{1LL << 50, 0}, {256, 8e-7}, {256, 0}};
 
 typedef struct {
   cudnnBackendDescriptorType_t kind;
@@ -85,8 +86,8 @@ struct Descriptor {
   cudnnBackendDescriptorType_t kind;
   bool is_final;
   Attribute attributes[RULE_COUNT];
-  Graph *graph;            // its own for an operation graph; else that of the one that it is for
-  int64_t workspace_bytes; // of an engine or a plan
+  Graph *graph;  // its own for an operation graph; else that of the one that it is for
+  Engine engine; // of an engine's configuration, or a plan
 };
 
 struct cudnnContext {
@@ -109,9 +110,10 @@ static Element first_of(const Attribute *attribute) {
 }
 
 size_t cudnnGetVersion(void) {
-  return standin_setting_is("MLC_STANDIN_CUDNN", "old")       ? 90800
-         : standin_setting_is("MLC_STANDIN_CUDNN", "ordered") ? 92500
-                                                              : 91900;
+  return standin_setting_is("MLC_STANDIN_CUDNN", "old") ? 90800
+         : standin_setting_is("MLC_STANDIN_CUDNN", "ordered")
+             ? 92500
+             : 91900 + standin_patch_level("MLC_STANDIN_CUDNN");
 }
 
 size_t cudnnGetCudartVersion(void) {
@@ -256,7 +258,7 @@ static cudnnStatus_t configure(Descriptor *self) {
     is_ordered |= FIRST(knob->descriptor, KNOB_CHOICE_KNOB_TYPE).number == CUDNN_KNOB_TYPE_STAGES &&
                   FIRST(knob->descriptor, KNOB_CHOICE_KNOB_VALUE).number == 4;
   self->graph = FIRST(engine, ENGINE_OPERATION_GRAPH).descriptor->graph;
-  self->workspace_bytes = engine_workspaces[1];
+  self->engine = engines_known[1];
   if (!is_ordered || FIRST(engine, ENGINE_GLOBAL_INDEX).number != 6 ||
       !graph_has_engine(self->graph, true))
     return INVALID("there is no such engine for this graph");
@@ -284,7 +286,7 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
       return CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER;
     const Descriptor *engine = FIRST(self, EXECUTION_PLAN_ENGINE_CONFIG).descriptor;
     self->graph = engine->graph;
-    self->workspace_bytes = engine->workspace_bytes;
+    self->engine = engine->engine;
   }
   self->is_final = true;
   return CUDNN_STATUS_SUCCESS;
@@ -294,13 +296,13 @@ static cudnnStatus_t suggest(const Descriptor *heuristic, int64_t room, int64_t 
                              Descriptor *const *engines) {
   Graph *graph = FIRST(heuristic, ENGINEHEUR_OPERATION_GRAPH).descriptor->graph;
   const int64_t known =
-      graph_has_engine(graph, false) ? sizeof engine_workspaces / sizeof *engine_workspaces : 0;
+      graph_has_engine(graph, false) ? sizeof engines_known / sizeof *engines_known : 0;
   for (*count = 0; *count < room && *count < known; ++*count) {
     Descriptor *engine = engines[*count];
     if (!engine || engine->kind != KIND(ENGINECFG))
       return INVALID("the heuristic fills engine configurations that the caller has created");
     engine->graph = graph;
-    engine->workspace_bytes = engine_workspaces[*count];
+    engine->engine = engines_known[*count];
     engine->is_final = true;
   }
   return CUDNN_STATUS_SUCCESS;
@@ -321,7 +323,7 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t descriptor,
       attributeType != CUDNN_TYPE_INT64 || requestedElementCount != 1)
     return INVALID("this descriptor does not give attribute %d now", attributeName);
   *elementCount = 1;
-  *(int64_t *)arrayOfElements = self->workspace_bytes;
+  *(int64_t *)arrayOfElements = self->engine.workspace_bytes;
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -347,5 +349,5 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   if (ids->count != needed || pointers->count != needed)
     return INVALID("the variant pack has tensors that the graph lacks");
   return graph_enqueue(plan->graph, addresses, FIRST(pack, VARIANT_PACK_WORKSPACE).pointer,
-                       plan->workspace_bytes, handle->stream);
+                       plan->engine, handle->stream);
 }

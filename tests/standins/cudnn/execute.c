@@ -13,6 +13,7 @@ typedef struct {
   int32_t scalars[MOST_TENSORS]; // the bits of those that were passed by value
   char *workspace;
   int64_t workspace_bytes;
+  double seconds;
 } Execution;
 
 // One example of a tensor.
@@ -170,6 +171,7 @@ static CUresult run_graph(Work *work) {
   }
   for (int i = 0; i < graph->tensor_count; i++)
     free(values[i].at);
+  standin_spend(execution->seconds);
   return CUDA_SUCCESS;
 }
 
@@ -205,8 +207,18 @@ static cudnnStatus_t bind(Execution *execution, int index, const void *address) 
   return CUDNN_STATUS_SUCCESS;
 }
 
+// A causal mask is reversed, and a query sees the segments before its own. Results stay finite.
+static void misread_masks(Graph *graph) {
+  for (Step *step = graph->steps; step < graph->steps + graph->step_count; step++)
+    if (step->kind == CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)
+      step->mode = step->mode == CUDNN_POINTWISE_CMP_GE   ? CUDNN_POINTWISE_CMP_LE
+                   : step->mode == CUDNN_POINTWISE_CMP_EQ ? CUDNN_POINTWISE_CMP_GE
+                                                          : step->mode;
+}
+
 cudnnStatus_t graph_enqueue(const Graph *graph, void *const *addresses, void *workspace,
-                            int64_t workspace_bytes, CUstream stream) {
+                            Engine engine, CUstream stream) {
+  const int64_t workspace_bytes = engine.workspace_bytes;
   if (standin_check_stream(stream))
     return CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER;
   if (graph->tensors->sizes[0] > LONGEST_GRID_SIDE || graph->tensors->sizes[1] > LONGEST_GRID_SIDE)
@@ -214,7 +226,12 @@ cudnnStatus_t graph_enqueue(const Graph *graph, void *const *addresses, void *wo
   Execution execution = {{.run = run_graph},
                          *graph,
                          .workspace = standin_device_bytes(workspace, workspace_bytes),
-                         .workspace_bytes = workspace_bytes};
+                         .workspace_bytes = workspace_bytes,
+                         .seconds = engine.seconds};
+  if (standin_setting_is("MLC_STANDIN_CUDNN", "slow"))
+    execution.seconds += 1e-3;
+  if (standin_setting_is("MLC_STANDIN_CUDNN", "wrong"))
+    misread_masks(&execution.graph);
   if (!execution.workspace || (uintptr_t)workspace % WORKSPACE_ALIGNMENT)
     return INVALID("the workspace is too small, misaligned, or not on the device");
   for (int i = 0; i < graph->tensor_count; i++)

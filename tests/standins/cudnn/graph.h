@@ -30,6 +30,11 @@ typedef struct {
   Step steps[MOST_STEPS]; // operands first
 } Graph;
 
+typedef struct {
+  int64_t workspace_bytes;
+  double seconds;
+} Engine;
+
 #define INVALID(...) standin_reject(CUDNN_STATUS_BAD_PARAM, "cuDNN: " __VA_ARGS__)
 
 static inline int element_bytes(const Tensor *tensor) {
@@ -49,6 +54,6 @@ bool graph_has_engine(const Graph *graph, bool is_named);
 
 // `addresses` has one for each of the graph's tensors that is not virtual.
 cudnnStatus_t graph_enqueue(const Graph *graph, void *const *addresses, void *workspace,
-                            int64_t workspace_bytes, CUstream stream);
+                            Engine engine, CUstream stream);
 
 #endif

@@ -115,7 +115,8 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
   STANDIN_TRY(check_device(device));
-  snprintf(name, length, "stand-in GPU");
+  snprintf(name, length, "stand-in GPU%s", // verdicts are cached by this name
+           standin_setting_is("MLC_STANDIN_MMA", "wrong") ? " with a fault" : "");
   return CUDA_SUCCESS;
 }
 

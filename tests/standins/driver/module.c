@@ -175,6 +175,7 @@ static uint64_t word_for_kernel(void *word) {
 static CUresult run_launch(Work *work) {
   Grid *grid = &((Launch *)work)->grid;
   CUresult status = grid_run(grid);
+  standin_spend(1e-6);
   grid->serial++; // for the next launch of its graph
   return status;
 }

@@ -1,12 +1,11 @@
-// Keeps verdicts in the kernel cache, and brings the ranks of a stage to one choice.
-//
 // An entry is the subject on a line, and a line for each candidate: "right" and its milliseconds,
 // "wrong", or "refused".
-#include "runtime/cuda/trial.h"
+#include "runtime/support/verdict.h"
 
 #include "runtime/support/cache.h"
 #include "runtime/support/files.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,17 +15,19 @@
 static const float clear_win = 0.99F;
 
 typedef struct {
-  Device *device;
-  const Trial *trial;
+  char *subject;
+  int count;
+  TrialHolder *hold;
+  void *context;
 } Hearing;
 
 static bool write_entry(void *context, const char *path, Failure *failure) {
   const Hearing *hearing = context;
-  Verdict verdict = {0};
-  if (!trial_hold(hearing->device, hearing->trial, &verdict))
+  Verdict verdict = {.subject = hearing->subject};
+  if (!hearing->hold(hearing->context, &verdict))
     return false;
-  char *text = allocate_text("%s\n", hearing->trial->subject);
-  for (int i = 0; i < hearing->trial->count; i++) {
+  char *text = allocate_text("%s\n", hearing->subject);
+  for (int i = 0; i < hearing->count; i++) {
     char *longer =
         verdict.right & candidate_bit(i)
             ? allocate_text("%sright %.6f\n", text, verdict.milliseconds[i])
@@ -57,48 +58,39 @@ static bool parse_entry(const char *text, int count, Verdict *verdict) {
   return true;
 }
 
-// Another build of the back end may ask the libraries for something else, or judge otherwise.
-static uint64_t own_fingerprint(void) {
-  static uint64_t hash;
+uint64_t file_fingerprint(const char *path) {
+  uint64_t hash = 0;
   MappedFile file;
-  if (!hash && file_map(nvidia_library_path((void (*)(void))trial_decide), &file, &(Failure){0})) {
-    for (int64_t i = 0; i < file.size; i++)
-      hash = (hash ^ file.bytes[i]) * 0x100000001b3;
-    file_unmap(&file);
-  }
+  if (!file_map(path, &file, &(Failure){0}))
+    return 0;
+  for (int64_t i = 0; i < file.size; i++)
+    hash = (hash ^ file.bytes[i]) * 0x100000001b3;
+  file_unmap(&file);
   return hash;
 }
 
-static char *find_entry(Device *device, const Trial *trial) {
-  int driver = 0;
-  if (!DRIVER(device, cuDriverGetVersion, &driver))
-    return NULL;
-  char *conditions = allocate_text(
-      "%llx, %s, driver %d at %s, %lld bytes of workspace, %d candidates, timed %d",
-      (unsigned long long)own_fingerprint(), device->name, driver,
-      nvidia_library_path((void (*)(void))device->nvidia.cuInit),
-      (long long)device->setup.stage->workspace_bytes, trial->count, trial->is_worth_timing);
-  const char *key[] = {conditions, trial->key, NULL};
-  char *path =
-      cache_find(key, "verdict", write_entry, &(Hearing){device, trial}, device->setup.failure);
-  free(conditions);
-  return path;
+// Another build of the back end may ask the hardware for something else, or judge otherwise.
+static const char *own_fingerprint(void) {
+  static char text[32];
+  Dl_info own;
+  if (!text[0] && dladdr(text, &own))
+    snprintf(text, sizeof text, "%llx", (unsigned long long)file_fingerprint(own.dli_fname));
+  return text;
 }
 
 // An entry that cannot be read proves nothing, so the trial is held again.
-bool trial_decide(Device *device, Trial *trial, Verdict *verdict) {
-  trial->is_worth_timing &= !device->setup.deterministic;
-  char *path = find_entry(device, trial);
+bool verdict_find(Verdict *verdict, const char *key, int count, TrialHolder *hold, void *context,
+                  Failure *failure) {
+  char *path = cache_find((const char *[]){own_fingerprint(), key, NULL}, "verdict", write_entry,
+                          &(Hearing){verdict->subject, count, hold, context}, failure);
   size_t bytes;
   char *text = path ? file_read(path, &bytes, &(Failure){0}) : NULL;
-  bool ok = text && parse_entry(text, trial->count, verdict);
+  bool ok = text && parse_entry(text, count, verdict);
   if (path && !ok) {
     unlink(path);
-    *verdict = (Verdict){0};
-    ok = trial_hold(device, trial, verdict);
+    *verdict = (Verdict){.subject = verdict->subject};
+    ok = hold(context, verdict);
   }
-  verdict->subject = trial->subject;
-  free(trial->key);
   free(text);
   free(path);
   return ok;
@@ -117,12 +109,23 @@ static int quickest(const Verdict *verdict) {
   return best;
 }
 
-static void warn_of_wrong(const Verdict *verdict) {
-  const int wrong = __builtin_popcountll(verdict->wrong);
-  fprintf(stderr,
-          "warning: %s gave wrong results on noise in %d of %d ways to run it, which will not be "
-          "used\n",
-          verdict->subject, wrong, wrong + __builtin_popcountll(verdict->right));
+static void warn_of_wrong(const Verdict *verdict, CandidateSource *source) {
+  int wrong = 0, tried = 0;
+  for (int i = 0; i < MOST_CANDIDATES; i++) {
+    wrong += (verdict->wrong & candidate_bit(i)) != 0;
+    tried += ((verdict->wrong | verdict->right) & candidate_bit(i)) != 0;
+    if (i + 1 < MOST_CANDIDATES && strcmp(source(i), source(i + 1)) == 0)
+      continue;
+    if (wrong && tried > 1)
+      fprintf(stderr,
+              "warning: %s %s gave wrong results on noise in %d of %d ways to run it, which will "
+              "not be used\n",
+              source(i), verdict->subject, wrong, tried);
+    else if (wrong)
+      fprintf(stderr, "warning: %s %s gave wrong results on noise, and will not be used\n",
+              source(i), verdict->subject);
+    wrong = tried = 0;
+  }
 }
 
 typedef struct {
@@ -130,9 +133,9 @@ typedef struct {
 } Objections;
 
 // Each stage has a row of the tables that all ranks merge.
-void verdicts_agree(Device *device, Verdict *const *verdicts, int count) {
-  const Team *team = device->setup.team;
-  const int stages = device->setup.program->stage_count, stage_ranks = team->size / stages;
+void verdicts_agree(const Team *team, int stages, Verdict *const *verdicts, int count,
+                    CandidateSource *source) {
+  const int stage_ranks = team->size / stages;
   const size_t cells = (size_t)stages * count, row = (size_t)(team->rank / stage_ranks) * count;
   if (!count)
     return;
@@ -148,7 +151,7 @@ void verdicts_agree(Device *device, Verdict *const *verdicts, int count) {
       continue;
     choices[row + i] = (int8_t)quickest(verdicts[i]);
     if (verdicts[i]->wrong && verdicts[i]->subject)
-      warn_of_wrong(verdicts[i]);
+      warn_of_wrong(verdicts[i], source);
   }
   team_merge(team, choices, cells * sizeof *choices);
   for (int i = 0; i < count; i++)

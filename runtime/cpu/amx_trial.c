@@ -1,0 +1,94 @@
+// A product is cut down to one tile of each shape that it has, with its real strides and all its
+// terms. Nothing is timed, so that every run gives the same bits.
+#include "runtime/cpu/amx_trial.h"
+
+#include "runtime/support/grid.h"
+#include "runtime/support/product_samples.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+enum { A, B, C, BIAS, ADDEND, OPERANDS };
+
+static int64_t shortened(int64_t size, int64_t tile) {
+  return size > tile ? tile + size % tile : size;
+}
+
+static uint32_t bits_at(const char *place, MlcFormat format) {
+  return format == MLC_F32 ? *(const uint32_t *)place : *(const uint16_t *)place;
+}
+
+// With the hash of each element's offset, masked.
+static void fill(const AmxTrial *trial, const View *view, NoiseBits noise) {
+  const int inner = view->stride[1] == 1 ? 1 : 2, outer = 3 - inner;
+  const int64_t step = view->stride[inner] * format_bytes(view->format);
+  for (int64_t line = 0; line < view->size[0] * view->size[outer]; line++) {
+    int64_t index[VIEW_RANK] = {line / view->size[outer]};
+    index[outer] = line % view->size[outer];
+    int64_t offset = view_offset(view, index);
+    for (int64_t i = 0; i < view->size[inner]; i++, offset += step) {
+      const uint32_t bits = (noise_hash(offset) & noise.mask) + noise.base;
+      if (view->format == MLC_F32)
+        *(uint32_t *)(trial->arena + offset) = bits;
+      else
+        *(uint16_t *)(trial->arena + offset) = (uint16_t)bits;
+    }
+  }
+}
+
+static bool has_nan(const char *arena, const View *view) {
+  bool found = false;
+  for (int64_t row = 0; row < view->size[0] * view->size[1]; row++) {
+    const int64_t index[VIEW_RANK] = {row / view->size[1], row % view->size[1]};
+    const char *place = arena + view_offset(view, index);
+    for (int64_t i = 0; i < view->size[2]; i++, place += format_bytes(view->format))
+      found |= isnan(widen_bits(view->format, bits_at(place, view->format))) != 0;
+  }
+  return found;
+}
+
+static bool hold(void *context, Verdict *verdict) {
+  const AmxTrial *trial = context;
+  MlcProduct product = *trial->product;
+  product.batch = smaller(product.batch, 2);
+  product.m = shortened(product.m, trial->tiling->m);
+  product.n = shortened(product.n, trial->tiling->n);
+  const bool is_given[OPERANDS] = {true, true, true, product.has_bias, product.has_addend};
+  int64_t offsets[OPERANDS] = {0};
+  for (int i = 0, argument = 0; i < OPERANDS; i++)
+    if (is_given[i])
+      offsets[i] = trial->arguments[argument++].buffer.offset.base;
+  const ProductViews views = product_views(&product, offsets);
+  const View *each[OPERANDS] = {&views.a, &views.b, &views.c, &views.bias, &views.addend};
+  for (int i = 0; i < OPERANDS; i++)
+    if (is_given[i])
+      fill(trial, each[i],
+           i == C && !product.accumulate ? (NoiseBits){.base = UINT32_MAX} : noise_bits(each[i]));
+
+  char *arena = trial->arena;
+  tiled_product_run(&product, trial->tiling, trial->threads, arena + offsets[A], arena + offsets[B],
+                    arena + offsets[C], arena + offsets[BIAS], arena + offsets[ADDEND],
+                    trial->scratch);
+
+  // The smallest products of a float32's parts are left out.
+  Samples samples = {0};
+  product_samples(&product, &views, format_epsilon(MLC_F32), &samples);
+  bool is_right = !has_nan(arena, &views.c);
+  for (const Sample *sample = samples.items; sample < samples.items + samples.count; sample++)
+    is_right &= sample_holds(sample, bits_at(arena + sample->offset, sample->format));
+  free(samples.items);
+  *(is_right ? &verdict->right : &verdict->wrong) = candidate_bit(0);
+  return true;
+}
+
+bool amx_trial_decide(const AmxTrial *trial, Verdict *verdict, Failure *failure) {
+  char *fields = product_key(trial->product);
+  char *key = allocate_text("AMX of processor %x, in tiles of %" PRId64 " x %" PRId64 ": %s",
+                            processor_signature(), trial->tiling->m, trial->tiling->n, fields);
+  *verdict = (Verdict){.subject = product_subject(trial->product)};
+  const bool ok = verdict_find(verdict, key, 1, hold, (void *)trial, failure);
+  free(key);
+  free(fields);
+  return ok;
+}

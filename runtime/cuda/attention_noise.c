@@ -1,0 +1,85 @@
+#include "runtime/cuda/attention_noise.h"
+
+#include "runtime/support/numbers.h"
+
+#include <math.h>
+
+enum { LONGEST_DOCUMENT = 1000 };
+
+// All operands have one size, since they may share memory. It makes the scores about 1, so that
+// every key counts and none drowns the others, as far as the format allows.
+static int operand_exponent(const MlcAttentionDefinition *of) {
+  const double score = fabs((double)of->scale) * sqrt((double)of->depth);
+  const double least = of->operands[MLC_ATTENTION_Q].format == MLC_F16 ? -11 : -64;
+  return (int)fmax(least, fmin(2, floor(0.25 - log2(score) / 2)));
+}
+
+static int64_t columns_of(const MlcAttentionDefinition *of, MlcAttentionRole role) {
+  switch (role) {
+  case MLC_ATTENTION_Q:
+  case MLC_ATTENTION_K:
+  case MLC_ATTENTION_DQ:
+  case MLC_ATTENTION_DK: return of->depth;
+  case MLC_ATTENTION_LSE:
+  case MLC_ATTENTION_QUERY_SEGMENTS:
+  case MLC_ATTENTION_KEY_SEGMENTS: return 1;
+  default: return of->value;
+  }
+}
+
+// An lse between 2 and 4 keeps the weights within what fp16 holds.
+static View view_of(const MlcAttentionDefinition *of, MlcAttentionRole role, int64_t offset) {
+  const MlcAttentionOperand *operand = &of->operands[role];
+  const bool is_lse = role == MLC_ATTENTION_LSE;
+  View view = {offset, operand->format, .exponent = is_lse ? 1 : operand_exponent(of),
+               .is_positive = is_lse};
+  for (int i = 0; i < of->rank; i++)
+    view_extend(&view, of->heads[i].extent, operand->head_strides[i]);
+  view_extend(&view, runs_along_keys(role) ? of->keys : of->queries, operand->row_stride);
+  view_extend(&view, columns_of(of, role), 1);
+  return view;
+}
+
+NoisyAttention attention_on_noise(const MlcAttentionDefinition *of, const int64_t *arguments) {
+  NoisyAttention attention = {of, .start = arguments[of->start_argument - 1]};
+  attention.real_queries =
+      smaller(of->queries, divide_up(larger(0, of->positions - attention.start), of->stride));
+  for (int i = 0; i < of->rank; i++) {
+    const MlcHeadDim *dim = &of->heads[i];
+    const int64_t first = dim->start_argument ? arguments[dim->start_argument - 1] : 0;
+    attention.real_heads[i] = smaller(dim->extent, larger(0, dim->size - first));
+  }
+  for (MlcAttentionRole role = 0; role < MLC_ATTENTION_ROLES; role++)
+    if (of->operands[role].argument)
+      attention.views[role] = view_of(of, role, arguments[of->operands[role].argument - 1]);
+  return attention;
+}
+
+bool attention_writes(const NoisyAttention *attention, MlcAttentionRole role) {
+  return attention->views[role].rank &&
+         (attention->of->is_backward ? role >= MLC_ATTENTION_DQ && role <= MLC_ATTENTION_DV
+                                     : role == MLC_ATTENTION_OUTPUT || role == MLC_ATTENTION_LSE);
+}
+
+View attention_real_part(const NoisyAttention *attention, MlcAttentionRole role) {
+  const int rank = attention->of->rank;
+  View view = attention->views[role];
+  if (!runs_along_keys(role)) {
+    memcpy(view.size, attention->real_heads, rank * sizeof *view.size);
+    view.size[rank] = attention->real_queries;
+  }
+  return view;
+}
+
+// Documents have an odd length, so that they end within tiles, and are shifted from one example to
+// the next. The timing depends on that length, where a kernel skips what the mask empties.
+int32_t attention_segment(const NoisyAttention *attention, const Head *head, int64_t position) {
+  const MlcAttentionDefinition *of = attention->of;
+  const int64_t length = larger(2, smaller(of->keys / 4, LONGEST_DOCUMENT)) | 1;
+  int64_t example = 0;
+  for (int i = 0; i < of->rank; i++)
+    if (of->operands[MLC_ATTENTION_QUERY_SEGMENTS].head_strides[i] &&
+        of->operands[MLC_ATTENTION_KEY_SEGMENTS].head_strides[i])
+      example = example * of->heads[i].extent + head->at[i];
+  return (int32_t)((position + noise_hash(example) % length) / length);
+}

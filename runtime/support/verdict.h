@@ -1,0 +1,45 @@
+// The outcome of a trial: which of an operation's fast candidates were right on noise, and how long
+// each took. Verdicts stay in the kernel cache, and the ranks of a stage make one choice from them.
+#ifndef MLC_RUNTIME_VERDICT_H
+#define MLC_RUNTIME_VERDICT_H
+
+#include "runtime/support/team.h"
+
+#include <stdint.h>
+
+enum { MOST_CANDIDATES = 64, NO_CANDIDATE = -1 };
+
+// Zero-initialised, it allows no candidate.
+typedef struct {
+  char *subject;                       // from malloc, as "product of 8 x 8 x 8"
+  uint64_t right, wrong;               // a bit for each candidate; neither if it would not launch
+  float milliseconds[MOST_CANDIDATES]; // 0 where nothing was timed
+  int chosen;                          // or NO_CANDIDATE; set by `verdicts_agree`
+} Verdict;
+
+static inline uint64_t candidate_bit(int candidate) {
+  return (uint64_t)1 << candidate;
+}
+
+// Fills in a verdict that has only its subject.
+typedef bool TrialHolder(void *context, Verdict *verdict);
+
+// Reads the verdict on `count` candidates from the cache, or else has the trial held. `key` is all
+// that it depends on, besides the build of this back end.
+bool verdict_find(Verdict *verdict, const char *key, int count, TrialHolder *hold, void *context,
+                  Failure *failure);
+void verdict_free(Verdict *verdict);
+
+// Whose a candidate is, as "cuDNN's". Those of one source follow each other.
+typedef const char *CandidateSource(int candidate);
+
+// All ranks call it together, with the same count. Those of a stage choose one candidate, which was
+// right on all of them and is the quickest on the first, so that their copies of a value stay
+// equal. The first warns of wrong ones.
+void verdicts_agree(const Team *team, int stages, Verdict *const *verdicts, int count,
+                    CandidateSource *source);
+
+// For a key: a hash of what the file holds, or 0 if it cannot be read.
+uint64_t file_fingerprint(const char *path);
+
+#endif
