@@ -10,6 +10,7 @@ const char *const schedule_names[SCHEDULE_COUNT] = {"gpipe", "1f1b", "interleave
 const char *const precision_names[PRECISION_COUNT] = {"bf16", "fp16", "fp32"};
 const char *const offload_names[OFFLOAD_COUNT] = {"optimizer", "params", "activations"};
 const char *const recompute_names[RECOMPUTE_COUNT] = {"none", "selective", "full", "auto"};
+const char *const overlap_names[OVERLAP_COUNT] = {"none", "weights", "backward", "pairs", "auto"};
 
 Options default_options(void) {
   return (Options){.dp = 1,
@@ -22,6 +23,7 @@ Options default_options(void) {
                    .chunks = 1,
                    .precision = PRECISION_BF16,
                    .recompute = RECOMPUTE_AUTO,
+                   .overlap = OVERLAP_AUTO,
                    .memory = (int64_t)cluster_presets[0].memory,
                    .cluster = cluster_presets[0]};
 }
@@ -40,6 +42,11 @@ Options options_copy(const Options *options, Arena *arena) {
 Format precision_format(Precision precision) {
   static const Format formats[PRECISION_COUNT] = {FORMAT_BF16, FORMAT_F16, FORMAT_F32};
   return formats[precision];
+}
+
+bool pairs_may_pay(const Options *options) {
+  return (options->tp > 1 || options->ep > 1 || options->cp > 1) &&
+         options->cluster.overlap_cost < 1 && !options->cluster.ranks_share_device;
 }
 
 int64_t data_ranks(const Options *options) {

@@ -27,6 +27,16 @@ typedef enum {
   RECOMPUTE_COUNT
 } Recompute;
 
+// What runs beside computation. Each level hides what the one before it does too.
+typedef enum {
+  OVERLAP_NONE,
+  OVERLAP_WEIGHTS,  // the collectives of weights and of their gradients
+  OVERLAP_BACKWARD, // those of activations, where the backward pass has independent products
+  OVERLAP_PAIRS,    // all of them: two microbatches share a turn
+  OVERLAP_AUTO,     // one of the last two
+  OVERLAP_COUNT
+} OverlapLevel;
+
 // The options whose dimensions `--shard` can pin.
 typedef enum { SHARD_TP, SHARD_CP, SHARD_EP, SHARD_COUNT } ShardList;
 
@@ -44,6 +54,7 @@ enum { MAX_CHUNKS = 64 };
 extern const char *const schedule_names[SCHEDULE_COUNT];
 extern const char *const precision_names[PRECISION_COUNT];
 extern const char *const recompute_names[RECOMPUTE_COUNT];
+extern const char *const overlap_names[OVERLAP_COUNT];
 extern const char *const offload_names[OFFLOAD_COUNT];
 
 typedef struct {
@@ -54,6 +65,7 @@ typedef struct {
   int chunks; // of the model on each stage
   Precision precision;
   Recompute recompute;
+  OverlapLevel overlap;
   bool compress;    // activations
   unsigned offload; // a bit for each
   // Under `auto`, for each stage: how many thousandths of the bytes that `none` keeps to give up.
@@ -71,6 +83,18 @@ Options options_copy(const Options *options, Arena *arena);
 void print_offload(unsigned offload, FILE *out);
 // The format of products, stored activations and frozen weights.
 Format precision_format(Precision precision);
+
+// How many microbatches a turn of a loop takes.
+static inline int microbatches_in_turn(const Options *options) {
+  return options->overlap == OVERLAP_PAIRS ? 2 : 1;
+}
+
+static inline int64_t turn_examples(const Options *options) {
+  return options->microbatch * microbatches_in_turn(options);
+}
+
+// Whether ranks exchange activations, on hardware that can compute meanwhile.
+bool pairs_may_pay(const Options *options);
 
 // The ranks that take different examples, those of one stage, and all. They saturate.
 int64_t data_ranks(const Options *options);

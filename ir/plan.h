@@ -169,7 +169,7 @@ typedef LIST(Access) AccessList;
 // shows only its access to the staging buffer.
 AccessList task_accesses(const Module *module, const Storage *storage, const Task *task,
                          Arena *arena);
-bool task_uses_workspace(const Task *task);
+bool task_uses_workspace(const Module *module, const Task *task);
 // Whether the task can work on the host's buffers where they are: a generated kernel that neither
 // scatters nor scans.
 bool task_reaches_host(const Module *module, const Task *task);

@@ -73,8 +73,18 @@ Storage storage_of_view(const Mesh *mesh, const Node *view, const Storage *opera
 Position narrow_start(const Mesh *mesh, const Node *narrow);
 // Whether it takes every cp-th element from there, in which case it cannot be a view.
 bool narrow_deals(const Node *narrow);
-// Whether the node is a collective whose blocks are interleaved on their way.
-bool collective_needs_scratch(const Node *node);
+
+// An all-to-all's operand and result lie in one order. On the side where the ranks' dimension is
+// not the outermost, each rank's block is so many rows, with the other ranks' between them.
+typedef struct {
+  int64_t sent, received;
+} BlockRows;
+
+BlockRows all_to_all_rows(const Mesh *mesh, const Node *node, const Shape *order);
+// Whether each row is worth a message of its own, from where it lies to where it belongs.
+bool all_to_all_goes_straight(const Mesh *mesh, const Node *node, const Shape *order);
+// Whether the node is a collective whose blocks a copy interleaves on their way.
+bool collective_needs_scratch(const Mesh *mesh, const Node *node);
 
 // Into how many parts a first launch cuts a reduction of `reduced` elements to each of `kept`, so
 // that a GPU has enough threads and no float32 sum runs long. 1 means a single launch.

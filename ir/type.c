@@ -178,6 +178,10 @@ AxisSet type_axes_splitting(const Type *type, const Dim *dim) {
   return axes;
 }
 
+bool type_halves(const Type *type, const Dim *dim) {
+  return type->half && type->on[AXIS_MICRO].kind == PLACE_SPLIT && type->on[AXIS_MICRO].dim == dim;
+}
+
 int64_t type_extent(const Mesh *mesh, const Type *type, const Dim *dim) {
   if (type->window.dim == dim)
     return type->window.length;
@@ -185,7 +189,7 @@ int64_t type_extent(const Mesh *mesh, const Type *type, const Dim *dim) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (type->on[axis].kind == PLACE_SPLIT && type->on[axis].dim == dim)
       extent /= mesh->size[axis];
-  return extent;
+  return type_halves(type, dim) ? extent / 2 : extent;
 }
 
 int type_stride(const Mesh *mesh, const Type *type, const Dim *dim) {
@@ -207,6 +211,10 @@ Position type_start(const Mesh *mesh, const Type *type, const Dim *dim) {
     if (axes & AXIS_BIT(axis) && mesh->size[axis] > 1) {
       extent /= mesh->size[axis];
       start.step[axis] = extent;
+    }
+    if (axis == AXIS_MICRO && type_halves(type, dim)) {
+      extent /= 2;
+      start.base += type->half == HALF_SECOND ? extent : 0;
     }
   }
   return start;

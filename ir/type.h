@@ -128,8 +128,13 @@ typedef struct {
   int64_t start, length;
 } Window;
 
+// From `pair` on, a turn of a loop may take two microbatches. The microbatch axis then counts
+// turns, and a value that belongs to one of the two has half of what that axis gives a turn.
+typedef enum { HALF_NONE, HALF_FIRST, HALF_SECOND } Half;
+
 typedef struct {
   Format format;
+  Half half;
   Shape shape;
   Placement on[AXIS_COUNT]; // replicated on every axis of size 1, the microbatch axis aside
   Window window;
@@ -160,6 +165,7 @@ static inline int64_t type_span(const Type *type, const Dim *dim) {
   return dim->padded;
 }
 
+bool type_halves(const Type *type, const Dim *dim); // whether it has half of a turn's `dim`
 // How much of `dim` a rank holds, padding included, the global position of its first element, and
 // the distance from each to the next, which is 1 unless they are dealt.
 int64_t type_extent(const Mesh *mesh, const Type *type, const Dim *dim);

@@ -9,7 +9,7 @@ static double extents(const Mesh *mesh, const Type *type, const Shape *dims) {
     product *= (double)(type->window.dim == dim ? type->window.length : type_span(type, dim));
     for (Axis axis = 0; axis < AXIS_COUNT && type->window.dim != dim; axis++)
       if (type->on[axis].dim == dim)
-        product /= mesh->size[axis];
+        product /= mesh->size[axis] * (axis == AXIS_MICRO && type->half ? 2 : 1);
   }
   return product;
 }
@@ -93,7 +93,8 @@ static void count_bytes(Meter *meter, const Task *task, TaskWork *work) {
     bool adds = task->kind == TASK_KERNEL && access->writes && access->value->op == OP_ACCUMULATE;
     work->bytes += adds ? 2 * bytes : bytes;
     const Stage *stage = &meter->module->plan->stages[access->owner->stage];
-    if (task_buffer(stage, task, meter->buffers[access->owner->id])->on_host)
+    const Buffer *home = meter->buffers[access->owner->id]; // none until `schedule` lists them
+    if (home && task_buffer(stage, task, home)->on_host)
       work->host_bytes[access->writes] += bytes;
   }
 }

@@ -10,6 +10,10 @@ static bool compresses(const Options *options) {
   return options->compress;
 }
 
+static bool pairs(const Options *options) {
+  return options->overlap == OVERLAP_PAIRS;
+}
+
 static bool offloads(const Options *options) {
   return options->offload;
 }
@@ -29,6 +33,7 @@ const Pass pipeline[] = {
     {"checkpoint", pass_checkpoint, FORM_LOCAL, "chooses what the backward pass recomputes", NULL},
     {"compress", pass_compress, FORM_LOCAL, "shrinks what waits for the backward pass", compresses},
     {"fuse", pass_fuse, FORM_LOCAL, "forms kernels, and orders dimensions in memory", NULL},
+    {"pair", pass_pair, FORM_FUSED, "gives each turn two microbatches", pairs},
     {"schedule", pass_schedule, FORM_FUSED, "orders each stage's tasks", NULL},
     {"offload", pass_offload, FORM_SCHEDULED, "moves buffers to the host, and adds their copies",
      offloads},

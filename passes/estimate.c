@@ -68,6 +68,10 @@ static int fullest_stage(const Module *module) {
   return fullest;
 }
 
+int count_step_microbatches(const Module *module) {
+  return module->mesh.size[AXIS_MICRO] * microbatches_in_turn(&module->options);
+}
+
 int64_t fullest_rank_bytes(const Module *module) {
   return module->plan->stages[fullest_stage(module)].arena_bytes;
 }

@@ -13,11 +13,14 @@ typedef struct {
 } MemoryUse;
 
 // What a compute stream does, or waits for. It is idle while it waits for another stage.
+// Communication is the time in which a collective runs and nothing computes, and contention what
+// kernels lose to the collectives beside them.
 typedef enum {
   TIME_PRODUCTS,
   TIME_ATTENTION,
   TIME_KERNELS,
   TIME_COMMUNICATION,
+  TIME_CONTENTION,
   TIME_COPIES,
   TIME_IDLE,
   TIME_KINDS
@@ -26,14 +29,18 @@ typedef enum {
 extern const char *const time_kind_names[TIME_KINDS];
 
 typedef struct {
-  double step_seconds;        // predicted
-  double bubble;              // the share of that time for which a stage is idle, on average
+  double step_seconds; // predicted
+  double bubble;       // the share of that time for which a stage is idle, on average
+  // The share in which collectives hold the step up, with nothing computed beside them. It leaves
+  // out those of a stage that would be waiting for another anyway.
+  double exposed_communication;
   double seconds[TIME_KINDS]; // on the average stage; they add up to the step
 } StepTime;
 
 MemoryUse stage_memory(const Module *module, int number);
 MemoryUse fullest_rank_memory(const Module *module);
 int64_t fullest_rank_bytes(const Module *module); // its `peak` alone, at no cost
+int count_step_microbatches(const Module *module);
 StepTime predict_step(const Module *module);
 // The predicted time of what the backward pass computes again, as a share of the forward pass's.
 double recomputed_share(const Module *module);

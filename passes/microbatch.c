@@ -160,11 +160,14 @@ bool pass_microbatch(Module *module, FILE *errors) {
   form_regions(module);
   Options *options = &module->options;
   int64_t examples = divide_up(module->batch->size, data_ranks(options));
+  if (options->overlap == OVERLAP_AUTO) // the driver tries pairs once it has this plan
+    options->overlap = OVERLAP_BACKWARD;
+  const int in_turn = microbatches_in_turn(options);
   if (!options->microbatch)
-    options->microbatch = choose_microbatch(module, examples);
+    options->microbatch = divide_up(choose_microbatch(module, examples), in_turn);
   if (options->microbatch > examples)
     options->microbatch = examples;
-  int64_t count = divide_up(examples, options->microbatch);
+  int64_t count = divide_up(examples, turn_examples(options)) * in_turn;
   if (count > MAX_MICROBATCHES) {
     fprintf(errors,
             "mlc: error: a step would take %lld microbatches, and the limit is %d; raise "

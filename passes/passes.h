@@ -22,6 +22,7 @@ bool pass_evaluation(Module *module, FILE *errors); // in place of `training`
 bool pass_checkpoint(Module *module, FILE *errors);
 bool pass_compress(Module *module, FILE *errors);
 bool pass_fuse(Module *module, FILE *errors);
+bool pass_pair(Module *module, FILE *errors);
 bool pass_schedule(Module *module, FILE *errors);
 bool pass_offload(Module *module, FILE *errors);
 bool pass_memory(Module *module, FILE *errors);

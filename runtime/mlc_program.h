@@ -209,6 +209,8 @@ typedef enum {
   MLC_TASK_ALL_GATHER,
   MLC_TASK_REDUCE_SCATTER,
   MLC_TASK_ALL_REDUCE, // one argument, in place
+  // Without scratch, `sent_rows` or `received_rows` interleaves that side in the same way, and each
+  // row is a message.
   MLC_TASK_ALL_TO_ALL,
   // `count` elements at the argument, to or from the rank with the same coordinates in stage
   // `index`, on the communication stream. A run of consecutive sends and receives progresses as
@@ -240,7 +242,7 @@ typedef struct {
   MlcFormat format;
   MlcReduction reduction;
   unsigned axes; // a bit for each
-  int64_t count, rows;
+  int64_t count, rows, sent_rows, received_rows;
   bool first_microbatch_only, last_microbatch_only;
   int file, line; // in the model; line 0 for none
   // For a trace: the least that the task moves, and its products' arithmetic, in `format`. A kernel

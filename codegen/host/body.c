@@ -254,11 +254,7 @@ static int64_t interleaved_rows(const Mesh *mesh, const Node *node) {
   if (dealt)
     return type_extent(mesh, node->op == OP_ALL_GATHER ? &node->operands[0]->type : &node->type,
                        dealt);
-  const Shape *shape = &node->type.shape;
-  int64_t rows = 1;
-  for (int i = 0; i < shape_find(shape, collective_gathered_dim(node)); i++)
-    rows *= type_extent(mesh, &node->type, shape->dims[i]);
-  return rows;
+  return all_to_all_rows(mesh, node, &node->type.shape).received;
 }
 
 static void print_collective(Body *body, const Task *task, const Node *node) {
@@ -285,9 +281,13 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
   add_value(body, operand);
   if (node->op != OP_ALL_REDUCE)
     add_value(body, node);
-  if (collective_needs_scratch(node)) {
+  if (collective_needs_scratch(mesh, node)) {
     fprintf(body->tasks, ", .rows = %" PRId64, interleaved_rows(mesh, node));
     add_workspace(body, 0);
+  } else if (node->op == OP_ALL_TO_ALL) {
+    BlockRows rows = all_to_all_rows(mesh, node, &node->type.shape);
+    fprintf(body->tasks, ", .sent_rows = %" PRId64 ", .received_rows = %" PRId64, rows.sent,
+            rows.received);
   }
   end_row(body, task, node, NULL);
 }

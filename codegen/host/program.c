@@ -40,7 +40,7 @@ static const char preamble[] =
 
 // Evaluation has dimensions of its own, with the same numbers.
 int input_number(HostPrinter *printer, Node *input) {
-  const char *key = input->attr.label;
+  const char *key = arena_printf(&printer->arena, "%d %s", input->type.half, input->attr.label);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     const Dim *dim = input->type.on[axis].dim;
     key = arena_printf(&printer->arena, "%d %s", dim ? dim->id : -1, key);

@@ -356,7 +356,8 @@ static bool play_task(Player *player, const Task *task, const TouchList *touches
     if (!play_touch(player, task, &touches->items[i]))
       return false;
   Tenant *workspace = &player->tenants[2 * player->stage->buffers.count];
-  return !task_uses_workspace(task) || write_value(player, workspace, NULL);
+  return !task_uses_workspace(player->checker->module, task) ||
+         write_value(player, workspace, NULL);
 }
 
 static bool play_turn(Player *player, Turn turn) {

@@ -188,9 +188,10 @@ AccessList task_accesses(const Module *module, const Storage *storage, const Tas
   return accesses.list;
 }
 
-bool task_uses_workspace(const Task *task) {
+bool task_uses_workspace(const Module *module, const Task *task) {
   return task->kind == TASK_KERNEL ||
-         (task->kind == TASK_COLLECTIVE && collective_needs_scratch(task->nodes.items[0]));
+         (task->kind == TASK_COLLECTIVE &&
+          collective_needs_scratch(&module->mesh, task->nodes.items[0]));
 }
 
 bool task_reaches_host(const Module *module, const Task *task) {

@@ -29,10 +29,6 @@ bool narrow_deals(const Node *narrow) {
          narrow->operands[0]->type.on[AXIS_CP].kind == PLACE_REPLICATED;
 }
 
-bool collective_needs_scratch(const Node *node) {
-  return node->op == OP_ALL_TO_ALL || collective_dealt_dim(node);
-}
-
 // `node` in the buffer of `source`, whose dimensions it has.
 static Storage shared_storage(const Node *node, const Node *source, const Storage *storage) {
   Storage shared = {.owner = storage->owner, .offset = storage->offset};
@@ -87,7 +83,7 @@ static bool is_view(const Node *node) {
 static bool scatters_in_place(const Module *module, const Node *node, const int *uses) {
   return node->op == OP_REDUCE_SCATTER && node->region == REGION_EPILOGUE &&
          node->operands[0]->op == OP_ACCUMULATE && uses[node->operands[0]->id] == 1 &&
-         collective_scattered_dim(node) && !collective_needs_scratch(node) &&
+         collective_scattered_dim(node) && !collective_needs_scratch(&module->mesh, node) &&
          !(module->options.offload & 1U << OFFLOAD_PARAMS);
 }
 

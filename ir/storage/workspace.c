@@ -20,7 +20,7 @@ static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node) {
   int64_t elements = type_elements(mesh, &node->type);
   if (node->op == OP_DOT)
     return least(elements, product_bytes / 4) * 4;
-  if (collective_needs_scratch(node))
+  if (collective_needs_scratch(mesh, node))
     return greatest(type_bytes(mesh, &node->type), type_bytes(mesh, &node->operands[0]->type));
   if (has_indexed_plan(node))
     return indexed_plan(mesh, node).workspace_bytes;

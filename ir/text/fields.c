@@ -270,6 +270,8 @@ void print_type(const Type *type, FILE *out) {
   }
   fputc(']', out);
   print_partials(type, out);
+  if (type->half)
+    fprintf(out, " half %d", (int)type->half);
 }
 
 static void place_on(Reader *reader, Type *type, AxisSet axes, Placement placement) {
@@ -319,5 +321,7 @@ Type read_type(Reader *reader) {
       read_partial(reader, &type);
     while (read_if(reader, ","));
   }
+  if (read_if(reader, "half"))
+    type.half = (Half)read_integer(reader, HALF_FIRST, HALF_SECOND);
   return type;
 }

@@ -179,7 +179,7 @@ static bool check_padding(Checker *checker) {
   for (int i = 0; i < node->type.shape.rank; i++) {
     const Dim *dim = node->type.shape.dims[i];
     AxisSet axes = type_axes_splitting(&node->type, dim);
-    int64_t ways = 1;
+    int64_t ways = type_halves(&node->type, dim) ? 2 : 1;
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       ways *= axes & AXIS_BIT(axis) ? checker->module->mesh.size[axis] : 1;
     if (node_class(node) == CLASS_LEAF && type_stride(&checker->module->mesh, &node->type, dim) > 1)
@@ -318,6 +318,21 @@ static bool check_copies(Checker *checker, bool writes) {
                 axis_names[__builtin_ctz(unequal)]);
 }
 
+// The halves of a turn meet only in their sums.
+static bool check_half(Checker *checker) {
+  const Node *node = checker->node;
+  if (node->type.half && (checker->module->form < FORM_FUSED || !region_is_loop(node->region)))
+    return reject(checker, "only the loops of a fused module have halves");
+  for (int i = 0; i < node->operand_count; i++) {
+    const Type *type = &node->operands[i]->type;
+    bool is_shared = !type->half && type->on[AXIS_MICRO].kind == PLACE_REPLICATED;
+    if (type->half != node->type.half && !is_shared && node->operands[i]->op != OP_ACCUMULATE)
+      return reject(checker, "%s is not of its half of the turn",
+                    name_of(checker, node->operands[i]));
+  }
+  return true;
+}
+
 bool check_layout(Checker *checker) {
   const Node *node = checker->node;
   Form form = checker->module->form;
@@ -331,5 +346,5 @@ bool check_layout(Checker *checker) {
       return false;
   }
   return (form < FORM_LOCAL || (check_padding(checker) && check_copies(checker, writes))) &&
-         check_windows(checker);
+         check_half(checker) && check_windows(checker);
 }

@@ -77,10 +77,46 @@ static void recompute_all_but(Module *module, bool *(*choose_kept)(const Module 
   module_finish(module);
 }
 
+// The forward pass's own gather of what this one gathers a second time, or NULL.
+static Node *first_gather(const NodeList *users, const Node *node) {
+  if (node->op != OP_ALL_GATHER || !node->recomputed)
+    return NULL;
+  const NodeList *siblings = &users[node->operands[0]->id];
+  for (int i = 0; i < siblings->count; i++) {
+    Node *other = siblings->items[i];
+    if (other->op == OP_ALL_GATHER && other->region == REGION_FORWARD &&
+        other->attr.axes == node->attr.axes)
+      return other;
+  }
+  return NULL;
+}
+
+// A hidden gather still slows the products beside it.
+static void keep_gathered_values(Module *module) {
+  Arena scratch = {0};
+  const NodeList *users = module_users(module, &scratch);
+  for (int id = 0; id < module->nodes.count; id++) {
+    Node *node = module->nodes.items[id];
+    for (int i = 0; i < node->operand_count; i++) {
+      Node *first = first_gather(users, node->operands[i]);
+      node->operands[i] = first ? first : node->operands[i];
+    }
+  }
+  arena_free(&scratch);
+  module_finish(module);
+}
+
+bool keeps_gathered_values(const Options *options) {
+  return options->overlap == OVERLAP_PAIRS && options->recompute == RECOMPUTE_NONE &&
+         !options->compress && !(options->offload & 1U << OFFLOAD_ACTIVATIONS);
+}
+
 bool pass_checkpoint(Module *module, FILE *errors) {
   (void)errors;
   if (module->options.recompute == RECOMPUTE_AUTO && !module->options.shed)
     module->options.recompute = RECOMPUTE_NONE; // the driver asks for more if this does not fit
+  if (keeps_gathered_values(&module->options))
+    keep_gathered_values(module);
   recompute_all_but(module, keep_costly_values);
   if (module->options.recompute == RECOMPUTE_FULL)
     recompute_all_but(module, keep_segment_boundaries);

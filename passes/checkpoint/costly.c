@@ -38,7 +38,10 @@ bool *keep_costly_values(const Module *module, Arena *arena) {
     const Node *node = module->nodes.items[i];
     if (node->region != REGION_FORWARD)
       continue;
-    if (ambient[i] || node->op == OP_ALL_GATHER) {
+    bool is_gathered_again =
+        node->op == OP_ALL_GATHER &&
+        !(keeps_gathered_values(&module->options) && node_has(node, module->batch));
+    if (ambient[i] || is_gathered_again) {
       kept[i] = node->op == OP_INPUT || (kept[i] && !node->type.shape.rank);
       source[i] = ambient[i] ? NULL : node;
       continue;

@@ -13,4 +13,7 @@ bool *keep_segment_boundaries(const Module *module, Arena *arena);
 // cheapest share that the options give for each stage (`auto`).
 bool *keep_dear_values(const Module *module, Arena *arena);
 
+// Whether a gathered activation waits whole, and is not gathered again.
+bool keeps_gathered_values(const Options *options);
+
 #endif

@@ -19,10 +19,20 @@ static int64_t smaller_microbatch(const Module *module) {
   double share = use.activations && room > 0 ? room / (double)use.activations : 0;
   int64_t affordable = (int64_t)((double)options->microbatch * share);
   int64_t largest = greatest(1, least(affordable, options->microbatch - 1));
-  int64_t examples = divide_up(module->batch->size, data_ranks(options)), even = largest;
+  int64_t examples =
+              divide_up(module->batch->size, data_ranks(options) * microbatches_in_turn(options)),
+          even = largest;
   while (examples % even && 2 * even > largest)
     even--;
   return examples % even ? largest : even;
+}
+
+Module *verified(Module *draft, const char *maker, FILE *errors) {
+  if (!draft || (module_verify(draft, errors) && module_verify(draft->evaluation, errors)))
+    return draft;
+  fprintf(errors, "mlc: internal error: %s left an invalid module\n", maker);
+  module_free(draft);
+  return NULL;
 }
 
 // The trials share the early passes, as drafts, and only the one that wins is verified.
@@ -31,11 +41,7 @@ static Module *recompute_and_verify(const Module *elaborated, Module *plain, FIL
   assert(local); // these passes have just made `plain`
   Module *best = recompute_to_fit(local, plain, errors);
   module_free(local);
-  if (!best || (module_verify(best, errors) && module_verify(best->evaluation, errors)))
-    return best;
-  fputs("mlc: internal error: recomputation left an invalid module\n", errors);
-  module_free(best);
-  return NULL;
+  return verified(best, "recomputation", errors);
 }
 
 static Module *fit_with_these_windows(const Module *elaborated, const Options *asked,
@@ -86,6 +92,8 @@ Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *err
 
 Module *compile_module(const Module *elaborated, Observer *observer, void *context, FILE *errors) {
   Module *module = compile_to_fit(elaborated, &elaborated->options, errors);
+  if (module && elaborated->options.overlap == OVERLAP_AUTO)
+    module = pair_if_faster(elaborated, &elaborated->options, module, errors);
   if (!module || (plan_fits(module) && !observer))
     return module;
   Module *observed = NULL;

@@ -15,7 +15,18 @@ Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *err
 // the smallest. It takes the first over.
 Module *recompute_to_fit(const Module *elaborated, Module *plain, FILE *errors);
 
+// The first step of that: a plan that keeps gathered activations whole gives way to one that
+// gathers them again. It takes the first over.
+Module *gather_again(const Module *elaborated, Module *plain, FILE *errors);
+
 // Says that the smallest plan does not fit, where its memory goes, and what would fit.
 void refuse_plan(const Module *elaborated, const Module *smallest, FILE *errors);
+
+// Takes over `plain`, which was made for `asked`, and returns it or its like with pairs of
+// microbatches. NULL after an error.
+Module *pair_if_faster(const Module *elaborated, const Options *asked, Module *plain, FILE *errors);
+
+// Returns a placed draft if it passes the verifier. Otherwise it frees it, and blames `maker`.
+Module *verified(Module *draft, const char *maker, FILE *errors);
 
 #endif

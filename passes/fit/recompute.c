@@ -2,6 +2,7 @@
 // only once the plan is packed, so each stage closes in on its own share, from both sides.
 #include "ir/numbers.h"
 #include "ir/plan.h"
+#include "passes/checkpoint/keep.h"
 #include "passes/estimate.h"
 #include "passes/fit/fit.h"
 
@@ -85,9 +86,26 @@ static Module *close_in(const Module *elaborated, const Module *plain, Module *b
   return best;
 }
 
+Module *gather_again(const Module *elaborated, Module *plain, FILE *errors) {
+  if (!keeps_gathered_values(&plain->options))
+    return plain;
+  Arena scratch = {0};
+  Options options = plain->options;
+  options.recompute = RECOMPUTE_AUTO;
+  options.shed = ARENA_ARRAY(&scratch, int, options.pp);
+  Module *module = compile_exactly(elaborated, &options, NULL, NULL, errors);
+  arena_free(&scratch);
+  module_free(plain);
+  return module;
+}
+
 Module *recompute_to_fit(const Module *elaborated, Module *plain, FILE *errors) {
+  plain = gather_again(elaborated, plain, errors);
+  if (!plain || plan_fits(plain))
+    return plain;
   Options options = plain->options;
   options.recompute = RECOMPUTE_FULL;
+  options.shed = NULL;
   Module *best = compile_exactly(elaborated, &options, NULL, NULL, errors);
   if (!best) {
     module_free(plain);

@@ -27,7 +27,7 @@ Node *build_part(Builder *builder, Node *joined, Window window, const Shape *ove
 // product and to agree with those that are.
 void arrange_dot(const Module *module, Shape shapes[3], const bool settled[3]);
 // The order that a collective needs, as near to `shape` as can be.
-Shape arrange_collective(const Node *collective, const Shape *shape);
+Shape arrange_collective(const Module *module, const Node *collective, const Shape *shape);
 
 // The order of an unflatten whose operand has this one.
 Shape unflattened_order(const Node *unflatten, const Shape *flat);

@@ -85,12 +85,19 @@ static void propose_for_flat_side(Classes *classes, const Node *node) {
     propose(classes, flat, shape_replace(order, &node->attr.over, &added));
 }
 
-Shape arrange_collective(const Node *collective, const Shape *shape) {
+// Experts' products want the examples inside, both before the one all-to-all and after the other.
+Shape arrange_collective(const Module *module, const Node *collective, const Shape *shape) {
   Shape outermost = {0};
   Dim *dims[] = {collective_scattered_dim(collective), collective_gathered_dim(collective)};
   for (int i = 0; i < COUNT_OF(dims); i++)
     if (dims[i])
       shape_add(&outermost, dims[i]);
+  if (collective->op == OP_ALL_TO_ALL && dims[0] == module->batch) {
+    Shape swapped = {.rank = 2, .dims = {dims[1], dims[0]}};
+    swapped = shape_union(&swapped, shape);
+    if (all_to_all_goes_straight(&module->mesh, collective, &swapped))
+      return swapped;
+  }
   return shape_union(&outermost, shape);
 }
 
@@ -163,9 +170,9 @@ static void propose_for_joints_and_collectives(Classes *classes) {
     const Node *product = *slot_for_dims(&products, &node->type.shape);
     bool follows = product && !classes->orders[class_of(classes, node)];
     Shape order = follows ? product->type.shape : order_so_far(classes, node);
-    propose(classes, node, arrange_collective(node, &order));
+    propose(classes, node, arrange_collective(classes->module, node, &order));
     if (scatters_gradient(classes->module, node))
-      propose(classes, node->operands[0], arrange_collective(node, &order));
+      propose(classes, node->operands[0], arrange_collective(classes->module, node, &order));
   }
 }
 

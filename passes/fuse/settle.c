@@ -145,7 +145,7 @@ static bool may_overwrite(const Settler *settler, const Node *node, const Node *
 
 static void settle_communication(Settler *settler, Node *node) {
   Node *value = node->operands[0];
-  Shape order = arrange_collective(node, &value->type.shape);
+  Shape order = arrange_collective(settler->module, node, &value->type.shape);
   node->type.shape = order;
   if (node->op == OP_ALL_REDUCE && !may_overwrite(settler, node, value))
     node->operands[0] = append_copy(settler, node, value, &order);
@@ -186,7 +186,8 @@ static Shape generated_order(const Settler *settler, const Node *node) {
   if (can_be_view(node))
     return view_order(node);
   if (settler->preferred[node->id] && is_made_for_gathers(settler, node))
-    return arrange_collective(settler->users[node->id].items[0], settler->preferred[node->id]);
+    return arrange_collective(settler->module, settler->users[node->id].items[0],
+                              settler->preferred[node->id]);
   if (settler->preferred[node->id])
     return *settler->preferred[node->id];
   for (int i = 0; i < node->operand_count; i++)

@@ -17,7 +17,8 @@ typedef LIST(Bucket) BucketList;
 // take the whole of it, to join its neighbours.
 static bool can_move(const Scheduler *scheduler, const Task *task) {
   const Node *node = task->nodes.items[0];
-  if ((node->op != OP_ALL_REDUCE && node->op != OP_REDUCE_SCATTER) || task_uses_workspace(task))
+  if ((node->op != OP_ALL_REDUCE && node->op != OP_REDUCE_SCATTER) ||
+      task_uses_workspace(scheduler->module, task))
     return false;
   const Node *owner = scheduler->storage[node->operands[0]->id].owner;
   const Mesh *mesh = &scheduler->module->mesh;
@@ -113,12 +114,13 @@ static void add_buckets(Scheduler *scheduler, Stage *stage, Part host) {
   BucketList buckets = fill_buckets(scheduler, stage, host);
   bool follow_send = !scheduler->module->plan->runs_ahead && tasks->count &&
                      tasks->items[tasks->count - 1].kind == TASK_SEND;
+  bool are_late = follow_send || scheduler->module->options.overlap == OVERLAP_NONE;
   for (Bucket *bucket = buckets.items; bucket < buckets.items + buckets.count; bucket++) {
-    bucket->place = follow_send ? 0 : bucket->place;
-    bucket->task.last_microbatch_only = !follow_send;
+    bucket->place = are_late ? 0 : bucket->place;
+    bucket->task.last_microbatch_only = !are_late;
     bucket->task.stream = task_stream(&bucket->task);
   }
-  insert_buckets(scheduler, follow_send ? &stage->parts[PART_EPILOGUE] : tasks, buckets);
+  insert_buckets(scheduler, are_late ? &stage->parts[PART_EPILOGUE] : tasks, buckets);
 }
 
 void make_buckets(Scheduler *scheduler, Stage *stage, PartKind host) {

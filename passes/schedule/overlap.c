@@ -24,11 +24,16 @@ static bool is_heavy(const Task *task) {
 bool moves_weights(const Module *module, const Task *task, Op op) {
   const Node *node = task->nodes.items[0];
   return node->op == op && node->attr.axes & ZERO_AXES && !node_has(node, module->batch) &&
-         !task_uses_workspace(task);
+         !task_uses_workspace(module, task);
 }
 
 static bool moves_activations(const Module *module, const Task *task) {
   return task->kind == TASK_COLLECTIVE && node_has(task->nodes.items[0], module->batch);
+}
+
+bool may_overlap(const Module *module, const Task *collective) {
+  return module->options.overlap >=
+         (moves_activations(module, collective) ? OVERLAP_BACKWARD : OVERLAP_WEIGHTS);
 }
 
 static void move_task(TaskList *tasks, int from, int to) {
@@ -60,7 +65,8 @@ static int earliest_place(Scheduler *scheduler, const TaskList *tasks, int index
 static void start_collectives_early(Scheduler *scheduler, TaskList *tasks) {
   for (int i = 0; i < tasks->count; i++) {
     const Task *task = &tasks->items[i];
-    if (task->kind == TASK_COLLECTIVE && !task_uses_workspace(task) &&
+    if (task->kind == TASK_COLLECTIVE && !task_uses_workspace(scheduler->module, task) &&
+        may_overlap(scheduler->module, task) &&
         !moves_weights(scheduler->module, task, OP_ALL_GATHER))
       move_task(tasks, i, earliest_place(scheduler, tasks, i));
   }
@@ -95,7 +101,8 @@ static void cover_with_weight_gradients(Scheduler *scheduler, TaskList *tasks) {
     const Task *task = &tasks->items[i];
     if (is_heavy(task) && i != covers && can_be_put_off(scheduler, task))
       spare = i;
-    if (!moves_activations(scheduler->module, task) || task_uses_workspace(task))
+    if (!moves_activations(scheduler->module, task) ||
+        task_uses_workspace(scheduler->module, task) || !may_overlap(scheduler->module, task))
       continue;
     int user = next_conflict(scheduler, tasks, i, i + 1, (int)least(i + FARTHEST, tasks->count));
     covers = i + 1;

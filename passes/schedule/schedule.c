@@ -131,14 +131,18 @@ static void arrange_body(Scheduler *scheduler, int number) {
   for (Part part = 0; part < stage->part_count; part++)
     if (part_in_body(part))
       move_transfers_to_ends(module, &stage->parts[part]);
-  if (number == 0 || module->plan->runs_ahead) // the others gather while the pipeline fills
+  const OverlapLevel overlap = module->options.overlap;
+  // The other stages gather while the pipeline fills.
+  if (overlap != OVERLAP_NONE && (number == 0 || module->plan->runs_ahead))
     spread_prologue(scheduler, stage);
   for (Part part = 0; part < stage->part_count; part++) {
     if (part_kind(part) == PART_BACKWARD && delays_weights(module, number))
       delay_weight_gradients(scheduler, &stage->parts[part],
                              &stage->parts[part - PART_BACKWARD + PART_WEIGHTS]);
-    if (part_in_body(part))
+    if (part_in_body(part) && overlap != OVERLAP_NONE)
       overlap_collectives(scheduler, &stage->parts[part]);
+    if (part_in_body(part) && overlap == OVERLAP_PAIRS)
+      interleave_halves(scheduler, &stage->parts[part]);
   }
   make_buckets(scheduler, stage, delays_weights(module, number) ? PART_WEIGHTS : PART_BACKWARD);
 }
@@ -166,6 +170,9 @@ bool pass_schedule(Module *module, FILE *errors) {
   plan->stages = ARENA_ARRAY(&module->arena, Stage, plan->stage_count);
   for (int s = 0; s < plan->stage_count; s++)
     plan->stages[s] = stage_new(module);
+
+  if (module->options.overlap == OVERLAP_PAIRS)
+    scheduler.meter = meter_make(module, scheduler.storage, &scheduler.scratch);
 
   list_tasks(module, users);
   plan->runs_ahead = can_run_ahead(&scheduler);

@@ -2,7 +2,7 @@
 #ifndef MLC_PASSES_SCHEDULE_SCHEDULE_H
 #define MLC_PASSES_SCHEDULE_SCHEDULE_H
 
-#include "ir/plan.h"
+#include "ir/work.h"
 
 // The first event is the compute stream's, and is waited for as soon as it is recorded. The rest
 // are the communication stream's. None is open from one turn to the next.
@@ -12,6 +12,7 @@ typedef struct {
   Module *module;
   const Storage *storage;
   Arena scratch;
+  Meter meter; // where turns have halves
   // By the id of a buffer's owner. Each step has its own meaning for these, and leaves them 0.
   int *last_read, *last_write;
 } Scheduler;
@@ -28,6 +29,10 @@ bool moves_weights(const Module *module, const Task *task, Op op);
 void spread_prologue(Scheduler *scheduler, Stage *stage);
 // Reorders a turn, so that its collectives overlap products.
 void overlap_collectives(Scheduler *scheduler, TaskList *tasks);
+// Whether the options let computation go on while the collective runs.
+bool may_overlap(const Module *module, const Task *collective);
+// Merges the halves of a turn that has two microbatches.
+void interleave_halves(Scheduler *scheduler, TaskList *tasks);
 // Moves the epilogue's reductions of accumulates into the last turn of that kind, in buckets.
 void make_buckets(Scheduler *scheduler, Stage *stage, PartKind host);
 // Joins the independent kernels of the parts that run once a step.

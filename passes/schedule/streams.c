@@ -21,7 +21,7 @@ typedef struct {
 
 // A task, with the ordering that it needs.
 typedef struct {
-  const Task *task; // NULL for the mark after the receives, and for the end of the work
+  const Task *task; // NULL for the mark after the receives, and for a bare wait
   Marks awaits;
   bool awaits_computation;
   bool recorded, awaited;
@@ -77,7 +77,8 @@ static void await(Ordering *ordering, int waiter, Marks needed) {
 static Marks latest_conflicts(const Ordering *ordering, const Task *task) {
   Scheduler *scheduler = ordering->scheduler;
   AccessList accesses = scheduled_accesses(scheduler, task);
-  Marks latest = {.always = task_uses_workspace(task) ? ordering->workspace_taken : 0};
+  Marks latest = {.always =
+                      task_uses_workspace(scheduler->module, task) ? ordering->workspace_taken : 0};
   for (int i = 0; i < accesses.count; i++) {
     int id = accesses.items[i].owner->id;
     raise_marks(ordering, &latest, scheduler->last_write[id]);
@@ -94,7 +95,7 @@ static void note_accesses(Ordering *ordering, const Task *task, int number) {
     int *last = accesses.items[i].writes ? scheduler->last_write : scheduler->last_read;
     last[accesses.items[i].owner->id] = number;
   }
-  if (task_uses_workspace(task))
+  if (task_uses_workspace(scheduler->module, task))
     ordering->workspace_taken = number;
 }
 
@@ -119,6 +120,8 @@ static void add_work(Ordering *ordering, const Task *task) {
   note_accesses(ordering, task, number);
   raise_marks(ordering, &ordering->last_sent, number);
   ordering->computing &= task->first_microbatch_only;
+  if (task->kind == TASK_COLLECTIVE && !may_overlap(ordering->scheduler->module, task))
+    await(ordering, add_step(ordering, NULL), ordering->last_sent);
 }
 
 static void emit_event(Module *module, Stage *stage, TaskList *tasks, Task task) {

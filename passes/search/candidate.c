@@ -7,7 +7,7 @@
 
 Candidate compiled_candidate(const Module *module) {
   Candidate candidate = {module->options,
-                         module->mesh.size[AXIS_MICRO],
+                         count_step_microbatches(module),
                          .compiled = true,
                          .time = predict_step(module),
                          .memory = fullest_rank_memory(module),

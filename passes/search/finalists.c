@@ -69,7 +69,7 @@ static double distance(const Options *a, const Options *b) {
   return 2 * (a->tp != b->tp) + 2 * (a->cp != b->cp) + 2 * (a->ep != b->ep) + 2 * (a->pp != b->pp) +
          2 * ((a->pp > 1) != (b->pp > 1)) + 2 * (is_piped && a->schedule != b->schedule) +
          1.5 * (a->chunks != b->chunks) + (a->zero != b->zero) + 2 * (a->offload != b->offload) +
-         2 * (a->recompute != b->recompute) +
+         2 * (a->recompute != b->recompute) + (a->overlap != b->overlap) +
          fmin(fabs(log2((double)a->microbatch / (double)b->microbatch)), 2);
 }
 

@@ -1,7 +1,7 @@
 // A lead is first a mesh, with a bound from the coarser meshes that have been sampled. When its
-// turn comes it is sampled itself, and gives a lead for each choice of ZeRO, offload and
-// microbatch. Such a setting's bound is tightened before it is sampled in turn, and gives an
-// estimate for each schedule.
+// turn comes it is sampled itself, and gives a lead for each choice of ZeRO, offload,
+// microbatch and overlap. Such a setting's bound is tightened before it is sampled in turn, and
+// gives an estimate for each schedule.
 #include "passes/search/frontier.h"
 
 #include <assert.h>
@@ -79,7 +79,9 @@ static const Sample *reference_sample(const Frontier *frontier, const Options *t
 }
 
 static double rank_seconds(const Frontier *frontier, const Options *taken) {
-  return reference_sample(frontier, taken)->body_seconds * taken->tp * taken->cp;
+  const Sample *sample = reference_sample(frontier, taken);
+  double hidden = taken->overlap == OVERLAP_AUTO ? sample->waiting_seconds : 0;
+  return (sample->body_seconds - hidden) * taken->tp * taken->cp;
 }
 
 // The reference that has the most to say of this mesh: its own, or else the least efficient of the
@@ -161,13 +163,15 @@ typedef struct {
 static Reference reference_for(const Frontier *frontier, const Options *mesh) {
   const Options *taken = best_reference(frontier, mesh);
   Reference reference = {taken, *reference_sample(frontier, taken)};
-  reference.sample.body_seconds *= other_axis_loss(frontier, mesh, taken);
+  double loss = other_axis_loss(frontier, mesh, taken);
+  reference.sample.body_seconds *= loss;
+  reference.sample.waiting_seconds *= loss;
   return reference;
 }
 
 static void add_setting(Frontier *frontier, const Options *options, const Reference *reference,
                         int first_alike, LeadList *leads, Arena *scratch) {
-  int microbatches = count_microbatches(&frontier->estimator->space, options);
+  int microbatches = count_turns(&frontier->estimator->space, options);
   Sample sample = hoped_sample(frontier->estimator, options, reference->taken, &reference->sample);
   Lead lead = {*options, bound_candidate(frontier->estimator, options, &sample), false};
   for (int i = first_alike; i < leads->count; i++)
@@ -177,24 +181,32 @@ static void add_setting(Frontier *frontier, const Options *options, const Refere
   LIST_PUSH(scratch, *leads, lead);
 }
 
+static void add_settings(Frontier *frontier, const Options *base, const Reference *reference,
+                         LeadList *leads, Arena *scratch) {
+  OptionsList settings = list_zero_and_offload(&frontier->estimator->space, base, scratch);
+  for (int i = 0, first_alike = leads->count; i < settings.count; i++) {
+    Options options = settings.items[i];
+    add_setting(frontier, &options, reference, first_alike, leads, scratch);
+    // `auto` recomputes nothing that is on the host, though that would spare the link.
+    if (options.recompute == RECOMPUTE_AUTO && options.offload & 1U << OFFLOAD_ACTIVATIONS) {
+      options.recompute = RECOMPUTE_FULL;
+      add_setting(frontier, &options, reference, first_alike, leads, scratch);
+    }
+  }
+}
+
 // What costs time to save memory is left out where a plainer setting has memory to spare.
 static LeadList list_settings(Frontier *frontier, const Options *mesh, Arena *scratch) {
   const Space *space = &frontier->estimator->space;
   Reference reference = reference_for(frontier, mesh);
   SizeList sizes = list_microbatches(space, mesh, scratch);
-  OptionsList settings = list_zero_and_offload(space, mesh, scratch);
   LeadList leads = {0};
   for (int i = 0; i < sizes.count; i++) {
-    for (int j = 0, first_alike = leads.count; j < settings.count; j++) {
-      Options options = settings.items[j];
-      options.microbatch = sizes.items[i];
-      add_setting(frontier, &options, &reference, first_alike, &leads, scratch);
-      // `auto` recomputes nothing that is on the host, though that would spare the link.
-      if (options.recompute == RECOMPUTE_AUTO && options.offload & 1U << OFFLOAD_ACTIVATIONS) {
-        options.recompute = RECOMPUTE_FULL;
-        add_setting(frontier, &options, &reference, first_alike, &leads, scratch);
-      }
-    }
+    Options sized = *mesh;
+    sized.microbatch = sizes.items[i];
+    OptionsList overlaps = list_overlaps(space, &sized, scratch);
+    for (int j = 0; j < overlaps.count; j++)
+      add_settings(frontier, &overlaps.items[j], &reference, &leads, scratch);
   }
   assert(leads.count);
   return leads;

@@ -41,7 +41,7 @@ Options unsplit_reference_options(const Estimator *estimator) {
 }
 
 const Sample *sample_setting(Estimator *estimator, const Options *options) {
-  bool padded = estimator->space.batch % (data_ranks(options) * options->microbatch);
+  bool padded = estimator->space.batch % (data_ranks(options) * turn_examples(options));
   return take_sample(&estimator->sampler, options, padded);
 }
 
@@ -128,7 +128,7 @@ static Module outline_of(const Options *options) {
 
 // A rank's part of a microbatch, where an example has these bytes.
 static double rank_bytes(const Options *options, double example_bytes) {
-  return example_bytes * (double)options->microbatch / options->tp / options->cp;
+  return example_bytes * (double)turn_examples(options) / options->tp / options->cp;
 }
 
 // The least that recomputation leaves of `held`, which is `kept` for each microbatch in flight: the
@@ -244,7 +244,7 @@ static double exchange_seconds(const Module *outline, const Sample *sample, cons
 
 Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,
                              double budget) {
-  int microbatches = count_microbatches(&estimator->space, options);
+  int microbatches = count_turns(&estimator->space, options);
   const Stop *stops = profile_stops(&estimator->profile, options);
   const Slots *slots = profile_slots(&estimator->profile, options, microbatches);
   Module outline = outline_of(options);
@@ -273,7 +273,7 @@ Candidate estimate_candidate(Estimator *estimator, const Options *options, const
   double seconds = once + exchange_seconds(&outline, sample, stops) +
                    pipeline_seconds(options, microbatches, pace, journey);
   Candidate candidate = {.options = *options,
-                         .microbatches = microbatches,
+                         .microbatches = microbatches * microbatches_in_turn(options),
                          .time.step_seconds = seconds,
                          .time.bubble =
                              fmax(1 - (once + microbatches * busy / options->pp) / seconds, 0),
@@ -353,9 +353,10 @@ static void hope_for_offload(const Module *outline, Sample *sample) {
 Sample hoped_sample(const Estimator *estimator, const Options *options, const Options *taken,
                     const Sample *reference) {
   Module outline = outline_of(options);
-  double share = (double)options->microbatch / (double)taken->microbatch * taken->tp / options->tp *
-                 taken->cp / options->cp;
-  Sample sample = {.body_seconds = share * reference->body_seconds,
+  double share = (double)turn_examples(options) / (double)turn_examples(taken) * taken->tp /
+                 options->tp * taken->cp / options->cp;
+  double hidden = options->overlap == OVERLAP_PAIRS ? reference->waiting_seconds : 0;
+  Sample sample = {.body_seconds = share * (reference->body_seconds - hidden),
                    .bytes[BYTES_KEPT] = share * reference->bytes[BYTES_KEPT]};
   sample.body_seconds = fmax(sample.body_seconds, least_body_seconds(&estimator->sampler, options));
   if (options->recompute == RECOMPUTE_FULL) {
@@ -371,7 +372,7 @@ Sample hoped_sample(const Estimator *estimator, const Options *options, const Op
 }
 
 Bound bound_candidate(const Estimator *estimator, const Options *options, const Sample *sample) {
-  int microbatches = count_microbatches(&estimator->space, options);
+  int microbatches = count_turns(&estimator->space, options);
   double in_flight = fmin((double)microbatches / options->pp, 1);
   double state = state_bytes(sample->bytes) / options->pp;
   double held = in_flight * sample->bytes[BYTES_KEPT], journey = sample->body_seconds;

@@ -13,8 +13,12 @@
 enum { MOST_HALVINGS = 3, SAMPLED_MICROBATCHES = 2 };
 
 typedef struct {
-  int64_t numbers[10];
+  int64_t numbers[11];
 } Key;
+
+static OverlapLevel overlap_of(const Options *options) {
+  return options->overlap == OVERLAP_AUTO ? OVERLAP_BACKWARD : options->overlap;
+}
 
 static Key key_of(const Options *options, bool padded) {
   Recompute recompute = options->recompute;
@@ -22,7 +26,7 @@ static Key key_of(const Options *options, bool padded) {
     recompute = RECOMPUTE_NONE;
   return (Key){{options->dp, options->tp, options->cp, options->ep, options->zero,
                 options->microbatch, recompute, options->shed ? *options->shed : 0,
-                options->offload, padded}};
+                options->offload, padded, overlap_of(options)}};
 }
 
 static bool make_drafts(ShortModels *models, FILE *errors) {
@@ -53,7 +57,8 @@ void sampler_free(Sampler *sampler) {
 static void resize(Module *module, int dp, int microbatches) {
   module->options.dp = module->mesh.size[AXIS_DP] = dp;
   module->mesh.size[AXIS_MICRO] = microbatches;
-  module->batch->padded = microbatches * data_ranks(&module->options) * module->options.microbatch;
+  module->batch->padded =
+      microbatches * data_ranks(&module->options) * turn_examples(&module->options);
 }
 
 // Plays the step as it is, and without its second microbatch.
@@ -65,11 +70,14 @@ static void measure_time(Module *module, int dp, Sample *sample, Arena *scratch)
       LIST_PUSH(scratch, first, both.items[i]);
   stage->timeline = first;
   resize(module, dp, 1);
-  double one = predict_step(module).step_seconds;
+  StepTime one = predict_step(module);
   stage->timeline = both;
   resize(module, dp, SAMPLED_MICROBATCHES);
-  sample->body_seconds = predict_step(module).step_seconds - one;
-  sample->once_seconds = one - sample->body_seconds;
+  StepTime two = predict_step(module);
+  sample->body_seconds = two.step_seconds - one.step_seconds;
+  sample->waiting_seconds = (two.seconds[TIME_COMMUNICATION] - one.seconds[TIME_COMMUNICATION]) *
+                            (1 - module->options.cluster.overlap_cost);
+  sample->once_seconds = one.step_seconds - sample->body_seconds;
 }
 
 // For each of the stage's buffers; BYTES_KINDS for one that soon passes.
@@ -150,6 +158,7 @@ static void *run_probe(void *context) {
 static void add_part(Sample *sum, const Sample *part, double weight) {
   sum->passing_bytes = fmax(sum->passing_bytes, part->passing_bytes);
   sum->body_seconds += weight * part->body_seconds;
+  sum->waiting_seconds += weight * part->waiting_seconds;
   sum->once_seconds += weight * part->once_seconds;
   for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
     sum->bytes[kind] += weight * part->bytes[kind];
@@ -159,7 +168,7 @@ static Probe make_probe(Sampler *sampler, Module *draft, const Options *options,
                         int count) {
   Probe probe = {draft, *options, count, .errors = sampler->errors};
   probe.options.pp = probe.options.chunks = 1;
-  int64_t examples = SAMPLED_MICROBATCHES * data_ranks(options) * options->microbatch;
+  int64_t examples = SAMPLED_MICROBATCHES * data_ranks(options) * turn_examples(options);
   draft->batch->size = draft->batch->padded = examples - (padded && examples > 2);
   sampler->work += draft->nodes.count;
   return probe;
@@ -205,6 +214,8 @@ static bool add_probes(Sampler *sampler, const Options *options, bool padded, Sa
 static void finish_sample(Sample *sample, const char *tp_list) {
   static const double least_seconds = 1e-9;
   sample->body_seconds = fmax(sample->body_seconds, least_seconds);
+  sample->waiting_seconds =
+      fmin(fmax(sample->waiting_seconds, 0), sample->body_seconds - least_seconds);
   sample->once_seconds = fmax(sample->once_seconds, 0);
   for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
     sample->bytes[kind] = fmax(sample->bytes[kind], 0);
@@ -217,7 +228,7 @@ const Sample *known_sample(const Sampler *sampler, const Options *options, bool 
 }
 
 static Key body_key(const Options *options) {
-  return (Key){{options->tp, options->cp, options->ep, options->microbatch}};
+  return (Key){{options->tp, options->cp, options->ep, options->microbatch, overlap_of(options)}};
 }
 
 double least_body_seconds(const Sampler *sampler, const Options *options) {

@@ -19,8 +19,9 @@ typedef enum {
 
 // For one rank.
 typedef struct {
-  double body_seconds; // of one microbatch
-  double once_seconds; // the rest of a step
+  double body_seconds;    // of one microbatch
+  double waiting_seconds; // of those, for collectives: the most that pairs could save
+  double once_seconds;    // the rest of a step
   double bytes[BYTES_KINDS];
   double passing_bytes; // the rest of the arena, which does not grow with the model's depth
   const char *tp_list;

@@ -117,10 +117,23 @@ SizeList list_microbatches(const Space *space, const Options *base, Arena *arena
   }
 }
 
-int count_microbatches(const Space *space, const Options *options) {
-  return (int)divide_up(divide_up(space->batch, data_ranks(options)), options->microbatch);
+OptionsList list_overlaps(const Space *space, const Options *base, Arena *arena) {
+  OptionsList list = {0};
+  Options options = *base;
+  options.overlap = base->overlap == OVERLAP_AUTO ? OVERLAP_BACKWARD : base->overlap;
+  LIST_PUSH(arena, list, options);
+  if (base->overlap != OVERLAP_AUTO || !pairs_may_pay(base) || count_turns(space, &options) % 2)
+    return list;
+  options.overlap = OVERLAP_PAIRS;
+  LIST_PUSH(arena, list, options);
+  return list;
+}
+
+int count_turns(const Space *space, const Options *options) {
+  return (int)divide_up(divide_up(space->batch, data_ranks(options)), turn_examples(options));
 }
 
 bool has_few_enough_turns(const Space *space, const Options *options) {
-  return count_microbatches(space, options) <= least(most_microbatches(options), MAX_MICROBATCHES);
+  return count_turns(space, options) <=
+         least(most_microbatches(options), MAX_MICROBATCHES / microbatches_in_turn(options));
 }

@@ -29,7 +29,11 @@ OptionsList list_schedules(const Space *space, const Options *base, Arena *arena
 typedef LIST(int64_t) SizeList;
 // Rising.
 SizeList list_microbatches(const Space *space, const Options *base, Arena *arena);
-int count_microbatches(const Space *space, const Options *options);
+// With pairs and without, for a setting that has its microbatch.
+OptionsList list_overlaps(const Space *space, const Options *base, Arena *arena);
+
+// Of each loop. In an estimate, a pair stands for one microbatch of twice the size.
+int count_turns(const Space *space, const Options *options);
 // Whether the compiler would accept that many microbatches.
 bool has_few_enough_turns(const Space *space, const Options *options);
 

@@ -5,8 +5,8 @@
 
 #include "passes/time/time.h"
 
-const char *const time_kind_names[TIME_KINDS] = {"products",      "attention", "kernels",
-                                                 "communication", "copies",    "idle"};
+const char *const time_kind_names[TIME_KINDS] = {
+    "products", "attention", "kernels", "communication", "contention", "copies", "idle"};
 
 typedef struct {
   double now;
@@ -24,6 +24,7 @@ typedef struct {
 typedef struct {
   const Module *module;
   const StageTimes *times;
+  bool hides_all; // as if nothing ever had to wait for a collective
   Clocks *stages;
   double link_free_at; // between the two stages that are meeting
   double seconds[TIME_KINDS];
@@ -68,7 +69,9 @@ static void play_task(Player *player, Clocks *clocks, const Task *task, TaskTime
     // It takes some of the device from whatever is computed meanwhile.
     double taken = player->module->options.cluster.overlap_cost * time.seconds;
     compute_until(player, clocks,
-                  (Clock){clocks->streams[STREAM_COMPUTE].now + taken, TIME_COMMUNICATION, 0});
+                  (Clock){clocks->streams[STREAM_COMPUTE].now + taken, TIME_CONTENTION, 0});
+    if (player->hides_all)
+      return;
   }
   Clock later = task->kind == TASK_WAIT
                     ? clocks->events[task->event]
@@ -112,12 +115,12 @@ static void meet(void *context, int from, int to, Part part, int send, bool foll
           (Clock){player->link_free_at, TIME_IDLE, player->link_free_at};
 }
 
-StepTime play_step(const Module *module, const StageTimes *times, SpanList *spans, Arena *arena) {
+static StepTime play(Player player) {
+  const Module *module = player.module;
   int count = module->plan->stage_count;
-  Player player = {module, times, ARENA_ARRAY(arena, Clocks, count), .spans = spans,
-                   .arena = arena};
+  player.stages = ARENA_ARRAY(player.arena, Clocks, count);
   for (int s = 0; s < count; s++)
-    player.stages[s].events = ARENA_ARRAY(arena, Clock, module->plan->stages[s].event_count);
+    player.stages[s].events = ARENA_ARRAY(player.arena, Clock, module->plan->stages[s].event_count);
   bool sound = plan_play(module, &(Spectator){&player, work, post, meet}, stderr);
   assert(sound);
   StepTime step = {0};
@@ -131,7 +134,33 @@ StepTime play_step(const Module *module, const StageTimes *times, SpanList *span
     compute_until(&player, &player.stages[s], (Clock){step.step_seconds, TIME_IDLE, 0});
   for (TimeKind kind = 0; kind < TIME_KINDS; kind++)
     step.seconds[kind] = player.seconds[kind] / count;
-  step.bubble = step.step_seconds > 0 ? step.seconds[TIME_IDLE] / step.step_seconds : 0;
+  return step;
+}
+
+// A collective is charged its contention at its start, whether or not anything is computed
+// meanwhile. So a second in which it runs alone is `overlap_cost` of that charge, and a wait for
+// the rest. This gives the charge that goes with a wait.
+static double charge_for_wait(const StepTime *step, double waited, double overlap_cost) {
+  double all = step->seconds[TIME_CONTENTION];
+  return overlap_cost < 1 ? fmin(all, waited * overlap_cost / (1 - overlap_cost)) : all;
+}
+
+StepTime play_step(const Module *module, const StageTimes *times, SpanList *spans, Arena *arena) {
+  StepTime step = play((Player){module, times, .spans = spans, .arena = arena});
+  if (step.step_seconds <= 0)
+    return step;
+  const double overlap_cost = module->options.cluster.overlap_cost;
+  double waited = step.seconds[TIME_COMMUNICATION], held_up = waited;
+  if (module->plan->stage_count > 1 && waited > 0) {
+    StepTime hidden = play((Player){module, times, .hides_all = true, .arena = arena});
+    held_up = fmax(step.step_seconds - hidden.step_seconds, 0);
+  }
+  step.exposed_communication =
+      (held_up + charge_for_wait(&step, held_up, overlap_cost)) / step.step_seconds;
+  step.bubble = step.seconds[TIME_IDLE] / step.step_seconds;
+  double alone = charge_for_wait(&step, waited, overlap_cost);
+  step.seconds[TIME_COMMUNICATION] += alone;
+  step.seconds[TIME_CONTENTION] -= alone;
   return step;
 }
 

@@ -29,7 +29,7 @@ static TaskTime time_kernel(const Module *module, const Task *task, const TaskWo
   return (TaskTime){seconds, kind};
 }
 
-static TaskTime time_task(Meter *meter, int stage, const Task *task) {
+TaskTime time_task(Meter *meter, const Task *task) {
   const Module *module = meter->module;
   if (!task->nodes.count)
     return (TaskTime){0};
@@ -43,10 +43,14 @@ static TaskTime time_task(Meter *meter, int stage, const Task *task) {
   if (task->stream == STREAM_COMPUTE)
     return time_kernel(module, task, &work);
   if (task_is_transfer(task))
-    return (TaskTime){transfer_seconds(module, stage, task->peer, bytes), TIME_IDLE};
+    return (TaskTime){transfer_seconds(module, first->stage, task->peer, bytes), TIME_IDLE};
   double seconds = collective_seconds(module, first->op, first->attr.axes, bytes);
-  if (collective_needs_scratch(first)) // for a copy that interleaves the blocks
+  if (collective_needs_scratch(&module->mesh, first)) { // for a copy that interleaves the blocks
     seconds += kernel_seconds(module, 0, 2 * bytes);
+  } else if (first->op == OP_ALL_TO_ALL) { // for each further round of messages
+    BlockRows rows = all_to_all_rows(&module->mesh, first, &first->type.shape);
+    seconds += (double)(rows.sent * rows.received - 1) * module->options.cluster.launch_seconds;
+  }
   return (TaskTime){seconds, TIME_COMMUNICATION};
 }
 
@@ -61,7 +65,7 @@ StageTimes *time_tasks(const Module *module, Arena *arena) {
       const TaskList *tasks = &stage->parts[part];
       times[s].parts[part] = ARENA_ARRAY(arena, TaskTime, tasks->count);
       for (int i = 0; i < tasks->count; i++)
-        times[s].parts[part][i] = time_task(&meter, s, &tasks->items[i]);
+        times[s].parts[part][i] = time_task(&meter, &tasks->items[i]);
     }
   }
   arena_free(&scratch);

@@ -2,7 +2,7 @@
 #ifndef MLC_PASSES_TIME_TIME_H
 #define MLC_PASSES_TIME_TIME_H
 
-#include "ir/plan.h"
+#include "ir/work.h"
 #include "passes/estimate.h"
 
 // From the start of a turn's first kernel to the end of its last. Kernels that come before a longer
@@ -22,6 +22,8 @@ typedef struct {
   double seconds;
   TimeKind kind;
 } TaskTime;
+
+TaskTime time_task(Meter *meter, const Task *task);
 
 typedef struct {
   TaskTime **parts; // each by task

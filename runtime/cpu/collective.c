@@ -7,6 +7,7 @@
 
 #include "runtime/cpu/reduce.h"
 #include "runtime/support/failure.h"
+#include "runtime/support/messages.h"
 #include "runtime/support/numbers.h"
 
 #include <stdlib.h>
@@ -150,11 +151,18 @@ static void post_all_gather(const View *view) {
 }
 
 static void post_all_to_all(const View *view) {
-  int64_t block = view->block;
-  memmove(view->destination + view->me * block, view->source + view->me * block, block);
-  for (int member = 0; member < view->members; member++) {
-    post(view, false, member, view->destination + member * block, block);
-    post(view, true, member, view->source + member * block, block);
+  const MlcTask *task = view->collective->task;
+  int64_t messages = message_count(task), bytes = view->block / messages;
+  for (int64_t i = 0; i < messages; i++) {
+    for (int member = 0; member < view->members; member++) {
+      char *from = view->source + message_offset(task, true, view->members, member, i) * view->item;
+      char *to =
+          view->destination + message_offset(task, false, view->members, member, i) * view->item;
+      if (member == view->me)
+        memmove(to, from, bytes);
+      post(view, false, member, to, bytes);
+      post(view, true, member, from, bytes);
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 // proved them free of deadlock: by NCCL's own ordering of two streams, or else on one.
 #include "runtime/cuda/device.h"
 
+#include "runtime/support/messages.h"
 #include "runtime/support/numbers.h"
 
 static const ncclDataType_t types[] = {[MLC_BOOL] = ncclUint8,
@@ -97,13 +98,17 @@ static bool interleave(Device *device, const MlcTask *task, void *to, void *from
 static bool all_to_all(Device *device, const MlcTask *task, int ranks, char *source,
                        char *destination) {
   ncclComm_t comm = device->groups[task->axes];
-  int64_t block = task->count * format_bytes(task->format);
+  int64_t messages = message_count(task);
   if (!start_group(device))
     return false;
   bool ok = true;
-  for (int i = 0; i < 2 * ranks && ok; i++) {
-    Transfer part = {.is_send = i % 2, .peer = i / 2, .format = task->format, .count = task->count};
-    part.data = (part.is_send ? source : destination) + part.peer * block;
+  for (int64_t i = 0; i < 2 * messages * ranks && ok; i++) {
+    Transfer part = {.is_send = i % 2,
+                     .peer = (int)(i / 2 % ranks),
+                     .format = task->format,
+                     .count = task->count / messages};
+    int64_t offset = message_offset(task, part.is_send, ranks, part.peer, i / 2 / ranks);
+    part.data = (part.is_send ? source : destination) + offset * format_bytes(task->format);
     ok = transfer(device, comm, part);
   }
   return end_group(device) && ok;

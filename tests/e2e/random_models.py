@@ -421,6 +421,8 @@ def random_layout(seed):
         flags.append(f"--chunks {rng.choice([1, 2, 3])}")
     if rng.random() < 0.3:
         flags.append("--compress activations")
+    if rng.random() < 0.5:
+        flags.append(f"--overlap {rng.choice(['none', 'weights', 'pairs', 'pairs', 'pairs'])}")
     return " ".join(flags)
 
 

@@ -22,6 +22,7 @@ CHOICES = {
     "--microbatch": [None, 1, 2],
     "--schedule": ["gpipe", "1f1b", "interleaved", "zero-bubble", "2bw"],
     "--chunks": [None, 2, 3],
+    "--overlap": ["none", "weights", "backward", "pairs", "auto"],
     "--precision": ["bf16", "fp16", "fp32"],
     "--recompute": ["none", "selective", "full", "auto"],
     "--offload": [None, "optimizer", "params", "activations", "optimizer,params,activations"],

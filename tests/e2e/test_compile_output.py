@@ -46,6 +46,7 @@ def contents(folder):
 def test_plan_and_summary_describe_the_trainer(work, model):
     out = work.folder / "out"
     flags = "--dp 2 --tp 2 --pp 2 --microbatch 1 --shard tp=hidden --schedule gpipe --memory 1GiB"
+    flags += " --overlap pairs"
     summary = mlc("compile", model, "-o", out, *flags.split()).stdout
     assert set(os.listdir(out)) == FILES
     plan = json.loads((out / "plan.json").read_text())
@@ -53,10 +54,12 @@ def test_plan_and_summary_describe_the_trainer(work, model):
     assert plan["layout"] == {
         **{"dp": 2, "tp": 2, "pp": 2, "cp": 1, "ep": 1, "zero": 1},
         "shard": {"tp": ["hidden"], "cp": [], "ep": []},
+        "overlap": "pairs",
         **{"microbatch": 1, "schedule": "gpipe", "chunks": 1, "precision": "bf16"},
         **{"recompute": "none", "offload": [], "compress": [], "memory": 2**30, "cluster": "h100"},
     }
     assert plan["step_seconds"] > 0 and 0 < plan["bubble"] < 1
+    assert 0 < plan["exposed_communication"] < 1
     memory = plan["memory"]
     arenas = re.findall(r"\.arena_bytes = (\d+)", (out / "train.c").read_text())
     assert len(arenas) == 2

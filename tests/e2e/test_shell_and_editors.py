@@ -65,6 +65,7 @@ def test_bash_completes_every_command_and_option(commands):
         ("compile --compress =", "none activations"),
         ("compile --zero ", "0 1 2 3"),
         ("compile --schedule ", "gpipe 1f1b interleaved zero-bubble 2bw"),
+        ("compile --overlap ", "none weights backward pairs auto"),
         ("compile --offload params,o", "params,optimizer"),
         ("compile --cluster ", "h100 h200 a100 a100-40g rtx4090"),
         ("opt f.ir --pass sh", "shard"),

@@ -43,6 +43,9 @@ static void try_mesh(Sweep *sweep, Options options) {
       varied.offload |= (unsigned)i % offloads;
       varied.zero = one_zero ? options.zero : i / (int)offloads;
       try_schedules(sweep, varied);
+      varied.overlap = OVERLAP_PAIRS;
+      if (pairs_may_pay(&options) && options.microbatch < examples)
+        try_schedules(sweep, varied);
     }
   }
 }

@@ -154,6 +154,12 @@ static bool set_recompute(Parser *parser) {
   return choice >= 0;
 }
 
+static bool set_overlap(Parser *parser) {
+  int choice = read_choice(parser, overlap_names, OVERLAP_COUNT);
+  parser->line->options.overlap = choice;
+  return choice >= 0;
+}
+
 static bool set_offload(Parser *parser) {
   unsigned *offload = &parser->line->options.offload;
   if (strcmp(parser->value, "none") == 0) {
@@ -275,6 +281,8 @@ static const Option option_table[] = {
      "gpipe, 1f1b (default), interleaved, zero-bubble or 2bw"},
     {"--chunks", "N", FOR_MODELS, set_chunks,
      "parts of the model a stage (default: 1, or 2 if interleaved)"},
+    {"--overlap", "NAME", FOR_MODELS, set_overlap,
+     "none, weights, backward, pairs or auto (default: the fastest)"},
     {"--precision", "bf16|fp16|fp32", FOR_MODELS, set_precision,
      "the format of products and activations (default: bf16)"},
     {"--recompute", "NAME", FOR_MODELS, set_recompute,

@@ -64,6 +64,9 @@ const char *candidate_flags(const Answer *answer, const Candidate *candidate, Ar
     fprintf(out, " --schedule %s", schedule_names[options->schedule]);
   if (options->chunks > 1 || options->schedule == SCHEDULE_INTERLEAVED)
     fprintf(out, " --chunks %d", options->chunks);
+  if (options->overlap != OVERLAP_AUTO &&
+      (pairs_may_pay(options) || answer->line->options.overlap != OVERLAP_AUTO))
+    fprintf(out, " --overlap %s", overlap_names[options->overlap]);
   fprintf(out, " --recompute %s", recompute_names[options->recompute]);
   if (options->offload) {
     fputs(" --offload ", out);

@@ -95,8 +95,9 @@ json_t *candidate_json(const Answer *answer, const Candidate *candidate, Arena *
   Rates rates = candidate_rates(answer, candidate);
   // A cluster's path need not be UTF-8, as a JSON string must.
   json_t *flags = json_string(candidate_flags(answer, candidate, arena));
+  json_t *exposed = candidate->compiled ? json_real(candidate->time.exposed_communication) : NULL;
   // clang-format off
-  return json_pack("{so? sb so si sf sf sf sf sf sf sf so}",
+  return json_pack("{so? sb so si sf sf sf sf sf sf so? sf so}",
                    "flags", flags,
                    "compiled", candidate->compiled,
                    "layout", layout_json(&candidate->options),
@@ -107,6 +108,7 @@ json_t *candidate_json(const Answer *answer, const Candidate *candidate, Arena *
                    "mfu", rates.mfu,
                    "run_seconds", rates.run_seconds,
                    "bubble", candidate->time.bubble,
+                   "exposed_communication", exposed,
                    "recomputed", candidate->recomputed,
                    "memory", memory_json(&candidate->memory));
   // clang-format on

@@ -56,7 +56,7 @@ json_t *layout_json(const Options *options) {
   for (ShardList list = 0; list < SHARD_COUNT; list++)
     json_object_set_new(shard, shard_names[list], split_dimensions(options->shard[list]));
   // clang-format off
-  return json_pack("{si si si si si so si sI ss si ss ss so s[s*] sI ss}",
+  return json_pack("{si si si si si so si sI ss si ss ss ss so s[s*] sI ss}",
                    "dp", options->dp, "tp", options->tp, "pp", options->pp,
                    "cp", options->cp, "ep", options->ep,
                    "shard", shard,
@@ -64,6 +64,7 @@ json_t *layout_json(const Options *options) {
                    "microbatch", (json_int_t)options->microbatch,
                    "schedule", schedule_names[options->schedule],
                    "chunks", options->chunks,
+                   "overlap", overlap_names[options->overlap],
                    "precision", precision_names[options->precision],
                    "recompute", recompute_names[options->recompute],
                    "offload", offload_json(options),
@@ -95,13 +96,14 @@ void print_json(json_t *value, FILE *out) {
 
 void summary_print_json(const Summary *summary, FILE *out) {
   // clang-format off
-  json_t *plan = json_pack("{si sI so si sf sf sf so}",
+  json_t *plan = json_pack("{si sI so si sf sf sf sf so}",
                            "ranks", summary->ranks,
                            "parameters", (json_int_t)summary->parameters,
                            "layout", layout_json(&summary->module->options),
-                           "microbatches", summary->module->mesh.size[AXIS_MICRO],
+                           "microbatches", count_step_microbatches(summary->module),
                            "step_seconds", summary->time.step_seconds,
                            "bubble", summary->time.bubble,
+                           "exposed_communication", summary->time.exposed_communication,
                            "recomputed", recomputed_share(summary->module),
                            "memory", memory_json(&summary->memory));
   // clang-format on
@@ -133,12 +135,13 @@ static void print_layout(const Summary *summary, FILE *out) {
     else if (list == SHARD_TP)
       fputs(", tp 1", out);
   }
-  int microbatches = summary->module->mesh.size[AXIS_MICRO];
+  int microbatches = count_step_microbatches(summary->module);
   char schedule[64];
   snprintf(schedule, sizeof schedule, options->chunks > 1 ? "%s in %d chunks" : "%s",
            schedule_names[options->schedule], options->chunks);
-  fprintf(out, ", pp %d\n            %d microbatch%s of %" PRId64 ", %s, %s, recompute %s%s\n",
-          options->pp, microbatches, microbatches == 1 ? "" : "es", options->microbatch, schedule,
+  fprintf(out, ", pp %d\n            %d microbatch%s of %" PRId64 "%s, %s, %s, recompute %s%s\n",
+          options->pp, microbatches, microbatches == 1 ? "" : "es", options->microbatch,
+          options->overlap == OVERLAP_PAIRS ? " in pairs" : "", schedule,
           precision_names[options->precision], recompute_names[options->recompute],
           options->compress ? ", compressed" : "");
   if (options->schedule == SCHEDULE_2BW && options->pp > 1 && !summary->module->plan->runs_ahead)
@@ -168,5 +171,8 @@ void summary_print(const Summary *summary, FILE *out) {
           summary->module->options.cluster.name);
   if (summary->module->options.pp > 1)
     fprintf(out, ", with a stage idle for %.0f%% of it", 100 * summary->time.bubble);
+  if (stage_ranks(&summary->module->options) > 1)
+    fprintf(out, "\n            exposed communication is %.1f%% of it",
+            100 * summary->time.exposed_communication);
   fputc('\n', out);
 }

@@ -18,6 +18,7 @@ function choices({layout, microbatches}) {
     layout.pp > 1 ? `pp ${layout.pp}` : "",
     layout.dp * layout.ep * layout.cp > 1 ? `ZeRO ${layout.zero}` : "",
     `${counted(microbatches, "microbatch", "microbatches")} of ${layout.microbatch}`,
+    layout.overlap === "pairs" ? "in pairs" : "",
     layout.pp > 1 ? layout.schedule + chunks : "",
     `recompute ${layout.recompute}`,
     layout.offload.length ? `offload ${layout.offload.join(", ")}` : "",

@@ -6,9 +6,15 @@ const TIME_KINDS = [
   {key: "kernels", label: "other kernels", phrase: "on other kernels", color: "violet"},
   {
     key: "communication",
-    label: "exposed communication",
+    label: "waiting for collectives",
     phrase: "waiting for collectives",
     color: "amber"
+  },
+  {
+    key: "contention",
+    label: "slowed by collectives",
+    phrase: "slowed by collectives",
+    color: "sky"
   },
   {key: "copies", label: "host copies", phrase: "waiting for the host", color: "rose"},
   {key: "idle", label: "idle", phrase: "idle in the pipeline", color: "gray"},
@@ -73,8 +79,10 @@ function showTime(section) {
     label: [kind.label, " ", html("b", percent(best.seconds[kind.key] / best.step_seconds))]
   });
   add(section,
-    html(
-      "p", `The predicted step of ${seconds(best.step_seconds)}, on a GPU of the average stage.`),
+    html("p",
+      `The predicted step of ${seconds(best.step_seconds)}, on a GPU of the average stage. `,
+      `Exposed communication, which holds the step up, is ${
+        percent(best.exposed_communication)} of it.`),
     timeBar("div.bar.tall", best.seconds, totalSeconds(best.seconds)),
     legend(TIME_KINDS.filter(({key}) => best.seconds[key] > 0).map(share)),
     html("div.columns", costlyLines(), collectives()));

@@ -131,7 +131,9 @@ function showTimeline(section) {
                "The plan has one stage, so every GPU does the same. ",
       "Drag to zoom."),
     html("div.row.apart", legend(kinds), html("div.row", controls)), picture,
-    html("p.note", "Numbers are microbatches", chunks > 1 && ", and odd chunks are fainter",
+    html("p.note", "Numbers are microbatches",
+      best.layout.overlap === "pairs" && ", counted in pairs",
+      chunks > 1 && ", and odd chunks are fainter",
       ". A block is filled as high as the share of it that computes, and waits for the rest.",
       stagesLeftOut(stages.length),
       together > 1 && ` There are too many turns to list, so each block stands for ${together}.`));
