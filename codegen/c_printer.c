@@ -254,9 +254,18 @@ static void print_row(Printer *printer, Arena *arena) {
   print_all(printer, &printer->nest->after);
 }
 
-static void print_parameters(Printer *printer) {
-  for (int i = 0; i < printer->nest->parameters.count; i++) {
-    const Parameter *parameter = printer->nest->parameters.items[i];
+static bool same_argument(const KernelArgument *a, const KernelArgument *b) {
+  return a->kind == b->kind && a->node == b->node &&
+         !memcmp(&a->number, &b->number, sizeof a->number);
+}
+
+// The arguments are in the order of the launch's own nest.
+static void print_parameters(Printer *printer, const Nest *launch) {
+  for (int j = 0; j < printer->nest->parameters.count; j++) {
+    const Parameter *parameter = printer->nest->parameters.items[j];
+    int i = launch == printer->nest ? j : 0;
+    while (!same_argument(&launch->parameters.items[i]->argument, &parameter->argument))
+      i++;
     if (parameter->argument.kind == ARGUMENT_NUMBER)
       line(printer, "const i64 %s = arguments[%d].number;", parameter->name, i);
     else
@@ -305,7 +314,17 @@ static int64_t open_rows(Printer *printer) {
   return divide_up(rows, rows_per_item);
 }
 
-void nest_print_c(const Nest *nest, Kernel *kernel, Arena *arena) {
+void nest_print_c(const Nest *launch, Kernel *kernel, Arena *arena) {
+  if (launch->idle_on_cpu) {
+    kernel->work_items = 1;
+    kernel->c_source = arena_printf(arena,
+                                    "// Only a GPU needs this launch.\n"
+                                    "void %s(const MlcValue *arguments, i64 begin, i64 end) {\n"
+                                    "  (void)arguments, (void)begin, (void)end;\n}\n",
+                                    kernel->name);
+    return;
+  }
+  const Nest *nest = launch->on_cpu ? launch->on_cpu : launch;
   char *text;
   size_t length;
   Printer printer = {.out = open_memstream(&text, &length),
@@ -325,7 +344,7 @@ void nest_print_c(const Nest *nest, Kernel *kernel, Arena *arena) {
   }
   line(&printer, "// %s", nest->summary);
   line(&printer, "void %s(const MlcValue *arguments, i64 begin, i64 end) {", kernel->name);
-  print_parameters(&printer);
+  print_parameters(&printer, launch);
   kernel->work_items = open_rows(&printer);
   switch (nest->kind) {
   case NEST_MAP: print_map(&printer); break;

@@ -54,6 +54,7 @@ static Key key_of(const Nest *nest, Arena *scratch) {
   int64_t head[] = {nest->kind, nest->wide, nest->outer_count, nest->loop_count,
                     nest->parameters.count};
   add_words(&key, head, COUNT_OF(head));
+  add_words(&key, (int64_t[]){nest->idle_on_cpu, nest->on_cpu != NULL}, 2);
   const SortPass *pass = nest->sort;
   if (pass)
     add_words(

@@ -35,6 +35,8 @@ static const char *numbered(Table *counts, const char *name) {
 }
 
 void nest_assign_names(Nest *nest, Arena *arena) {
+  if (nest->on_cpu)
+    nest_assign_names(nest->on_cpu, arena);
   Table counts = {.arena = arena};
   for (int i = 0; i < nest->loop_count; i++)
     nest->loops[i].name = arena_printf(arena, "i%d", i);

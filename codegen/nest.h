@@ -110,7 +110,9 @@ typedef struct {
   int64_t span;
 } SortPass;
 
-typedef struct {
+typedef struct Nest Nest;
+
+struct Nest {
   NestKind kind;
   SortPass *sort;   // if there is one, the launch is fixed text: only its stem and parameters count
   const char *stem; // for the kernel's name
@@ -124,7 +126,11 @@ typedef struct {
   ValueList values; // all of them, by id
   LIST(Phase) phases;
   ValueList after;
-} Nest;
+  // Where the CPU needs fewer launches for the same result: it skips this one, or runs another nest
+  // in its place, on some of the same arguments.
+  bool idle_on_cpu;
+  Nest *on_cpu;
+};
 
 typedef LIST(Nest *) NestList;
 
@@ -136,7 +142,7 @@ NestList nests_lower(const Module *module, const Storage *storage, int first, in
 int64_t nest_points(const Nest *nest, int first, int end);
 
 // The printers. Each fills in its target's source and sizes; `kernel` has its name already.
-void nest_print_c(const Nest *nest, Kernel *kernel, Arena *arena);
+void nest_print_c(const Nest *launch, Kernel *kernel, Arena *arena);
 void nest_print_cuda(const Nest *nest, Kernel *kernel, Arena *arena);
 // As a device function for BUNDLE_THREADS threads, whose first parameter is the block's number.
 void nest_print_cuda_member(const Nest *nest, Kernel *kernel, Arena *arena);

@@ -50,6 +50,7 @@ typedef struct {
   IndexedMethod method;
   Sort sort; // has no rows if nothing is sorted
   Levels levels;
+  bool in_order_on_cpu; // a cumsum in chunks that has columns enough for a CPU
   int64_t workspace_bytes;
 } IndexedPlan;
 

@@ -85,11 +85,20 @@ static void lower_way_down(const Scan *scan, int level) {
   add_launch(scan->kernel, &lowering);
 }
 
+// Has the last launch go along whole columns on the CPU, and the others do nothing there.
+static void keep_in_order_on_cpu(Scan scan) {
+  NestList *nests = &scan.kernel->nests;
+  scan.levels.count = 1;
+  lower_way_down(&scan, 0);
+  Nest *in_order = nests->items[--nests->count];
+  nests->items[nests->count - 1]->on_cpu = in_order;
+  for (int i = 0; i + 1 < nests->count; i++)
+    nests->items[i]->idle_on_cpu = true;
+}
+
 void lower_cumsum(KernelNodes *kernel, const Node *node) {
-  Scan scan = {.kernel = kernel,
-               .node = node,
-               .dim = node->attr.dim,
-               .levels = indexed_plan(&kernel->module->mesh, node).levels};
+  const IndexedPlan plan = indexed_plan(&kernel->module->mesh, node);
+  Scan scan = {.kernel = kernel, .node = node, .dim = node->attr.dim, .levels = plan.levels};
   const Array like = {.layout = dense(kernel, node)};
   for (int level = 1; level < scan.levels.count; level++)
     scan.sums[level] = level_array(&scan.levels, level, like, scan.dim, node->type.format);
@@ -97,4 +106,6 @@ void lower_cumsum(KernelNodes *kernel, const Node *node) {
     lower_way_up(&scan, level);
   for (int level = scan.levels.count - 1; level >= 0; level--)
     lower_way_down(&scan, level);
+  if (plan.in_order_on_cpu)
+    keep_in_order_on_cpu(scan);
 }

@@ -61,11 +61,12 @@ static IndexedPlan plan_scatter(const Mesh *mesh, const Node *node) {
 
 // Chunks read the operand twice, which does not pay for a few of them.
 static IndexedPlan plan_cumsum(const Mesh *mesh, const Node *node) {
-  enum { LONGEST_IN_ORDER = 4 * CHUNK };
+  enum { LONGEST_IN_ORDER = 4 * CHUNK, CPU_COLUMNS = 512 };
   const int64_t length = type_extent(mesh, &node->type, node->attr.dim);
   const bool in_chunks = length > LONGEST_IN_ORDER && length <= INT32_MAX - CHUNK;
   IndexedPlan plan = {.method = in_chunks ? METHOD_CHUNKS : METHOD_IN_ORDER};
   plan_levels(&plan, in_chunks, type_elements(mesh, &node->type) / length, length);
+  plan.in_order_on_cpu = in_chunks && plan.levels.columns >= CPU_COLUMNS;
   return plan;
 }
 

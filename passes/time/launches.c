@@ -93,6 +93,10 @@ static void add_indexed(const Module *module, const Node *node, int first, doubl
   const double read = bytes_read(module, first, node->id + 1, elements);
   const double chunk = waiting(CHUNK, memory_trip_seconds);
   LaunchWork last = {.arithmetic = arithmetic};
+  if (plan.in_order_on_cpu && on_a_cpu(module)) {
+    add_to(launches, 0, last);
+    return;
+  }
   int next = 1;
   if (node->op == OP_SCATTER_ADD && node->id + 1 == end) // it clears its table
     add_to(launches, next++, (LaunchWork){.bytes = bytes_of(module, node)});

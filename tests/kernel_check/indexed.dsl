@@ -11,6 +11,7 @@ dim long = 2200
 dim few = 5
 dim many = 1100
 dim whole = 160
+dim broad = 128
 
 # Ties, zeros of either sign, infinities and NaN.
 fn awkward(x) {
@@ -32,6 +33,7 @@ model indexed {
   loss looked_up = take(embedding, ids // 100, table) * data
   loss distinct = take(embedding * gain, iota(rows), table) * data
   loss across = brief * cumsum(brief * gain, whole)
+  loss broad = mean(tanh(cumsum(sin(brief * gain + iota(broad)), whole) / 8), broad)
   loss along = scores * cumsum(scores * gain[width = 0], long)
   metric most = top_k(select(iota(odd) == 0, scores, awkward(scores)), long, many)
   metric best = top_k(floor(3 * scores), long, few)
