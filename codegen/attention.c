@@ -5,6 +5,7 @@
 #include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "codegen/attention_problem.h"
 #include "ir/numbers.h"
@@ -100,6 +101,8 @@ static Problem describe(const Module *module, const Storage *storage, int first,
   const Attention *attention = &node->attr.attention;
   Problem problem = {
       .backward = attention_is_backward(node),
+      .causal = attention->causal,
+      .has_tensor_cores = attention_has_tensor_cores(mesh, node),
       .positions = attention->positions->size,
       .queries = type_extent(mesh, &node->operands[0]->type, attention->positions),
       .stride = type_stride(mesh, &node->operands[0]->type, attention->positions),
@@ -110,8 +113,8 @@ static Problem describe(const Module *module, const Storage *storage, int first,
   };
   assert(problem.keys >= problem.real_keys);
   int64_t farthest = attention->positions->padded + attention->keys->padded;
-  bool limited = attention->window > 0 && attention->window <= farthest;
-  problem.before = limited ? attention->window - 1 : farthest;
+  problem.windowed = attention->window > 0 && attention->window <= farthest;
+  problem.before = problem.windowed ? attention->window - 1 : farthest;
   problem.after = attention->causal ? 0 : problem.before;
 
   find_operands(&problem, module, storage, first, end, arena);
@@ -258,14 +261,17 @@ static int64_t cuda_blocks(const Problem *problem, int tile) {
          problem->groups * divide_up(problem->keys, tile) * divide_up(widest, GPU_SLICE);
 }
 
-static void print_cuda(FILE *out, const Problem *problem, Kernel *kernel) {
-  int64_t longest = problem->queries > problem->keys ? problem->queries : problem->keys;
-  int rows = longest > 32 ? 4 : longest > 16 ? 2 : 1;
-  kernel->threads = GPU_THREADS;
-  kernel->blocks = cuda_blocks(problem, 16 * rows);
+// Of a tile of the plain kernels, for each thread.
+static int cuda_rows(const Problem *problem) {
+  int64_t longest = greatest(problem->queries, problem->keys);
+  return longest > 32 ? 4 : longest > 16 ? 2 : 1;
+}
 
+void attention_print_cuda_launch(FILE *out, const Problem *problem, const MlcLaunch *launch,
+                                 const char *function, unsigned roles, bool has_workspace) {
   // Asking for only one block on a multiprocessor leaves each thread all 255 registers.
-  fprintf(out, "extern \"C\" __global__ void __launch_bounds__(%d, 1) @(\n", GPU_THREADS);
+  fprintf(out, "extern \"C\" __global__ void __launch_bounds__(%d, 1) %s(\n", launch->threads,
+          launch->name);
   for (Role role = 0; role < ROLES; role++) {
     const Operand *operand = &problem->operands[role];
     if (operand->node)
@@ -276,21 +282,39 @@ static void print_cuda(FILE *out, const Problem *problem, Kernel *kernel) {
   for (int i = 0; i < problem->rank; i++)
     if (problem->heads[i].size)
       fprintf(out, ", i64 start_%d", i);
+  char before[24] = "ANY_DISTANCE";
+  if (problem->windowed)
+    snprintf(before, sizeof before, "%" PRId64, problem->before);
   fprintf(out,
-          ") {\n  const AttentionShape<%d, %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
-          ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %s> shape = {start, ",
-          rows, problem->queries, problem->keys, problem->real_keys, problem->group,
-          problem->stride, problem->before, problem->after,
-          problem->softcap > 0 ? "true" : "false");
+          "%s) {\n  const AttentionShape<%d, %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
+          ", %" PRId64 ", %s, %s, %s> shape = {start, ",
+          has_workspace ? ", char *workspace" : "", cuda_rows(problem), problem->queries,
+          problem->keys, problem->real_keys, problem->group, problem->stride, before,
+          problem->causal ? "0" : before, problem->softcap > 0 ? "true" : "false");
   print_real(out, problem->scale);
   fputs(", ", out);
   print_real(out, problem->softcap);
-  fprintf(out, "};\n  %s(\n      shape", kernel->name);
+  fprintf(out, "};\n  %s(\n      shape", function);
   print_cuda_real_queries(out, problem);
   for (Role role = 0; role < ROLES; role++)
-    if (problem->backward || role <= LSE || role > DV)
+    if (roles & ROLE_BIT(role))
       print_cuda_operand(out, problem, role);
+  if (has_workspace)
+    fprintf(out, ",\n      [=](int head) { return workspace + head * %" PRId64 "LL; }",
+            attention_head_scratch_bytes(problem->queries, problem->keys,
+                                         problem->operands[QUERY_SEGMENTS].node != NULL,
+                                         problem->backward));
   fputs(");\n}\n", out);
+}
+
+static void print_cuda(FILE *out, const Problem *problem, Kernel *kernel) {
+  const unsigned gradients = ROLE_BIT(D_OUTPUT) | ROLE_BIT(DQ) | ROLE_BIT(DK) | ROLE_BIT(DV);
+  kernel->threads = GPU_THREADS;
+  kernel->blocks = cuda_blocks(problem, 16 * cuda_rows(problem));
+  attention_print_cuda_launch(out, problem, &(MlcLaunch){"@", .threads = GPU_THREADS}, kernel->name,
+                              problem->backward ? ~0U : ~gradients, false);
+  if (problem->has_tensor_cores)
+    attention_print_for_tensor_cores(out, problem, kernel);
 }
 
 static const char *source_of(void (*print)(FILE *, const Problem *, Kernel *),
@@ -316,4 +340,22 @@ AttentionLaunch attention_generate(const Module *module, const Storage *storage,
   kernel.cuda_source = source_of(print_cuda, &problem, &kernel, arena);
   kernel.definition = source_of(attention_print_definition, &problem, &kernel, arena);
   return (AttentionLaunch){kernel, problem.launch};
+}
+
+static const char *with_name(const char *text, const char *name, Arena *arena) {
+  for (const char *place; (place = strchr(text, '@'));)
+    text = arena_printf(arena, "%.*s%s%s", (int)(place - text), text, name, place + 1);
+  return text;
+}
+
+Kernel attention_named(const Kernel *text, const char *name, Arena *arena) {
+  Kernel kernel = *text;
+  kernel.name = name;
+  kernel.definition = arena_strdup(arena, text->definition);
+  kernel.attention = attention_copy(text->attention, arena);
+  kernel.c_source = with_name(text->c_source, name, arena);
+  kernel.cuda_source = with_name(text->cuda_source, name, arena);
+  for (int i = 0; i < kernel.tensor_core_count; i++)
+    kernel.tensor_core[i].name = with_name(text->tensor_core[i].name, name, arena);
+  return kernel;
 }

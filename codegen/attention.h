@@ -5,7 +5,7 @@
 
 #include "codegen/kernels.h"
 
-// One launch. The kernel's name is a stem, and its sources have one '@' where the final name goes,
+// One launch. The kernel's name is a stem, and its sources have an '@' where the final name goes,
 // so that equal kernels have equal text.
 typedef struct {
   Kernel kernel;
@@ -15,6 +15,9 @@ typedef struct {
 // For the attention nodes [first, end) of the module's list. A result with no storage is left out.
 AttentionLaunch attention_generate(const Module *module, const Storage *storage, int first, int end,
                                    Arena *arena);
+
+// A copy of such a kernel, with its final name.
+Kernel attention_named(const Kernel *text, const char *name, Arena *arena);
 
 // NULL gives NULL.
 const MlcAttention *attention_copy(const MlcAttention *attention, Arena *arena);

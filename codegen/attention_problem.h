@@ -9,6 +9,8 @@
 typedef enum { Q, K, V, OUTPUT, LSE, D_OUTPUT, DQ, DK, DV, QUERY_SEGMENTS, KEY_SEGMENTS, ROLES } Role;
 // clang-format on
 
+#define ROLE_BIT(role) (1U << (role))
+
 extern const char *const attention_role_names[ROLES];
 
 typedef struct {
@@ -26,7 +28,7 @@ typedef struct {
 } HeadDim;
 
 typedef struct {
-  bool backward;
+  bool backward, causal, windowed, has_tensor_cores;
   Operand operands[ROLES];
   int rank;
   HeadDim heads[MAX_RANK]; // the shared ones first
@@ -44,5 +46,12 @@ void attention_print_definition(FILE *out, const Problem *problem, Kernel *kerne
 // the kernel's.
 const MlcAttention *attention_for_library(const Problem *problem, const Mesh *mesh,
                                           const Node *node, Arena *arena);
+
+// Prints a __global__ function that describes the operands of these roles to `function` of the
+// fixed text. A launch for tensor cores also takes the workspace.
+void attention_print_cuda_launch(FILE *out, const Problem *problem, const MlcLaunch *launch,
+                                 const char *function, unsigned roles, bool has_workspace);
+// Prints the launches for tensor cores, and lists them in `kernel`.
+void attention_print_for_tensor_cores(FILE *out, const Problem *problem, Kernel *kernel);
 
 #endif

@@ -199,11 +199,6 @@ static const Task **find_shared_tasks(const Module *module, int last_kernel, Are
   return shared;
 }
 
-static const char *with_name(const char *source, const char *name, Arena *arena) {
-  const char *place = strchr(source, '@');
-  return arena_printf(arena, "%.*s%s%s", (int)(place - source), source, name, place + 1);
-}
-
 static void add_attention(Generator *generator, const AttentionLaunch *attention,
                           LaunchList *launches, Arena *scratch) {
   Launch launch = {0};
@@ -211,15 +206,8 @@ static void add_attention(Generator *generator, const AttentionLaunch *attention
   const char *key = arena_printf(scratch, "%s%s%d", text->c_source, text->cuda_source,
                                  text->attention ? text->attention->start_argument : -1);
   Kernel *kernel = find_kernel(generator, key, strlen(key), text->name, &launch.kernel);
-  if (kernel) {
-    const char *name = kernel->name;
-    *kernel = *text;
-    kernel->name = name;
-    kernel->definition = arena_strdup(generator->arena, text->definition);
-    kernel->attention = attention_copy(text->attention, generator->arena);
-    kernel->c_source = with_name(text->c_source, name, generator->arena);
-    kernel->cuda_source = with_name(text->cuda_source, name, generator->arena);
-  }
+  if (kernel)
+    *kernel = attention_named(text, kernel->name, generator->arena);
   for (int i = 0; i < attention->launch.arguments.count; i++)
     LIST_PUSH(generator->arena, launch.arguments, attention->launch.arguments.items[i]);
   LIST_PUSH(generator->arena, *launches, launch);

@@ -13,5 +13,7 @@ extern const char sort_c_text[], sort_cuda_text[];
 
 // What attention kernels need besides.
 extern const char attention_c_text[], attention_cuda_text[];
+// And those that run on tensor cores, after that.
+extern const char tensor_core_cuda_text[];
 
 #endif

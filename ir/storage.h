@@ -98,6 +98,10 @@ bool attention_is_repeated(const Mesh *mesh, const Node *node);
 bool attention_may_use_library(const Mesh *mesh, const Node *node);
 // Whether the compiler writes it kernels for a GPU's tensor cores, whatever a library makes of it.
 bool attention_has_tensor_cores(const Mesh *mesh, const Node *node);
+// What those keep in the workspace for each head of queries: ranges of segments, and in the
+// backward pass two numbers a query.
+int64_t attention_segment_ranges(int64_t queries, int64_t keys);
+int64_t attention_head_scratch_bytes(int64_t queries, int64_t keys, bool segmented, bool backward);
 
 // Bytes of scratch that a stage's tasks share: for cuBLASLt and cuDNN, for reductions in two
 // launches, for sorts and scans, and for collectives that interleave their blocks.

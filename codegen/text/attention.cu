@@ -22,15 +22,18 @@ INLINE int attention_clamp(i64 x, int low, int high) {
   return x < low ? low : x > high ? high : (int)x;
 }
 
+constexpr i64 ANY_DISTANCE = 1LL << 40;
+
 // A tile has 16 R rows. Query i stands at start + i * STRIDE, and sees the keys of its segment from
 // BEFORE before it to AFTER after it.
 template <int R, int QUERIES, int KEYS, int REAL_KEYS, int GROUP, int STRIDE, i64 BEFORE, i64 AFTER,
           bool CAPPED>
 struct AttentionShape {
-  static constexpr int rows = R, tile = 16 * R, group = GROUP;
+  static constexpr int rows = R, tile = 16 * R, group = GROUP, stride = STRIDE;
   static constexpr int queries = QUERIES, keys = KEYS, real_keys = REAL_KEYS;
   static constexpr int query_tiles = (QUERIES - 1) / tile + 1, key_tiles = (KEYS - 1) / tile + 1;
   static constexpr i64 before = BEFORE, after = AFTER;
+  static constexpr bool capped = CAPPED;
   i64 start;
   float scale, softcap;
   __device__ bool is_near(int query, int key) const {

@@ -58,14 +58,40 @@ bool attention_may_use_library(const Mesh *mesh, const Node *node) {
 }
 
 bool attention_has_tensor_cores(const Mesh *mesh, const Node *node) {
-  enum { WIDEST = 512, LSE_OPERAND = 4 };
+  enum { WIDEST = 512, LONGEST = 1 << 29 }; // their masks count in 32 bits
+  enum { OUTPUT_OPERAND = 3, LSE_OPERAND = 4 };
+  const Attention *attention = &node->attr.attention;
   const AttentionDims dims = attention_dims(node);
   const Format format = node->operands[0]->type.format;
   for (int i = 1; i < attention_real_operands(node); i++)
-    if (i != LSE_OPERAND && node->operands[i]->type.format != format)
+    if (i != OUTPUT_OPERAND && i != LSE_OPERAND && node->operands[i]->type.format != format)
       return false;
   return format_is_narrow(format) && columns_of(mesh, node->operands[0], &dims.depth) <= WIDEST &&
-         columns_of(mesh, node->operands[2], &dims.value) <= WIDEST;
+         columns_of(mesh, node->operands[2], &dims.value) <= WIDEST &&
+         greatest(attention->positions->padded, attention->keys->padded) < LONGEST;
+}
+
+int64_t attention_segment_ranges(int64_t queries, int64_t keys) {
+  return (divide_up(queries, 128) + divide_up(keys, 128)) * (128 / 16);
+}
+
+int64_t attention_head_scratch_bytes(int64_t queries, int64_t keys, bool segmented, bool backward) {
+  return 8 * ((segmented ? attention_segment_ranges(queries, keys) : 0) +
+              (backward ? divide_up(queries, 16) * 16 : 0));
+}
+
+static int64_t tensor_core_workspace_bytes(const Mesh *mesh, const Node *node) {
+  if (!attention_has_tensor_cores(mesh, node))
+    return 0;
+  const Attention *attention = &node->attr.attention;
+  const AttentionDims dims = attention_dims(node);
+  const Shape heads = shape_union(&dims.shared, &dims.group);
+  return saturating_product(columns_of(mesh, node->operands[0], &heads),
+                            attention_head_scratch_bytes(
+                                type_extent(mesh, &node->operands[0]->type, attention->positions),
+                                type_extent(mesh, &node->operands[1]->type, attention->keys),
+                                node->operand_count > attention_real_operands(node),
+                                attention_is_backward(node)));
 }
 
 // A bound on what cuDNN needs for the kernel of the attention nodes [first, end). It writes every
@@ -96,7 +122,8 @@ static int64_t attention_workspace_bytes(const Module *module, int first, int en
 int64_t kernel_workspace_bytes(const Module *module, int first) {
   const int end = kernel_end(module, first);
   if (node_class(module->nodes.items[first]) == CLASS_ATTENTION)
-    return attention_workspace_bytes(module, first, end);
+    return greatest(attention_workspace_bytes(module, first, end),
+                    tensor_core_workspace_bytes(&module->mesh, module->nodes.items[first]));
   int64_t bytes = 0;
   for (int i = first; i < end; i++)
     bytes += node_workspace_bytes(&module->mesh, module->nodes.items[i]);

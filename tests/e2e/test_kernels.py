@@ -22,6 +22,17 @@ def test_attention_matches_its_definition(tmp_path, device):
     kernel_check(tmp_path, device, "attention")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(1, 9))
+def test_random_attention_on_tensor_cores_matches_its_definition(tmp_path, seed):
+    kernel_check(tmp_path, "cuda", "attention", seed)
+
+
+def test_attention_on_tensor_cores_skips_masked_tiles(tmp_path):
+    output = kernel_check(tmp_path, "cuda", "tiles")
+    assert "documents of 512, forward" in output and "on 8 ranks, dk and dv" in output
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "rows, width, precision",

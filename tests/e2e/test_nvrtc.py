@@ -38,16 +38,20 @@ def nvrtc():
     return ctypes.CDLL(run(ROOT / "tests" / "standins" / "find-cuda").stdout.splitlines()[0])
 
 
-def compile_with_nvrtc(source, architecture):
-    """Returns the log, which has each kernel's registers and spills, and the PTX."""
+def compile_with_nvrtc(source, architecture, cubin=None):
+    """Returns the log, which has each kernel's registers and spills, and the PTX. It may also write
+    the machine code to the path `cubin`."""
     library, program = nvrtc(), ctypes.c_void_p()
 
-    def read(what):
+    def read_bytes(what):
         size = ctypes.c_size_t()
         assert getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size)) == 0
         text = ctypes.create_string_buffer(size.value)
         assert getattr(library, f"nvrtcGet{what}")(program, text) == 0
-        return text.value.decode()
+        return text.raw
+
+    def read(what):
+        return read_bytes(what).rstrip(b"\0").decode()
 
     options = [
         f"--gpu-architecture={architecture}",
@@ -62,6 +66,8 @@ def compile_with_nvrtc(source, architecture):
     assert created == 0
     try:
         assert library.nvrtcCompileProgram(program, len(options), words) == 0, read("ProgramLog")
+        if cubin:
+            cubin.write_bytes(read_bytes("CUBIN"))
         return read("ProgramLog"), read("PTX")
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))

@@ -1,5 +1,6 @@
 // Checks generated kernels on one back end. It needs no test library, so that it can travel to a
 // machine with a GPU.
+#include <stdlib.h>
 #include <string.h>
 
 #include "passes/compile.h"
@@ -25,10 +26,15 @@ static int check_model_file(const Target *target, int count, char **words, Arena
 }
 
 int main(int argc, char **argv) {
-  if (argc == 4 && strcmp(argv[3], "attention") == 0)
-    return check_attention(&(Target){argv[1], argv[2]}) ? STATUS_OK : STATUS_FAILED;
+  if ((argc == 4 || argc == 5) && strcmp(argv[3], "attention") == 0) {
+    const int seed = argc == 5 ? (int)strtol(argv[4], NULL, 10) : 0;
+    return check_attention(&(Target){argv[1], argv[2]}, seed) ? STATUS_OK : STATUS_FAILED;
+  }
+  if (argc == 4 && strcmp(argv[3], "tiles") == 0)
+    return check_attention_tiles(&(Target){argv[1], argv[2]}) ? STATUS_OK : STATUS_FAILED;
   if (argc < 5 || strcmp(argv[3], "compile") != 0) {
-    fputs("usage: kernel-check BACKEND.so FOLDER attention\n"
+    fputs("usage: kernel-check BACKEND.so FOLDER attention [SEED]\n"
+          "       kernel-check libmlc_cuda.so FOLDER tiles\n"
           "       kernel-check BACKEND.so FOLDER compile MODEL [options of mlc compile]\n",
           stderr);
     return STATUS_USAGE;

@@ -176,7 +176,8 @@ static bool check_kernels(Check *check, const Target *target) {
     workspace = check->bytes > workspace ? check->bytes : workspace;
   }
   check->memory = arena_alloc(&check->arena, workspace);
-  Rig *rig = rig_open(target, &set, workspace + stage_workspace_bytes(module, 0), &check->arena);
+  Rig *rig = rig_open(target, &set, workspace + stage_workspace_bytes(module, 0), workspace,
+                      &check->arena);
   bool all_right = true;
   for (int first = 0; first < module->nodes.count; first = kernel_end(module, first)) {
     const int kernel = module->nodes.items[first]->kernel;

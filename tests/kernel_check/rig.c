@@ -20,7 +20,8 @@ static void write_source(const char *path, void (*print)(const KernelSet *, FILE
   require(fclose(out) == 0, "cannot write to the folder");
 }
 
-Rig *rig_open(const Target *target, const KernelSet *set, int64_t bytes, Arena *arena) {
+Rig *rig_open(const Target *target, const KernelSet *set, int64_t bytes, int64_t workspace,
+              Arena *arena) {
   write_source(arena_printf(arena, "%s/kernels.c", target->folder), kernels_print_c, set);
   write_source(arena_printf(arena, "%s/kernels.cu", target->folder), kernels_print_cuda, set);
   MlcKernel *kernels = ARENA_ARRAY(arena, MlcKernel, set->kernels.count);
@@ -32,8 +33,8 @@ Rig *rig_open(const Target *target, const KernelSet *set, int64_t bytes, Arena *
   }
   Rig *rig = ARENA_NEW(arena, Rig);
   rig->arena = arena;
-  rig->solo =
-      solo_open(target->backend, target->folder, kernels, set->kernels.count, bytes, &rig->memory);
+  rig->solo = solo_open(target->backend, target->folder, kernels, set->kernels.count, bytes,
+                        workspace, &rig->memory);
   return rig;
 }
 

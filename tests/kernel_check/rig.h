@@ -11,8 +11,10 @@ typedef struct {
 
 typedef struct Rig Rig;
 
-// Compiles the kernels, for launches that use up to `bytes`. These two exit if the back end fails.
-Rig *rig_open(const Target *target, const KernelSet *set, int64_t bytes, Arena *arena);
+// Compiles the kernels, for launches that use up to `bytes`, with attention's workspace at the
+// offset `workspace`. These two exit if the back end fails.
+Rig *rig_open(const Target *target, const KernelSet *set, int64_t bytes, int64_t workspace,
+              Arena *arena);
 // Copies `memory` to the device and back. `values` has each number, and each buffer's offset.
 void rig_launch(Rig *rig, const Launch *launch, const int64_t *values, char *memory, int64_t bytes);
 void rig_close(Rig *rig);

@@ -30,7 +30,7 @@ void require(bool condition, const char *cause) {
 }
 
 Solo *solo_open(const char *backend, const char *folder, const MlcKernel *kernels, int kernel_count,
-                int64_t bytes, char **arena) {
+                int64_t bytes, int64_t workspace, char **arena) {
   Solo *solo = malloc(sizeof *solo);
   require(solo, "out of memory");
   *solo = (Solo){
@@ -40,7 +40,10 @@ Solo *solo_open(const char *backend, const char *folder, const MlcKernel *kernel
                   .stages = &solo->stage,
                   .kernel_count = kernel_count,
                   .kernels = kernels},
-      .stage = {.arena_bytes = bytes, .task_count = 1, .tasks = &solo->task},
+      .stage = {.arena_bytes = bytes,
+                .workspace_offset = workspace,
+                .task_count = 1,
+                .tasks = &solo->task},
       .task = {.argument_count = MOST_ARGUMENTS},
       .team = {.size = 1, .local_size = 1},
       .setup = {&solo->program, &solo->stage, folder, &solo->team, .failure = &solo->failure},

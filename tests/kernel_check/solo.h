@@ -7,9 +7,9 @@
 
 typedef struct Solo Solo;
 
-// `arena` receives the device's address of `bytes` of memory.
+// `arena` receives the device's address of `bytes` of memory. The workspace is at that offset.
 Solo *solo_open(const char *backend, const char *folder, const MlcKernel *kernels, int kernel_count,
-                int64_t bytes, char **arena);
+                int64_t bytes, int64_t workspace, char **arena);
 // Copies `memory` to the start of the arena, runs the kernel, and copies it back.
 void solo_launch(Solo *solo, int kernel, const MlcValue *arguments, int argument_count,
                  char *memory, int64_t bytes);

@@ -70,4 +70,11 @@ typedef struct {
 
 CUresult grid_run(const Grid *grid);
 
+// For instructions, while a kernel runs.
+unsigned grid_thread(void); // within its block
+_Noreturn void grid_fault(CUresult status, const char *what);
+bool grid_is_dynamic_shared(const void *address, size_t bytes);
+// Waits for the whole warp. Its last lane to come calls `act`, with what each lane gave.
+void grid_act_as_warp(void (*act)(void *const *lanes), void *own);
+
 #endif

@@ -30,7 +30,9 @@ typedef struct {
 
 typedef struct {
   unsigned live, ready, meeting; // a bit for each lane
-  unsigned long long values[WARP];
+  unsigned acting;               // the lanes that wait to do `act`
+  void (*act)(void *const *lanes);
+  void *operands[WARP];
 } Warp;
 
 Running standin_running;
@@ -109,9 +111,7 @@ static void release_warp(unsigned index, unsigned mask) {
   }
   for (unsigned rest = members; rest; rest &= rest - 1) {
     unsigned lane = __builtin_ctz(rest), source = lanes[lane].source_lane;
-    warp->values[lane] = lanes[lane].value;
-    lanes[lane].result =
-        (WarpResult){members >> source & 1 ? lanes[source].value : ~0ULL, ballot, warp->values};
+    lanes[lane].result = (WarpResult){members >> source & 1 ? lanes[source].value : ~0ULL, ballot};
   }
   warp->meeting &= ~members;
   make_ready(index, members);
@@ -191,6 +191,36 @@ const WarpResult *standin_meet_warp(unsigned mask, unsigned long long value, uns
   release_warp(block.current / WARP, mask);
   yield();
   return &thread->result;
+}
+
+void grid_act_as_warp(void (*act)(void *const *lanes), void *own) {
+  Warp *warp = &block.warps[block.current / WARP];
+  if (warp->live != ~0U || (warp->acting && warp->act != act))
+    grid_fault(CUDA_ERROR_LAUNCH_FAILED, "only a part of the warp runs a warp-wide instruction");
+  warp->act = act;
+  warp->operands[standin_running.lane] = own;
+  warp->acting |= 1U << standin_running.lane;
+  if (warp->acting != ~0U) {
+    yield();
+    return;
+  }
+  warp->acting = 0;
+  act(warp->operands);
+  make_ready(block.current / WARP, ~(1U << standin_running.lane));
+}
+
+unsigned grid_thread(void) {
+  return block.current;
+}
+
+void grid_fault(CUresult status, const char *what) {
+  fault(status, what, 0);
+}
+
+bool grid_is_dynamic_shared(const void *address, size_t bytes) {
+  const uintptr_t offset =
+      (uintptr_t)address - (uintptr_t)(standin_shared_memory + DYNAMIC_SHARED_OFFSET);
+  return offset <= block.grid->shared_bytes && bytes <= block.grid->shared_bytes - offset;
 }
 
 BarrierResult standin_meet_block(int line, int vote) {

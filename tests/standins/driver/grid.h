@@ -24,7 +24,6 @@ typedef struct {
 typedef struct {
   unsigned long long value; // what the source lane gave, or poison if it took no part
   unsigned ballot;          // the lanes that gave something other than 0
-  const unsigned long long *all;
 } WarpResult;
 
 typedef struct {
@@ -37,5 +36,12 @@ enum { DYNAMIC_SHARED_OFFSET = 16 }; // no better alignment is promised
 
 const WarpResult *standin_meet_warp(unsigned mask, unsigned long long value, unsigned source_lane);
 BarrierResult standin_meet_block(int line, int vote);
+
+// Instructions for tensor cores. Each lane of a warp calls the first two with its own registers.
+void standin_mma(float sums[4], const unsigned a[4], unsigned b0, unsigned b1, int is_bf16);
+void standin_ldmatrix(unsigned to[4], const void *row, int transposed);
+void standin_copy_async(void *to, const void *from, unsigned bytes, int is_there);
+void standin_commit_copies(void);
+void standin_await_copies(unsigned pending_groups);
 
 #endif

@@ -99,10 +99,31 @@ template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned delta, int 
   return standin_shuffle(mask, value, (lane & (width - 1)) >= delta ? lane - delta : lane);
 }
 
-// Not CUDA's: gives every lane's pointer to each, for the host's form of a warp-wide instruction.
-inline const void *const *__warp_exchange(const void *mine) {
-  return (const void *const *)standin_meet_warp(~0u, (unsigned long long)mine, 0)->all;
+// The instructions that kernels write in PTX where CUDA compiles them
+
+namespace ptx {
+inline void mma_bf16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  standin_mma(sums, a, b0, b1, true);
 }
+inline void mma_f16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  standin_mma(sums, a, b0, b1, false);
+}
+inline void ldmatrix(unsigned (&to)[4], const void *row) {
+  standin_ldmatrix(to, row, false);
+}
+inline void ldmatrix_trans(unsigned (&to)[4], const void *row) {
+  standin_ldmatrix(to, row, true);
+}
+template <int BYTES> void cp_async(void *to, const void *from, bool is_there) {
+  standin_copy_async(to, from, BYTES, is_there);
+}
+inline void cp_async_commit() {
+  standin_commit_copies();
+}
+template <int PENDING> void cp_async_wait() {
+  standin_await_copies(PENDING);
+}
+} // namespace ptx
 
 // Atomics: only one thread runs at a time
 

@@ -1,0 +1,180 @@
+// Chooses the tiles of an attention on tensor cores, and prints its launches. Their fixed text is
+// codegen/text/attention_tensor_core.cu.
+#include <assert.h>
+#include <inttypes.h>
+
+#include "codegen/attention_problem.h"
+#include "codegen/expression.h"
+#include "ir/numbers.h"
+
+// sm_86 and sm_89 allow a block the least shared memory. The rest of a thread's 255 registers hold
+// addresses, and operands on their way; more of them in a busy kernel.
+enum { MOST_SHARED_BYTES = 99 << 10, MOST_REGISTERS = 192, BUSY_REGISTERS = 176 };
+enum { SECTION_BYTES = 16 << 20, RANGE_THREADS = 128 };
+
+typedef enum { FORWARD, QUERY_GRADIENT, KEY_GRADIENTS } Pass;
+
+// As the fixed text's Tiling explains them.
+typedef struct {
+  int bands, slices, band, step, stages;
+  bool held;
+} Tiling;
+
+// What one launch works on. The sizes are in columns, and 0 for what it leaves out.
+typedef struct {
+  Pass pass;
+  int64_t heads, rows, columns;
+  int64_t row_sizes[2], column_sizes[2], result_sizes[2];
+} Work;
+
+// The best first. A wide band uses each operand that it reads from shared memory twice. Slices
+// repeat the scores, and are only for results that would not fit in a warp's registers.
+static const Tiling tilings[] = {
+    {4, 1, 32, 64, 2, true},  {4, 1, 32, 64, 2, false}, {4, 1, 32, 32, 2, false},
+    {4, 1, 16, 64, 2, true},  {4, 1, 16, 64, 2, false}, {4, 1, 16, 32, 2, false},
+    {4, 1, 16, 16, 2, false}, {4, 1, 16, 16, 1, false}, {4, 2, 16, 32, 2, false},
+    {4, 2, 16, 32, 1, false}, {4, 2, 16, 16, 1, false}, {2, 2, 16, 16, 1, false},
+    {2, 4, 16, 16, 1, false},
+};
+
+static int64_t round_to(int64_t count, int64_t unit) {
+  return divide_up(count, unit) * unit;
+}
+
+// Of a row of each of two tiles.
+static int64_t row_bytes(const int64_t sizes[2]) {
+  int64_t bytes = 0;
+  for (int i = 0; i < 2; i++)
+    bytes += 2 * round_to(sizes[i], 16) + (round_to(sizes[i], 16) % 64 ? 16 : 0);
+  return bytes;
+}
+
+static int shared_bytes(const Work *work, const Tiling *tiling) {
+  const int64_t rows = (int64_t)tiling->bands * tiling->band;
+  const int64_t column = row_bytes(work->column_sizes) + (work->pass == KEY_GRADIENTS ? 8 : 0);
+  return (int)greatest(rows * row_bytes(work->row_sizes) + column * tiling->step * tiling->stages,
+                       rows * row_bytes(work->result_sizes));
+}
+
+static int64_t registers(const Work *work, const Tiling *tiling) {
+  // For one row: its scores, and beside them their rounded copy or their gradients.
+  int64_t words = work->pass == FORWARD ? tiling->step * 3 / 2 : tiling->step * 2;
+  for (int i = 0; i < 2; i++) {
+    const int64_t size = work->result_sizes[i];
+    words += least(round_to(size, 16), round_to(divide_up(size, tiling->slices), 64));
+    words += tiling->held ? round_to(work->row_sizes[i], 16) / 2 : 0;
+  }
+  return words * tiling->band / 32;
+}
+
+static bool is_busy(const Problem *problem, Pass pass) {
+  const Operand *operands = problem->operands;
+  const bool is_ragged = (operands[Q].size | operands[V].size) % 16 || problem->windowed;
+  for (Role role = Q; role <= D_OUTPUT; role++)
+    if (role != LSE && operands[role].node && operands[role].pack < 8)
+      return true;
+  return is_ragged || problem->softcap > 0 || operands[QUERY_SEGMENTS].node ||
+         (pass == KEY_GRADIENTS && problem->group > 1);
+}
+
+static Tiling choose_tiling(const Problem *problem, const Work *work) {
+  const int most_registers = is_busy(problem, work->pass) ? BUSY_REGISTERS : MOST_REGISTERS;
+  for (int i = 0;; i++) {
+    assert(i < COUNT_OF(tilings));
+    Tiling tiling = tilings[i];
+    if (tiling.band > 16 && work->rows <= (int64_t)tiling.bands * 16)
+      tiling.band = 16;
+    while (tiling.bands > 1 && tiling.bands / 2 * tiling.band >= work->rows)
+      tiling.bands /= 2;
+    while (tiling.step > 16 && tiling.step / 2 >= work->columns)
+      tiling.step /= 2;
+    if (shared_bytes(work, &tiling) <= MOST_SHARED_BYTES &&
+        registers(work, &tiling) <= most_registers)
+      return tiling;
+  }
+}
+
+static Work work_of(const Problem *problem, Pass pass) {
+  const Operand *operands = problem->operands;
+  const int64_t depth = operands[Q].size, value = operands[V].size;
+  Work work = {pass, problem->groups * problem->group, problem->queries, .columns = problem->keys};
+  if (pass == FORWARD) {
+    work.row_sizes[0] = work.column_sizes[0] = depth;
+    work.column_sizes[1] = work.result_sizes[0] = operands[OUTPUT].size;
+  } else if (pass == KEY_GRADIENTS) {
+    work = (Work){pass,
+                  problem->groups,
+                  problem->keys,
+                  problem->queries,
+                  .row_sizes = {depth, operands[DK].node ? value : 0},
+                  .column_sizes = {depth, value},
+                  .result_sizes = {operands[DK].size, operands[DV].size}};
+  } else if (operands[DQ].node) {
+    work.row_sizes[0] = work.column_sizes[0] = work.result_sizes[0] = depth;
+    work.row_sizes[1] = work.column_sizes[1] = value;
+  }
+  return work;
+}
+
+// How many heads take turns in the grid: as many as have their columns' operands in L2 together.
+static int64_t section_heads(const Problem *problem, const Work *work) {
+  const int64_t bytes = greatest(1, work->columns * row_bytes(work->column_sizes));
+  int64_t heads = work->pass == KEY_GRADIENTS ? SECTION_BYTES / bytes / problem->group
+                                              : greatest(1, SECTION_BYTES / bytes) * problem->group;
+  heads = greatest(1, least(heads, work->heads));
+  while (work->heads % heads)
+    heads--;
+  return heads;
+}
+
+static void add_launch(FILE *out, const Problem *problem, Kernel *kernel, MlcLaunch launch,
+                       const char *function, unsigned roles) {
+  assert(kernel->tensor_core_count < MLC_MOST_LAUNCHES);
+  kernel->tensor_core[kernel->tensor_core_count++] = launch;
+  fputc('\n', out);
+  attention_print_cuda_launch(out, problem, &launch, function,
+                              roles | ROLE_BIT(QUERY_SEGMENTS) | ROLE_BIT(KEY_SEGMENTS), true);
+}
+
+static void add_pass(FILE *out, const Problem *problem, Kernel *kernel, Pass pass) {
+  static const struct {
+    const char *name, *function;
+    unsigned roles;
+  } passes[] = {
+      [FORWARD] = {"@_mma", "forward", ROLE_BIT(OUTPUT) | ROLE_BIT(LSE)},
+      [QUERY_GRADIENT] = {"@_mma_dq", "query_gradient",
+                          ROLE_BIT(OUTPUT) | ROLE_BIT(LSE) | ROLE_BIT(D_OUTPUT) | ROLE_BIT(DQ)},
+      [KEY_GRADIENTS] = {"@_mma_dk_dv", "key_gradients",
+                         ROLE_BIT(D_OUTPUT) | ROLE_BIT(DK) | ROLE_BIT(DV)},
+  };
+  const Work work = work_of(problem, pass);
+  const Tiling tiling = choose_tiling(problem, &work);
+  const MlcLaunch launch = {passes[pass].name,
+                            work.heads * divide_up(work.rows, (int64_t)tiling.bands * tiling.band),
+                            32 * tiling.bands * tiling.slices, shared_bytes(&work, &tiling)};
+  char function[160];
+  snprintf(function, sizeof function,
+           "tensor_core::%s<tensor_core::Tiling<%s, %d, %d, %d, %d, %d, %s, %d, %" PRId64 ">>",
+           passes[pass].function, element_type(problem->operands[Q].node->type.format),
+           tiling.bands, tiling.slices, tiling.band, tiling.step, tiling.stages,
+           tiling.held ? "true" : "false", launch.shared_bytes, section_heads(problem, &work));
+  add_launch(out, problem, kernel, launch, function,
+             ROLE_BIT(Q) | ROLE_BIT(K) | ROLE_BIT(V) | passes[pass].roles);
+}
+
+void attention_print_for_tensor_cores(FILE *out, const Problem *problem, Kernel *kernel) {
+  const Operand *operands = problem->operands;
+  if (operands[QUERY_SEGMENTS].node) {
+    const int64_t blocks =
+        divide_up(attention_segment_ranges(problem->queries, problem->keys), RANGE_THREADS);
+    char function[64];
+    snprintf(function, sizeof function, "tensor_core::find_segment_ranges<%d>", RANGE_THREADS);
+    add_launch(
+        out, problem, kernel,
+        (MlcLaunch){"@_segments", problem->groups * problem->group * blocks, RANGE_THREADS, 0},
+        function, 0);
+  }
+  add_pass(out, problem, kernel, problem->backward ? QUERY_GRADIENT : FORWARD);
+  if (operands[DK].node || operands[DV].node)
+    add_pass(out, problem, kernel, KEY_GRADIENTS);
+}
