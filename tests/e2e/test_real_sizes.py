@@ -1,0 +1,212 @@
+"""Eight models at the sizes that people train, compiled and never run. What is generated for them
+must fill a GPU, and move no more than their arithmetic needs.
+"""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+from generated import COLLECTIVES, chain_of, tasks_of, turns_of
+
+LARGE_BYTES = 8 << 20  # an H100 moves these in about the time of a launch
+BUSY_WARPS = 132 * 8  # on its multiprocessors, each with a few loads under way
+LONGEST_CHAIN = 40  # a chunk of 32, and what comes before and after it
+SMALL_VALUES = 1.03  # for statistics, gains, biases, adapters and tables of angles
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes of one layer on one rank, forward and backward."""
+
+    columns: float = 0  # 16-bit numbers for each of the rank's tokens
+    weight_bytes: float = 0  # for each microbatch
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    flags: str
+    sizes: dict[str, object]
+    tokens: int  # of a step, for each rank
+    kernels: Traffic  # generated ones: products and attention are not counted
+    collectives: Traffic = Traffic()  # the larger buffer of each
+
+
+def norms(width, adds_branch=False):
+    """Forward, a norm reads the stream and writes its result, and a product has added the branch.
+    If none has, it reads that too, and writes the stream. Backward, it reads the stream and two
+    gradients and writes one, and a sum over the tokens reads two of them again for the gain."""
+    return ((4 if adds_branch else 2) + 4 + 2) * width
+
+
+def gpt2_layer(width):
+    # GELU reads and writes, then reads twice and writes. Three biases read a gradient of their own.
+    hidden, qkv = 4 * width, 3 * width
+    return 2 * norms(width) + (2 + 3) * hidden + 2 * width + 2 * qkv
+
+
+LLAMA = dict(embed=4096, hidden=14336, kv_heads=8, group=4, freq=64, vocab=128256)
+WIDTH, HIDDEN, KEYS = 4096, 14336, 1024
+QKV = WIDTH + 2 * KEYS
+WEIGHTS = WIDTH * (QKV + WIDTH + 3 * HIDDEN)
+
+
+def llama_layer(adds_branch=False):
+    # Each way, q and k turn and v may be copied. The gate reads two and writes one, then reads
+    # three and writes two.
+    return 2 * norms(WIDTH, adds_branch) + 2 * 2 * QKV + (3 + 5) * HIDDEN
+
+
+def moe_layer(width, hidden, slots):
+    """Each token has `slots` places among the experts. Scatters have results in float32."""
+    gathers = (1 + slots) + (1 + 2 * slots)  # the second also reads the experts' results
+    scatters = 2 * (slots + 2)
+    sums = (1 + 2) + 4  # of the mixture and the stream; of the router's and the experts' gradients
+    stacks_qkv = 2 * 3
+    moves = (gathers + scatters + sums + stacks_qkv) * width
+    return 2 * norms(width) + moves + (2 + 3) * slots * hidden
+
+
+def gated_conv_layer(width):
+    """In multiples of the inner width. Sums are in float32, and count twice."""
+    convolution = (
+        (3 + 4 + 2) + (4 + 1) + (1 + 2)
+    )  # its four taps are kept for the filter's gradient
+    cumsums = 2 * (7 + 5)  # two each way, with their operands
+    gates = 14 + 8 + 9 + 15  # one kernel forward, and three between the sums backward
+    return norms(width) + (convolution + cumsums + gates) * 2 * width
+
+
+CASES = {
+    "gpt2": Case("gpt2", "", dict(layers=12, batch=64), 64 * 1024, Traffic(gpt2_layer(768))),
+    # Each pass gathers 16-bit weights. Gradients are scattered, and a rank adds up its eighth.
+    "zero3": Case(
+        "llama",
+        "--dp 8 --zero 3",
+        LLAMA | dict(layers=32, tied="false", seq=8192, batch=16),
+        2 * 8192,
+        Traffic(llama_layer(), 3 * 4 * WEIGHTS / 8),
+        Traffic(0, (2 + 2 + 4) * WEIGHTS),
+    ),
+    # Each branch has a gather and a scatter each way, and may gather its input again.
+    "tp8": Case(
+        "llama",
+        "--tp 8",
+        LLAMA | dict(layers=32, tied="false", seq=8192, batch=16),
+        16 * 8192 // 8,
+        Traffic(llama_layer(adds_branch=True)),
+        Traffic(2 * (4 + 1) * 8 * WIDTH),
+    ),
+    # The slots go to their experts and back, each way. ZeRO shares out the attention's weights.
+    "moe": Case(
+        "moe",
+        "--ep 8",
+        dict(layers=4, vocab=151936, seq=4096, embed=2048, heads=16, hidden=768, batch=32)
+        | dict(experts=128, picks=8),
+        4 * 4096,
+        Traffic(moe_layer(2048, 768, slots=10)),
+        Traffic(4 * 10 * 2048, (2 + 4) * 4 * 2048**2),
+    ),
+    # Products add their adapters' results, so the norms add the branches. No gain has a gradient.
+    "lora": Case(
+        "fine-tuning/lora",
+        "",
+        LLAMA | dict(layers=32, seq=2048, batch=16),
+        16 * 2048,
+        Traffic(llama_layer(adds_branch=True) - 2 * 2 * WIDTH),
+    ),
+    "packed": Case(
+        "fine-tuning/instruct",
+        "",
+        LLAMA | dict(layers=2, seq=8192, batch=4),
+        4 * 8192,
+        Traffic(llama_layer()),
+    ),
+    # Each pass gathers k and v, and their gradients are scattered. Gathered weights are joined.
+    "long": Case(
+        "llama",
+        "--cp 8",
+        LLAMA | dict(layers=2, tied="false", seq=65536, batch=2),
+        2 * 65536 // 8,
+        Traffic(llama_layer(), 2 * 2 * WIDTH * (QKV + 2 * HIDDEN)),
+        Traffic(3 * 8 * 2 * KEYS, (2 + 4) * WEIGHTS),
+    ),
+    "scan": Case(
+        "gated_conv",
+        "",
+        dict(layers=4, seq=4096, embed=1024, batch=8),
+        8 * 4096,
+        Traffic(gated_conv_layer(1024)),
+    ),
+}
+every_case = pytest.mark.parametrize("name", CASES)
+
+
+@pytest.fixture(scope="module")
+def trainers(shared_work):
+    """A case's trainer, and one with the same layout and a layer fewer."""
+
+    @functools.cache
+    def compile_both(name):
+        case = CASES[name]
+        whole = shared_work.compile(case.model, case.flags, **case.sizes)
+        flags = f"{case.flags} --microbatch {whole.plan['layout']['microbatch']}"
+        sizes = case.sizes | {"layers": case.sizes["layers"] - 1}
+        shorter = shared_work.compile(case.model, flags, **sizes)
+        assert shorter.plan["layout"] == whole.plan["layout"]
+        return whole, shorter
+
+    return compile_both
+
+
+def assert_a_layer_moves_at_most(bound, case, trainers, counts):
+    whole, shorter = (
+        turns_of(trainer.folder) * sum(t.bytes for t in tasks_of(trainer.folder) if counts(t))
+        for trainer in trainers
+    )
+    most = 2 * bound.columns * case.tokens + bound.weight_bytes * trainers[0].plan["microbatches"]
+    assert 0.5 * most <= whole - shorter <= most * SMALL_VALUES  # far less would be a misreading
+
+
+@every_case
+def test_large_kernels_launch_enough_warps(trainers, name):
+    tasks = [task for task in tasks_of(trainers(name)[0].folder) if task.launches]
+    warps = {
+        task.launches[-1].name: max(launch.warps for launch in task.launches)
+        for task in tasks
+        if task.bytes >= LARGE_BYTES
+    }
+    assert len(warps) >= 5
+    assert {kernel: count for kernel, count in warps.items() if count < BUSY_WARPS} == {}
+
+
+@every_case
+def test_no_thread_has_a_long_chain_of_dependent_loads(trainers, name):
+    """Attention aside, which fetches each tile while it works on the one before."""
+    tasks = [task for task in tasks_of(trainers(name)[0].folder) if task.is_generated]
+    texts = {launch.name: launch.text for task in tasks for launch in task.launches}
+    chains = {kernel: chain_of(text) for kernel, text in texts.items()}
+    assert max(chains.values()) > 1
+    assert {kernel: trips for kernel, trips in chains.items() if trips > LONGEST_CHAIN} == {}
+
+
+@every_case
+def test_a_layers_kernels_move_what_its_arithmetic_needs(trainers, name):
+    case = CASES[name]
+    assert_a_layer_moves_at_most(case.kernels, case, trainers(name), lambda t: t.is_generated)
+
+
+@every_case
+def test_no_collective_is_repeated(trainers, name):
+    case = CASES[name]
+    gathers = Counter(
+        (task.part, task.value.partition("~")[0])
+        for task in tasks_of(trainers(name)[0].folder)
+        if task.kind == "ALL_GATHER" and ".weight" in task.value
+    )
+    assert [weight for weight, count in gathers.items() if count > 1] == []
+    assert_a_layer_moves_at_most(
+        case.collectives, case, trainers(name), lambda task: task.kind in COLLECTIVES
+    )
