@@ -140,7 +140,7 @@ static void read_dimensions(Reader *reader) {
     if (read_if(reader, "padded"))
       dim->padded = read_integer(reader, dim->size, max_size);
     if (read_if(reader, "overhang"))
-      dim->overhang = read_integer(reader, 0, dim->padded);
+      dim->overhang = read_integer(reader, 0, max_size);
     dim->dealt = read_if(reader, "dealt");
     read_line_end(reader);
   }

@@ -45,7 +45,9 @@ bool pass_fuse(Module *module, FILE *errors) {
   (void)errors;
   Arena scratch = {0};
   narrow_gathered_tables(module, &scratch);
+  gather_once_at_the_turn(module, &scratch);
   join_products(module, &scratch);
+  chain_sums(module, &scratch);
   settle_orders(module, prefer_orders(module, &scratch), &scratch);
   module_finish(module);
   prepare_sums(module, &scratch);

@@ -15,9 +15,15 @@ Node *cast_in_prologue(Module *module, Node *weights, Format format);
 // Gathers the tables of 16-bit lookups in 16 bits.
 void narrow_gathered_tables(Module *module, Arena *scratch);
 
+// Under ZeRO 3, has the forward turn gather the weights with which the backward turn starts.
+void gather_once_at_the_turn(Module *module, Arena *scratch);
+
 // Makes one product of those that read one value and several weights, and likewise for their
 // gradients.
 void join_products(Module *module, Arena *scratch);
+
+// Turns sums of long and short products into chains that start with the short ones.
+void chain_sums(Module *module, Arena *scratch);
 
 // The window of a joined value, spread over the dimensions `over`, with the layout of `like`.
 Node *build_part(Builder *builder, Node *joined, Window window, const Shape *over,

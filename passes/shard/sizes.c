@@ -2,9 +2,9 @@
 
 #include "ir/numbers.h"
 
-// Tensor cores want rows of a multiple of 16 bytes. Below this size, masks cost more than that
+// Tensor cores want rows of a multiple of 16 bytes. Below these sizes, padding costs more than that
 // gains.
-enum { ALIGNED_ELEMENTS = 8, SMALLEST_ALIGNED_DIM = 1024 };
+enum { ALIGNED_ELEMENTS = 8, SMALLEST_ALIGNED_DIM = 1024, SMALLEST_ALIGNED_SHARE = 64 };
 // Rows of whole cache lines are better still, where a rank's part is padded anyway and so long that
 // this adds little.
 enum { LINE_ELEMENTS = 64, SMALLEST_PART_IN_LINES = 4096 };
@@ -101,11 +101,12 @@ static void align_long_rows(const Module *module, Demand *const *demands, const 
   for (int i = 0; i < weights.rank; i++) {
     const Dim *dim = weights.dims[i];
     int64_t ways = ways_along(module, node, dim), aligned = ways * ALIGNED_ELEMENTS;
-    if (dim->size % aligned == 0 || dim->size < SMALLEST_ALIGNED_DIM ||
-        is_on_share(demands, node, dim))
-      continue;
-    demand(&demands[dim->id]->multiple,
-           dim->size >= ways * SMALLEST_PART_IN_LINES ? ways * LINE_ELEMENTS : aligned);
+    if (is_on_share(demands, node, dim)) // an optimizer's product
+      demand(&demands[dim->id]->share_multiple,
+             dim->size >= ways * SMALLEST_ALIGNED_SHARE ? aligned : 1);
+    else if (dim->size % aligned && dim->size >= SMALLEST_ALIGNED_DIM)
+      demand(&demands[dim->id]->multiple,
+             dim->size >= ways * SMALLEST_PART_IN_LINES ? ways * LINE_ELEMENTS : aligned);
   }
 }
 

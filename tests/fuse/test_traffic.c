@@ -221,8 +221,8 @@ static void a_tied_table_is_gathered_once_in_16_bits(void **state) {
         gathers++;
       }
     }
-    // Stage 3 gathers for the lookup, for the logits and for their gradient.
-    assert_int_equal(gathers, zero == ZERO_PARAMETERS ? 3 : 1);
+    // Stage 3 gathers for the lookup, and once for the logits and their gradient.
+    assert_int_equal(gathers, zero == ZERO_PARAMETERS ? 2 : 1);
     fused_free(&fused);
   }
 }

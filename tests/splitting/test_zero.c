@@ -144,6 +144,10 @@ static void only_the_shares_are_padded(void **state) {
   }
   module_free(module);
 
+  module = in_16_bits("llama.dsl", "layers=1 optimizer=muon()", options);
+  assert_padding(module, "embed", 576, 7 * 88 - 576); // for the optimizer's own products
+  module_free(module);
+
   options = ranks(5, 1, 1);
   options.zero = ZERO_STATE;
   module = in_16_bits("gpt2.dsl", "layers=1", options);
