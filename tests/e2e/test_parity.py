@@ -41,6 +41,29 @@ def test_a_convolutional_language_model_splits(work):
     assert_splits_a_matrix(experiment.trainer(ALL_THREE))
 
 
+ROUTED = """
+dim vocab = 13  dim seq = 151  dim embed = 5  dim slots = 41
+model routed {
+  input tokens: [seq] of vocab
+  input targets: [seq] of vocab
+  param table: [vocab, embed] = normal(1)
+  param position: [seq, embed] = normal(1)
+  let x = take(table, tokens, vocab) + take(position, iota(seq), seq)
+  let source = top_k(tokens, seq, slots)
+  x = cumsum(x, seq) / seq + scatter_add(tanh(take(x, source, seq)), source // 3, slots, seq)
+  loss next_token = cross_entropy(dot(x, table, embed), targets, vocab) where targets >= 0
+}
+train { batch = 5 steps = 3 optimizer = sgd() lr = 0.1 }
+"""
+
+
+def test_sorts_and_chunks_have_parity_where_ranks_share_and_pad_their_dimensions(work):
+    experiment = Experiment(work, work.tokens(15, 151, VOCAB), ROUTED)
+    for flags in ("--tp 2 --cp 2 --shard tp=vocab --shard cp=seq", "--dp 2 --zero 3"):
+        experiment.assert_parity(flags)
+        assert " sort_" in (experiment.trainer(flags).folder / "kernels.c").read_text()
+
+
 def test_an_image_classifier_splits(work):
     random = np.random.default_rng(0)
     images, labels = random.random((15, 12, 4), "f"), random.integers(10, size=15, dtype=np.int32)
