@@ -5,13 +5,21 @@
 #include <math.h>
 
 enum { LONGEST_DOCUMENT = 1000 };
+enum { HIGHEST_CAP_REACHED = 64 }; // a higher score's power would soon overflow float32
 
-// All operands have one size, since they may share memory. It makes the scores about 1, so that
-// every key counts and none drowns the others, as far as the format allows.
+// Scores of about 1 let every key count. But a cap shows only on scores that come near it. And the
+// backward pass in fp16 has no room for large weights, not even where a query is its own key.
+static double wanted_score(const MlcAttentionDefinition *of) {
+  if (of->is_backward && of->operands[MLC_ATTENTION_Q].format == MLC_F16)
+    return fmin(1, 4 / sqrt((double)of->depth));
+  return of->softcap <= HIGHEST_CAP_REACHED ? fmax(1, of->softcap / 4) : 1;
+}
+
+// All operands have one size, since they may share memory.
 static int operand_exponent(const MlcAttentionDefinition *of) {
-  const double score = fabs((double)of->scale) * sqrt((double)of->depth);
+  const double unit_score = fabs((double)of->scale) * sqrt((double)of->depth);
   const double least = of->operands[MLC_ATTENTION_Q].format == MLC_F16 ? -11 : -64;
-  return (int)fmax(least, fmin(2, floor(0.25 - log2(score) / 2)));
+  return (int)fmax(least, fmin(2, floor(0.25 + log2(wanted_score(of) / unit_score) / 2)));
 }
 
 static int64_t columns_of(const MlcAttentionDefinition *of, MlcAttentionRole role) {

@@ -20,7 +20,7 @@ enum { Q, K, V, OUTPUT, LSE, D_OUTPUT, DQ, DK, DV, QUERY_SEGMENTS };
 static const double tanh_error = 0x1p-10, lse_error = 0x1p-12;
 
 typedef struct {
-  double *sums, *squares; // for each column; the squares are of the sizes that errors grow with
+  double *sums, *squares; // for each column; the squares are of the terms' errors
   int64_t terms;
 } RowSum;
 
@@ -30,7 +30,7 @@ typedef struct {
   int32_t segment;
   double *vector, *value; // q and the output's gradient, or k and v
   double lse, delta;      // of a query in the backward pass
-  double total, squares;  // of a query's powers in the forward pass
+  double total, squares;  // of a query's powers and their errors, in the forward pass
   RowSum of_vector, of_value;
 } Row;
 
@@ -47,8 +47,8 @@ static Row row_make(const MlcAttentionDefinition *of) {
   double *value = depth + 3 * of->depth;
   return (Row){.vector = depth,
                .value = value,
-               .of_vector = {depth + of->depth, depth + 2 * of->depth},
-               .of_value = {value + of->value, value + 2 * of->value}};
+               .of_vector = {depth + of->depth, depth + 2 * of->depth, 0},
+               .of_value = {value + of->value, value + 2 * of->value, 0}};
 }
 
 static int64_t offset_of(const Reference *reference, int role, int64_t row, int64_t column) {
@@ -99,34 +99,39 @@ static bool sees(const MlcAttentionDefinition *of, const Row *query, const Row *
   return ahead >= -of->before && ahead <= of->after && query->segment == key->segment;
 }
 
-static void add_term(RowSum *sum, double weight, double size, const double *row, int64_t columns) {
+static void add_term(RowSum *sum, double weight, double error, const double *row, int64_t columns) {
   for (int64_t i = 0; i < columns; i++) {
     sum->sums[i] += weight * row[i];
-    sum->squares[i] += size * row[i] * size * row[i];
+    sum->squares[i] += error * row[i] * error * row[i];
   }
   sum->terms++;
 }
 
-// Adds to the results of the query, or else of the key. An error in a score is a relative one in
-// its weight, and grows with the score.
+// How far off a weight may be, relatively: by its own rounding, and by its score's error.
+static double weight_error(const MlcAttentionDefinition *of, double score) {
+  const double in_score = (double)of->depth * format_epsilon(MLC_F32) + (of->softcap > 0 ? tanh_error : 0);
+  return format_epsilon(of->operands[Q].format) + in_score * fabs(score);
+}
+
+// Adds to the results of the query, or else of the key.
 static void meet(const MlcAttentionDefinition *of, Row *query, Row *key, bool for_query) {
   const double product = of->scale * dot(query->vector, key->vector, of->depth);
   const double bent = of->softcap > 0 ? tanh(product / of->softcap) : 0;
   const double score = of->softcap > 0 ? of->softcap * bent : product;
-  const double weight = exp(score - query->lse), size = weight * (1 + fabs(score));
+  const double weight = exp(score - query->lse), error = weight * weight_error(of, score);
   if (!of->is_backward) {
     query->total += weight;
-    query->squares += size * size;
-    add_term(&query->of_value, weight, size, key->value, of->value);
+    query->squares += error * error;
+    add_term(&query->of_value, weight, error, key->value, of->value);
     return;
   }
   const double d_weight = dot(query->value, key->value, of->value);
   add_term(for_query ? &query->of_vector : &key->of_vector,
            weight * (d_weight - query->delta) * (1 - bent * bent) * of->scale,
-           size * (fabs(d_weight) + fabs(query->delta)) * of->scale,
+           error * (fabs(d_weight) + fabs(query->delta)) * of->scale,
            for_query ? key->vector : query->vector, of->depth);
   if (!for_query)
-    add_term(&key->of_value, weight, size, query->value, of->value);
+    add_term(&key->of_value, weight, error, query->value, of->value);
 }
 
 // Lets every row of the other side, in the head at hand, meet the sampled ones that it may.
@@ -149,10 +154,6 @@ static void sweep(Reference *reference, bool samples_queries) {
   }
 }
 
-static double weight_epsilon(const NoisyAttention *attention) {
-  return format_epsilon(attention->views[Q].format) + (attention->of->softcap > 0 ? tanh_error : 0);
-}
-
 // To the weights' rounding come that of the float32 sums, and the weights that are too small for
 // their format.
 static void add_samples(const Reference *reference, int role, int64_t row, const RowSum *sum,
@@ -161,14 +162,14 @@ static void add_samples(const Reference *reference, int role, int64_t row, const
   if (!attention_writes(attention, role))
     return;
   const View *view = &attention->views[role], *q = &attention->views[Q];
-  const double epsilon = weight_epsilon(attention);
+  const double epsilon = weight_error(attention->of, 1);
   const double underflow = format_least(q->format) * fmax(1, fabs((double)attention->of->scale)) *
                            ldexp(sqrt((double)sum->terms), q->exponent + 1);
   for (int64_t i = 0; i < view->size[view->rank - 1]; i++) {
     const double expected = sum->sums[i] / divisor, root = sqrt(sum->squares[i]) / divisor;
     samples_add(reference->samples, view, offset_of(reference, role, row, i), expected,
-                4 * (epsilon * root + underflow) + epsilon * fabs(expected) +
-                    float32_sum_bound(sum->terms, fabs(expected), root));
+                4 * (root + underflow) + epsilon * fabs(expected) +
+                    float32_sum_bound(sum->terms, fabs(expected), root / epsilon));
   }
 }
 
@@ -179,8 +180,8 @@ static void add_forward_samples(const Reference *reference, const Row *query) {
   add_samples(reference, OUTPUT, query->row, &query->of_value, total);
   if (!attention_writes(attention, MLC_ATTENTION_LSE))
     return;
-  const double bound = 4 * weight_epsilon(attention) * sqrt(query->squares) / total + lse_error +
-                       (attention->of->softcap > 0 ? 2 * tanh_error : 0) +
+  const double bound = 4 * sqrt(query->squares) / total + lse_error +
+                       (attention->of->softcap > 0 ? (2 + fabs(log(total))) * tanh_error : 0) +
                        float32_sum_bound(query->of_value.terms, 1, 0);
   samples_add(reference->samples, &attention->views[LSE], offset_of(reference, LSE, query->row, 0),
               log(total), bound);
