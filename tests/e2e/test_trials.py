@@ -103,6 +103,30 @@ def test_a_wrong_cudnn_gets_a_warning_and_is_not_used(attention):
     assert wrong_subjects(fixed) == {"cuDNN's attention_forward"}
 
 
+def test_a_wrong_tensor_core_kernel_gets_a_warning_and_is_not_used(attention):
+    """It would win against a slow cuDNN. Without cuDNN, the plain kernel is left."""
+    subjects = {f"the tensor cores' attention_{which}" for which in ("forward", "backward")}
+    beside_cudnn = train_attention(attention, MMA="wrong", CUDNN="slow")
+    assert wrong_subjects(beside_cudnn) == subjects
+    assert same_bits(beside_cudnn, train_attention(attention))
+    assert wrong_subjects(train_attention(attention, MMA="wrong", CUDNN="none")) == subjects
+
+
+def test_a_slow_engine_loses_unless_the_run_is_deterministic(attention):
+    quick, slow, own = (train_attention(attention, CUDNN=mode) for mode in ("all", "slow", "none"))
+    assert slow.stderr == "" and same_bits(slow, own) and not same_bits(quick, own)
+    fixed = train_attention(attention, "--deterministic", CUDNN="slow")
+    assert same_bits(fixed, train_attention(attention, CUDNN="forward"))
+    assert not same_bits(fixed, own)
+    # The first of the stand-in's engines has no room, and the third is the quickest.
+    entries = (attention.work.folder / "attention-cache").glob("*.verdict")
+    timed = [
+        re.match(r"attention.*\nrefused\nright (.*)\nright (.*)", each.read_text())
+        for each in entries
+    ]
+    assert any(timed) and all(float(each[1]) > float(each[2]) for each in timed if each)
+
+
 def test_a_wrong_amx_gets_a_warning_and_parity_holds(experiment):
     """The trainer gets a back end that is built on the stand-ins for AVX-512 and AMX."""
     flags = "--dp 2 --microbatch 1"
