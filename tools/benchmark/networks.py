@@ -1,5 +1,8 @@
 """GPT-2 and Llama in PyTorch, with the parameter names of examples/. Each returns its loss."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -21,8 +24,23 @@ def split_heads(x: Tensor, head: int) -> Tensor:
     return torch.unflatten(x, -1, (-1, head)).transpose(1, 2)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+class Table(nn.Embedding):
+    """The embedding, which also gives the logits and their loss."""
+
+    def __init__(self, model: Model, operations: Operations) -> None:
+        super().__init__(model.vocab + -model.vocab % operations.vocab_multiple, model.width)
+        self.vocab, self.operations = model.vocab, operations
+
+    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        chunks, losses = self.operations.loss_chunks, []
+        parts = x.flatten(0, 1).chunk(chunks), targets.flatten().chunk(chunks)
+        for rows, wanted in zip(*parts, strict=True):
+            logits = self.operations.linear(rows, self.weight, None)
+            if self.num_embeddings > self.vocab:
+                is_padding = torch.arange(self.num_embeddings, device=x.device) >= self.vocab
+                logits = logits.masked_fill(is_padding, -math.inf)
+            losses.append(functional.cross_entropy(logits, wanted))
+        return torch.stack(losses).mean()
 
 
 class GptBlock(nn.Module):
@@ -55,8 +73,7 @@ class GptBlock(nn.Module):
 class Gpt(nn.Module):
     def __init__(self, model: Model, operations: Operations) -> None:
         super().__init__()
-        self.linear = operations.linear
-        self.wte = nn.Embedding(model.vocab, model.width)
+        self.wte = Table(model, operations)
         self.wpe = nn.Embedding(model.length, model.width)
         self.layers = nn.ModuleList(GptBlock(model, operations) for _ in range(model.layers))
         self.ln_f = nn.LayerNorm(model.width)
@@ -65,7 +82,7 @@ class Gpt(nn.Module):
         x = self.wte(tokens) + self.wpe.weight
         for layer in self.layers:
             x = layer(x)
-        return cross_entropy(self.linear(self.ln_f(x), self.wte.weight, None), targets)
+        return self.wte.loss(self.ln_f(x), targets)
 
     @staticmethod
     def translate(name: str, weight: Tensor) -> tuple[str, Tensor]:
@@ -94,7 +111,7 @@ class LlamaBlock(nn.Module):
             )
 
         width, hidden, keys = model.width, model.hidden, model.kv_heads * model.head
-        self.head, self.attention = model.head, operations.attention
+        self.head, self.operations = model.head, operations
         self.input_layernorm = nn.RMSNorm(width, 1e-5)
         self.post_attention_layernorm = nn.RMSNorm(width, 1e-5)
         self.self_attn = linears(
@@ -102,23 +119,27 @@ class LlamaBlock(nn.Module):
         )
         self.mlp = linears(gate=(width, hidden), up=(width, hidden), down=(hidden, width))
 
+    def project(self, x: Tensor, linears: nn.ModuleDict, *names: str) -> Sequence[Tensor]:
+        weights = [linears.get_parameter(f"{name}_proj.weight") for name in names]
+        if not self.operations.joins_weights:
+            return [self.operations.linear(x, weight, None) for weight in weights]
+        joined = self.operations.linear(x, torch.cat(weights), None)
+        return torch.split(joined, [len(weight) for weight in weights], dim=-1)
+
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        y = self.input_layernorm(x)
-        q, k, v = (split_heads(self.self_attn[f"{name}_proj"](y), self.head) for name in "qkv")
-        y = self.attention(rotate(q, cos, sin), rotate(k, cos, sin), v)
+        parts = self.project(self.input_layernorm(x), self.self_attn, "q", "k", "v")
+        q, k, v = (split_heads(part, self.head) for part in parts)
+        y = self.operations.attention(rotate(q, cos, sin), rotate(k, cos, sin), v)
         x = x + self.self_attn["o_proj"](y.transpose(1, 2).flatten(2))
-        y = self.post_attention_layernorm(x)
-        y = self.mlp["down_proj"](
-            functional.silu(self.mlp["gate_proj"](y)) * self.mlp["up_proj"](y)
-        )
-        return torch.add(x, y)
+        gate, up = self.project(self.post_attention_layernorm(x), self.mlp, "gate", "up")
+        return torch.add(x, self.mlp["down_proj"](functional.silu(gate) * up))
 
 
 class Llama(nn.Module):
     def __init__(self, model: Model, operations: Operations) -> None:
         super().__init__()
-        self.linear, self.frequencies = operations.linear, model.head // 2
-        self.embed_tokens = nn.Embedding(model.vocab, model.width)
+        self.frequencies = model.head // 2
+        self.embed_tokens = Table(model, operations)
         self.layers = nn.ModuleList(LlamaBlock(model, operations) for _ in range(model.layers))
         self.norm = nn.RMSNorm(model.width, 1e-5)
 
@@ -128,7 +149,7 @@ class Llama(nn.Module):
         x, cos, sin = self.embed_tokens(tokens), angles.cos(), angles.sin()
         for layer in self.layers:
             x = layer(x, cos, sin)
-        return cross_entropy(self.linear(self.norm(x), self.embed_tokens.weight, None), targets)
+        return self.embed_tokens.loss(self.norm(x), targets)
 
     @staticmethod
     def translate(name: str, weight: Tensor) -> tuple[str, Tensor]:

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmark.models import Model
 
 Product = Callable[[Tensor, Tensor], Tensor]  # a times the transpose of b
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+VOCAB_MULTIPLE, LOSS_CHUNKS = 128, 2
 
 
 def onednn_linear(a: Tensor, b: Tensor) -> Tensor:
@@ -66,6 +69,11 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
 
 
+def cudnn_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return sdpa(q, k, v)
+
+
 def widened_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with torch.autocast("cpu", enabled=False):
         return sdpa(q.float(), k.float(), v.float()).to(v.dtype)
@@ -85,6 +93,20 @@ class Operations:
     linear: Linear = functional.linear
     attention: Attention = sdpa
     description: str = ""
+    vocab_multiple: int = 1  # the table is padded to it, and the loss ignores the padding
+    loss_chunks: int = 1
+    joins_weights: bool = False  # q, k and v in one product, and gate and up in another
+
+
+def for_expert(dtype: torch.dtype) -> Operations:
+    """What an expert changes on a GPU, besides compiling and CUDA graphs."""
+    attention = sdpa if dtype == torch.float32 else cudnn_sdpa
+    return Operations(
+        attention=attention,
+        vocab_multiple=VOCAB_MULTIPLE,
+        loss_chunks=LOSS_CHUNKS,
+        joins_weights=True,
+    )
 
 
 def best_seconds(work: Callable[[], object], repeats: int) -> float:

@@ -4,16 +4,21 @@ import itertools
 import json
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 
 from benchmark.models import BETA2, CLIP, LR, MODELS, WEIGHT_DECAY
 from benchmark.networks import Gpt, Llama
-from benchmark.operations import Operations, tune
+from benchmark.operations import Operations, for_expert, tune
+
+STEPS_BEFORE_CAPTURE = 2
+
+Step = Callable[[Tensor], Tensor]  # from a batch to its loss
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Job:
     precision: str
     device: str
     tuned: bool
+    expert: bool
     compiled: bool
     parallel: str  # "ddp", "fsdp2" or nothing
     rank: int
@@ -46,6 +52,8 @@ def load_network(job: Job, operations: Operations) -> Gpt | Llama:
         with safe_open(job.weights, "pt") as file:
             own_name, weight = network.translate(name, file.get_tensor(name))
             weights[own_name] = weight.to(job.device, copy=True)
+        if padding := len(network.get_parameter(own_name)) - len(weight):
+            weights[own_name] = nn.functional.pad(weights[own_name], (0, 0, 0, padding))
     network.load_state_dict(weights, assign=True)
     return network
 
@@ -75,26 +83,57 @@ def compile_network(job: Job, network: Gpt | Llama) -> None:
         part.compile()
 
 
+def replayed(take_step: Step) -> Step:
+    """After a few steps, in which the libraries allocate, each is one CUDA graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    kept: list[Tensor] = []  # the graph's batch and loss
+    calls = itertools.count()
+
+    def replay(batch: Tensor) -> Tensor:
+        if next(calls) < STEPS_BEFORE_CAPTURE:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                loss = take_step(batch)
+            torch.cuda.synchronize()
+            return loss
+        if not kept:
+            kept.append(batch.clone())
+            with torch.cuda.graph(graph, stream=stream):
+                kept.append(take_step(kept[0]))
+        kept[0].copy_(batch)
+        graph.replay()
+        return kept[1]
+
+    return replay
+
+
 def train(job: Job, network: nn.Module) -> None:
     model, parameters = MODELS[job.model], list(network.parameters())
     groups = [
         {"params": [w for w in parameters if w.ndim > 1], "weight_decay": WEIGHT_DECAY},
         {"params": [w for w in parameters if w.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.9, BETA2), fused=True)
+    captured = job.expert and not job.parallel
+    optimizer = torch.optim.AdamW(
+        groups, lr=LR, betas=(0.9, BETA2), fused=True, capturable=captured
+    )
+
+    def take_step(batch: Tensor) -> Tensor:
+        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):
+            loss: Tensor = network(batch[:, :-1], batch[:, 1:])
+        torch.autograd.backward(loss)
+        nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    advance = replayed(take_step) if captured else take_step
     tokens = torch.frombuffer(bytearray(Path(job.tokens).read_bytes()), dtype=torch.uint16)
     examples = tokens.long().to(job.device).unfold(0, model.length + 1, model.length)
     own = torch.arange(model.batch, device=job.device).chunk(job.ranks)[job.rank]
     for step in itertools.count():
         began = time.perf_counter()
-        batch = examples[(step * model.batch + own) % len(examples)]
-        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):
-            loss = network(batch[:, :-1], batch[:, 1:])
-        loss.backward()
-        nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        mean = loss.detach().float() / job.ranks
+        mean = advance(examples[(step * model.batch + own) % len(examples)]).float() / job.ranks
         if job.parallel:
             distributed.all_reduce(mean)
         row = {"loss": mean.item(), "seconds": time.perf_counter() - began}
@@ -108,7 +147,11 @@ def train(job: Job, network: nn.Module) -> None:
 def main(job: Job) -> None:
     if job.device == "cuda":
         torch.cuda.set_device(job.rank)
-    operations = tune(MODELS[job.model], job.dtype) if job.tuned else Operations()
+    operations = Operations()
+    if job.tuned:
+        operations = tune(MODELS[job.model], job.dtype)
+    elif job.expert:
+        operations = for_expert(job.dtype)
     if job.rank == 0:
         Path(job.out, "note").write_text(operations.description)
     network = load_network(job, operations)

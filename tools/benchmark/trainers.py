@@ -30,6 +30,7 @@ TUNED_MALLOC = ":".join(
 class Peer:
     label: str
     tuned: bool = False  # on the CPU
+    expert: bool = False  # on a GPU
     compiled: bool = False
     cold: bool = False  # compiles with a cache of its own
     parallel: bool = False  # for several ranks; compiled too on GPUs
@@ -44,8 +45,9 @@ PEERS = {
     "compile-cold": Peer("torch.compile", compiled=True, cold=True),
     "tuned": Peer("tuned", tuned=True),
     "tuned-compile": Peer("tuned, torch.compile", tuned=True, compiled=True),
-    "ddp": Peer("DDP", tuned=True, parallel=True),
-    "fsdp2": Peer("FSDP2", tuned=True, parallel=True),
+    "expert": Peer("expert", expert=True, compiled=True),
+    "ddp": Peer("DDP", tuned=True, expert=True, parallel=True),
+    "fsdp2": Peer("FSDP2", tuned=True, expert=True, parallel=True),
 }
 
 
@@ -135,6 +137,7 @@ class Bench:
                 "precision": row.precision,
                 "device": self.device,
                 "tuned": tuned,
+                "expert": peer.expert and not on_cpu,
                 "compiled": compiled,
                 "parallel": name if peer.parallel else "",
                 "ranks": row.ranks,
