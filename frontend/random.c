@@ -81,8 +81,8 @@ Value builtin_dropout(Elaborator *e, const BuiltinCall *call) {
   // The passes `training` and `evaluation` each take their own side of this choice.
   Value trains =
       apply_binary(e, OP_LT, integer_value(0, span), tensor_value(e, e->step, span), span);
-  Value share = apply_pointwise(
-      e, OP_SELECT, (Value[]){trains, real_value(1 - p, span), real_value(1, span)}, span);
-  Value scaled = apply_binary(e, OP_DIV, x, share, span);
+  Value gain = apply_pointwise(
+      e, OP_SELECT, (Value[]){trains, real_value(1 / (1 - p), span), real_value(1, span)}, span);
+  Value scaled = apply_binary(e, OP_MUL, x, gain, span);
   return apply_pointwise(e, OP_SELECT, (Value[]){kept, scaled, real_value(0, span)}, span);
 }

@@ -19,7 +19,7 @@ static bool depends_on_mode(const Node *node) {
 }
 
 static void choose_mode(Node *node, bool is_training) {
-  for (int i = 0; node->op == OP_DIV && i < node->operand_count; i++)
+  for (int i = 0; node->op == OP_MUL && i < node->operand_count; i++)
     if (depends_on_mode(node->operands[i]))
       node->operands[i] = node->operands[i]->operands[is_training ? 1 : 2];
 }
