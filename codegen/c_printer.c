@@ -247,7 +247,23 @@ static void print_phase(Printer *printer, int phase) {
       line(printer, "const float %s = (float)%s_total;", value->name, value->name);
 }
 
+// A work item is a part, whose first row clears its sums.
+static void print_column_sums(Printer *printer) {
+  const Nest *nest = printer->nest;
+  const int64_t length = nest_points(nest, nest->outer_count, nest->loop_count);
+  for (int i = 0; i < nest->parameters.count; i++) {
+    const char *name = nest->parameters.items[i]->name;
+    if (!nest->parameters.items[i]->is_per_part)
+      continue;
+    line(printer, "float *restrict %s = (float *)arguments[%d].pointer + row / %" PRId64 " * %" PRId64 ";",
+         name, i, nest->rows_in_part, length);
+    line(printer, "if (row %% %" PRId64 " == 0)", nest->rows_in_part);
+    line(printer, "  __builtin_memset(%s, 0, %" PRId64 " * sizeof(float));", name, length);
+  }
+}
+
 static void print_row(Printer *printer, Arena *arena) {
+  print_column_sums(printer);
   printer->rows = keep_rows(printer->nest, arena);
   for (int i = 0; i < printer->nest->phases.count; i++)
     print_phase(printer, i);
@@ -268,7 +284,7 @@ static void print_parameters(Printer *printer, const Nest *launch) {
       i++;
     if (parameter->argument.kind == ARGUMENT_NUMBER)
       line(printer, "const i64 %s = arguments[%d].number;", parameter->name, i);
-    else
+    else if (!parameter->is_per_part)
       line(printer, "%s%s *restrict %s = arguments[%d].pointer;",
            parameter->written ? "" : "const ", element_type(parameter->format), parameter->name, i);
   }
@@ -280,7 +296,7 @@ static int64_t open_rows(Printer *printer) {
   int counted = nest->outer_count - (nest->kind != NEST_ROW);
   int64_t rows = nest_points(nest, 0, counted) * printer->tiles;
   int64_t row_points = nest_points(nest, nest->outer_count, nest->loop_count) * printer->tile;
-  int64_t rows_per_item = divide_up(ITEM_POINTS, row_points);
+  int64_t rows_per_item = nest->rows_in_part ? nest->rows_in_part : divide_up(ITEM_POINTS, row_points);
   if (rows_per_item > rows)
     rows_per_item = rows;
   if (rows_per_item == 1)

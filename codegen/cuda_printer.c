@@ -81,7 +81,7 @@ static void print_variables(CudaPrinter *printer, const char *counter, int first
 
 static void print_signature(CudaPrinter *printer, const Kernel *kernel) {
   const Nest *nest = printer->nest;
-  // Unless told that one block on a multiprocessor will do, ptxas spills registers to fit more.
+  // Unless told how few blocks on a multiprocessor will do, ptxas spills registers to fit more.
   fprintf(printer->out, "// %s\n", nest->summary);
   if (printer->is_member)
     fprintf(printer->out, "INLINE void %s(u32 block", kernel->name);
@@ -94,8 +94,9 @@ static void print_signature(CudaPrinter *printer, const Kernel *kernel) {
     if (parameter->argument.kind == ARGUMENT_NUMBER)
       fprintf(printer->out, "i64 %s", parameter->name);
     else
-      fprintf(printer->out, "%s%s *__restrict__ %s", parameter->written ? "" : "const ",
-              element_type(parameter->format), parameter->name);
+      fprintf(printer->out, "%s%s *__restrict__ %s%s", parameter->written ? "" : "const ",
+              element_type(parameter->format), parameter->name,
+              parameter->is_per_part ? "_parts" : "");
   }
   fputs(") {\n", printer->out);
   printer->depth = 1;
@@ -291,12 +292,67 @@ static const char *leader_test(int sharers, bool ragged) {
   return sharers == 1 ? NULL : ragged ? "active && sharer == 0" : "sharer == 0";
 }
 
+static int count_column_sums(const Nest *nest) {
+  int count = 0;
+  for (int i = 0; i < nest->parameters.count; i++)
+    count += nest->parameters.items[i]->is_per_part;
+  return count;
+}
+
+// A block takes one part of the rows, several at a time, and each of those adds to its own sums of
+// columns in shared memory. Opens the loop over them, and is otherwise like print_opening.
+static bool open_part(CudaPrinter *printer, Kernel *kernel, int sharers) {
+  const Nest *nest = printer->nest;
+  const int64_t points = nest_points(nest, 0, nest->outer_count);
+  const int64_t length = nest_points(nest, nest->outer_count, nest->loop_count);
+  const int row_bytes = (int)length * count_column_sums(nest) * (int)sizeof(float);
+  int rows = (int)least(BLOCK / sharers, ROWS_IN_PART_MULTIPLE);
+  while (rows * row_bytes > CACHED_BYTES)
+    rows /= 2;
+  kernel->threads = rows * sharers;
+  kernel->blocks = divide_up(points, nest->rows_in_part);
+  kernel->shared_bytes = rows * row_bytes;
+  print_signature(printer, kernel);
+  cuda_line(printer, "extern __shared__ Pack<u32, 4> shared_rows[];");
+  cuda_line(printer, "const u32 sharer = threadIdx.x %% %d;", sharers);
+  for (int i = 0, sum = 0; i < nest->parameters.count; i++) {
+    const char *name = nest->parameters.items[i]->name;
+    if (nest->parameters.items[i]->is_per_part)
+      cuda_line(printer, "const ColumnSums<%d, %d, %" PRId64 "> %s(shared_rows, %d);", rows, sharers,
+                length, name, sum++);
+  }
+  cuda_line(printer, "__syncthreads();");
+  cuda_line(printer, "for (u32 pass = 0; pass < %" PRId64 "; pass += %d) {", nest->rows_in_part, rows);
+  const char *type = counter_type(points + nest->rows_in_part);
+  const char *place = arena_printf(printer->arena, "(%s)blockIdx.x * %" PRId64 " + pass + threadIdx.x / %d",
+                                   type, nest->rows_in_part, sharers);
+  const bool ragged = points % nest->rows_in_part;
+  if (ragged)
+    cuda_line(printer, "const bool active = %s < %" PRId64 ";", place, points);
+  cuda_line(printer, ragged ? "const %s point = active ? %s : 0;" : "const %s point = %s;", type, place);
+  print_variables(printer, "point", 0, nest->outer_count);
+  return ragged;
+}
+
+static void close_part(CudaPrinter *printer) {
+  const Nest *nest = printer->nest;
+  cuda_line(printer, "}");
+  cuda_line(printer, "__syncthreads();");
+  for (int i = 0; i < nest->parameters.count; i++) {
+    const char *name = nest->parameters.items[i]->name;
+    if (nest->parameters.items[i]->is_per_part)
+      cuda_line(printer, "%s.store(%s_parts);", name, name);
+  }
+}
+
 static void print_row(CudaPrinter *printer, Kernel *kernel) {
   const Nest *nest = printer->nest;
   const int64_t steps = steps_within(printer, nest->outer_count, nest->loop_count);
   int sharers = threads_for(steps, WARP);
   if (steps > (int64_t)WARP * TURNS_WANTED)
     sharers = threads_for(divide_up(steps, TURNS_WANTED), BLOCK);
+  if (nest->rows_in_part)
+    sharers = (int)greatest(sharers, WARP);
   int rows = threads_for(steps_within(printer, 0, nest->outer_count), BLOCK / sharers);
   rows = sharers > WARP ? 1 : rows * sharers < WARP ? WARP / sharers : rows;
   const ValueList repeated = find_repeated_loads(printer);
@@ -309,7 +365,8 @@ static void print_row(CudaPrinter *printer, Kernel *kernel) {
     sharers = sharers > WARP ? BUNDLE_THREADS : sharers;
     rows = BUNDLE_THREADS / sharers;
   }
-  const bool ragged = print_opening(printer, kernel, rows, sharers);
+  const bool ragged = nest->rows_in_part ? open_part(printer, kernel, sharers)
+                                         : print_opening(printer, kernel, rows, sharers);
   if (is_long)
     cache_row(printer, &repeated, steps, kernel);
   const bool unrolled = !is_long && keep_row(printer, &repeated, divide_up(steps, sharers));
@@ -331,6 +388,8 @@ static void print_row(CudaPrinter *printer, Kernel *kernel) {
         print_join(printer, phase->body.items[j], phase->body.items[j]->name, join);
   }
   print_after_by(printer, leader_test(sharers, ragged));
+  if (nest->rows_in_part)
+    close_part(printer);
 }
 
 static bool reads_reduction(const Value *value) {

@@ -43,6 +43,9 @@ typedef struct {
   Format format;           // of the elements
   bool written;
   int multiple; // a power of two, at most 16, that divides the address in bytes, or the number
+  // Sums of columns, in a nest with `rows_in_part`. Each part has an element for each inner point,
+  // after those of the part before. They start at zero, and an index counts from the part's first.
+  bool is_per_part;
 } Parameter;
 
 typedef struct Value Value;
@@ -121,6 +124,7 @@ struct Nest {
   // except in a map an inner one; only those may have an extent of 1.
   int outer_count, loop_count;
   Loop loops[MAX_LOOPS];
+  int64_t rows_in_part; // if not 0, each run of so many outer points is one thread's or block's
   bool wide; // some index or extent needs more than 31 bits
   LIST(Parameter *) parameters;
   ValueList values; // all of them, by id

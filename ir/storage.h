@@ -93,6 +93,15 @@ int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory);
 // Whether several ranks compute the same attention. A library's backward pass adds in no fixed
 // order, so they would get different bits, and their copies of the parameters would drift apart.
 bool attention_is_repeated(const Mesh *mesh, const Node *node);
+// A kernel of rows may also sum its columns, as a norm's backward pass does for the weights. The
+// rows go in parts, each with sums of its own, which must fit in a GPU's shared memory.
+enum { LONGEST_ROW_WITH_COLUMNS = 8192, MOST_COLUMN_SUMS = 24576, ROWS_IN_PART_MULTIPLE = 8 };
+int64_t rows_in_part(int64_t rows);
+// Whether the node reduces more than one element, and keeps the dimension along memory.
+bool reduces_columns(const Mesh *mesh, const Node *node);
+// Whether the kernel that starts at this node has reductions of both rows and columns.
+bool kernel_sums_columns_too(const Module *module, int first);
+
 // Whether an attention's formats and sizes are those of a library's flash kernels. Only then does
 // the workspace have room for them.
 bool attention_may_use_library(const Mesh *mesh, const Node *node);

@@ -3,8 +3,11 @@
 // All the reductions of a kernel have the same loops, and each of its results has either all of
 // them or the outer ones. Short outer dimensions that a `stack` adds are unrolled, so that each
 // position computes its own operand and no other.
+//
+// Beside reductions of rows there may be sums of columns, which have an outline of their own.
 #include "codegen/lower/lowering.h"
 #include "codegen/names.h"
+#include "ir/numbers.h"
 
 enum { MOST_UNROLLED = 16, SHORT_REDUCTION = 8 };
 
@@ -52,7 +55,7 @@ void add_launch(KernelNodes *kernel, Lowering *lowering) {
   LIST_PUSH(kernel->arena, kernel->nests, lowering_finish(lowering));
 }
 
-typedef struct {
+typedef struct Outline {
   KernelNodes *kernel;
   Strided whole, kept;    // the same in an elementwise kernel
   Shape looped, unrolled; // the kept dimensions
@@ -60,15 +63,16 @@ typedef struct {
   int64_t rows, row_length, unrolled_points;
   NodeList reductions, kept_results, whole_results;
   bool passes_again; // over a row, with the result of a reduction
+  struct Outline *columns;
 } Outline;
 
 static int64_t extent_along(const Strided *value, const Dim *dim) {
   return value->extents[shape_find(&value->shape, dim)];
 }
 
-static void find_unrolled(Outline *outline) {
+static void find_unrolled(Outline *outline, bool may_unroll) {
   outline->unrolled_points = 1;
-  for (int i = 0; i < outline->kernel->count; i++) {
+  for (int i = 0; may_unroll && i < outline->kernel->count; i++) {
     const Node *node = outline->kernel->nodes[i];
     Dim *dim = node->attr.dim;
     if (node->op != OP_STACK || !shape_has(&outline->kept.shape, dim) ||
@@ -82,13 +86,23 @@ static void find_unrolled(Outline *outline) {
   outline->looped = shape_minus(&kept, &outline->unrolled);
 }
 
-static Outline outline_kernel(KernelNodes *kernel) {
+typedef enum { ALL_NODES, BUT_COLUMNS, ONLY_COLUMNS } Selection;
+
+// `row` has the dimensions that the sums of columns keep.
+static bool is_selected(const Mesh *mesh, const Node *node, Selection selection, const Shape *row) {
+  if (selection == ALL_NODES)
+    return true;
+  const Shape own = strided_of(mesh, &node->type, NULL).shape;
+  return shape_same_set(&own, row) == (selection == ONLY_COLUMNS);
+}
+
+static Outline outline_kernel(KernelNodes *kernel, Selection selection, const Shape *row) {
   const Mesh *mesh = &kernel->module->mesh;
   Outline outline = {.kernel = kernel};
   const Node *whole = kernel->nodes[kernel->count - 1], *kept = whole;
   for (int i = 0; i < kernel->count; i++) {
     Node *node = kernel->nodes[i];
-    if (node_class(node) != CLASS_REDUCE ||
+    if (node_class(node) != CLASS_REDUCE || !is_selected(mesh, node, selection, row) ||
         type_elements(mesh, &node->operands[0]->type) == type_elements(mesh, &node->type))
       continue;
     LIST_PUSH(kernel->arena, outline.reductions, node);
@@ -100,7 +114,7 @@ static Outline outline_kernel(KernelNodes *kernel) {
   outline.reduced = shape_minus(&outline.whole.shape, &outline.kept.shape);
   outline.rows = type_elements(mesh, &kept->type);
   outline.row_length = type_elements(mesh, &whole->type) / outline.rows;
-  find_unrolled(&outline);
+  find_unrolled(&outline, selection == ALL_NODES);
 
   bool *follows_reduction = ARENA_ARRAY(kernel->arena, bool, kernel->count);
   for (int i = 0, next = 0; i < kernel->count; i++) {
@@ -109,7 +123,7 @@ static Outline outline_kernel(KernelNodes *kernel) {
       if (node->operands[j]->kernel == node->kernel)
         follows_reduction[i] |= follows_reduction[node->operands[j]->id - kernel->nodes[0]->id];
     bool reduces = next < outline.reductions.count && outline.reductions.items[next] == node;
-    bool stored = kernel->storage[node->id].owner;
+    bool stored = kernel->storage[node->id].owner && is_selected(mesh, node, selection, row);
     bool is_kept = type_elements(mesh, &node->type) == outline.rows;
     outline.passes_again |= follows_reduction[i] && (reduces || (stored && !is_kept));
     follows_reduction[i] |= reduces;
@@ -141,10 +155,14 @@ static void store_results(Lowering *lowering, const NodeList *results, const Poi
 }
 
 // The workspace is [reduction][part][kept], and each reduction starts at a multiple of 16 bytes.
+static int64_t partials_start(const Outline *outline, int64_t most_parts, int reduction) {
+  return (most_parts * outline->rows + 3) / 4 * 4 * reduction;
+}
+
 static const Index *partial_address(Lowering *lowering, const Outline *outline, int64_t most_parts,
                                     int reduction, const Index *part, const Point *point) {
   const Index *address =
-      index_constant(lowering, (most_parts * outline->rows + 3) / 4 * 4 * reduction);
+      index_constant(lowering, partials_start(outline, most_parts, reduction));
   address = index_add(lowering, address, part, outline->rows);
   Shape order = shape_union(&outline->unrolled, &outline->looped);
   int64_t stride = 1;
@@ -154,6 +172,21 @@ static const Index *partial_address(Lowering *lowering, const Outline *outline, 
     stride *= extent_along(&outline->kept, order.dims[i]);
   }
   return address;
+}
+
+// Each part of the rows adds to sums of its own, which lie as those of a column's parts do.
+static void add_to_columns(Lowering *lowering, const Outline *outline, const Point *point) {
+  const Outline *columns = outline->columns;
+  lowering->nest->rows_in_part = rows_in_part(outline->rows);
+  const int64_t parts = divide_up(outline->rows, lowering->nest->rows_in_part);
+  const Index *place = partial_address(lowering, columns, parts, 0, index_constant(lowering, 0), point);
+  for (int i = 0; i < columns->reductions.count; i++) {
+    Parameter *sums = workspace_part(lowering, "sums", FORMAT_F32, partials_start(columns, parts, i) * 4);
+    sums->is_per_part = true;
+    Value *term = lower_node(lowering, columns->reductions.items[i]->operands[0], point);
+    LIST_PUSH(lowering->arena, lowering->in_body,
+              value_store(lowering, VALUE_ADD_TO, sums, place, term));
+  }
 }
 
 static const char *const stems[] = {
@@ -172,6 +205,8 @@ static int64_t lower_first_launch(const Outline *outline, NestKind kind, int64_t
     Point kept = unroll(&lowering, outline, looped, number);
     Point whole = point_join(&kept, &lowering.inner);
     store_results(&lowering, &outline->whole_results, &whole, &lowering.in_body);
+    if (outline->columns)
+      add_to_columns(&lowering, outline, &whole);
     if (!part)
       store_results(&lowering, &outline->kept_results, &kept, &lowering.in_after);
     for (int i = 0; part && i < outline->reductions.count; i++) {
@@ -217,12 +252,30 @@ static NestKind kind_of(const Outline *outline) {
   return along_memory && outline->row_length > SHORT_REDUCTION ? NEST_ROW : NEST_COLUMN;
 }
 
+static void lower_rows_and_columns(KernelNodes *kernel) {
+  const Mesh *mesh = &kernel->module->mesh;
+  Node *const *sum = kernel->nodes;
+  while (!reduces_columns(mesh, *sum))
+    sum++;
+  const Shape row = strided_of(mesh, &(*sum)->type, NULL).shape;
+  Outline rows = outline_kernel(kernel, BUT_COLUMNS, &row);
+  Outline columns = outline_kernel(kernel, ONLY_COLUMNS, &row);
+  rows.columns = &columns;
+  lower_first_launch(&rows, NEST_ROW, 1);
+  const int64_t parts = divide_up(rows.rows, rows_in_part(rows.rows));
+  lower_second_launch(&columns, NEST_COLUMN, parts, parts);
+}
+
 NestList nests_lower(const Module *module, const Storage *storage, int first, int end,
                      Arena *arena) {
   KernelNodes kernel = {module, storage, arena, module->nodes.items + first, end - first, {0}};
   if (lower_indexed(&kernel))
     return kernel.nests;
-  Outline outline = outline_kernel(&kernel);
+  if (kernel_sums_columns_too(module, first)) {
+    lower_rows_and_columns(&kernel);
+    return kernel.nests;
+  }
+  Outline outline = outline_kernel(&kernel, ALL_NODES, NULL);
   NestKind kind = kind_of(&outline);
   int64_t most_parts = outline.passes_again
                            ? 1

@@ -192,19 +192,46 @@ INLINE Pack<T, N> load_again(const Pack<T, N> *row, u32 at, const T *from) {
   return load_pack<N>(from);
 }
 
+// Sums of columns, for a block that takes ROWS rows at a time with SHARERS threads each. Each of
+// those rows has sums of its own in shared memory, so nothing is atomic.
+template <int ROWS, int SHARERS, int LENGTH> struct ColumnSums {
+  float *all;
+
+  // The kernel's `number`th. A barrier must follow this, and another must precede `store`.
+  __device__ ColumnSums(void *shared, int number) : all((float *)shared + number * ROWS * LENGTH) {
+    for (u32 i = threadIdx.x; i < ROWS * LENGTH; i += ROWS * SHARERS)
+      all[i] = 0;
+  }
+
+  __device__ float &operator[](i64 column) const {
+    return all[threadIdx.x / SHARERS * LENGTH + (u32)column];
+  }
+
+  __device__ void store(float *parts) const {
+    for (u32 column = threadIdx.x; column < LENGTH; column += ROWS * SHARERS) {
+      float total = all[column];
+      UNROLL
+      for (int row = 1; row < ROWS; row++)
+        total += all[row * LENGTH + column];
+      parts[(i64)blockIdx.x * LENGTH + column] = total;
+    }
+  }
+};
+
 // Combines x over each run of WIDTH threads, in a fixed order, and gives all of them the result.
-// Every thread of the block must call it. Past a warp, WIDTH is the size of the block.
+// Every thread of the block must call it. 
 template <int WIDTH, typename T, typename Combine> INLINE T reduce_threads(T x, Combine combine) {
   UNROLL
   for (int distance = (WIDTH < 32 ? WIDTH : 32) / 2; distance > 0; distance /= 2)
     x = combine(x, __shfl_xor_sync(0xFFFFFFFFU, x, distance));
   if constexpr (WIDTH > 32) {
-    __shared__ T of_warp[WIDTH / 32];
+    __shared__ T of_warp[32];
     __syncthreads(); // the previous reduction may still be reading
     if (threadIdx.x % 32 == 0)
       of_warp[threadIdx.x / 32] = x;
     __syncthreads();
-    x = reduce_threads<WIDTH / 32>(of_warp[threadIdx.x % (WIDTH / 32)], combine);
+    const u32 first = threadIdx.x / WIDTH * (WIDTH / 32);
+    x = reduce_threads<WIDTH / 32>(of_warp[first + threadIdx.x % (WIDTH / 32)], combine);
   }
   return x;
 }

@@ -14,7 +14,41 @@ int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory) {
   return least(MOST_PARTS, greatest(1, greatest(for_threads, reduced / LONGEST_COLUMN)));
 }
 
-static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node) {
+// 256 parts are two blocks for each multiprocessor of a large GPU.
+int64_t rows_in_part(int64_t rows) {
+  enum { FEWEST = 16, USUAL_MOST = 128, USUAL_PARTS = 256, MOST_PARTS = 1024 };
+  int64_t length = greatest(FEWEST, least(divide_up(rows, USUAL_PARTS), USUAL_MOST));
+  length = greatest(length, divide_up(rows, MOST_PARTS));
+  return divide_up(length, ROWS_IN_PART_MULTIPLE) * ROWS_IN_PART_MULTIPLE;
+}
+
+static bool shrinks(const Mesh *mesh, const Node *node) {
+  return node_class(node) == CLASS_REDUCE &&
+         type_elements(mesh, &node->operands[0]->type) > type_elements(mesh, &node->type);
+}
+
+bool reduces_columns(const Mesh *mesh, const Node *node) {
+  if (!shrinks(mesh, node))
+    return false;
+  const Shape whole = strided_of(mesh, &node->operands[0]->type, NULL).shape;
+  return node_has(node, whole.dims[whole.rank - 1]);
+}
+
+bool kernel_sums_columns_too(const Module *module, int first) {
+  Shape kept = {.rank = -1};
+  for (int i = first, end = kernel_end(module, first); i < end; i++) {
+    const Node *node = module->nodes.items[i];
+    if (!shrinks(&module->mesh, node))
+      continue;
+    const Shape own = strided_of(&module->mesh, &node->type, NULL).shape;
+    if (kept.rank >= 0 && !shape_same_set(&kept, &own))
+      return true;
+    kept = own;
+  }
+  return false;
+}
+
+static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node, bool beside_rows) {
   // What cuBLASLt asks for on Hopper. A small product gets room for its result in float32.
   const int64_t product_bytes = 32 << 20;
   int64_t elements = type_elements(mesh, &node->type);
@@ -27,6 +61,10 @@ static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node) {
   if (node_class(node) != CLASS_REDUCE)
     return 0;
   int64_t reduced = type_elements(mesh, &node->operands[0]->type) / elements;
+  if (beside_rows)
+    return reduces_columns(mesh, node)
+               ? (divide_up(reduced, rows_in_part(reduced)) * elements + 3) / 4 * 16
+               : 0;
   int64_t parts =
       greatest(reduction_parts(elements, reduced, true), reduction_parts(elements, reduced, false));
   return parts == 1 ? 0 : (parts * elements + 3) / 4 * 16;
@@ -125,8 +163,9 @@ int64_t kernel_workspace_bytes(const Module *module, int first) {
     return greatest(attention_workspace_bytes(module, first, end),
                     tensor_core_workspace_bytes(&module->mesh, module->nodes.items[first]));
   int64_t bytes = 0;
+  const bool has_both = kernel_sums_columns_too(module, first);
   for (int i = first; i < end; i++)
-    bytes += node_workspace_bytes(&module->mesh, module->nodes.items[i]);
+    bytes += node_workspace_bytes(&module->mesh, module->nodes.items[i], has_both);
   return bytes;
 }
 

@@ -5,6 +5,7 @@ enum {
   LONG_ROW = 16384,    // longer rows are shared out, unless there are enough of them
   ENOUGH_ROWS = 32,    //
   SMALL_TENSOR = 1024, // has rows along any dimension
+  SHORTEST_ROW_WITH_COLUMNS = 32,
 };
 
 static int64_t points_of(const Strided *loops) {
@@ -163,6 +164,42 @@ bool group_is_sibling(const Group *next, const Group *group) {
       return true;
   }
   return false;
+}
+
+// How many reductions the group has, if all are of rows, or all sums of columns. Otherwise 0.
+static int count_reductions(const Mesh *mesh, const Group *group, bool of_columns) {
+  int count = 0;
+  for (int i = 0; group->reduces && i < group->roots.count; i++) {
+    const Node *root = group->roots.items[i];
+    if (node_class(root) != CLASS_REDUCE)
+      continue;
+    if (reduces_columns(mesh, root) != of_columns ||
+        (of_columns && (root->op != OP_SUM || !format_is_real(root->type.format))))
+      return 0;
+    count++;
+  }
+  return count;
+}
+
+bool groups_cross(const Mesh *mesh, const Group *first, const Group *second) {
+  const Group *rows = first->has_rows ? first : second, *columns = first->has_rows ? second : first;
+  const int64_t length = points_of(&columns->kept);
+  const int sums = count_reductions(mesh, columns, true);
+  if (!rows->has_rows || columns->has_rows || !node_in_body(first->roots.items[0]) || !sums ||
+      !count_reductions(mesh, rows, false) || !same_loops(&rows->whole, &columns->whole) ||
+      !has_room(rows, columns))
+    return false;
+  const Shape row = shape_minus(&rows->whole.shape, &rows->kept.shape);
+  if (!shape_same_set(&row, &columns->kept.shape) || length < SHORTEST_ROW_WITH_COLUMNS ||
+      length > LONGEST_ROW_WITH_COLUMNS || sums * length > MOST_COLUMN_SUMS)
+    return false;
+  for (int i = 0; i < first->roots.count; i++) {
+    const Node *root = first->roots.items[i];
+    const Read *read = group_read(second, root);
+    if (read && (first == columns || read->moved || root->op == OP_MATERIALIZE))
+      return false;
+  }
+  return true;
 }
 
 void group_absorb(Group *group, const Group *other, Arena *arena) {

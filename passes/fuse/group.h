@@ -31,6 +31,9 @@ bool group_needs(const Group *next, const Group *group);
 bool group_can_follow(const Group *joined, const Group *next, const Group *group);
 // Whether two groups that do not need each other gain by being one.
 bool group_is_sibling(const Group *next, const Group *group);
+// Whether `second` may share the kernel of `first`, which it follows: one of them reduces rows, and
+// the other sums the same columns and so needs no pass of its own.
+bool groups_cross(const Mesh *mesh, const Group *first, const Group *second);
 void group_absorb(Group *group, const Group *other, Arena *arena);
 
 #endif

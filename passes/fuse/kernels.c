@@ -22,6 +22,7 @@ typedef struct {
   Arena *scratch;
   OpenGroups *open; // by stage
   int kernel;       // the latest
+  const Group *last; // the group that is all of that kernel, if any
   // By id:
   Node **clones; // the latest of each
   bool *placed;
@@ -53,12 +54,17 @@ static void append_with_clones(Former *former, Node *node) {
   module_append(former->module, node);
 }
 
-static void place_kernel(Former *former, Node *const *nodes, int count) {
-  former->kernel++;
+static void extend_kernel(Former *former, Node *const *nodes, int count) {
+  former->last = NULL;
   for (int i = 0; i < count; i++) {
     append_with_clones(former, nodes[i]);
     former->placed[nodes[i]->id] = true;
   }
+}
+
+static void place_kernel(Former *former, Node *const *nodes, int count) {
+  former->kernel++;
+  extend_kernel(former, nodes, count);
 }
 
 static Group *take_group(OpenGroups *open, int index) {
@@ -71,7 +77,17 @@ static Group *take_group(OpenGroups *open, int index) {
 
 static void close_group(Former *former, OpenGroups *open, int index) {
   const Group *group = take_group(open, index);
-  place_kernel(former, group->roots.items, group->roots.count);
+  const NodeList *placed = &former->module->nodes;
+  const Node *root = group->roots.items[0];
+  const Node *previous = former->last ? placed->items[placed->count - 1] : NULL;
+  if (previous && previous->kernel == former->kernel && previous->region == root->region &&
+      node_stop(former->module, previous) == node_stop(former->module, root) &&
+      groups_cross(&former->module->mesh, former->last, group)) {
+    extend_kernel(former, group->roots.items, group->roots.count);
+  } else {
+    place_kernel(former, group->roots.items, group->roots.count);
+    former->last = group;
+  }
 }
 
 static void close_stage(Former *former, int stage) {
