@@ -6,6 +6,7 @@
 //     lies within one region and one stage.
 //   - a leaf, a collective or a transfer, each a task of its own on dense buffers.
 //   - a view: a slice, rename, narrow, unflatten or identity outside any kernel. It runs no code.
+//   - a stack outside any kernel, whose operands attention has written straight into its buffer.
 #ifndef MLC_IR_STORAGE_H
 #define MLC_IR_STORAGE_H
 
@@ -26,6 +27,14 @@ Storage *module_storage(const Module *module, Arena *arena);
 
 // The index after the last node of the kernel that starts at `first`; first + 1 outside kernels.
 int kernel_end(const Module *module, int first);
+
+// Whether the node is a stack that its operands' kernel writes in place.
+static inline bool is_stacked_in_place(const Node *node) {
+  return node->op == OP_STACK && !node->kernel;
+}
+// Whether it can be: its operands are results of one attention, perhaps renamed, that nothing else
+// reads, and their rows stay whole.
+bool can_stack_in_place(const Node *stack, const NodeList *users);
 
 // Whether the node casts to or from bits, between dense buffers that have the same order.
 bool is_bit_cast(const Node *node);

@@ -154,6 +154,8 @@ static TouchList touches_of(Player *player, const Task *task) {
   for (int i = 0; i < accesses.count; i++) {
     Access access = accesses.items[i];
     const Node *writer = access.writes ? access.value : writer_of(player, access.value);
+    if (is_stacked_in_place(access.owner))
+      writer = access.owner;
     const Buffer *buffer = task_buffer(player->stage, task, checker->buffers[access.owner->id]);
     touches.items[i] = (Touch){access, buffer, writer, writer->op, writer->region};
     if (task->kind == TASK_KERNEL && access.writes && writer->op == OP_ACCUMULATE)
@@ -326,7 +328,7 @@ static bool play_touch(Player *player, const Task *task, const Touch *touch) {
   if (touch->writer_op == OP_INITIALIZE)
     return write_value(player, tenant, access->owner);
   if (touch->writer_op != OP_ACCUMULATE)
-    return write_value(player, tenant, access->value);
+    return write_value(player, tenant, touch->writer);
   Copy *copy = copy_in_hand(player, tenant);
   if (task->kind != TASK_ZERO && copy->value != access->owner)
     return lost(player, access->value, tenant, "its buffer holds no sum to add to");

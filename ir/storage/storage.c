@@ -94,6 +94,65 @@ static Storage own_block(const Mesh *mesh, const Node *scatter, const Storage *w
   return storage_of_view(mesh, &narrow, whole);
 }
 
+static bool keeps_order(const Node *rename) {
+  const Shape *from = &rename->operands[0]->type.shape;
+  for (int i = 0; i < from->rank; i++) {
+    const int place = shape_find(&rename->attr.over, from->dims[i]);
+    if (rename->type.shape.dims[i] != (place < 0 ? from->dims[i] : rename->attr.onto.dims[place]))
+      return false;
+  }
+  return true;
+}
+
+bool can_stack_in_place(const Node *stack, const NodeList *users) {
+  const Node *first = NULL;
+  if (stack->op != OP_STACK || stack->attr.dim->padded != stack->operand_count ||
+      type_axes_splitting(&stack->type, stack->attr.dim))
+    return false;
+  const Shape order = shape_without(&stack->type.shape, stack->attr.dim);
+  for (int i = 0; i < stack->operand_count; i++) {
+    const Node *part = stack->operands[i];
+    if (!shape_same_order(&part->type.shape, &order))
+      return false;
+    for (;; part = part->operands[0]) {
+      if (users[part->id].count != 1 || part->type.format != stack->type.format ||
+          part->region != stack->region)
+        return false;
+      if (part->op != OP_RENAME)
+        break;
+      if (!keeps_order(part))
+        return false;
+    }
+    first = first ? first : part;
+    if (node_class(part) != CLASS_ATTENTION || !attention_is_backward(part) ||
+        (part != first && part->op == first->op) || part->operands[4] != first->operands[4] ||
+        part->operands[5] != first->operands[5])
+      return false;
+    const AttentionDims dims = attention_dims(part);
+    const Shape *row = part->op == OP_ATTENTION_DV ? &dims.value : &dims.depth;
+    for (int j = 0; j < shape_find(&stack->type.shape, stack->attr.dim); j++)
+      if (shape_has(row, part->type.shape.dims[j]))
+        return false;
+  }
+  return true;
+}
+
+// Each operand is a slice of the stack, and so is what it renames.
+static void place_parts(const Mesh *mesh, Node *stack, Storage *storage) {
+  storage[stack->id] = dense_storage(mesh, stack);
+  for (int i = 0; i < stack->operand_count; i++) {
+    const Node *part = stack->operands[i];
+    Node view = {.op = OP_SLICE, .operands = &stack, .type = part->type};
+    view.attr = (Attributes){.dim = stack->attr.dim, .index = i};
+    storage[part->id] = storage_of_view(mesh, &view, &storage[stack->id]);
+    for (; part->op == OP_RENAME; part = part->operands[0]) {
+      view = (Node){.op = OP_RENAME, .type = part->operands[0]->type};
+      view.attr = (Attributes){.over = part->attr.onto, .onto = part->attr.over};
+      storage[part->operands[0]->id] = shared_storage(&view, part, &storage[part->id]);
+    }
+  }
+}
+
 Storage *module_storage(const Module *module, Arena *arena) {
   Arena scratch = {0};
   int *uses = ARENA_ARRAY(&scratch, int, module->id_limit);
@@ -115,6 +174,8 @@ Storage *module_storage(const Module *module, Arena *arena) {
           shared_storage(node, node->operands[shared], &storage[node->operands[shared]->id]);
     else if (scatters_in_place(module, node, uses))
       storage[node->id] = own_block(&module->mesh, node, &storage[node->operands[0]->id]);
+    else if (is_stacked_in_place(node))
+      place_parts(&module->mesh, node, storage);
     else if (is_view(node))
       storage[node->id] = storage_of_view(&module->mesh, node, &storage[node->operands[0]->id]);
     else if (node->kernel

@@ -162,6 +162,8 @@ static void find_views_and_roots(Chooser *chooser, Node *const *adding, Arena *s
   for (int id = 0; id < nodes->count; id++) {
     const Node *node = nodes->items[id];
     roles[id] = adding[id] ? ROLE_TASK : least_role(node);
+    if (can_stack_in_place(node, chooser->users))
+      roles[id] = ROLE_VIEW;
     if (can_be_view(node)) {
       int source = node->operands[0]->id;
       worth_viewing[id] =

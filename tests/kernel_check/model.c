@@ -107,7 +107,7 @@ static Tolerance supply_operands(Check *check, int first, int end) {
 static bool is_result(const Check *check, int at, int end) {
   const Node *owner = check->storage[at].owner;
   for (int later = at + 1; later < end; later++)
-    if (check->storage[later].owner == owner)
+    if (check->storage[later].owner == owner && !(owner && is_stacked_in_place(owner)))
       return false;
   return owner;
 }
