@@ -20,6 +20,9 @@ typedef struct {
   Node *owner;
   Position offset;           // of the first element in that buffer, in elements
   int64_t strides[MAX_RANK]; // in elements, for each of the value's own dimensions
+  // An accumulate with a single term, a product in a step's only microbatch. The product writes it,
+  // so it need not be zeroed.
+  bool is_only_term;
 } Storage;
 
 // The storage of each node, by id.

@@ -90,7 +90,8 @@ static void count_bytes(Meter *meter, const Task *task, TaskWork *work) {
     bytes = meter->touched[id] > 0 ? fmin(bytes, meter->touched[id]) : bytes;
     meter->counted_by[id] = task;
     meter->touched[id] = 0;
-    bool adds = task->kind == TASK_KERNEL && access->writes && access->value->op == OP_ACCUMULATE;
+    bool adds = task->kind == TASK_KERNEL && access->writes && access->value->op == OP_ACCUMULATE &&
+                !meter->storage[id].is_only_term;
     work->bytes += adds ? 2 * bytes : bytes;
     const Stage *stage = &meter->module->plan->stages[access->owner->stage];
     const Buffer *home = meter->buffers[access->owner->id]; // none until `schedule` lists them

@@ -330,7 +330,9 @@ static bool play_touch(Player *player, const Task *task, const Touch *touch) {
   if (touch->writer_op != OP_ACCUMULATE)
     return write_value(player, tenant, touch->writer);
   Copy *copy = copy_in_hand(player, tenant);
-  if (task->kind != TASK_ZERO && copy->value != access->owner)
+  if (task->kind == TASK_KERNEL && player->checker->storage[access->value->id].is_only_term)
+    copy->additions = 0;
+  else if (task->kind != TASK_ZERO && copy->value != access->owner)
     return lost(player, access->value, tenant, "its buffer holds no sum to add to");
   copy->additions = task->kind == TASK_ZERO ? 0 : copy->additions + 1;
   return write_value(player, tenant, access->owner);

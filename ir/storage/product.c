@@ -101,9 +101,10 @@ bool kernel_product(const Module *module, const Storage *storage, const Node *do
   product->a.node = nodes[swapped];
   product->b.node = nodes[!swapped];
   product->c.node = nodes[2];
-  product->accumulate = nodes[2]->op == OP_ACCUMULATE;
+  const bool is_sum = nodes[2]->op == OP_ACCUMULATE;
+  product->accumulate = is_sum && !storage[nodes[2]->id].is_only_term;
   product->bias = product->addend = NULL;
-  for (int id = dot->id + 1; id <= nodes[2]->id && !product->accumulate; id++) {
+  for (int id = dot->id + 1; id <= nodes[2]->id && !is_sum; id++) {
     Node *const *terms = module->nodes.items[id]->operands;
     const Node *added = terms[terms[0]->id == id - 1];
     *(added->type.shape.rank == dot->type.shape.rank ? &product->addend : &product->bias) = added;

@@ -182,6 +182,12 @@ Storage *module_storage(const Module *module, Arena *arena) {
                  ? read_outside[node->id] || op_class == CLASS_SINK || op_class == CLASS_ACCUMULATE
                  : node->op != OP_CONST)
       storage[node->id] = dense_storage(&module->mesh, node);
+    if (node->op == OP_ACCUMULATE && node->operand_count == 2)
+      storage[node->operands[1]->id].is_only_term = false;
+    else if (node->op == OP_ACCUMULATE)
+      storage[node->id].is_only_term =
+          node->operands[0]->op == OP_DOT && node->operands[0]->kernel == node->kernel &&
+          module->mesh.size[AXIS_MICRO] == 1 && !(module->options.offload & 1U << OFFLOAD_PARAMS);
   }
   arena_free(&scratch);
   return storage;

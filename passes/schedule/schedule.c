@@ -86,19 +86,23 @@ static void list_buffers(Scheduler *scheduler, const NodeList *users) {
           add_buffer(module, storage[tasks->items[i].nodes.items[j]->operands[0]->id].owner,
                      listed);
   }
-  for (int i = 0; i < module->nodes.count; i++)
-    if (module->nodes.items[i]->op == OP_ACCUMULATE)
-      add_buffer(module, storage[i].owner, listed);
+  for (int needs_zeros = 1; needs_zeros >= 0; needs_zeros--)
+    for (int i = 0; i < module->nodes.count; i++)
+      if (module->nodes.items[i]->op == OP_ACCUMULATE && storage[i].is_only_term != needs_zeros)
+        add_buffer(module, storage[i].owner, listed);
   for (int i = 0; i < module->nodes.count; i++)
     if (storage[i].owner && (module->nodes.items[i]->op != OP_INPUT || users[i].count))
       add_buffer(module, storage[i].owner, listed);
 }
 
-static void zero_accumulates(Module *module, Stage *stage) {
+// The range ends at the last that needs zeros.
+static void zero_accumulates(Module *module, const Storage *storage, Stage *stage) {
   Task task = {.kind = TASK_ZERO};
   for (int i = 0; i < stage->buffers.count; i++)
     if (stage->buffers.items[i].owner->op == OP_ACCUMULATE)
       LIST_PUSH(&module->arena, task.nodes, stage->buffers.items[i].owner);
+  while (task.nodes.count && storage[task.nodes.items[task.nodes.count - 1]->id].is_only_term)
+    task.nodes.count--;
   if (task.nodes.count)
     LIST_PUSH(&module->arena, stage->parts[PART_ZERO], task);
 }
@@ -181,7 +185,7 @@ bool pass_schedule(Module *module, FILE *errors) {
   list_buffers(&scheduler, users);
   const EntryList *timetable = timetable_make(module, plan->runs_ahead, &scheduler.scratch);
   for (int s = 0; s < plan->stage_count; s++) {
-    zero_accumulates(module, &plan->stages[s]);
+    zero_accumulates(module, scheduler.storage, &plan->stages[s]);
     make_bundles(&scheduler, &plan->stages[s], s);
     order_streams(&scheduler, &plan->stages[s]);
     make_timeline(module, &plan->stages[s], &timetable[s]);

@@ -61,16 +61,18 @@ static void transformers_need_no_copies(void **state) {
 static void weight_gradients_and_attention_join(void **state) {
   (void)state;
   Fused fused = fuse_model("gpt2", SMALL_GPT2 " layers=1", plain_options());
-  int accumulating = 0;
+  int into_sums = 0, accumulating = 0;
   for (int id = 0; id < fused.module->nodes.count; id++) {
     Product product;
     if (fused.module->nodes.items[id]->op != OP_DOT)
       continue;
     assert_true(
         kernel_product(fused.module, fused.storage, fused.module->nodes.items[id], &product));
+    into_sums += product.c.node->op == OP_ACCUMULATE;
     accumulating += product.accumulate;
   }
-  assert_int_equal(accumulating, 5);
+  assert_int_equal(into_sums, 5);
+  assert_int_equal(accumulating, 1); // with one microbatch, only the tied table has two terms
   const Node *scatter = first_node(&fused, OP_SCATTER_ADD, REGION_BACKWARD);
   assert_null(fused.storage[scatter->id].owner);
   const Node *forward = first_node(&fused, OP_ATTENTION, REGION_FORWARD);
