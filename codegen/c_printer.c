@@ -255,7 +255,8 @@ static void print_column_sums(Printer *printer) {
     const char *name = nest->parameters.items[i]->name;
     if (!nest->parameters.items[i]->is_per_part)
       continue;
-    line(printer, "float *restrict %s = (float *)arguments[%d].pointer + row / %" PRId64 " * %" PRId64 ";",
+    line(printer,
+         "float *restrict %s = (float *)arguments[%d].pointer + row / %" PRId64 " * %" PRId64 ";",
          name, i, nest->rows_in_part, length);
     line(printer, "if (row %% %" PRId64 " == 0)", nest->rows_in_part);
     line(printer, "  __builtin_memset(%s, 0, %" PRId64 " * sizeof(float));", name, length);
@@ -296,7 +297,8 @@ static int64_t open_rows(Printer *printer) {
   int counted = nest->outer_count - (nest->kind != NEST_ROW);
   int64_t rows = nest_points(nest, 0, counted) * printer->tiles;
   int64_t row_points = nest_points(nest, nest->outer_count, nest->loop_count) * printer->tile;
-  int64_t rows_per_item = nest->rows_in_part ? nest->rows_in_part : divide_up(ITEM_POINTS, row_points);
+  int64_t rows_per_item =
+      nest->rows_in_part ? nest->rows_in_part : divide_up(ITEM_POINTS, row_points);
   if (rows_per_item > rows)
     rows_per_item = rows;
   if (rows_per_item == 1)

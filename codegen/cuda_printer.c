@@ -318,18 +318,21 @@ static bool open_part(CudaPrinter *printer, Kernel *kernel, int sharers) {
   for (int i = 0, sum = 0; i < nest->parameters.count; i++) {
     const char *name = nest->parameters.items[i]->name;
     if (nest->parameters.items[i]->is_per_part)
-      cuda_line(printer, "const ColumnSums<%d, %d, %" PRId64 "> %s(shared_rows, %d);", rows, sharers,
-                length, name, sum++);
+      cuda_line(printer, "const ColumnSums<%d, %d, %" PRId64 "> %s(shared_rows, %d);", rows,
+                sharers, length, name, sum++);
   }
   cuda_line(printer, "__syncthreads();");
-  cuda_line(printer, "for (u32 pass = 0; pass < %" PRId64 "; pass += %d) {", nest->rows_in_part, rows);
+  cuda_line(printer, "for (u32 pass = 0; pass < %" PRId64 "; pass += %d) {", nest->rows_in_part,
+            rows);
   const char *type = counter_type(points + nest->rows_in_part);
-  const char *place = arena_printf(printer->arena, "(%s)blockIdx.x * %" PRId64 " + pass + threadIdx.x / %d",
-                                   type, nest->rows_in_part, sharers);
+  const char *place =
+      arena_printf(printer->arena, "(%s)blockIdx.x * %" PRId64 " + pass + threadIdx.x / %d", type,
+                   nest->rows_in_part, sharers);
   const bool ragged = points % nest->rows_in_part;
   if (ragged)
     cuda_line(printer, "const bool active = %s < %" PRId64 ";", place, points);
-  cuda_line(printer, ragged ? "const %s point = active ? %s : 0;" : "const %s point = %s;", type, place);
+  cuda_line(printer, ragged ? "const %s point = active ? %s : 0;" : "const %s point = %s;", type,
+            place);
   print_variables(printer, "point", 0, nest->outer_count);
   return ragged;
 }

@@ -51,8 +51,9 @@ static void add_value(Key *key, const Nest *nest, const Value *value) {
 
 static Key key_of(const Nest *nest, Arena *scratch) {
   Key key = {.arena = scratch};
-  int64_t head[] = {nest->kind, nest->wide, nest->outer_count, nest->loop_count,
-                    nest->parameters.count, nest->rows_in_part};
+  int64_t head[] = {
+      nest->kind,        nest->wide, nest->outer_count, nest->loop_count, nest->parameters.count,
+      nest->rows_in_part};
   add_words(&key, head, COUNT_OF(head));
   add_words(&key, (int64_t[]){nest->idle_on_cpu, nest->on_cpu != NULL}, 2);
   const SortPass *pass = nest->sort;

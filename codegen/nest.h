@@ -125,7 +125,7 @@ struct Nest {
   int outer_count, loop_count;
   Loop loops[MAX_LOOPS];
   int64_t rows_in_part; // if not 0, each run of so many outer points is one thread's or block's
-  bool wide; // some index or extent needs more than 31 bits
+  bool wide;            // some index or extent needs more than 31 bits
   LIST(Parameter *) parameters;
   ValueList values; // all of them, by id
   LIST(Phase) phases;

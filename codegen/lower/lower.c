@@ -161,8 +161,7 @@ static int64_t partials_start(const Outline *outline, int64_t most_parts, int re
 
 static const Index *partial_address(Lowering *lowering, const Outline *outline, int64_t most_parts,
                                     int reduction, const Index *part, const Point *point) {
-  const Index *address =
-      index_constant(lowering, partials_start(outline, most_parts, reduction));
+  const Index *address = index_constant(lowering, partials_start(outline, most_parts, reduction));
   address = index_add(lowering, address, part, outline->rows);
   Shape order = shape_union(&outline->unrolled, &outline->looped);
   int64_t stride = 1;
@@ -179,9 +178,11 @@ static void add_to_columns(Lowering *lowering, const Outline *outline, const Poi
   const Outline *columns = outline->columns;
   lowering->nest->rows_in_part = rows_in_part(outline->rows);
   const int64_t parts = divide_up(outline->rows, lowering->nest->rows_in_part);
-  const Index *place = partial_address(lowering, columns, parts, 0, index_constant(lowering, 0), point);
+  const Index *place =
+      partial_address(lowering, columns, parts, 0, index_constant(lowering, 0), point);
   for (int i = 0; i < columns->reductions.count; i++) {
-    Parameter *sums = workspace_part(lowering, "sums", FORMAT_F32, partials_start(columns, parts, i) * 4);
+    Parameter *sums =
+        workspace_part(lowering, "sums", FORMAT_F32, partials_start(columns, parts, i) * 4);
     sums->is_per_part = true;
     Value *term = lower_node(lowering, columns->reductions.items[i]->operands[0], point);
     LIST_PUSH(lowering->arena, lowering->in_body,

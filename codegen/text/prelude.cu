@@ -219,7 +219,7 @@ template <int ROWS, int SHARERS, int LENGTH> struct ColumnSums {
 };
 
 // Combines x over each run of WIDTH threads, in a fixed order, and gives all of them the result.
-// Every thread of the block must call it. 
+// Every thread of the block must call it.
 template <int WIDTH, typename T, typename Combine> INLINE T reduce_threads(T x, Combine combine) {
   UNROLL
   for (int distance = (WIDTH < 32 ? WIDTH : 32) / 2; distance > 0; distance /= 2)

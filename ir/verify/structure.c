@@ -6,13 +6,13 @@
 
 struct Walk {
   Checker *checker;
-  const Node *previous; // constants aside
-  Table leaves;         // the first node of each label, and the one on each stage
+  const Node *previous;  // constants aside
+  Table leaves;          // the first node of each label, and the one on each stage
   const NodeList *users; // found when first needed
-  Table kernels;        // those that have begun, by number
-  const Node **target;  // by id: the parameter or state whose memory the value is
-  const Node **update;  // by the target's id, once it has been passed
-  bool *initialized;    // by the target's id
+  Table kernels;         // those that have begun, by number
+  const Node **target;   // by id: the parameter or state whose memory the value is
+  const Node **update;   // by the target's id, once it has been passed
+  bool *initialized;     // by the target's id
   LIST(const Node *) gradients;
 };
 
@@ -134,7 +134,8 @@ static bool check_kernel(Walk *walk) {
     if (!walk->users)
       walk->users = module_users(checker->module, &checker->arena);
     return can_stack_in_place(node, walk->users) ||
-           reject(checker, "its operands cannot be written in place, so it must be part of a kernel");
+           reject(checker,
+                  "its operands cannot be written in place, so it must be part of a kernel");
   }
   if (node->kernel <= 0)
     return (!node->kernel && (op_class == CLASS_SINK || may_be_view(node))) ||

@@ -20,8 +20,8 @@ typedef struct {
   const Role *roles;
   Node *const *adding;
   Arena *scratch;
-  OpenGroups *open; // by stage
-  int kernel;       // the latest
+  OpenGroups *open;  // by stage
+  int kernel;        // the latest
   const Group *last; // the group that is all of that kernel, if any
   // By id:
   Node **clones; // the latest of each

@@ -36,13 +36,23 @@ static double bytes_of(const Module *module, const Node *node) {
   return (double)type_bytes(&module->mesh, &node->type);
 }
 
+static bool is_read_before(const Module *module, int first, const Node *user, int operand) {
+  for (int id = first; id <= user->id; id++) {
+    const Node *node = module->nodes.items[id];
+    for (int i = 0; i < (node == user ? operand : node->operand_count); i++)
+      if (node->operands[i] == user->operands[operand])
+        return true;
+  }
+  return false;
+}
+
 // What a kernel reads from other kernels, short of tables that it only looks things up in.
 static double bytes_read(const Module *module, int first, int end, double elements) {
   double bytes = 0;
   for (int id = first; id < end; id++) {
     const Node *node = module->nodes.items[id];
     for (int i = 0; i < node->operand_count; i++)
-      if (node->operands[i]->kernel != node->kernel)
+      if (node->operands[i]->kernel != node->kernel && !is_read_before(module, first, node, i))
         bytes += fmin(bytes_of(module, node->operands[i]),
                       elements * format_bytes(node->operands[i]->type.format));
   }
@@ -170,8 +180,33 @@ static void add_reduction(const Module *module, const Node *node, int first, dou
   add_to(launches, 0, work);
 }
 
+// A block takes its part's rows a few at a time. A second launch joins the parts' sums.
+static void add_rows_and_columns(const Module *module, int first, double arithmetic,
+                                 Launches *launches) {
+  const Mesh *mesh = &module->mesh;
+  const int end = kernel_end(module, first);
+  double elements = 0, part = 0, bytes = 0;
+  for (int id = first; id < end; id++) {
+    const Node *node = module->nodes.items[id];
+    if (!reduces_columns(mesh, node))
+      continue;
+    const int64_t length = type_elements(mesh, &node->type);
+    const int64_t rows = type_elements(mesh, &node->operands[0]->type) / length;
+    elements = (double)(rows * length);
+    part = (double)rows_in_part(rows) / (double)rows;
+    bytes += 2 * (double)(divide_up(rows, rows_in_part(rows)) * length) * WORD_BYTES;
+  }
+  const double trips = part * bytes_read(module, first, end, elements) / ROW_BYTES_IN_FLIGHT;
+  add_to(launches, 0, (LaunchWork){arithmetic, 0, waiting(trips, memory_trip_seconds)});
+  add_to(launches, 1, (LaunchWork){.bytes = bytes});
+}
+
 void add_kernel_launches(const Module *module, int first, double arithmetic, Launches *launches) {
   const Mesh *mesh = &module->mesh;
+  if (kernel_sums_columns_too(module, first)) {
+    add_rows_and_columns(module, first, arithmetic, launches);
+    return;
+  }
   for (int id = first, end = kernel_end(module, first); id < end; id++) {
     const Node *node = module->nodes.items[id];
     if (has_indexed_plan(node)) {

@@ -88,15 +88,9 @@ static void assert_bounds_hold(Bounds bounds) {
 }
 
 // Forward, a norm reads the stream and the branch, and writes their sum and its result. Backward,
-// it reads the stream and two gradients and writes one; then a sum over the tokens, in two
-// launches, reads the stream and its result's gradient for the gain.
-enum {
-  NORMS = 2,
-  NORM_FORWARD = 4,
-  NORM_BACKWARD = 4 + 2,
-  SUM_LAUNCHES = 2,
-  ATTENTION_LAUNCHES = 1
-};
+// it reads the stream and two gradients and writes one. It sums over the tokens in passing, which
+// takes a second launch.
+enum { NORMS = 2, NORM_FORWARD = 4, NORM_BACKWARD = 4, SUM_LAUNCHES = 2, ATTENTION_LAUNCHES = 1 };
 
 static void a_gpt2_layer(void **state) {
   (void)state;
@@ -105,24 +99,23 @@ static void a_gpt2_layer(void **state) {
       "gpt2",
       // GELU adds its bias, and the product of q, k and v its own.
       .forward = {NORMS + 1 + ATTENTION_LAUNCHES, 4, NORMS * NORM_FORWARD * stream + 2 * hidden},
-      // A branch's bias joins its norm's sums. Those of GELU and of q, k and v are summed in
-      // passing.
-      .backward = {NORMS * (1 + SUM_LAUNCHES) + 2 * SUM_LAUNCHES + ATTENTION_LAUNCHES, 2 * 4,
-                   NORMS * (NORM_BACKWARD + 1) * stream + 3 * hidden + 2 * qkv}});
+      // A branch's bias joins its norm's sums. That of GELU is summed in passing. Attention stacks
+      // the gradients of q, k and v as it writes them, so their bias only reads those.
+      .backward = {NORMS * SUM_LAUNCHES + 2 * SUM_LAUNCHES + ATTENTION_LAUNCHES, 2 * 4,
+                   NORMS * NORM_BACKWARD * stream + 3 * hidden + qkv}});
 }
 
 static void a_llama_layer(void **state) {
   (void)state;
   const double column = 8.0 * 2048 * 2, stream = 576 * column, hidden = 1536 * column;
   const double qkv = (9 + 3 + 3) * 64 * column;
-  assert_bounds_hold(
-      (Bounds){"llama",
-               // One pass each rotates q, rotates k, and copies v; another gates.
-               .forward = {NORMS + 3 + 1 + ATTENTION_LAUNCHES, 4,
-                           NORMS * NORM_FORWARD * stream + 2 * qkv + 3 * hidden},
-               // The gradients of k and v have one shape, and share a launch.
-               .backward = {NORMS * (1 + SUM_LAUNCHES) + 2 + 1 + ATTENTION_LAUNCHES, 2 * 4,
-                            NORMS * NORM_BACKWARD * stream + 2 * qkv + 5 * hidden}});
+  assert_bounds_hold((Bounds){"llama",
+                              // One pass each rotates q, rotates k, and copies v; another gates.
+                              .forward = {NORMS + 3 + 1 + ATTENTION_LAUNCHES, 4,
+                                          NORMS * NORM_FORWARD * stream + 2 * qkv + 3 * hidden},
+                              // The gradients of k and v have one shape, and share a launch.
+                              .backward = {NORMS * SUM_LAUNCHES + 2 + 1 + ATTENTION_LAUNCHES, 2 * 4,
+                                           NORMS * NORM_BACKWARD * stream + 2 * qkv + 5 * hidden}});
 }
 
 // The logits come a window at a time. One kernel reads each, and writes its gradient.

@@ -58,6 +58,24 @@ static void long_reductions_take_two_launches(void **state) {
         "}" TRAIN);
 }
 
+// The last part of the rows is short, and one norm has two dimensions.
+static void rows_with_sums_of_columns(void **state) {
+  (void)state;
+  Fused fused =
+      fuse_model("dim n = 19 dim a = 5 dim b = 9 dim e = 40 model m { input x: [n, a, b]"
+                 " let y = linear(layer_norm(x * (rms_norm(x, (a, b)) as \"first\"), (a, b)), (a, "
+                 "b), e, bias = true) as \"in\""
+                 " loss l = tanh(linear(layer_norm(y, e) as \"second\", e, (a, b)) as \"out\") * x"
+                 "}" TRAIN,
+                 "", plain_options());
+  int kernels = 0;
+  for (int first = 0; first < fused.module->nodes.count; first = kernel_end(fused.module, first))
+    kernels += kernel_sums_columns_too(fused.module, first);
+  assert_int_equal(kernels, 2);
+  assert_matches_interpreter(&fused, float32_tolerance);
+  fused_free(&fused);
+}
+
 // GCC 12 vectorises both of these wrongly unless the index is hidden from it.
 static void lookups_by_a_comparison(void **state) {
   (void)state;
@@ -165,6 +183,7 @@ int main(void) {
       cmocka_unit_test(elementwise_operations),
       cmocka_unit_test(reductions_along_and_across_memory),
       cmocka_unit_test(long_reductions_take_two_launches),
+      cmocka_unit_test(rows_with_sums_of_columns),
       cmocka_unit_test(lookups_by_a_comparison),
       cmocka_unit_test(moves),
       cmocka_unit_test(lookups_and_scans),
