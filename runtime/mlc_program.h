@@ -210,7 +210,7 @@ typedef enum {
   MLC_TASK_REDUCE_SCATTER,
   MLC_TASK_ALL_REDUCE, // one argument, in place
   // Without scratch, `sent_rows` or `received_rows` interleaves that side in the same way, and each
-  // row is a message.
+  // row is a message. With scratch, `sent_rows` equals `rows` if those are the source's.
   MLC_TASK_ALL_TO_ALL,
   // `count` elements at the argument, to or from the rank with the same coordinates in stage
   // `index`, on the communication stream. A run of consecutive sends and receives progresses as

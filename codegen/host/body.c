@@ -248,13 +248,14 @@ static void print_group(Body *body, const Node *node) {
     fprintf(body->tasks, ", .reduction = %s", reductions[before.reduction]);
 }
 
-// How many rows the result of an all-to-all has outside the dimension that it gathers.
+// How many rows a collective interleaves in its scratch.
 static int64_t interleaved_rows(const Mesh *mesh, const Node *node) {
   const Dim *dealt = collective_dealt_dim(node);
   if (dealt)
     return type_extent(mesh, node->op == OP_ALL_GATHER ? &node->operands[0]->type : &node->type,
                        dealt);
-  return all_to_all_rows(mesh, node, &node->type.shape).received;
+  BlockRows rows = all_to_all_rows(mesh, node, &node->type.shape);
+  return rows.sent > 1 ? rows.sent : rows.received;
 }
 
 static void print_collective(Body *body, const Task *task, const Node *node) {
@@ -283,6 +284,8 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
     add_value(body, node);
   if (collective_needs_scratch(mesh, node)) {
     fprintf(body->tasks, ", .rows = %" PRId64, interleaved_rows(mesh, node));
+    if (node->op == OP_ALL_TO_ALL && all_to_all_rows(mesh, node, &node->type.shape).sent > 1)
+      fprintf(body->tasks, ", .sent_rows = %" PRId64, interleaved_rows(mesh, node));
     add_workspace(body, 0);
   } else if (node->op == OP_ALL_TO_ALL) {
     BlockRows rows = all_to_all_rows(mesh, node, &node->type.shape);

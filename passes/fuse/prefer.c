@@ -92,6 +92,12 @@ Shape arrange_collective(const Module *module, const Node *collective, const Sha
   for (int i = 0; i < COUNT_OF(dims); i++)
     if (dims[i])
       shape_add(&outermost, dims[i]);
+  // Rows that travel in parts, as those of a lookup may, stay along memory.
+  if (collective->op == OP_ALL_TO_ALL && shape_has(&outermost, module->batch) &&
+      dims[dims[0] == module->batch] == shape->dims[shape->rank - 1]) {
+    Shape examples = shape_of(module->batch);
+    return shape_union(&examples, shape);
+  }
   if (collective->op == OP_ALL_TO_ALL && dims[0] == module->batch) {
     Shape swapped = {.rank = 2, .dims = {dims[1], dims[0]}};
     swapped = shape_union(&swapped, shape);

@@ -148,10 +148,14 @@ typedef LIST(Shipment) ShipmentList;
 static ShipmentList list_shipments(Scheduler *scheduler, const TaskList *tasks, Op op) {
   ShipmentList shipments = {0};
   int *ready = ARENA_ARRAY(&scheduler->scratch, int, tasks->count); // after its operands are made
-  for (int i = 0, receives = 0, products = 0; i < tasks->count; i++) {
+  for (int i = 0, opening = 0, products = 0; i < tasks->count; i++) {
     const Task *task = &tasks->items[i];
     products += is_heavy(task);
-    receives += task->kind == TASK_RECEIVE;
+    // What the first product waits for anyway must not queue behind weights that are needed later.
+    if (task->kind == TASK_RECEIVE)
+      opening++;
+    else if (!products && moves_activations(scheduler->module, task))
+      opening = i + 1;
     AccessList accesses = scheduled_accesses(scheduler, task);
     for (int j = 0; j < accesses.count; j++) {
       int *made = &scheduler->last_write[accesses.items[j].owner->id];
@@ -164,7 +168,7 @@ static ShipmentList list_shipments(Scheduler *scheduler, const TaskList *tasks, 
     bool packs = maker >= 0 && tasks->items[maker].kind == TASK_KERNEL && !ready[maker];
     double bytes = (double)type_bytes(&scheduler->module->mesh, &task->nodes.items[0]->type);
     LIST_PUSH(&scheduler->scratch, shipments,
-              (Shipment){i, packs ? maker : -1, (int)greatest(packs ? 0 : ready[i], receives),
+              (Shipment){i, packs ? maker : -1, (int)greatest(packs ? 0 : ready[i], opening),
                          products, bytes});
   }
   forget_accesses(scheduler, tasks);

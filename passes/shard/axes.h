@@ -15,5 +15,10 @@ DimList find_context_dims(const Module *module, Arena *arena);
 
 // Splits each parameter, with all that belongs to it, over the ranks that would hold copies.
 void apply_zero(Module *module, Arena *scratch);
+// Whether a lookup, or its gradient, moves fewer bytes if it works on the shares of a table that
+// `axes` split along `dim`.
+bool rows_travel_lighter(const Module *module, const Node *node, const Dim *dim, AxisSet axes);
+// Has those do so. The shares must have their overhang.
+void look_up_in_shares(Module *module, Arena *scratch);
 
 #endif

@@ -71,7 +71,7 @@ static void demand(int64_t *multiple, int64_t factor) {
 static void note_uses(const Module *module, Demand *const *demands, const Node *node) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     const Dim *dim = node->type.on[axis].dim;
-    if (dim && ZERO_AXES & AXIS_BIT(axis) && node_has(node, module->batch))
+    if (dim && ZERO_AXES & AXIS_BIT(axis) && node_has(node, dim) && node_has(node, module->batch))
       demands[dim->id]->splits_activations = true;
   }
   Shape counts = {0};

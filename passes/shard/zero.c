@@ -22,6 +22,7 @@ typedef struct {
   int64_t elements; // on a rank, before ZeRO
   AxisSet axes;
   Dim *dim;
+  const Node *lookup; // one of them, if the loop reads the parameter with lookups alone
 } Split;
 
 typedef LIST(Split) SplitList;
@@ -41,11 +42,24 @@ static int compare_largest_first(const void *left, const void *right) {
   return a->parameter->id - b->parameter->id;
 }
 
+static const Node *only_lookup(const NodeList *users) {
+  const Node *lookup = NULL;
+  for (int i = 0; i < users->count; i++) {
+    const Node *user = users->items[i];
+    if (user->op == OP_TAKE && node_in_body(user))
+      lookup = user;
+    else if (user->region != REGION_INIT && user->region != REGION_EPILOGUE)
+      return NULL;
+  }
+  return lookup;
+}
+
 static SplitList list_candidates(const Module *module, Node *const *owners, Arena *arena) {
   bool *trained = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++)
     if (module->nodes.items[i]->op == OP_GRADIENT && owners[i])
       trained[owners[i]->id] = true;
+  const NodeList *users = module_users(module, arena);
   SplitList splits = {0};
   double share = 0;
   for (int i = 0; i < module->nodes.count; i++) {
@@ -53,7 +67,7 @@ static SplitList list_candidates(const Module *module, Node *const *owners, Aren
     if (owners[i] != node || !(trained[i] || module->options.zero == ZERO_PARAMETERS))
       continue;
     Split split = {node, type_elements(&module->mesh, &node->type), axes_with_copies(module, node),
-                   NULL};
+                   .lookup = only_lookup(&users[i])};
     share += (double)split.elements / mesh_ranks(&module->mesh, split.axes);
     if (split.axes)
       LIST_PUSH(arena, splits, split);
@@ -90,7 +104,11 @@ static void choose_dim(const Module *module, Split *split, Demand *const *demand
     const Demand *demand = demands[dim->id];
     int64_t span = round_up(dim->padded, least_common_multiple(demand->share_multiple, ranks));
     double growth = (double)span / (double)dim->padded;
-    double cost = growth - growth_for_merit * merit_of(&module->mesh, type, i);
+    // A table that is never gathered is best split by its columns, however many ranks there are.
+    bool stays = module->options.zero == ZERO_PARAMETERS && split->lookup &&
+                 dim != split->lookup->attr.dim && span == dim->padded &&
+                 rows_travel_lighter(module, split->lookup, dim, split->axes);
+    double cost = growth - growth_for_merit * (stays ? 3 : merit_of(&module->mesh, type, i));
     if (cost <= least_cost && growth <= (demand->splits_activations ? 1 : most_growth) &&
         !dim->dealt && !type_axes_splitting(type, dim)) {
       least_cost = cost;
@@ -120,5 +138,9 @@ void apply_zero(Module *module, Arena *scratch) {
     if (split && split->dim &&
         (node->op != OP_ACCUMULATE || module->options.zero >= ZERO_GRADIENTS))
       split_owned(node, split->dim, split->axes);
+  }
+  if (module->options.zero >= ZERO_GRADIENTS) {
+    pad_dimensions(module, scratch);
+    look_up_in_shares(module, scratch);
   }
 }

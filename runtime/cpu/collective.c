@@ -56,7 +56,7 @@ static View view_of(const Collective *collective, const Mailroom *mailroom) {
   view.block = view.bytes = task->count * view.item;
   view.whole = view.bytes * view.members;
   view.interleaves = task->rows > 1;
-  bool scatters = task->kind == MLC_TASK_REDUCE_SCATTER;
+  bool scatters = interleaves_source(task);
   view.source = view.interleaves && scatters ? collective->scratch : collective->source;
   view.destination = view.interleaves && !scatters ? collective->scratch : collective->destination;
   view.piece = INBOX_BYTES / view.members / view.item * view.item;
@@ -131,8 +131,6 @@ static void reduce_piece(const View *view, int64_t number) {
 // A large all-reduce is a reduce-scatter and then an all-gather.
 static bool advance_reduction(const View *view, int64_t round) {
   int64_t pieces = divide_up(view->block, view->piece);
-  if (round == 0 && view->interleaves)
-    interleave(view, view->collective->source, false);
   if (round > 0 && round <= pieces)
     reduce_piece(view, round - 1);
   bool gathers = view->collective->task->kind == MLC_TASK_ALL_REDUCE && !view->is_small;
@@ -170,11 +168,13 @@ bool collective_advance(Collective *collective, const Mailroom *mailroom) {
   View view = view_of(collective, mailroom);
   int64_t round = collective->round++;
   MlcTaskKind kind = collective->task->kind;
+  if (round == 0 && view.source != collective->source)
+    interleave(&view, collective->source, false);
   if (kind != MLC_TASK_ALL_GATHER && kind != MLC_TASK_ALL_TO_ALL)
     return advance_reduction(&view, round);
   if (round == 0)
     (kind == MLC_TASK_ALL_GATHER ? post_all_gather : post_all_to_all)(&view);
-  else if (view.interleaves)
+  else if (view.destination != collective->destination)
     interleave(&view, collective->destination, true);
   return round == 0;
 }

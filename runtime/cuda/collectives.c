@@ -149,7 +149,7 @@ bool collectives_run(Device *device, const MlcTask *task, void *source, void *de
                   task->count * format_bytes(task->format), device->streams[stream_of(task)]);
   if (task->rows <= 1)
     return move_blocks(device, task, ranks, source, destination);
-  if (task->kind == MLC_TASK_REDUCE_SCATTER)
+  if (interleaves_source(task))
     return interleave(device, task, scratch, source, task->rows, ranks) &&
            move_blocks(device, task, ranks, scratch, destination);
   return move_blocks(device, task, ranks, source, scratch) &&

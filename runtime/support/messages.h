@@ -5,9 +5,14 @@
 #include "runtime/mlc_program.h"
 #include "runtime/support/numbers.h"
 
+// Whether a collective's `rows` are those of its source, and not of its result.
+static inline bool interleaves_source(const MlcTask *task) {
+  return task->kind == MLC_TASK_REDUCE_SCATTER || task->sent_rows > 1;
+}
+
 // From one rank to another. They have the same size.
 static inline int64_t message_count(const MlcTask *task) {
-  return larger(larger(task->sent_rows, task->received_rows), 1);
+  return task->rows > 1 ? 1 : larger(larger(task->sent_rows, task->received_rows), 1);
 }
 
 // In elements: where a message to or from the member lies, in the source or the destination.

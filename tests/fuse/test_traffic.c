@@ -214,10 +214,42 @@ static void a_tied_table_is_gathered_once_in_16_bits(void **state) {
         gathers++;
       }
     }
-    // Stage 3 gathers for the lookup, and once for the logits and their gradient.
-    assert_int_equal(gathers, zero == ZERO_PARAMETERS ? 2 : 1);
+    // Stage 3 gathers it for the logits and their gradient, and the lookup's rows travel alone.
+    assert_int_equal(gathers, 1);
     fused_free(&fused);
   }
+}
+
+static void zero_3_moves_the_head_once_and_the_embedding_never(void **state) {
+  (void)state;
+  Options options = default_options();
+  options.recompute = RECOMPUTE_NONE;
+  options.microbatch = 1;
+  options.dp = 8;
+  options.zero = ZERO_PARAMETERS;
+  Fused fused = fuse_model("llama",
+                           "layers=2 embed=4096 hidden=14336 kv_heads=8 group=4 freq=64 "
+                           "vocab=128256 tied=false seq=8192 batch=16",
+                           options);
+  const Module *module = fused.module;
+  const Dim *vocab = module_find_dim(module, "vocab"), *embed = module_find_dim(module, "embed");
+  int gathers = 0, scatters = 0, exchanges = 0;
+  for (int id = 0; id < module->nodes.count; id++) {
+    const Node *node = module->nodes.items[id];
+    gathers += node->op == OP_ALL_GATHER && node_has(node, vocab);
+    scatters += node->op == OP_REDUCE_SCATTER && node_has(node, vocab);
+    exchanges += node->op == OP_ALL_TO_ALL;
+    if (node->op == OP_ALL_GATHER && node_has(node, vocab))
+      assert_int_equal(node->region, REGION_FORWARD); // where it has products to hide behind
+    if (node->op == OP_SCATTER_ADD)
+      assert_int_equal(type_elements(&module->mesh, &node->type), 128256 * 4096 / 8);
+    if (node_has(node, module->batch) && node_has(node, embed)) // nothing is transposed for that
+      assert_ptr_equal(node->type.shape.dims[node->type.shape.rank - 1], embed);
+  }
+  assert_int_equal(gathers, 1);
+  assert_int_equal(scatters, 1);
+  assert_int_equal(exchanges, 2);
+  fused_free(&fused);
 }
 
 int main(void) {
@@ -228,6 +260,7 @@ int main(void) {
       cmocka_unit_test(products_join_under_other_layouts),
       cmocka_unit_test(under_zero_no_turn_copies_a_weight_or_its_gradient),
       cmocka_unit_test(a_tied_table_is_gathered_once_in_16_bits),
+      cmocka_unit_test(zero_3_moves_the_head_once_and_the_embedding_never),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -94,7 +94,7 @@ static double reduced(const MlcTask *task, const int *members, int count, int64_
 static void check_collective(MlcTask task, bool in_place) {
   int members[STAGE_RANKS] = {0}, me = 0, size = members_of(task.axes, members, &me);
   int64_t count = task.count, item = format_bytes(task.format),
-          row = count / larger(larger(task.rows, task.received_rows), 1);
+          row = count / larger(task.sent_rows > 1 ? 1 : larger(task.rows, task.received_rows), 1);
   bool is_all_reduce = task.kind == MLC_TASK_ALL_REDUCE, gathers = task.kind == MLC_TASK_ALL_GATHER;
   char *first = contributions(task.format, is_all_reduce ? count : size * count);
   char *second = allocate_zeroed(size * count, item),
@@ -138,6 +138,9 @@ static void check_format(MlcFormat format, unsigned axes, int64_t count) {
   task.rows = 0;
   task.sent_rows = 5;
   check_collective(task, false);
+  task.rows = 5;
+  check_collective(task, false);
+  task.rows = 0;
   task.sent_rows = 1;
   task.received_rows = 5;
   check_collective(task, false);

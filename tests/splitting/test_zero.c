@@ -176,6 +176,32 @@ static void an_overhang_enters_no_sum(void **state) {
   }
 }
 
+// A tied table is split by its rows, with an overhang, and one that is only looked up by its
+// columns.
+static void lookups_in_shares_keep_their_numbers(void **state) {
+  (void)state;
+  for (int i = 0; i < 4; i++) {
+    const bool tied = i % 2;
+    const char *sizes = tied ? SMALL_LLAMA "vocab=200 embed=12 batch=5 tied=true"
+                             : SMALL_LLAMA "vocab=200 embed=12 batch=5 tied=false";
+    Options options = i < 2 ? ranks(3, 1, 1) : ranks(3, 2, 2);
+    options.shard[SHARD_TP] = i < 2 ? NULL : "kv_heads,hidden,vocab,seq";
+    options.zero = ZERO_PARAMETERS;
+    options.microbatch = 1;
+    Module *module = lower("llama.dsl", sizes, options, NULL);
+    const Dim *shared = module_find_dim(module, tied && i < 2 ? "vocab" : "embed");
+    int on_shares = 0;
+    for (int id = 0; id < module->nodes.count; id++) {
+      const Node *node = module->nodes.items[id];
+      on_shares += (node->op == OP_TAKE || node->op == OP_SCATTER_ADD) &&
+                   node->type.on[AXIS_DP].dim == shared;
+    }
+    assert_int_equal(on_shares, 2);
+    assert_same_numbers(module, "llama.dsl", sizes);
+    module_free(module);
+  }
+}
+
 static void other_padding_keeps_multiples_of_8(void **state) {
   (void)state;
   Options options = ranks(1, 3, 1);
@@ -214,6 +240,7 @@ int main(void) {
       cmocka_unit_test(tied_weights_and_factored_state_keep_their_numbers),
       cmocka_unit_test(only_the_shares_are_padded),
       cmocka_unit_test(an_overhang_enters_no_sum),
+      cmocka_unit_test(lookups_in_shares_keep_their_numbers),
       cmocka_unit_test(other_padding_keeps_multiples_of_8),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
