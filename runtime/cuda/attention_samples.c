@@ -61,7 +61,7 @@ static int64_t offset_of(const Reference *reference, int role, int64_t row, int6
 
 static void read_row(const Reference *reference, int role, int64_t row, double *to) {
   const View *view = &reference->attention->views[role];
-  noise_read(view, offset_of(reference, role, row, 0), view->size[view->rank - 1], to);
+  noise_read(view, offset_of(reference, role, row, 0), view->size[view->rank - 1], 1, to);
 }
 
 static void place(const Reference *reference, bool is_query, int64_t number, Row *row) {

@@ -2,13 +2,17 @@
 #include "runtime/cuda/trial.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-// A library may refuse to launch what it has itself proposed.
+// A library may refuse to launch what it has itself proposed. But a lack of memory, whose message
+// names the option that cures it, says nothing about the candidate, and must not reach the cache.
 static bool launches(Device *device, const Trial *trial, int candidate) {
   Failure *failure = device->setup.failure, refusal = {0};
   device->setup.failure = &refusal;
   const bool ok = trial->run(trial->context, candidate);
   device->setup.failure = failure;
+  if (strstr(refusal.message, "--memory"))
+    failure_set(failure, "%s", refusal.message);
   return ok;
 }
 
@@ -17,7 +21,7 @@ static bool judge(Device *device, const Trial *trial, const Expectation *expecta
   if (!trial_reset_results(device, expectation))
     return false;
   if (!launches(device, trial, candidate))
-    return true;
+    return !has_failed(device->setup.failure);
   bool is_right = false;
   if (!trial_compare(device, expectation, &is_right))
     return false;

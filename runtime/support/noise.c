@@ -35,9 +35,9 @@ float widen_bits(MlcFormat format, uint32_t bits) {
   return format == MLC_F32 ? float_from_bits(bits) : widen_16_bits(format, (uint16_t)bits);
 }
 
-void noise_read(const View *view, int64_t offset, int64_t count, double *values) {
+void noise_read(const View *view, int64_t offset, int64_t count, int64_t stride, double *values) {
   const NoiseBits bits = noise_bits(view);
-  const int64_t bytes = format_bytes(view->format);
+  const int64_t bytes = stride * format_bytes(view->format);
   for (int64_t i = 0; i < count; i++)
     values[i] = widen_bits(view->format, (noise_hash(offset + i * bytes) & bits.mask) + bits.base);
 }

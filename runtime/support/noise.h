@@ -27,8 +27,8 @@ typedef struct {
 
 NoiseBits noise_bits(const View *view);
 uint32_t noise_hash(int64_t offset);
-// The values of `count` neighbours, from `offset` bytes into the memory.
-void noise_read(const View *view, int64_t offset, int64_t count, double *values);
+// The values of `count` elements, `stride` apart, from `offset` bytes into the memory.
+void noise_read(const View *view, int64_t offset, int64_t count, int64_t stride, double *values);
 // Adds an innermost dimension.
 void view_extend(View *view, int64_t size, int64_t stride);
 int64_t view_offset(const View *view, const int64_t *index);

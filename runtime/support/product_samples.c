@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-enum { MATRICES_SAMPLED = 3, SIDE = 16 };
+enum { MATRICES_SAMPLED = 3, SIDE = 16, RUN = 64 };
 
 typedef struct {
   int64_t matrix, rows[SIDE], columns[SIDE];
@@ -42,22 +42,39 @@ ProductViews product_views(const MlcProduct *product, const int64_t offsets[5]) 
 
 static double element(const View *view, int64_t matrix, int64_t row, int64_t column) {
   double value = 0;
-  noise_read(view, view_offset(view, (int64_t[VIEW_RANK]){matrix, row, column}), 1, &value);
+  noise_read(view, view_offset(view, (int64_t[VIEW_RANK]){matrix, row, column}), 1, 1, &value);
   return value;
 }
 
+static void add_run(const double *left, const double *right, double *sum, double *squares) {
+  enum { LANES = 4 }; // sums apart, which need not wait for each other
+  double sums[LANES] = {0}, powers[LANES] = {0};
+  for (int i = 0; i < RUN; i += LANES) {
+    for (int lane = 0; lane < LANES; lane++) {
+      const double term = left[i + lane] * right[i + lane];
+      sums[lane] += term;
+      powers[lane] += term * term;
+    }
+  }
+  for (int lane = 0; lane < LANES; lane++) {
+    *sum += sums[lane];
+    *squares += powers[lane];
+  }
+}
+
 static void sum_terms(const ProductViews *views, int64_t k, Grid *grid) {
-  for (int64_t inner = 0; inner < k; inner++) {
-    double right[SIDE] = {0};
+  const View *a = &views->a, *b = &views->b;
+  for (int64_t first = 0; first < k; first += RUN) {
+    const int64_t count = smaller(RUN, k - first);
+    double left[RUN] = {0}, right[SIDE][RUN] = {0};
     for (int j = 0; j < grid->column_count; j++)
-      right[j] = element(&views->b, grid->matrix, inner, grid->columns[j]);
+      noise_read(b, view_offset(b, (int64_t[VIEW_RANK]){grid->matrix, first, grid->columns[j]}),
+                 count, b->stride[1], right[j]);
     for (int i = 0; i < grid->row_count; i++) {
-      const double left = element(&views->a, grid->matrix, grid->rows[i], inner);
-      for (int j = 0; j < SIDE; j++) {
-        const double term = left * right[j];
-        grid->sums[i][j] += term;
-        grid->squares[i][j] += term * term;
-      }
+      noise_read(a, view_offset(a, (int64_t[VIEW_RANK]){grid->matrix, grid->rows[i], first}), count,
+                 a->stride[2], left);
+      for (int j = 0; j < grid->column_count; j++)
+        add_run(left, right[j], &grid->sums[i][j], &grid->squares[i][j]);
     }
   }
 }

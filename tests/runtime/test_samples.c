@@ -15,7 +15,7 @@ typedef enum { TRUNCATES, ROUNDS_TO_TF32, DROPS_BIAS, DROPS_TERMS, GIVES_NAN } H
 
 static double element(const View *view, int64_t row, int64_t column) {
   double value = 0;
-  noise_read(view, view_offset(view, (int64_t[VIEW_RANK]){0, row, column}), 1, &value);
+  noise_read(view, view_offset(view, (int64_t[VIEW_RANK]){0, row, column}), 1, 1, &value);
   return value;
 }
 
