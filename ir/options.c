@@ -45,8 +45,8 @@ Format precision_format(Precision precision) {
 }
 
 bool pairs_may_pay(const Options *options) {
-  return (options->tp > 1 || options->ep > 1 || options->cp > 1) &&
-         options->cluster.overlap_cost < 1 && !options->cluster.ranks_share_device;
+  return (options->tp > 1 || options->ep > 1) && options->cluster.overlap_cost < 1 &&
+         !options->cluster.ranks_share_device;
 }
 
 int64_t data_ranks(const Options *options) {

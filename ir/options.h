@@ -93,7 +93,7 @@ static inline int64_t turn_examples(const Options *options) {
   return options->microbatch * microbatches_in_turn(options);
 }
 
-// Whether ranks exchange activations, on hardware that can compute meanwhile.
+// Whether tp or ep exchanges activations, on hardware that can compute meanwhile.
 bool pairs_may_pay(const Options *options);
 
 // The ranks that take different examples, those of one stage, and all. They saturate.

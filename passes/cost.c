@@ -113,7 +113,13 @@ static bool library_attends(const Module *module, const Node *node) {
 // At the rate of products, where each query meets `more` keys than it sees.
 static double scores_seconds(const Module *module, const Node *node, double more) {
   const Attention *attention = &node->attr.attention;
-  const double keys = fmin(visible_keys(attention) + more, (double)attention->keys->size);
+  // Where ranks take a causal attention's queries in blocks, the last sees nearly all keys.
+  const Type *q = &node->operands[0]->type;
+  const double blocks =
+      (double)mesh_ranks(&module->mesh, type_axes_splitting(q, attention->positions)) /
+      type_stride(&module->mesh, q, attention->positions);
+  const double uneven = attention->causal && !attention->window ? 2 - 1 / blocks : 1;
+  const double keys = fmin(visible_keys(attention) * uneven + more, (double)attention->keys->size);
   return attention_flops(&module->mesh, node, keys, SOFTMAX_DEPTH) * flop_seconds(module, node) /
          cluster_of(module)->attention_efficiency;
 }

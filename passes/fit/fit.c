@@ -27,7 +27,8 @@ static int64_t smaller_microbatch(const Module *module) {
   return examples % even ? largest : even;
 }
 
-Module *verified(Module *draft, const char *maker, FILE *errors) {
+// Returns a placed draft if it passes the verifier. Otherwise it frees it, and blames `maker`.
+static Module *verified(Module *draft, const char *maker, FILE *errors) {
   if (!draft || (module_verify(draft, errors) && module_verify(draft->evaluation, errors)))
     return draft;
   fprintf(errors, "mlc: internal error: %s left an invalid module\n", maker);
@@ -90,10 +91,24 @@ Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *err
   return module;
 }
 
+// Takes over a plan that fits, and returns it or a faster one.
+static Module *hide_communication(const Module *elaborated, Module *plain, FILE *errors) {
+  const Options *asked = &elaborated->options;
+  const OverlapLevel before = plain->options.overlap;
+  Module *best =
+      asked->overlap == OVERLAP_AUTO ? pair_if_faster(elaborated, asked, plain, errors) : plain;
+  Module *other =
+      asked->shard[SHARD_TP] ? NULL : with_whole_attention_weights(elaborated, best, errors);
+  if (!other && best->options.overlap == before)
+    return best;
+  module_free(other ? best : NULL);
+  return verified(other ? other : best, "pairing", errors);
+}
+
 Module *compile_module(const Module *elaborated, Observer *observer, void *context, FILE *errors) {
   Module *module = compile_to_fit(elaborated, &elaborated->options, errors);
-  if (module && elaborated->options.overlap == OVERLAP_AUTO)
-    module = pair_if_faster(elaborated, &elaborated->options, module, errors);
+  if (module && plan_fits(module))
+    module = hide_communication(elaborated, module, errors);
   if (!module || (plan_fits(module) && !observer))
     return module;
   Module *observed = NULL;

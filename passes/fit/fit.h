@@ -23,10 +23,11 @@ Module *gather_again(const Module *elaborated, Module *plain, FILE *errors);
 void refuse_plan(const Module *elaborated, const Module *smallest, FILE *errors);
 
 // Takes over `plain`, which was made for `asked`, and returns it or its like with pairs of
-// microbatches. NULL after an error.
+// microbatches, which is not verified.
 Module *pair_if_faster(const Module *elaborated, const Options *asked, Module *plain, FILE *errors);
 
-// Returns a placed draft if it passes the verifier. Otherwise it frees it, and blames `maker`.
-Module *verified(Module *draft, const char *maker, FILE *errors);
+// For a plan whose list for `tp` was searched: an unverified one that is faster, in about as much
+// memory, because the products around attention have their weights whole. NULL if there is none.
+Module *with_whole_attention_weights(const Module *elaborated, const Module *plan, FILE *errors);
 
 #endif

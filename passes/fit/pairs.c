@@ -14,7 +14,7 @@ Module *pair_if_faster(const Module *elaborated, const Options *asked, Module *p
   // A pair then holds as many examples as a microbatch did, and no more waits in a pipeline.
   if (!asked->microbatch)
     options.microbatch = divide_up(options.microbatch, 2);
-  if (!pairs_may_pay(&options) || options.microbatch >= examples || !plan_fits(plain))
+  if (!pairs_may_pay(&options) || options.microbatch >= examples)
     return plain;
   StepTime time = predict_step(plain);
   if ((1 - time.exposed_communication) * worthwhile_gain > 1)
@@ -31,5 +31,5 @@ Module *pair_if_faster(const Module *elaborated, const Options *asked, Module *p
     return plain;
   }
   module_free(plain);
-  return verified(paired, "pairing", errors);
+  return paired;
 }

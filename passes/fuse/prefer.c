@@ -85,7 +85,8 @@ static void propose_for_flat_side(Classes *classes, const Node *node) {
     propose(classes, flat, shape_replace(order, &node->attr.over, &added));
 }
 
-// Experts' products want the examples inside, both before the one all-to-all and after the other.
+// An all-to-all takes its two dimensions in an order that lets it go straight. Experts' products
+// want the examples inside, both before the one all-to-all and after the other.
 Shape arrange_collective(const Module *module, const Node *collective, const Shape *shape) {
   Shape outermost = {0};
   Dim *dims[] = {collective_scattered_dim(collective), collective_gathered_dim(collective)};
@@ -98,13 +99,13 @@ Shape arrange_collective(const Module *module, const Node *collective, const Sha
     Shape examples = shape_of(module->batch);
     return shape_union(&examples, shape);
   }
-  if (collective->op == OP_ALL_TO_ALL && dims[0] == module->batch) {
-    Shape swapped = {.rank = 2, .dims = {dims[1], dims[0]}};
-    swapped = shape_union(&swapped, shape);
-    if (all_to_all_goes_straight(&module->mesh, collective, &swapped))
-      return swapped;
-  }
-  return shape_union(&outermost, shape);
+  Shape order = shape_union(&outermost, shape);
+  if (collective->op != OP_ALL_TO_ALL ||
+      (dims[0] != module->batch && all_to_all_goes_straight(&module->mesh, collective, &order)))
+    return order;
+  Shape swapped = {.rank = 2, .dims = {dims[1], dims[0]}};
+  swapped = shape_union(&swapped, shape);
+  return all_to_all_goes_straight(&module->mesh, collective, &swapped) ? swapped : order;
 }
 
 static Shape order_group(Shape group, const Shape shapes[3], const bool settled[3]) {

@@ -283,6 +283,21 @@ static bool play_rounds(Finals *finals) {
   return true;
 }
 
+// Samples know only the first list for tp.
+static void try_second_list(Finals *finals) {
+  Search *search = finals->search;
+  if (finals->frontier.estimator->space.asked.shard[SHARD_TP])
+    return;
+  Module *other = with_whole_attention_weights(finals->draft, search->winner, finals->errors);
+  if (!other)
+    return;
+  LIST_PUSH(&finals->frontier.arena, finals->frontier.entrants,
+            (Entrant){.candidate = compiled_candidate(other)});
+  finals->plans++;
+  module_free(search->winner);
+  search->winner = other;
+}
+
 static void list_candidates(Finals *finals) {
   Frontier *frontier = &finals->frontier;
   Search *search = finals->search;
@@ -311,6 +326,7 @@ bool find_plans(Search *search, Estimator *estimator, const Module *draft, FILE 
     ok = ok && (!lean.winner || play_rounds(&finals));
   }
   if (finals.plans) {
+    try_second_list(&finals);
     list_candidates(&finals);
     search_free(&lean);
   } else {

@@ -180,8 +180,14 @@ Dim *first_listed_dim(const DimList *list, const Node *node) {
   return NULL;
 }
 
+// Blocks of a causal attention's positions are uneven work, so it takes those last of all.
 static Placement first_listed(const Labeling *labeling, const Node *node) {
-  Dim *dim = first_listed_dim(labeling->list, node);
+  const DimList *list = labeling->list;
+  Dim *dim = first_listed_dim(list, node);
+  const Attention *attention = &node->attr.attention;
+  for (int i = 0; attention->causal && !labeling->is_context && i < list->count; i++)
+    if (dim == attention->positions && node_can_split(node, list->items[i]))
+      dim = list->items[i];
   return dim ? placement_when_split(node, dim) : replicated;
 }
 

@@ -11,11 +11,13 @@ PAIRS = "--microbatch 1 --overlap pairs"
 OFFLOAD = "--offload optimizer,params,activations"
 ALWAYS = [
     ("tiny", f"--tp 2 --pp 2 --shard tp=hidden,vocab,seq {PAIRS}", "cuda"),
-    ("moe", f"--ep 2 --zero 3 {PAIRS}", "cpu"),
+    ("llama", f"--tp 2 --shard tp=hidden,vocab,seq,kv_heads {PAIRS}", "cpu"),
     ("moe", f"--ep 2 --recompute full {PAIRS}", "cuda"),
     ("tiny", f"--tp 2 --pp 2 --schedule zero-bubble {OFFLOAD} {PAIRS}", "cpu"),
 ]
 LONG = [
+    ("moe", f"--ep 2 --zero 3 {PAIRS}"),
+    ("llama", f"--tp 3 --dp 2 --shard tp=hidden,vocab,seq,kv_heads {PAIRS}"),
     ("gpt2", f"--tp 2 --pp 2 --shard tp=heads,hidden,vocab,seq {PAIRS}"),
     ("tiny", "--dp 2 --tp 2 --microbatch 1 --overlap none"),
     ("llama", f"--tp 2 --dp 2 --zero 2 --recompute selective {PAIRS}"),

@@ -52,6 +52,36 @@ static void tensor_parallel_collectives_are_hidden(void **state) {
   (void)state;
   StepTime time = predict("llama.dsl", LLAMA_8B "layers=32", split(1, 8, 1, 1));
   assert_true(time.exposed_communication <= 0.08);
+  assert_true(time.step_seconds <= 2.0);
+}
+
+static const char *attention_split(const Module *module) {
+  int id = 0;
+  while (module->nodes.items[id]->op != OP_ATTENTION)
+    id++;
+  return module->nodes.items[id]->type.on[AXIS_TP].dim->name;
+}
+
+static void attention_has_its_weights_whole_only_beside_larger_activations(void **state) {
+  (void)state;
+  for (int is_long = 0; is_long < 2; is_long++) {
+    const char *sizes = is_long ? LLAMA_8B "layers=8" : LLAMA_8B "layers=8 seq=512 batch=2";
+    Module *module = compile("llama.dsl", sizes, split(1, 8, 1, 1));
+    assert_int_equal(count_nodes(module, OP_ALL_TO_ALL, REGION_FORWARD), is_long ? 8 * 4 * 2 : 0);
+    assert_string_equal(attention_split(module), "kv_heads");
+    const Node *stored = find_parameter(module, "model.layers.0.self_attn.q_proj.weight", 0);
+    assert_int_equal(type_elements(&module->mesh, &stored->type), 4096 * 4096 / 8);
+    module_free(module);
+  }
+}
+
+static void blocks_of_causal_queries_cost_what_the_last_rank_takes(void **state) {
+  (void)state;
+  Options options = paired(1, 8, 1, 1);
+  StepTime by_heads = predict("llama.dsl", LLAMA_8B "layers=1", options);
+  options.shard[SHARD_TP] = "hidden,vocab,seq";
+  StepTime by_positions = predict("llama.dsl", LLAMA_8B "layers=1", options);
+  assert_true(by_positions.seconds[TIME_ATTENTION] > 1.7 * by_heads.seconds[TIME_ATTENTION]);
 }
 
 static void so_they_are_in_a_pipeline_of_single_examples(void **state) {
@@ -213,6 +243,8 @@ static void the_verifier_notices_a_half_that_reads_the_other(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(tensor_parallel_collectives_are_hidden),
+      cmocka_unit_test(attention_has_its_weights_whole_only_beside_larger_activations),
+      cmocka_unit_test(blocks_of_causal_queries_cost_what_the_last_rank_takes),
       cmocka_unit_test(so_they_are_in_a_pipeline_of_single_examples),
       cmocka_unit_test(the_experts_tokens_travel_hidden_and_straight_into_place),
       cmocka_unit_test(each_level_of_overlap_hides_more),
