@@ -49,5 +49,5 @@ set(CPACK_DEBIAN_PACKAGE_DEPENDS "gcc, libc6-dev")
 if(TARGET mlc_mpi)
   string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", openmpi-bin")
 endif()
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS python3) # for mlc-tokenize
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS python3-venv) # for mlc-tokenize
 include(CPack)

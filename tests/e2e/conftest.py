@@ -43,6 +43,15 @@ def out(tmp_path):
     return tmp_path / "run"
 
 
+@pytest.fixture
+def chat(tmp_path, monkeypatch):
+    """The tokenizer of a ChatML model, saved as `model` in the current folder, a scratch one."""
+    from tokenizing import TEMPLATES, chat_model  # here, since its libraries are slow to load
+
+    monkeypatch.chdir(tmp_path)
+    return chat_model("model", TEMPLATES["chatml"])
+
+
 @pytest.fixture(scope="session")
 def shared_work(tmp_path_factory):
     """For what several tests use."""

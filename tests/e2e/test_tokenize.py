@@ -1,17 +1,16 @@
 """mlc-tokenize gives the tokens that its tokenizer gives, in the files that a trainer reads."""
 
 import json
-import runpy
-import sys
-from unittest.mock import patch
+import os
 
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from harness import BUILD
 from prose import prose
+from tokenizing import documents, json_lines, tokenize
 
 TEXT = prose(8000)  # three pieces
 START, END = 0, 1
@@ -20,12 +19,6 @@ START, END = 0, 1
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def tokenize(command):
-    """In this process, which saves loading the libraries each time."""
-    with patch.object(sys, "argv", ["mlc-tokenize", *command.split()]):
-        runpy.run_path(str(BUILD / "bin" / "mlc-tokenize"), run_name="__main__")
 
 
 def make_tokenizer(folder, splitter):
@@ -42,11 +35,6 @@ def make_tokenizer(folder, splitter):
 @pytest.fixture
 def tokenizer(tmp_path):
     return make_tokenizer(tmp_path, pre_tokenizers.Metaspace(prepend_scheme="first"))
-
-
-def json_lines(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
 
 
 def read_tokens(path, header=(20240520, 1), dtype="<u2"):
@@ -91,15 +79,9 @@ def test_pairs_are_packed_whole_with_their_prompts_masked(tmp_path, tokenizer, c
     tokenize(command)
     assert "pairs.jsonl:7: it takes" in capsys.readouterr().err
 
-    data, documents = load_file(tmp_path / "p.safetensors"), []
-    for row, segments in enumerate(data["segments"]):
-        assert (data["targets"][row, segments < 0] == -1).all()
-        for segment in range(segments.max() + 1):
-            own = {name: tensor[row, segments == segment].tolist() for name, tensor in data.items()}
-            assert own["positions"] == list(range(len(own["tokens"])))
-            documents.append((own["tokens"], own["targets"]))
-    assert sorted(documents) == sorted(expected_exchange(tokenizer, *pair) for pair in pairs)
-    assert data["tokens"].shape == (4, 20)  # the fewest that hold 63 tokens
+    expected = sorted(expected_exchange(tokenizer, *pair) for pair in pairs)
+    assert sorted(documents("p.safetensors")) == expected
+    assert load_file("p.safetensors")["tokens"].shape == (4, 20)  # the fewest that hold 63 tokens
 
 
 def test_preferences_stand_side_by_side(tmp_path, tokenizer):
@@ -113,13 +95,66 @@ def test_preferences_stand_side_by_side(tmp_path, tokenizer):
             assert data[name][0, i].tolist() == values + [-1] * (9 - len(values))
 
 
+@pytest.mark.parametrize("eos", ["<|im_end|>", "</s>"])
+@pytest.mark.parametrize("ending", ["<|im_end|>\n", "<|im_end|>"])
+def test_an_answer_that_has_its_end_token_gets_no_second(tmp_path, tokenizer, eos, ending):
+    tokenizer.add_special_tokens(["<|im_end|>"])
+    tokenizer.save("tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
+    json_lines("p.jsonl", [{"prompt": "a model", "answer": f" is{ending}"}])
+    tokenize("pairs p.jsonl --tokenizer . --seq 20 -o p.safetensors")
+    ((tokens, targets),) = documents("p.safetensors")
+    assert [*tokens, targets[-1]] == tokenizer.encode("a model is<|im_end|>").ids
+
+
+def test_a_text_that_has_its_end_token_gets_no_second(tmp_path, tokenizer):
+    json_lines("t.jsonl", [{"text": "a model</s>\n"}])
+    tokenize("text t.jsonl --tokenizer . -o t.bin")
+    assert read_tokens("t.bin") == tokenizer.encode("a model</s>").ids
+
+
+def test_a_llama_tokenizer_that_is_not_legacy_adds_no_space_after_a_special_token(tmp_path):
+    vocabulary = {token: i for i, token in enumerate(["<s>", "</s>", "<unk>", "▁", "a", "b"])}
+    stored = Tokenizer(models.BPE(vocabulary, []))
+    stored.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    stored.add_special_tokens(["<s>", "</s>", "<unk>"])
+    stored.save("tokenizer.json")
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "text.txt").write_text("a</s>b")
+    tokenize("text text.txt --tokenizer . -o t.bin")
+    assert stored.encode("a</s>b").ids == [3, 4, END, 3, 5]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("a</s>b")
+    assert read_tokens("t.bin") == [*theirs, END] == [3, 4, END, 5, END]
+
+
+@pytest.mark.parametrize("options", ["--fields text", ""])
+def test_of_a_csv_file_the_column_is_tokenized(tmp_path, tokenizer, options):
+    (tmp_path / "d.csv").write_text('id,text\n1,a model\n2,"a loss, and"\n')
+    tokenize(f"text d.csv {options} --tokenizer . -o t.bin")
+    first, second = (tokenizer.encode(text).ids for text in ("a model", "a loss, and"))
+    assert read_tokens("t.bin") == [*first, END, *second, END]
+
+
+def test_a_tokenizer_file_of_any_name_and_a_pipe_will_do(tmp_path, tokenizer):
+    (tmp_path / "tokenizer.json").rename("mine.json")
+    reader, writer = os.pipe()
+    os.write(writer, b"a model")
+    os.close(writer)
+    tokenize(f"text /dev/fd/{reader} --tokenizer mine.json -o t.bin")
+    os.close(reader)
+    assert read_tokens("t.bin") == [*tokenizer.encode("a model").ids, END]
+
+
 @pytest.mark.parametrize(
     ("command", "content", "status", "message"),
     [
         ("text in.txt -o old.bin", b"caf\xe9", 1, "in.txt is not UTF-8"),
         ("text in.txt -o old.bin", b"", 1, "nothing to train on"),
         ("text in.txt -o in.txt", b"a", 2, "in.txt would be overwritten"),
-        ("text in.jsonl -o old.bin", b'{"text": "a"}\n{"text": 1}', 1, "in.jsonl:2: each line"),
+        ("text in.jsonl -o old.bin", b'{"text": "a"}\n{"text": 1}', 1, "in.jsonl:2: 'text' must"),
         ("pairs in.txt --seq 1 -o p.safetensors", b'{"prompt":"a","answer":" b"}', 1, "--seq is 1"),
     ],
 )
@@ -127,10 +162,6 @@ def test_bad_input_loses_nothing(tmp_path, tokenizer, capsys, command, content, 
     (tmp_path / command.split()[1]).write_bytes(content)
     (tmp_path / "old.bin").write_text("an earlier run")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(SystemExit) as ending:
-        tokenize(f"{command} --tokenizer .")
-    if status == 2:
-        assert ending.value.code == 2 and message in capsys.readouterr().err
-    else:
-        assert message in ending.value.code  # Python prints it, and exits with 1
+    tokenize(f"{command} --tokenizer .", status)
+    assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

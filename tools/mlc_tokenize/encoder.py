@@ -1,0 +1,178 @@
+"""Turns samples into tokens and targets."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .chat import Span, Template
+from .layouts import Chat, Joined, Text
+from .model import Model
+from .problems import BadRecord, Log, Problem
+
+NOTHING = -1  # a trainer skips negative indices
+BATCH = 256  # texts that are encoded at once, on all cores
+
+Array = np.ndarray[Any, np.dtype[np.int32]]
+Item = TypeVar("Item")
+
+
+@dataclass
+class Draft:
+    """A text, and the parts of it to train on."""
+
+    text: str
+    spans: list[Span]
+    templated: bool  # if not, it may still lack the tokens that start and end a document
+
+
+def batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while batch := list(islice(rest, BATCH)):
+        yield batch
+
+
+def check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(f"it has half of a surrogate pair, {text[error.start]!r}") from None
+
+
+class Encoder:
+    """A document is `start` (what the tokenizer puts before any text), its tokens, and `end`."""
+
+    def __init__(self, model: Model, end: str | None, log: Log) -> None:
+        self.model, self.tokenizer, self.log = model, model.tokenizer, log
+        self.vocabulary: dict[str, int] = self.tokenizer.get_vocab()
+        self.end = end or self.tokenizer.eos_token or "<|endoftext|>"
+        if self.end not in self.vocabulary:
+            raise Problem(
+                f"the tokenizer has no token {self.end!r}; give --end the one that ends a document"
+            )
+        model.stops.append(self.end)
+        # What closes an answer that a user has written a template into.
+        self.closers = {self.end}
+        if not end:
+            added = self.tokenizer.added_tokens_decoder.values()
+            special = {token.content for token in added if token.special}
+            self.closers |= {*model.stops, *special} - {self.tokenizer.unk_token}
+        sample = self.tokenizer("a")
+        self.start: list[int] = sample["input_ids"][: [*sample.sequence_ids(), 0].index(0)]
+        self.ends: Counter[int] = Counter()  # how often each token ended what is trained on
+
+    @cached_property
+    def template(self) -> Template:
+        if not self.tokenizer.chat_template:
+            raise Problem(
+                "the model has no chat template to write this record with. Take its instruct"
+                " version, or give --chat-template the folder of that version or a Jinja file"
+            )
+        return Template(self.model)
+
+    def is_complete(self, prompt: str) -> bool:
+        """There is no template to put the prompt in, or it is in the template already."""
+        if not self.tokenizer.chat_template:
+            return True
+        return bool(self.template.opening) and self.template.opening in prompt
+
+    def encode(self, texts: list[str], offsets: bool = False) -> Any:
+        return self.tokenizer(
+            texts,
+            add_special_tokens=False,
+            return_offsets_mapping=offsets,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )
+
+    def missing_start(self, tokens: list[int]) -> list[int]:
+        return [] if tokens[: len(self.start)] == self.start else self.start
+
+    def documents(self, pieces: Iterable[Text]) -> Iterator[tuple[list[int], bool]]:
+        """The tokens of each piece, and whether it ends its document."""
+        # A later piece is encoded behind a word, or it would be taken for the start of a text.
+        (lead,) = self.encode(["a"])["input_ids"]
+        end = self.vocabulary[self.end]
+        for batch in batches(pieces):
+            texts = [piece.text if piece.first else "a" + piece.text for piece in batch]
+            texts = [
+                text.rstrip() if piece.last and text.rstrip().endswith(self.end) else text
+                for piece, text in zip(batch, texts, strict=True)
+            ]
+            for piece, tokens in zip(batch, self.encode(texts)["input_ids"], strict=True):
+                tokens = self.missing_start(tokens) + tokens if piece.first else tokens[len(lead) :]
+                self.ends[end] += piece.last
+                yield [*tokens, end] if piece.last and tokens[-1:] != [end] else tokens, piece.last
+
+    def draft_answer(self, prompt: str, answer: str) -> Draft:
+        """They are encoded as one text, since a tokenizer may begin each text with a space."""
+        if answer.rstrip().endswith(tuple(self.closers)):
+            answer = answer.rstrip()
+        return Draft(prompt + answer, [(len(prompt), len(prompt + answer))], templated=False)
+
+    def draft_chat(self, chat: Chat) -> list[Draft]:
+        turns = [
+            [m for m in messages[1:] if m["role"] == "assistant" and m.get("weight", 1)]
+            for messages in chat.conversations
+        ]
+        spoken = (m["content"].strip() or "tool_calls" in m for side in turns for m in side)
+        if not all(turns) or not any(spoken):
+            raise BadRecord(
+                "it has nothing to train on; add a prompt and, after it, an assistant's message"
+                " that is not empty"
+            )
+        drafts, notes = [], set()
+        for messages in chat.conversations:
+            text, spans, more = self.template.apply(messages, chat.variables)
+            drafts.append(Draft(text, spans, templated=True))
+            notes |= more
+        self.log.notes.update(sorted(notes))
+        return drafts
+
+    def finish(self, draft: Draft, tokens: list[int], offsets: list[Span]) -> Array:
+        """Tokens above targets. One that lies partly in a span is trained on."""
+        starts, ends = zip(*offsets, strict=True) if offsets else ((), ())
+        trained = [(bisect_right(ends, a), bisect_left(starts, b)) for a, b in draft.spans]
+        if not draft.templated:
+            ((first, _),), start = trained, self.missing_start(tokens)
+            closed = first < len(tokens) and tokens[-1] in self.closer_ids
+            tokens = start + tokens + ([] if closed else [self.vocabulary[self.end]])
+            trained = [(len(start) + first, len(tokens))]
+        both = np.array([tokens, [NOTHING] * len(tokens)], np.int32)
+        for first, last in trained:
+            both[1, first:last] = both[0, first:last]
+            self.ends[tokens[last - 1]] += 1
+        return np.stack([both[0, :-1], both[1, 1:]])
+
+    @cached_property
+    def closer_ids(self) -> set[int | None]:
+        return {self.vocabulary.get(token) for token in self.closers}
+
+    def exchanges(
+        self, samples: Iterable[tuple[str, Joined | Chat]]
+    ) -> Iterator[tuple[str, list[Array]]]:
+        """The place of each record, and an array for each of its answers."""
+        for batch in batches(self.drafts(samples)):
+            encoded = self.encode([d.text for _, drafts in batch for d in drafts], offsets=True)
+            rest = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+            for place, drafts in batch:
+                yield place, [self.finish(draft, *next(rest)) for draft in drafts]
+
+    def drafts(
+        self, samples: Iterable[tuple[str, Joined | Chat]]
+    ) -> Iterator[tuple[str, list[Draft]]]:
+        for place, sample in samples:
+            with self.log.record(place):
+                if isinstance(sample, Chat):
+                    drafts = self.draft_chat(sample)
+                else:
+                    drafts = [self.draft_answer(sample.prompt, a) for a in sample.answers]
+                for draft in drafts:
+                    check_text(draft.text)
+                yield place, drafts

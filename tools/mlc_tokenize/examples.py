@@ -1,0 +1,154 @@
+"""Writes records as the examples of a .safetensors file.
+
+Records wait on disk until all are read, since only then is it known how long an example must be and
+which are held out. So memory does not grow with the input.
+"""
+
+import argparse
+import json
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from .encoder import NOTHING, Array, Encoder
+from .outputs import held_out
+from .packing import Record, packed, side_by_side
+from .problems import BadRecord, LongRecord
+from .samples import Samples
+
+TENSORS = ["tokens", "targets", "positions", "segments"]
+TEXT_SEQ = 1024  # where texts are cut, unless --seq says
+SEQ_MULTIPLE = 64
+
+
+class Spool:
+    """Records in a scratch file."""
+
+    def __init__(self, file: BinaryIO, records: Iterable[Record]) -> None:
+        self.file, self.count, self.longest = file, 0, 0
+        for record in records:
+            self.count += 1
+            file.write(struct.pack("<i", len(record)))
+            for array in record:
+                self.longest = max(self.longest, array.shape[1])
+                file.write(struct.pack("<i", array.shape[1]) + array.tobytes())
+
+    def number(self) -> int:
+        return int.from_bytes(self.file.read(4), "little")
+
+    def array(self) -> Array:
+        return np.frombuffer(self.file.read(8 * self.number()), np.int32).reshape(2, -1)
+
+    def __iter__(self) -> Iterator[Record]:
+        self.file.seek(0)
+        for _ in range(self.count):
+            yield [self.array() for _ in range(self.number())]
+
+
+def cut(documents: Iterable[tuple[list[int], bool]], seq: int) -> Iterator[Record]:
+    """A text may be cut anywhere. Every token but its first is a target once."""
+    held: list[int] = []
+    for tokens, last in documents:
+        held, start = held + tokens, 0
+        while len(held) - start > (1 if last else seq):
+            part = held[start : start + seq + 1]
+            yield [np.array([part[:-1], part[1:]], np.int32)]
+            start += seq
+        held = [] if last else held[start:]
+
+
+def read_records(
+    options: argparse.Namespace, encoder: Encoder, samples: Samples, paths: list[Path]
+) -> Iterator[Record]:
+    rest = samples.read(paths)
+    rest = chain(list(islice(rest, 1)), rest)  # the first tells the kind
+    limit = options.seq or encoder.model.context
+    if samples.kind == "text":
+        seq = options.seq or min(limit or TEXT_SEQ, TEXT_SEQ)
+        yield from cut(encoder.documents(text for _, text in rest), seq)
+        return
+    for place, record in encoder.exchanges(rest):
+        with encoder.log.record(place):
+            length = max(array.shape[1] for array in record)
+            if limit and length > limit:
+                bound = (
+                    f"--seq is {limit}; raise --seq"
+                    if options.seq
+                    else f"the model at most {limit}"
+                )
+                raise LongRecord(f"it takes {length} tokens, and {bound}")
+            if not all((array[1] != NOTHING).any() for array in record):
+                raise BadRecord("it has nothing to train on")
+            yield record
+
+
+def write_file(examples: Iterable[Array], file: BinaryIO, parts: list[BinaryIO]) -> dict[str, int]:
+    """Each tensor is gathered in a part. The safetensors library writes only from memory."""
+    counts = {"examples": 0, "tokens": 0, "trained_tokens": 0}
+    shape: tuple[int, ...] = ()
+    for example in examples:
+        counts["examples"] += 1
+        counts["tokens"] += int(np.count_nonzero(example[0] != NOTHING))
+        counts["trained_tokens"] += int(np.count_nonzero(example[1] != NOTHING))
+        shape = example.shape
+        for part, tensor in zip(parts, example, strict=False):
+            part.write(tensor.astype("<i4").tobytes())
+    size, shapes = parts[0].tell(), [counts["examples"], *shape[1:]]
+    header = json.dumps(
+        {
+            name: {"dtype": "I32", "shape": shapes, "data_offsets": [i * size, (i + 1) * size]}
+            for i, name in enumerate(TENSORS[: shape[0]])
+        }
+    ).encode()
+    header += b" " * (-len(header) % 8)
+    file.write(struct.pack("<Q", len(header)) + header)
+    for part in parts:
+        part.seek(0)
+        shutil.copyfileobj(part, file)
+        part.close()
+    return counts
+
+
+def write_examples(
+    options: argparse.Namespace, encoder: Encoder, samples: Samples, files: list[BinaryIO]
+) -> dict[str, Any]:
+    with ExitStack() as stack:
+
+        def scratch() -> BinaryIO:
+            return stack.enter_context(tempfile.TemporaryFile(dir=options.output.parent))
+
+        spools = [
+            Spool(scratch(), read_records(options, encoder, samples, paths))
+            for paths in (options.inputs, options.eval_input)
+        ]
+        counts = [spool.count for spool in spools]
+        total, moved = counts[0], held_out(counts, options)
+        longest = max(spool.longest for spool in spools)
+        rounded = -(-longest // SEQ_MULTIPLE) * SEQ_MULTIPLE
+        seq = options.seq or min(rounded, encoder.model.context or rounded)
+
+        def is_held_out(i: int) -> bool:
+            if options.command:
+                return i >= total - moved
+            return (i + 1) * moved // total > i * moved // total
+
+        sets = [
+            (record for i, record in enumerate(spools[0]) if not is_held_out(i)),
+            (record for i, record in enumerate(spools[0]) if is_held_out(i))
+            if moved
+            else spools[1],
+        ]
+        counts = [total - moved, moved or counts[1]]
+        arrange = side_by_side if samples.kind == "preferences" else packed
+        summary = {"seq": seq, "longest": longest}
+        for name, file, records, count in zip(["train", "eval"], files, sets, counts, strict=False):
+            written = write_file(arrange(records, seq), file, [scratch() for _ in TENSORS])
+            summary[name] = {"records": count} | written
+        return summary
