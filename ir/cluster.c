@@ -6,11 +6,12 @@
 #include "ir/arena.h"
 #include "ir/cluster_fit.h"
 
-#define FIELD(name) #name, offsetof(Cluster, name)
+#define FIELD(field) #field, .offset = offsetof(Cluster, field)
 
 const ClusterField cluster_fields[] = {
     {FIELD(memory), 1e6, 1e15, true, "bytes"},
     {FIELD(host_memory), 1e6, 1e15, true, "bytes"},
+    {FIELD(headroom), 0, 1e15, true, "bytes", .usual = 3e9},
     {FIELD(peak_flops), 1e7, 1e18, false, "operations a second"},
     {FIELD(flops_16_bit), 1e7, 1e18, false, "operations a second"},
     {FIELD(flops_32_bit), 1e7, 1e18, false, "operations a second"},
@@ -65,23 +66,23 @@ bool cluster_set(Cluster *cluster, const ClusterField *field, double value) {
   .node_bandwidth = (node)*FITTED_LINK_SHARE, .node_latency = 8e-6,                                \
   .network_bandwidth = (network)*FITTED_LINK_SHARE, .network_latency = 20e-6,                      \
   .host_bandwidth = (host), .host_latency = 5e-6
-// A board has about as many GiB as `bytes` has GB. The rest is left to the driver and libraries.
-#define MEMORY(bytes, paper_bandwidth, host_bytes)                                                 \
-  .memory = (bytes), .memory_bandwidth = (paper_bandwidth)*FITTED_MEMORY_SHARE,                    \
-  .host_memory = (host_bytes)
+// A board has about as many GiB as `bytes` has GB, and `usable` is what CUDA reports of them.
+#define MEMORY(bytes, usable, paper_bandwidth, host_bytes)                                         \
+  .memory = (bytes), .headroom = (usable) - (bytes),                                               \
+  .memory_bandwidth = (paper_bandwidth)*FITTED_MEMORY_SHARE, .host_memory = (host_bytes)
 
 // SXM boards on NVLink, with an InfiniBand port for each.
 #define HOPPER GPU(989e12, 795e12, FITTED_HOPPER_SHARE, 67e12, 132), LINKS(366e9, 45e9, 50e9)
 #define AMPERE GPU(312e12, 271e12, FITTED_AMPERE_SHARE, 19.5e12, 108), LINKS(195e9, 22.5e9, 25e9)
 
 const Cluster cluster_presets[] = {
-    {"h100", HOPPER, MEMORY(80e9, 3.35e12, 240e9)},
-    {"h200", HOPPER, MEMORY(141e9, 4.8e12, 240e9)},
-    {"a100", AMPERE, MEMORY(80e9, 2.0e12, 120e9)},
-    {"a100-40g", AMPERE, MEMORY(40e9, 1.555e12, 120e9)},
+    {"h100", HOPPER, MEMORY(80e9, 84.9e9, 3.35e12, 240e9)},
+    {"h200", HOPPER, MEMORY(141e9, 150e9, 4.8e12, 240e9)},
+    {"a100", AMPERE, MEMORY(80e9, 84.9e9, 2.0e12, 120e9)},
+    {"a100-40g", AMPERE, MEMORY(40e9, 42.2e9, 1.555e12, 120e9)},
     // On PCIe 4 with no direct path between boards, and one 100 Gb/s port for the node.
     {"rtx4090", GPU(165e12, 165e12, FITTED_AMPERE_SHARE, 82e12, 128), LINKS(12e9, 1.4e9, 25e9),
-     MEMORY(24e9, 1.008e12, 30e9)},
+     MEMORY(24e9, 25.2e9, 1.008e12, 30e9)},
 };
 const int cluster_preset_count = COUNT_OF(cluster_presets);
 

@@ -12,6 +12,7 @@ enum { CLUSTER_NAME_SIZE = 64 };
 typedef struct {
   char name[CLUSTER_NAME_SIZE];
   double memory, host_memory; // what a rank may use of each
+  double headroom;            // what the device has beyond `memory`
   double peak_flops;          // in 16 bits, on paper: only for MFU
   double flops_16_bit, flops_32_bit;
   double product_ramp, wave_elements, attention_efficiency;
@@ -30,6 +31,7 @@ typedef struct {
   double least, most; // beyond these, a value is taken for a mistake
   bool whole;
   const char *unit;
+  double usual; // for a file that leaves it out; 0 if it must not
 } ClusterField;
 
 extern const ClusterField cluster_fields[];

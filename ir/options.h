@@ -70,8 +70,9 @@ typedef struct {
   unsigned offload; // a bit for each
   // Under `auto`, for each stage: how many thousandths of the bytes that `none` keeps to give up.
   const int *shed;
-  int halvings;   // of the windows of `chunk`, where nothing else makes the plan fit
-  int64_t memory; // bytes a rank may use
+  int halvings;        // of the windows of `chunk`, where nothing else makes the plan fit
+  int64_t memory;      // bytes that a rank's arena may take
+  bool memory_is_open; // then `comm` chooses it, by the cluster: see ir/reserve.h
   const char *shard[SHARD_COUNT]; // names of dimensions with commas between; NULL: chosen
   Cluster cluster;
 } Options;

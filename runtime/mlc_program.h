@@ -299,6 +299,7 @@ typedef struct {
 
 typedef struct {
   int64_t arena_bytes, host_bytes;
+  int64_t library_bytes; // the most that a GPU's libraries should take, once it has a context
   int64_t workspace_offset, workspace_bytes; // scratch for the compute stream's current task
   int event_count;
   int tensor_count, task_count, turn_count;

@@ -3,6 +3,7 @@
 #define MLC_CODEGEN_HOST_PRINTER_H
 
 #include "codegen/host/host.h"
+#include "ir/reserve.h"
 #include "ir/work.h"
 
 // One prints the training step, and another its evaluation. They add to the first one's tables.
@@ -19,6 +20,7 @@ typedef struct HostPrinter {
   LIST(const char *) files;    // likewise
   Table input_numbers, product_numbers;
   Meter meter;
+  int64_t reserve;
   Arena arena;
   FILE *out;
 } HostPrinter;

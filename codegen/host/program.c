@@ -138,6 +138,8 @@ static void print_stage_entry(const HostPrinter *printer, int number, const Stag
           stage->arena_bytes, stage->workspace_offset, stage->workspace_bytes,
           stage->event_count > evaluation->event_count ? stage->event_count
                                                        : evaluation->event_count);
+  if (printer->reserve)
+    fprintf(out, ", .library_bytes = %" PRId64, printer->reserve - CONTEXT_BYTES);
   if (stage->host_bytes)
     fprintf(out, ", .host_bytes = %" PRId64, stage->host_bytes);
   if (tables->tensor_count)
@@ -321,6 +323,7 @@ void host_print(const Module *module, const Storage *storage, const KernelSet *k
                          .storage = storage,
                          .kernels = kernels,
                          .launches = kernels->launches,
+                         .reserve = module_reserve(module),
                          .out = out};
   printer.training = &printer;
   HostPrinter evaluation = printer;

@@ -55,8 +55,10 @@ static void read_options(Reader *reader, Options *options) {
     options->precision = read_choice(reader, precision_names, PRECISION_COUNT);
   if (read_if(reader, "recompute"))
     options->recompute = read_choice(reader, recompute_names, RECOMPUTE_COUNT);
-  if (read_if(reader, "memory"))
+  if (read_if(reader, "memory")) {
+    options->memory_is_open = read_if(reader, "at_most");
     options->memory = read_integer(reader, 1, INT64_MAX);
+  }
   for (bool more = read_if(reader, "offload"); more; more = read_if(reader, ","))
     options->offload |= 1U << read_choice(reader, offload_names, OFFLOAD_COUNT);
   if (read_if(reader, "chunks"))

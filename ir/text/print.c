@@ -31,9 +31,10 @@ static void print_settings(const Module *module, Arena *scratch, FILE *out) {
           real_text(module->clip, scratch));
   fprintf(out, "options dp %d tp %d pp %d cp %d ep %d zero %d microbatch %" PRId64, options->dp,
           options->tp, options->pp, options->cp, options->ep, options->zero, options->microbatch);
-  fprintf(out, " schedule %s precision %s recompute %s memory %" PRId64,
+  fprintf(out, " schedule %s precision %s recompute %s memory %s%" PRId64,
           schedule_names[options->schedule], precision_names[options->precision],
-          recompute_names[options->recompute], options->memory);
+          recompute_names[options->recompute], options->memory_is_open ? "at_most " : "",
+          options->memory);
   if (options->offload) {
     fputs(" offload ", out);
     print_offload(options->offload, out);

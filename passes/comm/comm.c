@@ -3,6 +3,7 @@
 #include "passes/comm/comm.h"
 
 #include "ir/layout.h"
+#include "ir/reserve.h"
 #include "passes/analysis.h"
 #include "passes/passes.h"
 
@@ -62,5 +63,6 @@ bool pass_comm(Module *module, FILE *errors) {
   keep_copies_equal(module);
   module->form = FORM_LOCAL;
   module_finish(module);
+  settle_budget(module);
   return true;
 }

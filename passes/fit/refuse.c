@@ -2,6 +2,7 @@
 // named has been compiled.
 #include <assert.h>
 
+#include "ir/reserve.h"
 #include "passes/estimate.h"
 #include "passes/fit/fit.h"
 
@@ -205,6 +206,11 @@ void refuse_plan(const Module *elaborated, const Module *smallest, FILE *errors)
   print_bytes(errors, use.peak);
   fputs(", and --memory allows ", errors);
   print_bytes(errors, smallest->options.memory);
+  if (smallest->options.memory < elaborated->options.memory) {
+    fputs(" by default, to leave ", errors);
+    print_bytes(errors, module_reserve(smallest));
+    fputs(" of the GPU to CUDA's libraries and NCCL", errors);
+  }
   fputs("\n  ", errors);
   print_memory_kinds(errors, &use);
   fputc('\n', errors);

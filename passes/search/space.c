@@ -1,6 +1,7 @@
 #include "passes/search/space.h"
 
 #include "ir/numbers.h"
+#include "ir/reserve.h"
 #include "ir/timetable.h"
 #include "passes/passes.h"
 
@@ -49,6 +50,8 @@ OptionsList list_meshes(const Space *space, int gpus, Arena *arena) {
   // The pins may leave no way to use every GPU but one that wastes some.
   for (int any_ways = 0; any_ways < 2 && !meshes.count; any_ways++)
     add_meshes(space, &options, MESH_CHOICES - 1, gpus, any_ways, &meshes, arena);
+  for (int i = 0; i < meshes.count; i++)
+    estimate_budget(&meshes.items[i]);
   return meshes;
 }
 

@@ -4,6 +4,7 @@
 #include "runtime/support/host.h"
 
 #include <jansson.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,6 +17,9 @@ typedef struct {
   HostName machine;
   char gpu[sizeof((DeviceInfo){0}).identity];
   int64_t bytes, free_bytes; // of the host
+  struct {
+    int64_t arena, libraries, free;
+  } on_gpu; // all 0 on a CPU
 } Claim;
 
 // The first rank that has less free than its machine's ranks need together.
@@ -53,15 +57,61 @@ static Shortage find_shortage(const Claim *claims, int ranks) {
   return shortage;
 }
 
+// The largest arena that leaves the libraries their room.
+static int64_t gpu_budget(const Claim *claim) {
+  return claim->on_gpu.free - claim->on_gpu.libraries;
+}
+
+static char *advise_budget(const Claim *claim) {
+  long long mebibytes = gpu_budget(claim) / (1 << 20);
+  return mebibytes > 0 ? allocate_text("--memory %lldMiB", mebibytes)
+                       : allocate_text("a smaller --memory");
+}
+
+// The libraries' share is a generous estimate, so a plan that eats into it may still run.
+static void warn_of_full_gpu(const Claim *claims, int ranks) {
+  const Claim *fullest = claims;
+  for (const Claim *claim = claims; claim < claims + ranks; claim++) {
+    if (claim->on_gpu.arena > claim->on_gpu.free)
+      return; // that rank refuses
+    if (gpu_budget(claim) - claim->on_gpu.arena < gpu_budget(fullest) - fullest->on_gpu.arena)
+      fullest = claim;
+  }
+  if (fullest->on_gpu.arena <= gpu_budget(fullest))
+    return;
+  char *advice = advise_budget(fullest);
+  fprintf(stderr,
+          "warning: the plan leaves a GPU %.2f GiB, and NVIDIA's libraries may take %.2f GiB; to "
+          "be safe, compile with %s\n",
+          (double)(fullest->on_gpu.free - fullest->on_gpu.arena) / gibibyte,
+          (double)fullest->on_gpu.libraries / gibibyte, advice);
+  free(advice);
+}
+
+static void refuse_arena(const Claim *claim, Failure *failure) {
+  char *advice = advise_budget(claim);
+  failure_set(failure,
+              "the plan does not fit: a GPU needs %.2f GiB of memory and up to %.2f GiB for "
+              "NVIDIA's libraries, and %.2f GiB is free; compile with %s, a smaller --microbatch, "
+              "or more --tp or --pp",
+              (double)claim->on_gpu.arena / gibibyte, (double)claim->on_gpu.libraries / gibibyte,
+              (double)claim->on_gpu.free / gibibyte, advice);
+  free(advice);
+}
+
 static Claim own_claim(const MlcStage *stage, const DeviceInfo *info) {
   Claim claim = {host_name(), .bytes = PROCESS_BYTES + stage->host_bytes, .free_bytes = INT64_MAX};
   memcpy(claim.gpu, info->identity, sizeof claim.gpu);
   if (info->is_host_memory) {
     claim.bytes += stage->arena_bytes;
     claim.free_bytes = info->free_bytes;
-  } else if (stage->host_bytes) {
-    claim.free_bytes = host_free_bytes();
+    return claim;
   }
+  claim.on_gpu.arena = stage->arena_bytes;
+  claim.on_gpu.libraries = stage->library_bytes;
+  claim.on_gpu.free = info->free_bytes;
+  if (stage->host_bytes)
+    claim.free_bytes = host_free_bytes();
   return claim;
 }
 
@@ -72,14 +122,13 @@ void claims_check(const Team *team, const MlcStage *stage, const DeviceInfo *inf
   if (claims) {
     check_gpus_differ(claims, team->size, failure);
     shortage = find_shortage(claims, team->size);
+    if (!has_failed(failure) && shortage.rank < 0)
+      warn_of_full_gpu(claims, team->size);
   }
   free(claims);
   team_broadcast(team, &shortage, sizeof shortage);
-  if (!info->is_host_memory && stage->arena_bytes > info->free_bytes)
-    failure_set(failure,
-                "the plan does not fit: a GPU needs %.2f GiB of memory, and %.2f GiB is free; "
-                "compile with a smaller --memory or --microbatch, or with more --tp or --pp",
-                (double)stage->arena_bytes / gibibyte, (double)info->free_bytes / gibibyte);
+  if (mine.on_gpu.arena > mine.on_gpu.free)
+    refuse_arena(&mine, failure);
   if (shortage.rank == team->rank)
     failure_set(failure,
                 "the plan does not fit: the ranks on this machine need %.2f GiB of %smemory, and "

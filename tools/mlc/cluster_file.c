@@ -86,7 +86,9 @@ static bool read_fields(ClusterFile *file, bool has_base) {
   for (int i = 0; i < cluster_field_count; i++) {
     const ClusterField *field = &cluster_fields[i];
     const json_t *value = json_object_get(file->root, field->name);
-    if (!value && !has_base)
+    if (!value && !has_base && field->usual)
+      cluster_set(file->cluster, field, field->usual);
+    else if (!value && !has_base)
       LIST_PUSH(&file->arena, missing, arena_printf(&file->arena, "'%s'", field->name));
     if (value &&
         !(json_is_number(value) && cluster_set(file->cluster, field, json_number_value(value))))

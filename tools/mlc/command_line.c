@@ -413,6 +413,7 @@ ParseOutcome parse_command_line(const Command *command, int count, char **words,
     return PARSED_WRONG;
   if (parser.cluster_path && !cluster_read(parser.cluster_path, &line->options.cluster))
     return PARSED_BAD_FILE;
+  line->options.memory_is_open = !line->memory;
   if (!line->memory)
     line->options.memory = (int64_t)line->options.cluster.memory;
   return PARSED;

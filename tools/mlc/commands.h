@@ -18,7 +18,8 @@ typedef struct {
   const char *memory;  // --memory as it was given, or NULL
   const char *output;  // -o, or out/<file stem>
   const char *cluster; // --cluster as it was given, or NULL
-  const char *report;  // `plan`: --report, or NULL
+  bool cluster_is_this_machine;
+  const char *report; // `plan`: --report, or NULL
   bool dump_ir, json;
   WordList trainer_arguments; // `run`: what follows "--"
   const char *ir_path;        // `verify`: --ir

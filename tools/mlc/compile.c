@@ -1,13 +1,11 @@
 // `mlc compile`, and `mlc run`, which then becomes the trainer.
 #include <errno.h>
-#include <inttypes.h>
 #include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "codegen/host/host.h"
-#include "ir/numbers.h"
 #include "ir/text.h"
 #include "passes/compile.h"
 #include "tools/mlc/commands.h"
@@ -110,11 +108,9 @@ static bool adopt_machine(CommandLine *line, Arena *arena) {
   if (!line->gpus || line->cluster)
     return true;
   describe_gpus(&line->options.cluster, survey, false);
-  if (!line->memory) {
-    int64_t mebibytes = greatest((int64_t)line->options.cluster.memory >> 20, 1);
-    line->options.memory = mebibytes << 20;
-    line->memory = arena_printf(arena, "%" PRId64 "MiB", mebibytes);
-  }
+  line->cluster_is_this_machine = true;
+  if (!line->memory)
+    line->options.memory = (int64_t)line->options.cluster.memory;
   return true;
 }
 

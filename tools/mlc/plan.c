@@ -34,8 +34,8 @@ static void print_mesh_flags(const Options *options, FILE *out) {
   }
 }
 
-// Those that the search leaves as they were given.
-static void print_given_flags(const CommandLine *line, FILE *out) {
+// Those that the search leaves as they were given, and a budget that no flag would give again.
+static void print_given_flags(const CommandLine *line, int64_t budget, FILE *out) {
   const Options *options = &line->options;
   if (options->precision != default_options().precision)
     fprintf(out, " --precision %s", precision_names[options->precision]);
@@ -44,6 +44,8 @@ static void print_given_flags(const CommandLine *line, FILE *out) {
   if (line->memory) {
     fputs(" --memory ", out);
     print_shell_word(line->memory, out);
+  } else if (line->cluster_is_this_machine) {
+    fprintf(out, " --memory %" PRId64 "MiB", budget >> 20);
   }
   if (line->cluster) {
     fputs(" --cluster ", out);
@@ -72,7 +74,7 @@ const char *candidate_flags(const Answer *answer, const Candidate *candidate, Ar
     fputs(" --offload ", out);
     print_offload(options->offload, out);
   }
-  print_given_flags(answer->line, out);
+  print_given_flags(answer->line, options->memory, out);
   fclose(out);
   const char *flags = arena_strdup(arena, text);
   free(text);

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "ir/plan.h"
+#include "ir/reserve.h"
 #include "tools/mlc/messages.h"
 
 int64_t count_parameters(const Module *module) {
@@ -107,6 +108,7 @@ void summary_print_json(const Summary *summary, FILE *out) {
                            "recomputed", recomputed_share(summary->module),
                            "memory", memory_json(&summary->memory));
   // clang-format on
+  json_object_set_new(plan, "reserve", json_integer(module_reserve(summary->module)));
   print_json(plan, out);
 }
 

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "ir/numbers.h"
+#include "ir/reserve.h"
 #include "passes/compile.h"
 #include "runtime/support/host.h"
 #include "tools/mlc/command_line.h"
@@ -248,7 +249,10 @@ bool describe_gpus(Cluster *cluster, const CudaSurvey *survey, bool has_base) {
       *cluster = cluster_presets[i];
   }
   snprintf(cluster->name, sizeof cluster->name, "%.*s", CLUSTER_NAME_SIZE - 1, survey->gpu_name);
-  cluster->memory = floor(fmax((double)survey->gpu_bytes - library_bytes, survey->gpu_bytes / 2.0));
+  // The survey's own context has been taken from what is free.
+  double budget = fmax((double)survey->gpu_bytes - library_bytes, survey->gpu_bytes / 2.0);
+  cluster->memory = fmax(floor(budget / 0x1p20), 1) * 0x1p20;
+  cluster->headroom = (double)survey->gpu_bytes + CONTEXT_BYTES - cluster->memory;
   cluster->host_memory = floor((double)host_free_bytes() / survey->gpus);
   cluster->gpus_per_node = survey->gpus;
   return known;

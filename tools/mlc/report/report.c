@@ -70,7 +70,7 @@ static json_t *answer_json(const Answer *answer, json_t *winner) {
                    "command", command_json(answer->line),
                    "gpus", answer->search.gpus,
                    "cluster", text_json(model->options.cluster.name),
-                   "budget", (json_int_t)model->options.memory,
+                   "budget", (json_int_t)answer->search.candidates.items[0].options.memory,
                    "host_budget", model->options.cluster.host_memory,
                    "parameters", (json_int_t)count_parameters(model),
                    "steps", (json_int_t)model->steps,

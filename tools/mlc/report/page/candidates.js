@@ -38,14 +38,15 @@ const isPlan = (candidate) => candidate.compiled && candidate.fits;
 const slowdown = (candidate) => candidate.step_seconds / best.step_seconds - 1;
 const signed = (share) => (share < 0 ? "−" : "+") + percent(Math.abs(share));
 
-function whyTooLarge({memory, compiled, too_large_for_host}) {
+function whyTooLarge({layout, memory, compiled, too_large_for_host}) {
   const needs = compiled ? "Needs" : "Would need about";
   if (too_large_for_host)
     return `${needs} ${bytes(memory.host)} on the host, which has ${
       bytes(data.host_budget)} a rank.`;
   const kinds = ["parameters", "gradients", "optimizer", "activations", "workspace"];
   const most = kinds.reduce((a, b) => (memory[b] > memory[a] ? b : a));
-  return `${needs} ${bytes(memory.peak)}, which is ${bytes(memory.peak - data.budget)} too much. ` +
+  const excess = memory.peak - layout.memory;
+  return `${needs} ${bytes(memory.peak)}, which is ${bytes(excess)} too much. ` +
     `The largest part is ${most}, at ${bytes(memory[most])}.`;
 }
 
