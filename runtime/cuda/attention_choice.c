@@ -16,11 +16,11 @@ static bool is_noticeable(const Device *device, int kernel) {
          attention_multiplications(program->kernels[kernel].definition) > NOTICEABLE_WORK;
 }
 
-static void find_engines(Device *device) {
+static bool find_engines(Device *device) {
   const MlcProgram *program = device->setup.program;
   const char *setting = getenv("MLC_CUDNN");
   if (setting && strcmp(setting, "0") == 0)
-    return;
+    return true;
   Failure missing = {0};
   for (int i = 0; i < program->kernel_count; i++) {
     const MlcAttention *attention = program->kernels[i].attention;
@@ -28,16 +28,20 @@ static void find_engines(Device *device) {
       continue;
     if (!device->cudnn && !has_failed(&missing))
       attentions_open(device, &missing);
-    if (!has_failed(&missing))
-      device->attentions[i].graph = attention_find_engines(device, attention, &(Failure){0});
+    Failure cause = missing;
+    if (!has_failed(&cause))
+      device->attentions[i].graph = attention_find_engines(device, attention, &cause);
+    if (nvidia_lacked_memory(&cause))
+      return FAIL(device->setup.failure, "%s", cause.message);
     if (!has_failed(&missing) && !device->attentions[i].graph)
       nvidia_load_nvrtc_of_cudnn(&device->nvidia, &missing);
     if (has_failed(&missing) && is_noticeable(device, i)) {
       fprintf(stderr, "warning: attention runs without cuDNN, which may be quicker: %s\n",
               missing.message);
-      return;
+      break;
     }
   }
+  return true;
 }
 
 static char *describe_code(Device *device) {
@@ -60,9 +64,8 @@ bool attentions_try(Device *device) {
     if (task->kind == MLC_TASK_KERNEL && program->kernels[task->index].definition)
       device->attentions[task->index].task = task;
   }
-  find_engines(device);
+  bool ok = find_engines(device);
   char *code = describe_code(device);
-  bool ok = true;
   for (int i = 0; i < program->kernel_count && ok; i++)
     ok = !device->attentions[i].task || attention_try(device, i, code);
   free(code);

@@ -224,20 +224,3 @@ bool nvidia_load(Nvidia *nvidia, Library library, Failure *failure) {
   return library == LIBRARY_DRIVER ? check_driver(nvidia, failure)
                                    : library != LIBRARY_NVRTC || start_nvrtc(nvidia, cuda, failure);
 }
-
-bool nvidia_check(const Nvidia *nvidia, Library library, unsigned status, const char *call,
-                  Failure *failure) {
-  if (status == 0)
-    return true;
-  const char *cause = NULL;
-  switch (library) {
-  case LIBRARY_DRIVER: nvidia->cuGetErrorString(status, &cause); break;
-  case LIBRARY_NVRTC: cause = nvidia->nvrtcGetErrorString(status); break;
-  case LIBRARY_BLAS: cause = nvidia->cublasLtGetStatusName(status); break;
-  case LIBRARY_CUDNN: cause = nvidia->cudnnGetErrorString(status); break;
-  case LIBRARY_NCCL:
-    return FAIL(failure, "%s failed: %s. %s", call, nvidia->ncclGetErrorString(status),
-                nvidia->ncclGetLastError(NULL));
-  }
-  return FAIL(failure, "%s failed: %s (%u)", call, cause ? cause : "unknown error", status);
-}

@@ -81,5 +81,7 @@ const char *nvidia_library_path(void (*function)(void));
 // Whether a library's `status` is success. If not, `failure` names the call and the cause.
 bool nvidia_check(const Nvidia *nvidia, Library library, unsigned status, const char *call,
                   Failure *failure);
+// Whether that found the GPU full, which says nothing about what was being tried.
+bool nvidia_lacked_memory(const Failure *failure);
 
 #endif

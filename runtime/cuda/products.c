@@ -150,10 +150,12 @@ static bool find_methods(Device *device, ProductPlan *plan, bool adds_bias) {
     for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < count; i++)
       if (results[i].state == CUBLAS_STATUS_SUCCESS)
         plan->methods[plan->method_count++] = (Method){results[i].algo, adds_bias};
-    // A product can do without its epilogue, whatever status refuses that.
-    ok = adds_bias || status == CUBLAS_STATUS_NOT_SUPPORTED ||
-         nvidia_check(nvidia, LIBRARY_BLAS, status, "cublasLtMatmulAlgoGetHeuristic",
-                      device->setup.failure);
+    // A product can do without its epilogue, whatever else than memory refuses that.
+    Failure cause = {0};
+    ok = status == CUBLAS_STATUS_NOT_SUPPORTED ||
+         nvidia_check(nvidia, LIBRARY_BLAS, status, "cublasLtMatmulAlgoGetHeuristic", &cause) ||
+         (adds_bias && !nvidia_lacked_memory(&cause)) ||
+         FAIL(device->setup.failure, "%s", cause.message);
   }
   nvidia->cublasLtMatmulPreferenceDestroy(preference);
   return ok;

@@ -2,16 +2,15 @@
 #include "runtime/cuda/trial.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-// A library may refuse to launch what it has itself proposed. But a lack of memory, whose message
-// names the option that cures it, says nothing about the candidate, and must not reach the cache.
+// A library may refuse to launch what it has itself proposed. But a lack of memory says nothing
+// about the candidate, and must not reach the cache.
 static bool launches(Device *device, const Trial *trial, int candidate) {
   Failure *failure = device->setup.failure, refusal = {0};
   device->setup.failure = &refusal;
   const bool ok = trial->run(trial->context, candidate);
   device->setup.failure = failure;
-  if (strstr(refusal.message, "--memory"))
+  if (nvidia_lacked_memory(&refusal))
     failure_set(failure, "%s", refusal.message);
   return ok;
 }

@@ -3,9 +3,10 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
-from harness import EXAMPLES, ROOT, mlc
+from harness import EXAMPLES, ROOT, assert_close, mlc
 from tiny_model import SEQ, VOCAB, compile_tiny
 
 MIB = 1 << 20
@@ -85,3 +86,54 @@ def test_the_trainer_checks_for_the_libraries_room(work):
         r"warning: .* may take 1.38 GiB; .*--memory\n", complaint(peak + libraries - 1)
     )
     assert "up to 1.38 GiB for NVIDIA's libraries" in complaint(peak - 1, status=1)
+
+
+ALLOCATING_CALLS = """
+    cuDevicePrimaryCtxRetain cuStreamCreateWithPriority cuEventCreate cuModuleLoadData
+    cuModuleGetFunction cuMemAlloc cuLaunchKernel cuGraphInstantiateWithFlags cuGraphLaunch
+    cublasLtCreate cublasLtMatmul cudnnCreate cudnnBackendFinalize cudnnBackendExecute
+    ncclCommInitRank ncclCommSplit collective transfer
+"""
+ATTENDING = """
+dim seq = 8  dim depth = 8  dim wide = 8
+model attending {
+  input x: [seq, depth]
+  param up: [depth, wide] = normal(0.5)
+  param down: [wide, depth] = normal(0.5)
+  param last: [depth, wide] = normal(0.5)
+  let h = dot(dot(x, up, depth), down, wide)
+  loss y = dot(attention(h, h, h, seq, depth, causal = true), last, depth)
+}
+train { batch = 2  steps = 3  optimizer = sgd()  lr = 0.1 }
+"""
+
+
+@pytest.mark.parametrize(
+    "which", ["first of each call", pytest.param("all", marks=pytest.mark.long)]
+)
+def test_each_allocation_fails_in_turn(work, which):
+    """On the last of four ranks. Each run holds its trials anew, and must not spoil a verdict."""
+    trainer = work.compile(work.model(ATTENDING), "--dp 2 --pp 2")
+    data = work.tensors({"x": np.random.default_rng(0).normal(size=(6, 8, 8)).astype(np.float32)})
+    cache = work.folder / "cache"
+
+    def train(failing, status):
+        for verdict in cache.glob("*.verdict"):
+            verdict.unlink()
+        env = dict(MLC_STANDIN_GPUS="4", MLC_STANDIN_ALLOCATION=failing, MLC_CACHE_DIR=str(cache))
+        return trainer.train(data, device="cuda", env=env, status=status)
+
+    def refusals():
+        return {path: path.read_text().count("refused") for path in cache.glob("*.verdict")}
+
+    sound, sound_refusals = train("0", 0), refusals()
+    calls = dict(re.findall(r"allocation (\d+) is in (\w+)", sound.stderr))
+    assert set(calls.values()) == set(ALLOCATING_CALLS.split())
+    first = {call: number for number, call in reversed(calls.items())}
+    for number in calls if which == "all" else first.values():
+        run = train(number, None)
+        lines = [line for line in run.stderr.splitlines() if not line.startswith("stand-in:")]
+        assert len(lines) == 1 and "--memory" in lines[0], (number, calls[number], run.stderr)
+        assert refusals().items() <= sound_refusals.items(), (number, calls[number])
+        if lines[0].startswith("warning:"):  # it goes on without its graph
+            assert_close(run.losses, sound.losses, 0)

@@ -94,6 +94,7 @@ const char *cublasLtGetStatusName(cublasStatus_t status) {
   switch (status) {
   case CUBLAS_STATUS_SUCCESS: return "CUBLAS_STATUS_SUCCESS";
   case CUBLAS_STATUS_NOT_INITIALIZED: return "CUBLAS_STATUS_NOT_INITIALIZED";
+  case CUBLAS_STATUS_ALLOC_FAILED: return "CUBLAS_STATUS_ALLOC_FAILED";
   case CUBLAS_STATUS_INVALID_VALUE: return "CUBLAS_STATUS_INVALID_VALUE";
   case CUBLAS_STATUS_NOT_SUPPORTED: return "CUBLAS_STATUS_NOT_SUPPORTED";
   default: return "CUBLAS_STATUS_EXECUTION_FAILED";
@@ -103,6 +104,8 @@ const char *cublasLtGetStatusName(cublasStatus_t status) {
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
   if (standin_check_context())
     return CUBLAS_STATUS_NOT_INITIALIZED;
+  if (standin_take_memory(__func__))
+    return CUBLAS_STATUS_ALLOC_FAILED;
   *handle = standin_allocate(sizeof **handle);
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -410,7 +413,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   Matmul matmul = {{.run = run_matmul}, .alpha = *(float *)alpha, .beta = *(float *)beta};
   STANDIN_TRY(read_problem(&matmul.problem, handle, operation,
                            (cublasLtMatrixLayout_t[]){a_layout, b_layout, c_layout, d_layout}));
-  if (standin_check_stream(stream))
+  if (standin_check_stream(stream) || standin_take_memory(__func__))
     return CUBLAS_STATUS_EXECUTION_FAILED;
   Algorithm algorithm = {0};
   if (chosen)

@@ -43,6 +43,9 @@ CUresult standin_check_stream(CUstream stream);
 // Where the stand-ins keep these bytes of the device. NULL unless one allocation holds them all.
 void *standin_device_bytes(const void *device, size_t bytes);
 
+// Where a real library allocates on the device. It fails where MLC_STANDIN_ALLOCATION says.
+CUresult standin_take_memory(const char *call);
+
 // Says why a call is refused, and returns `status`.
 int standin_reject(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

@@ -128,6 +128,8 @@ const char *cudnnGetErrorString(cudnnStatus_t status) {
 cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) {
   if (standin_check_context())
     return CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER;
+  if (standin_take_memory(__func__))
+    return CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED;
   *handle = standin_allocate(sizeof **handle);
   return CUDNN_STATUS_SUCCESS;
 }
@@ -282,7 +284,7 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
   } else if (self->kind == KIND(ENGINECFG)) {
     STANDIN_TRY(configure(self));
   } else if (self->kind == KIND(EXECUTION_PLAN)) {
-    if (standin_check_no_capture("building a plan of cuDNN"))
+    if (standin_check_no_capture("building a plan of cuDNN") || standin_take_memory(__func__))
       return CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER;
     const Descriptor *engine = FIRST(self, EXECUTION_PLAN_ENGINE_CONFIG).descriptor;
     self->graph = engine->graph;
@@ -348,6 +350,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   }
   if (ids->count != needed || pointers->count != needed)
     return INVALID("the variant pack has tensors that the graph lacks");
+  if (standin_take_memory(__func__))
+    return CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER;
   return graph_enqueue(plan->graph, addresses, FIRST(pack, VARIANT_PACK_WORKSPACE).pointer,
                        plan->engine, handle->stream);
 }

@@ -80,6 +80,14 @@ CUresult standin_check_context(void) {
   return primary.references ? primary.error : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
+static bool runs_out(CUdevice device) {
+  return getenv("MLC_STANDIN_ALLOCATION") && device == device_count() - 1;
+}
+
+bool context_runs_out(void) {
+  return runs_out(primary.device);
+}
+
 CUresult context_fail(CUresult error) {
   return primary.error = error;
 }
@@ -116,7 +124,8 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
   STANDIN_TRY(check_device(device));
   snprintf(name, length, "stand-in GPU%s", // verdicts are cached by this name
-           standin_setting_is("MLC_STANDIN_MMA", "wrong") ? " with a fault" : "");
+           standin_setting_is("MLC_STANDIN_MMA", "wrong") || runs_out(device) ? " with a fault"
+                                                                              : "");
   return CUDA_SUCCESS;
 }
 
@@ -153,6 +162,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   if (primary.references && primary.device != device)
     return standin_reject(CUDA_ERROR_NOT_SUPPORTED, "only one device a process is simulated");
   primary.device = device;
+  STANDIN_TRY(standin_take_memory(__func__));
   primary.references++;
   *context = &primary;
   return CUDA_SUCCESS;

@@ -18,6 +18,8 @@ enum {
 
 int64_t setting_number(const char *variable, int64_t fallback);
 
+// Whether MLC_STANDIN_ALLOCATION is set, and concerns this process's device.
+bool context_runs_out(void);
 // From here on, every call in the context returns `error`.
 CUresult context_fail(CUresult error);
 CUdevice context_device(void);

@@ -175,6 +175,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *result, CUgraph graph, unsigne
     return CUDA_ERROR_INVALID_VALUE;
   if (graph->count > setting_number("MLC_STANDIN_GRAPH_NODES", DEFAULT_MOST_ENTRIES))
     return CUDA_ERROR_OUT_OF_MEMORY;
+  STANDIN_TRY(standin_take_memory(__func__));
   CUgraphExec executable = *result = standin_allocate(sizeof *executable);
   *executable = (struct CUgraphExec_st){executables, .graph = graph};
   executables = executable;
@@ -206,6 +207,8 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   STANDIN_TRY(standin_check_no_capture("launching a graph"));
   if (!executable)
     return CUDA_ERROR_INVALID_VALUE;
+  if (!executable->last_launch.stream) // it is uploaded now
+    STANDIN_TRY(standin_take_memory(__func__));
   STANDIN_TRY(mark_await(executable->last_launch));
   const struct CUgraph_st *graph = executable->graph;
   CUstream lanes[MAX_STREAMS] = {0};

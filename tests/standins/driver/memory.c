@@ -3,6 +3,7 @@
 // A device address is a host address with a high bit flipped, so the host faults when it follows
 // one. An allocation starts poisoned, and lies between inaccessible pages. What alignment leaves
 // between it and those pages is a margin, which must stay poisoned.
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -29,6 +30,7 @@ typedef struct {
 } Copy;
 
 static Allocation *allocations;
+static bool is_full; // from an allocation that is made to fail, until the next
 
 static size_t round_up(size_t bytes, size_t unit) {
   return (bytes + unit - 1) / unit * unit;
@@ -116,16 +118,29 @@ void memory_discard(void) {
     unlink_allocation(&allocations);
 }
 
+CUresult standin_take_memory(const char *call) {
+  static int64_t count;
+  if (!context_runs_out())
+    return CUDA_SUCCESS;
+  const int64_t failing = setting_number("MLC_STANDIN_ALLOCATION", 0);
+  is_full = ++count == failing;
+  if (!failing)
+    fprintf(stderr, "stand-in: allocation %lld is in %s\n", (long long)count, call);
+  return is_full ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
 CUresult cuMemGetInfo(size_t *available, size_t *total) {
   STANDIN_TRY(standin_check_context());
   *available = *total = setting_number("MLC_STANDIN_MEMORY", DEFAULT_MEMORY);
   for (Allocation *at = allocations; at; at = at->next)
     *available -= at->pinned ? 0 : at->bytes;
+  *available = is_full ? 0 : *available;
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr *device, size_t bytes) {
   size_t available, total;
+  STANDIN_TRY(standin_take_memory("cuMemAlloc"));
   STANDIN_TRY(cuMemGetInfo(&available, &total));
   if (bytes > available)
     return CUDA_ERROR_OUT_OF_MEMORY;

@@ -102,6 +102,7 @@ CUresult cuModuleLoadData(CUmodule *result, const void *data) {
   if (image->architecture != ARCHITECTURE)
     return standin_reject(CUDA_ERROR_NO_BINARY_FOR_GPU, "the cubin is for sm_%d, not for sm_%d",
                           (int)image->architecture, ARCHITECTURE);
+  STANDIN_TRY(standin_take_memory(__func__));
   const char *cubin = (const char *)(image + 1);
   CUmodule module = read_module(cubin);
   const char **names = standin_allocate(module->function_count * sizeof *names);
@@ -127,6 +128,8 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   STANDIN_TRY(standin_check_context());
   for (int i = 0; i < module->function_count; i++)
     if (strcmp(module->functions[i].name, name) == 0) {
+      if (!module->functions[i].host) // its code is loaded now
+        STANDIN_TRY(standin_take_memory(__func__));
       char symbol[1024];
       snprintf(symbol, sizeof symbol, "standin_kernel_%s", name);
       *function = &module->functions[i];
@@ -191,6 +194,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return standin_reject(CUDA_ERROR_INVALID_VALUE, "parameters must come as a list of pointers");
   Dim3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
   STANDIN_TRY(check_launch(function, grid, block, shared_bytes));
+  if (!function->launches) // for its stack
+    STANDIN_TRY(standin_take_memory(__func__));
 
   Launch *launch = standin_allocate(sizeof *launch + host->parameter_count * sizeof(uint64_t));
   launch->work.run = run_launch;

@@ -128,8 +128,7 @@ void streams_discard(void) {
   }
 }
 
-CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
-  (void)priority; // only a hint, on which no result may depend
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
   STANDIN_TRY(standin_check_context());
   if (flags != CU_STREAM_NON_BLOCKING)
     return standin_reject(CUDA_ERROR_NOT_SUPPORTED, "only non-blocking streams are simulated");
@@ -142,8 +141,10 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
   return standin_reject(CUDA_ERROR_OUT_OF_MEMORY, "more than %d streams", MAX_STREAMS);
 }
 
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
-  return cuStreamCreateWithPriority(stream, flags, 0);
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
+  (void)priority; // only a hint, on which no result may depend
+  STANDIN_TRY(standin_take_memory(__func__));
+  return cuStreamCreate(stream, flags);
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
@@ -183,6 +184,7 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
   STANDIN_TRY(standin_check_context());
   if (flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING))
     return CUDA_ERROR_INVALID_VALUE;
+  STANDIN_TRY(standin_take_memory(__func__));
   *event = standin_allocate(sizeof **event);
   if (!(flags & CU_EVENT_DISABLE_TIMING)) {
     (*event)->stamp = standin_allocate(sizeof(Stamp));

@@ -32,6 +32,14 @@ ncclResult_t refuse(ncclResult_t status, const char *format, ...) {
   return standin_reject(status, "NCCL: %s", last_error);
 }
 
+// NCCL's own words.
+static ncclResult_t take_memory(const char *call) {
+  if (!standin_take_memory(call))
+    return ncclSuccess;
+  snprintf(last_error, sizeof last_error, "Failed to CUDA calloc 10485760 bytes");
+  return ncclUnhandledCudaError;
+}
+
 static int version(void) {
   return standin_setting_is("MLC_STANDIN_NCCL", "old") ? OLDEST_VERSION : NEWEST_VERSION;
 }
@@ -100,6 +108,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *result, int size, ncclUniqueId id, int
   if (size < 1 || size > MAX_RANKS || rank < 0 || rank >= size)
     return refuse(ncclInvalidArgument, "there is no rank %d of %d", rank, size);
   World *world;
+  STANDIN_TRY(take_memory(__func__));
   STANDIN_TRY(world_join(&world, &id, size, rank));
   ncclComm_t comm = new_comm(world, 1, size);
   comm->rank = rank;
@@ -140,6 +149,7 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *re
                            ncclConfig_t *config) {
   if (!parent || config || color < NCCL_SPLIT_NOCOLOR)
     return refuse(ncclInvalidArgument, "a split needs a parent, a color and no configuration");
+  STANDIN_TRY(take_memory(__func__));
   Member *members = standin_allocate(parent->size * sizeof *members);
   ncclResult_t status = gather_members(parent, color, key, members);
   *result = NULL;
@@ -284,6 +294,9 @@ static ncclResult_t add_to_group(Operation op, const void *input, void *output, 
         ncclInvalidUsage,
         "operations on two streams may deadlock, unless NCCL_LAUNCH_ORDER_IMPLICIT orders them");
   STANDIN_TRY(bind_buffers(&op, input, output));
+  if (!(comm->kinds_used >> op.signature.kind & 1)) // it connects at the first use
+    STANDIN_TRY(take_memory(op.signature.kind >= SEND ? "transfer" : "collective"));
+  comm->kinds_used |= 1U << op.signature.kind;
   group.stream = stream;
   group.operations[group.count++] = op;
   return ncclSuccess;

@@ -19,6 +19,7 @@ struct ncclComm {
   int rank, size;
   int turn; // the number of those that its split made before it
   uint64_t collectives;
+  unsigned kinds_used; // a bit for each
   struct Peer {
     int world_rank;
     uint64_t sends, receives;
