@@ -86,7 +86,8 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
   // A query that sees no key would give NaN.
   bool all_see_keys = !window || problem->positions - window < problem->real_keys;
   if (!attention_may_use_library(mesh, node) || !all_see_keys || !isfinite(problem->scale) ||
-      (problem->backward && attention_is_repeated(mesh, node)))
+      (problem->backward &&
+       (attention_is_repeated(mesh, node) || attention_window_is_shifted(mesh, node))))
     return NULL;
   MlcAttention attention = {
       .backward = problem->backward,

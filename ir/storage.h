@@ -105,6 +105,9 @@ int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory);
 // Whether several ranks compute the same attention. A library's backward pass adds in no fixed
 // order, so they would get different bits, and their copies of the parameters would drift apart.
 bool attention_is_repeated(const Mesh *mesh, const Node *node);
+// Whether it has a window, and some rank's queries start beyond the first key's. Its left bound
+// is then 0 or less, which NVIDIA's front end refuses in a backward pass.
+bool attention_window_is_shifted(const Mesh *mesh, const Node *node);
 // A kernel of rows may also sum its columns, as a norm's backward pass does for the weights. The
 // rows go in parts, each with sums of its own, which must fit in a GPU's shared memory.
 enum { LONGEST_ROW_WITH_COLUMNS = 8192, MOST_COLUMN_SUMS = 24576, ROWS_IN_PART_MULTIPLE = 8 };

@@ -103,7 +103,8 @@ static bool library_attends(const Module *module, const Node *node) {
     return false;
   if (!attention_is_backward(node))
     return true;
-  if (node->kernel && attention_is_repeated(mesh, node))
+  if ((node->kernel && attention_is_repeated(mesh, node)) ||
+      attention_window_is_shifted(mesh, node))
     return false;
   const double widest =
       fmax(attention_size(module, node, false), attention_size(module, node, true));

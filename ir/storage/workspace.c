@@ -84,6 +84,15 @@ bool attention_is_repeated(const Mesh *mesh, const Node *node) {
   return false;
 }
 
+bool attention_window_is_shifted(const Mesh *mesh, const Node *node) {
+  const Attention *attention = &node->attr.attention;
+  const Type *q = &node->operands[0]->type;
+  const int64_t last_start =
+      attention->positions->padded - type_extent(mesh, q, attention->positions);
+  return attention->window && attention->window <= last_start &&
+         type_stride(mesh, q, attention->positions) == 1;
+}
+
 bool attention_may_use_library(const Mesh *mesh, const Node *node) {
   enum { WIDEST = 256, FLOAT_POSITIONS = 1 << 22 }; // a window's mask counts in float32
   const Attention *attention = &node->attr.attention;

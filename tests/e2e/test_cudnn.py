@@ -139,3 +139,26 @@ def test_ranks_that_repeat_an_attention_keep_its_backward_pass_from_cudnn(work):
         trainer = work.compile(model, f"--tp 2 --shard tp={dims}", freq=8)
         offered = re.findall(r"\.backward = (\w+)", (trainer.folder / "train.c").read_text())
         assert sorted(set(offered)) == passes
+
+
+@pytest.mark.parametrize(
+    ("flags", "window", "passes"),
+    [
+        ("--tp 2 --shard tp=seq", 32, {"false"}),
+        ("--tp 2 --shard tp=seq", 33, {"false", "true"}),
+        ("--cp 2 --shard cp=seq", 8, {"false", "true"}),
+    ],
+)
+def test_cudnn_gets_no_backward_pass_whose_left_bound_is_not_positive(work, flags, window, passes):
+    """The second rank's queries start at 32, or at 1 where they are dealt."""
+    model = work.model(f"""
+        dim seq = 64  dim depth = 16
+        model near {{
+          input x: [seq, depth]
+          param w: [depth] = 1
+          loss y = attention(x * w, x, x, seq, depth, causal = true, window = {window})
+        }}
+        train {{ batch = 2  steps = 1  optimizer = sgd()  lr = 1 }}
+    """)
+    tables = (work.compile(model, flags).folder / "train.c").read_text()
+    assert set(re.findall(r"\.backward = (\w+)", tables)) == passes

@@ -166,6 +166,8 @@ static void run_pass(Example *example, const MlcValue *arguments) {
 
 static bool has_backward_engine(const Example *example) {
   const int generation = gpu->architecture / 10;
+  if (example->of.window && example->of.stride == 1 && example->start >= example->of.window)
+    return false; // the compiler does not offer it
   if (example->is_deterministic)
     return generation == 9 && api->cudnnGetVersion() >= 92500;
   return !example->has_segments || (generation != 8 && generation != 12);
