@@ -82,12 +82,13 @@ static void print_variables(CudaPrinter *printer, const char *counter, int first
 static void print_signature(CudaPrinter *printer, const Kernel *kernel) {
   const Nest *nest = printer->nest;
   // Unless told how few blocks on a multiprocessor will do, ptxas spills registers to fit more.
+  // A long row wants two, so that one loads while the other reduces.
   fprintf(printer->out, "// %s\n", nest->summary);
   if (printer->is_member)
     fprintf(printer->out, "INLINE void %s(u32 block", kernel->name);
   else
-    fprintf(printer->out, "extern \"C\" __global__ void __launch_bounds__(%d, 1) %s(",
-            kernel->threads, kernel->name);
+    fprintf(printer->out, "extern \"C\" __global__ void __launch_bounds__(%d, %d) %s(",
+            kernel->threads, kernel->threads == LONG_ROW_BLOCK ? 2 : 1, kernel->name);
   for (int i = 0; i < nest->parameters.count; i++) {
     const Parameter *parameter = nest->parameters.items[i];
     fputs(i || printer->is_member ? ",\n    " : "\n    ", printer->out);

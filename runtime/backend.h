@@ -81,6 +81,9 @@ typedef struct {
   bool (*kernel)(Device *device, int index, const MlcValue *arguments, int argument_count);
   bool (*product)(Device *device, int index, const void *a, const void *b, void *c,
                   const void *bias, const void *addend);
+  // Whether `product` also writes a product's GELU, whose address it gets in place of an addend's.
+  // The kernel that follows is then left out.
+  bool applies_gelu;
   bool (*zero)(Device *device, void *destination, int64_t bytes);
   bool (*upload)(Device *device, void *destination, const void *source, int64_t bytes);
   // Returns when the bytes have arrived.

@@ -192,6 +192,9 @@ typedef struct {
   bool accumulate; // adds to c
   bool has_bias;   // then `batch` is 1, and n elements of c's format are added to each row
   bool has_addend; // adds another matrix, of c's format and strides; never with `accumulate`
+  // Counted from 1, or 0. That kernel is the next task, and takes c to its GELU, in the tanh form
+  // and with c's strides. The product has the GELU's address for its last argument, and no addend.
+  int gelu_kernel;
 } MlcProduct;
 
 typedef enum {

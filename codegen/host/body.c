@@ -13,9 +13,9 @@ typedef struct {
   const Stage *stage;
   FILE *tasks, *arguments;
   int task_count, argument_count;
-  int first_argument; // of the row in hand
-  const Task *task;   // in hand
-  int first_row;      // of that
+  int first_argument;           // of the row in hand
+  const Task *task, *next_task; // in hand
+  int first_row;                // of that
 } Body;
 
 static const char *const stream_constants[STREAM_COUNT] = {
@@ -138,14 +138,14 @@ static const char *matrix_text(Arena *arena, const Matrix *matrix) {
                       matrix->row_stride, matrix->column_stride);
 }
 
-static int product_number(HostPrinter *printer, const Product *product) {
+static int product_number(HostPrinter *printer, const Product *product, int gelu_kernel) {
   Arena *arena = &printer->arena;
   const char *row = arena_printf(
-      arena, "{%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %s, %s, %s, %s, %s, %s}",
+      arena, "{%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %s, %s, %s, %s, %s, %s, %d}",
       product->batch, product->m, product->n, product->k, matrix_text(arena, &product->a),
       matrix_text(arena, &product->b), matrix_text(arena, &product->c),
       product->accumulate ? "true" : "false", product->bias ? "true" : "false",
-      product->addend ? "true" : "false");
+      product->addend ? "true" : "false", gelu_kernel);
   int *number = table_get(&printer->product_numbers, row);
   if (!number) {
     number = ARENA_NEW(arena, int);
@@ -161,8 +161,10 @@ static void print_product(Body *body, const Task *task, const Node *dot) {
   Product product;
   bool is_product = kernel_product(printer->module, printer->storage, dot, &product);
   assert(is_product);
+  const Node *gelu = product_gelu(printer, &product, task, body->next_task);
+  const int gelu_kernel = gelu ? printer->launches[gelu->kernel].items[0].kernel + 1 : 0;
   begin_row(body, "PRODUCT");
-  fprintf(body->tasks, ", .index = %d", product_number(printer->training, &product));
+  fprintf(body->tasks, ", .index = %d", product_number(printer->training, &product, gelu_kernel));
   add_value(body, product.a.node);
   add_value(body, product.b.node);
   add_value(body, product.c.node);
@@ -170,6 +172,8 @@ static void print_product(Body *body, const Task *task, const Node *dot) {
     add_value(body, product.bias);
   if (product.addend)
     add_value(body, product.addend);
+  if (gelu)
+    add_value(body, gelu);
   end_row(body, task, dot, NULL);
 }
 
@@ -391,8 +395,10 @@ static const int *print_parts(Body *body, HostPrinter *printer, int number) {
       fprintf(body->tasks, "  // ---- %s%s, from %d\n",
               printer == printer->training ? "" : "evaluation: ", part_name(part, &printer->arena),
               body->task_count);
-    for (int i = 0; i < stage->parts[part].count; i++)
+    for (int i = 0; i < stage->parts[part].count; i++) {
+      body->next_task = i + 1 < stage->parts[part].count ? &stage->parts[part].items[i + 1] : NULL;
       print_task(body, &stage->parts[part].items[i]);
+    }
   }
   starts[stage->part_count] = body->task_count;
   return starts;

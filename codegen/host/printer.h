@@ -48,4 +48,9 @@ int print_terms(HostPrinter *printer);
 // As "stage0" or "stage0_evaluation".
 const char *stage_name(HostPrinter *printer, int number);
 
+// The GELU of the product's result, if the next task computes just that and the two can run as one.
+// `next` may be NULL.
+const Node *product_gelu(const HostPrinter *printer, const Product *product, const Task *task,
+                         const Task *next);
+
 #endif

@@ -225,10 +225,11 @@ static void print_kernels(const KernelSet *set, FILE *out) {
 
 static void print_products(const HostPrinter *printer) {
   if (printer->products.count)
-    fputs(
-        "// batch, m, n, k; a, b and c with their batch, row and column strides; accumulate; bias\n"
-        "static const MlcProduct products[] = {\n",
-        printer->out);
+    fputs("// batch, m, n, k; a, b and c with their batch, row and column strides; accumulate; "
+          "bias;\n"
+          "// addend; the kernel of its GELU\n"
+          "static const MlcProduct products[] = {\n",
+          printer->out);
   for (int i = 0; i < printer->products.count; i++)
     fprintf(printer->out, "  %s, // %d\n", printer->products.items[i], i);
   close_table(printer->products.count, printer->out);

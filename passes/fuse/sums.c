@@ -2,10 +2,11 @@
 // addend, which is a stored value of the result's own shape.
 //
 // A bias pays only where the sum is stored anyway, since any generated kernel would add it in
-// passing. An addend never moves more bytes than a kernel that read both terms, and fewer where the
-// sum is stored or read twice. Libraries want both in the result's format, so a bias may need a
-// cast.
+// passing, or where a library may go on to the sum's GELU. An addend never moves more bytes than a
+// kernel that read both terms, and fewer where the sum is stored or read twice. Libraries want both
+// in the result's format, so a bias may need a cast.
 #include "ir/builder.h"
+#include "ir/gelu.h"
 #include "ir/work.h"
 #include "passes/analysis.h"
 #include "passes/fuse/fuse.h"
@@ -117,6 +118,9 @@ static Node **find_products(const Module *module, const NodeList *users, bool wi
                    ARENA_ARRAY(arena, Node *, module->id_limit), count_waits(module, arena)};
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *add = module->nodes.items[id];
+    const Node *x = gelu_operand(add);
+    if (x && finder.biased[x->id])
+      finder.products[x->id] = finder.biased[x->id];
     if (add->op != OP_ADD || !node_in_body(add) || !add->type.shape.rank)
       continue;
     int side = bias_operand(&module->mesh, users, add);
@@ -146,7 +150,30 @@ static void skip_copies(const NodeList *users, Node *const *products, Node *node
   }
 }
 
+// `checkpoint` keeps a product, and adds its bias again. Before a GELU, the sum is kept instead.
+static void keep_sums_before_gelu(Module *module, Arena *scratch) {
+  Node **sums = ARENA_ARRAY(scratch, Node *, module->id_limit); // by the id of the product
+  bool has_any = false;
+  for (int id = 0; id < module->nodes.count; id++) {
+    Node *node = module->nodes.items[id];
+    const Node *x = node->region == REGION_FORWARD ? gelu_operand(node) : NULL;
+    if (x && x->op == OP_ADD && x->operands[0]->op == OP_DOT)
+      sums[x->operands[0]->id] = module->nodes.items[x->id];
+    for (int i = 0; i < node->operand_count; i++) {
+      const Node *again = node->operands[i];
+      Node *sum = again->op == OP_ADD && again->recomputed ? sums[again->operands[0]->id] : NULL;
+      if (sum && sum->operands[1] == again->operands[1]) {
+        node->operands[i] = sum;
+        has_any = true;
+      }
+    }
+  }
+  if (has_any)
+    module_finish(module);
+}
+
 void prepare_sums(Module *module, Arena *scratch) {
+  keep_sums_before_gelu(module, scratch);
   const NodeList *users = module_users(module, scratch);
   Node *const *products = find_products(module, users, true, scratch);
   Node **casts = ARENA_ARRAY(scratch, Node *, module->id_limit);

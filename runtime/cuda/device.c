@@ -197,6 +197,7 @@ const Backend mlc_backend = {
     .close = close_device,
     .kernel = kernels_launch,
     .product = products_run,
+    .applies_gelu = true,
     .zero = zero,
     .upload = staging_upload,
     .download = staging_download,

@@ -3,6 +3,7 @@
 
 #include "runtime/support/product_samples.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { LEAST_MULTIPLICATIONS_TIMED = 1 << 24 };
@@ -14,6 +15,17 @@ typedef struct {
   int64_t offsets[OPERANDS];
 } ProductTrial;
 
+// GELU's slope is below 1.2. The hardware's tanh is good to 2^-11.
+static void add_gelu_samples(const View *c, const View *gelu, Samples *samples) {
+  for (int i = 0, count = samples->count; i < count; i++) {
+    const Sample of_c = samples->items[i];
+    const double x = of_c.expected;
+    samples_add(samples, gelu, of_c.offset - c->offset + gelu->offset,
+                x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))),
+                1.2 * of_c.bound + 0x1p-11 * fabs(x));
+  }
+}
+
 static bool prepare(void *context, Expectation *expectation) {
   const ProductTrial *trial = context;
   Device *device = trial->device;
@@ -21,6 +33,12 @@ static bool prepare(void *context, Expectation *expectation) {
   const ProductViews views = product_views(product, trial->offsets);
   *expectation = (Expectation){{views.c}, 1, .accumulates = product->accumulate};
   product_samples(product, &views, 0, &expectation->samples);
+  if (product->gelu_kernel) {
+    View gelu = views.c;
+    gelu.offset = trial->offsets[GELU];
+    expectation->results[expectation->result_count++] = gelu;
+    add_gelu_samples(&views.c, &gelu, &expectation->samples);
+  }
   return trial_fill(device, &views.a) && trial_fill(device, &views.b) &&
          (!product->has_addend || trial_fill(device, &views.addend)) &&
          (!product->has_bias || (trial_fill(device, &views.bias) && plain_products_load(device)));

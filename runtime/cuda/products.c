@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { BEST_ALIGNMENT = 256, BIAS_ALIGNMENT = 16, MAX_BATCH = 65535 };
+enum { BEST_ALIGNMENT = 256, EPILOGUE_ALIGNMENT = 16, MAX_BATCH = 65535 };
 // Beyond this many multiplications, the plain kernel's slowness is worth a warning.
 #define NOTICEABLE_WORK 1e8
 
@@ -78,41 +78,72 @@ static bool make_operation(Device *device, const ColumnMajor *shapes,
               &shapes[A].operation, sizeof(int32_t));
 }
 
-static bool set_bias(Device *device, const ProductPlan *plan, uintptr_t address) {
-  return BLAS(device, cublasLtMatmulDescSetAttribute, plan->biased_operation,
-              CUBLASLT_MATMUL_DESC_BIAS_POINTER, &address, sizeof address);
+static bool set_address(Device *device, cublasLtMatmulDesc_t operation,
+                        cublasLtMatmulDescAttributes_t attribute, uintptr_t address) {
+  return BLAS(device, cublasLtMatmulDescSetAttribute, operation, attribute, &address,
+              sizeof address);
+}
+
+// With a GELU, that is cuBLASLt's result, and c its auxiliary one.
+static bool set_epilogue_addresses(Device *device, const MlcProduct *product,
+                                   const ProductPlan *plan, Epilogue epilogue, uintptr_t bias,
+                                   uintptr_t c) {
+  cublasLtMatmulDesc_t operation = plan->operations[epilogue];
+  return (epilogue == EPILOGUE_NONE || !product->has_bias ||
+          set_address(device, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)) &&
+         (epilogue != EPILOGUE_GELU ||
+          set_address(device, operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, c));
 }
 
 // For a size of 1, the heuristic fails with an epilogue. It also proposes kernels that fault on a
 // bias with less alignment, whatever its header says.
-static bool suits_epilogue(const MlcProduct *product, const ProductPlan *plan) {
-  return product->has_bias && product->m > 1 && product->n > 1 && product->k > 1 &&
-         plan->alignment[BIAS] >= BIAS_ALIGNMENT;
+static bool suits_epilogue(const MlcProduct *product, const ProductPlan *plan, Epilogue epilogue) {
+  if (product->m == 1 || product->n == 1 || product->k == 1 ||
+      (product->has_bias && plan->alignment[BIAS] < EPILOGUE_ALIGNMENT))
+    return false;
+  return epilogue == EPILOGUE_BIAS
+             ? product->has_bias
+             : product->gelu_kernel && plan->alignment[C] >= EPILOGUE_ALIGNMENT &&
+                   product->c.row_stride * format_bytes(product->c.format) % EPILOGUE_ALIGNMENT ==
+                       0;
 }
 
-// The heuristic takes the bias's alignment from its address, which it does not read.
-static bool make_biased_operation(Device *device, const ColumnMajor *shapes, ProductPlan *plan) {
-  const uint32_t epilogue = CUBLASLT_EPILOGUE_BIAS;
-  return make_operation(device, shapes, &plan->biased_operation) &&
-         BLAS(device, cublasLtMatmulDescSetAttribute, plan->biased_operation,
-              CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, sizeof epilogue) &&
-         set_bias(device, plan, plan->alignment[BIAS]);
+// The heuristic takes alignments from the addresses, which it does not read.
+static bool add_epilogue(Device *device, const MlcProduct *product, const ProductPlan *plan,
+                         Epilogue epilogue) {
+  cublasLtMatmulDesc_t operation = plan->operations[epilogue];
+  const uint32_t kind = epilogue == EPILOGUE_BIAS ? CUBLASLT_EPILOGUE_BIAS
+                        : product->has_bias       ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
+                                                  : CUBLASLT_EPILOGUE_GELU_AUX;
+  return BLAS(device, cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
+              &kind, sizeof kind) &&
+         (epilogue != EPILOGUE_GELU ||
+          BLAS(device, cublasLtMatmulDescSetAttribute, operation,
+               CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, &product->c.row_stride,
+               sizeof product->c.row_stride)) &&
+         set_epilogue_addresses(device, product, plan, epilogue, plan->alignment[BIAS],
+                                plan->alignment[C]);
 }
 
 static bool make_descriptors(Device *device, const MlcProduct *product, const ColumnMajor *shapes,
                              ProductPlan *plan) {
-  return make_layout(device, &product->a, shapes[A], product->batch, &plan->layouts[A]) &&
-         make_layout(device, &product->b, shapes[B], product->batch, &plan->layouts[B]) &&
-         make_layout(device, &product->c, shapes[C], product->batch, &plan->layouts[C]) &&
-         make_operation(device, shapes, &plan->operation) &&
-         (!suits_epilogue(product, plan) || make_biased_operation(device, shapes, plan));
+  bool ok = make_layout(device, &product->a, shapes[A], product->batch, &plan->layouts[A]) &&
+            make_layout(device, &product->b, shapes[B], product->batch, &plan->layouts[B]) &&
+            make_layout(device, &product->c, shapes[C], product->batch, &plan->layouts[C]) &&
+            make_operation(device, shapes, &plan->operations[EPILOGUE_NONE]);
+  for (Epilogue epilogue = EPILOGUE_BIAS; epilogue < EPILOGUES && ok; epilogue++)
+    if (suits_epilogue(product, plan, epilogue))
+      ok = make_operation(device, shapes, &plan->operations[epilogue]) &&
+           add_epilogue(device, product, plan, epilogue);
+  return ok;
 }
 
-static bool set_preferences(Device *device, const ProductPlan *plan,
+static bool set_preferences(Device *device, const ProductPlan *plan, Epilogue epilogue,
                             cublasLtMatmulPreference_t preference) {
   // Where k is split, all schemes but one add the parts in the result's format.
   const MlcProduct *product = &device->setup.program->products[plan->task->index];
   const bool is_wide = product->c.format == MLC_F32;
+  const int result = epilogue == EPILOGUE_GELU ? GELU : C;
   const struct {
     cublasLtMatmulPreferenceAttributes_t attribute;
     uint32_t value;
@@ -122,8 +153,8 @@ static bool set_preferences(Device *device, const ProductPlan *plan,
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, plan->alignment[B]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, plan->alignment[A]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
-       plan->alignment[product->has_addend ? ADDEND : C]},
-      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, plan->alignment[C]},
+       plan->alignment[product->has_addend ? ADDEND : result]},
+      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, plan->alignment[result]},
   };
   uint64_t workspace = device->setup.stage->workspace_bytes;
   bool ok = BLAS(device, cublasLtMatmulPreferenceSetAttribute, preference,
@@ -134,27 +165,26 @@ static bool set_preferences(Device *device, const ProductPlan *plan,
   return ok;
 }
 
-static bool find_methods(Device *device, ProductPlan *plan, bool adds_bias) {
+static bool find_methods(Device *device, ProductPlan *plan, Epilogue epilogue) {
   const Nvidia *nvidia = &device->nvidia;
   cublasLtMatmulPreference_t preference;
   if (!BLAS(device, cublasLtMatmulPreferenceCreate, &preference))
     return false;
-  bool ok = set_preferences(device, plan, preference);
+  bool ok = set_preferences(device, plan, epilogue, preference);
   if (ok) {
     cublasLtMatmulHeuristicResult_t results[ALGORITHMS_ASKED] = {0};
     int count = 0;
     cublasStatus_t status = nvidia->cublasLtMatmulAlgoGetHeuristic(
-        device->blas, adds_bias ? plan->biased_operation : plan->operation, plan->layouts[B],
-        plan->layouts[A], plan->layouts[C], plan->layouts[C], preference, ALGORITHMS_ASKED, results,
-        &count);
+        device->blas, plan->operations[epilogue], plan->layouts[B], plan->layouts[A],
+        plan->layouts[C], plan->layouts[C], preference, ALGORITHMS_ASKED, results, &count);
     for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < count; i++)
       if (results[i].state == CUBLAS_STATUS_SUCCESS)
-        plan->methods[plan->method_count++] = (Method){results[i].algo, adds_bias};
+        plan->methods[plan->method_count++] = (Method){results[i].algo, epilogue};
     // A product can do without its epilogue, whatever else than memory refuses that.
     Failure cause = {0};
     ok = status == CUBLAS_STATUS_NOT_SUPPORTED ||
          nvidia_check(nvidia, LIBRARY_BLAS, status, "cublasLtMatmulAlgoGetHeuristic", &cause) ||
-         (adds_bias && !nvidia_lacked_memory(&cause)) ||
+         (epilogue != EPILOGUE_NONE && !nvidia_lacked_memory(&cause)) ||
          FAIL(device->setup.failure, "%s", cause.message);
   }
   nvidia->cublasLtMatmulPreferenceDestroy(preference);
@@ -165,7 +195,8 @@ bool product_adopt_verdict(Device *device, const MlcProduct *product, const Prod
   const Team *team = device->setup.team;
   const int stage_ranks = team->size / device->setup.program->stage_count;
   const int chosen = plan->verdict.chosen;
-  if (chosen != NO_CANDIDATE && (!product->has_bias || plan->methods[chosen].adds_bias))
+  if (chosen != NO_CANDIDATE &&
+      (!product->has_bias || plan->methods[chosen].epilogue != EPILOGUE_NONE))
     return true;
   if (chosen == NO_CANDIDATE && team->rank % stage_ranks == 0 &&
       product_multiplications(product) > NOTICEABLE_WORK)
@@ -185,9 +216,10 @@ static bool plan_product(Device *device, const MlcProduct *product, ProductPlan 
                         as_column_major(&product->c, product->m, product->n, &shapes[C]) &&
                         shapes[C].operation == CUBLAS_OP_N && product->batch <= MAX_BATCH &&
                         (product->a.format == product->c.format || product->c.format == MLC_F32);
-  return !is_expressible || (make_descriptors(device, product, shapes, plan) &&
-                             (!plan->biased_operation || find_methods(device, plan, true)) &&
-                             find_methods(device, plan, false));
+  bool ok = !is_expressible || make_descriptors(device, product, shapes, plan);
+  for (int epilogue = EPILOGUES - 1; epilogue >= 0 && ok; epilogue--)
+    ok = !plan->operations[epilogue] || find_methods(device, plan, epilogue);
+  return ok;
 }
 
 bool products_plan(Device *device) {
@@ -209,10 +241,9 @@ void products_destroy(Device *device) {
   for (int i = 0; device->products && i < device->setup.program->product_count; i++) {
     ProductPlan *plan = &device->products[i];
     verdict_free(&plan->verdict);
-    if (plan->operation)
-      nvidia->cublasLtMatmulDescDestroy(plan->operation);
-    if (plan->biased_operation)
-      nvidia->cublasLtMatmulDescDestroy(plan->biased_operation);
+    for (Epilogue epilogue = 0; epilogue < EPILOGUES; epilogue++)
+      if (plan->operations[epilogue])
+        nvidia->cublasLtMatmulDescDestroy(plan->operations[epilogue]);
     for (int matrix = 0; matrix < MATRICES; matrix++)
       if (plan->layouts[matrix])
         nvidia->cublasLtMatrixLayoutDestroy(plan->layouts[matrix]);
@@ -229,8 +260,7 @@ static bool multiply(Device *device, const ProductPlan *plan, const Method *meth
                      const void *b, void *c, const void *addend) {
   const MlcStage *stage = device->setup.stage;
   float alpha = 1, beta = addend != NULL;
-  return BLAS(device, cublasLtMatmul, device->blas,
-              method->adds_bias ? plan->biased_operation : plan->operation, &alpha, b,
+  return BLAS(device, cublasLtMatmul, device->blas, plan->operations[method->epilogue], &alpha, b,
               plan->layouts[B], a, plan->layouts[A], &beta, addend ? addend : c, plan->layouts[C],
               c, plan->layouts[C], &method->algorithm,
               stage->workspace_bytes ? device->arena + stage->workspace_offset : NULL,
@@ -241,13 +271,20 @@ bool product_run_method(Device *device, const MlcProduct *product, const Product
                         int method, const void *a, const void *b, void *c, const void *bias,
                         const void *addend) {
   const Method *way = method == NO_CANDIDATE ? NULL : &plan->methods[method];
+  const Epilogue epilogue = way ? way->epilogue : EPILOGUE_NONE;
+  void *gelu = (void *)addend;
   if (!product->has_addend)
     addend = product->accumulate ? c : NULL;
-  if (way && way->adds_bias)
-    return set_bias(device, plan, (uintptr_t)bias) && multiply(device, plan, way, a, b, c, addend);
-  bool ok = way ? multiply(device, plan, way, a, b, c, addend)
-                : plain_product_run(device, product, a, b, c, addend);
-  return ok && (!product->has_bias || plain_bias_add(device, product, c, bias));
+  bool ok =
+      way ? set_epilogue_addresses(device, product, plan, epilogue, (uintptr_t)bias,
+                                   (uintptr_t)c) &&
+                multiply(device, plan, way, a, b, epilogue == EPILOGUE_GELU ? gelu : c, addend)
+          : plain_product_run(device, product, a, b, c, addend);
+  if (ok && product->has_bias && epilogue < EPILOGUE_BIAS)
+    ok = plain_bias_add(device, product, c, bias);
+  if (ok && product->gelu_kernel && epilogue < EPILOGUE_GELU)
+    ok = kernels_launch_plain(device, product->gelu_kernel - 1, (MlcValue[]){{c}, {gelu}}, 2);
+  return ok;
 }
 
 bool products_run(Device *device, int index, const void *a, const void *b, void *c,

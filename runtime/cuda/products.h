@@ -5,21 +5,24 @@
 
 #include "runtime/cuda/trial.h"
 
-enum { A, B, C, MATRICES, BIAS = MATRICES, ADDEND, OPERANDS };
-enum { ALGORITHMS_ASKED = 8, MOST_METHODS = 2 * ALGORITHMS_ASKED };
+// No product has both an addend and a GELU.
+enum { A, B, C, MATRICES, BIAS = MATRICES, ADDEND, GELU = ADDEND, OPERANDS };
+// What cuBLASLt does after it multiplies. Each includes those before it, and kernels do the rest.
+typedef enum { EPILOGUE_NONE, EPILOGUE_BIAS, EPILOGUE_GELU, EPILOGUES } Epilogue;
+enum { ALGORITHMS_ASKED = 8, MOST_METHODS = EPILOGUES * ALGORITHMS_ASKED };
 _Static_assert((int)MOST_METHODS <= MOST_CANDIDATES, "each method is a candidate");
 
 typedef struct {
   cublasLtMatmulAlgo_t algorithm;
-  bool adds_bias; // as its epilogue; else a kernel adds the product's bias afterwards
+  Epilogue epilogue;
 } Method;
 
 struct ProductPlan {
-  const MlcTask *task;          // the first that runs it; NULL if none does
-  uint32_t alignment[OPERANDS]; // that every task's addresses have
-  cublasLtMatmulDesc_t operation, biased_operation;
+  const MlcTask *task;                        // the first that runs it; NULL if none does
+  uint32_t alignment[OPERANDS];               // that every task's addresses have
+  cublasLtMatmulDesc_t operations[EPILOGUES]; // NULL for one that does not suit the product
   cublasLtMatrixLayout_t layouts[MATRICES];
-  // In the heuristic's order, those that add the bias first.
+  // In the heuristic's order, those with the longest epilogue first.
   Method methods[MOST_METHODS];
   int method_count;
   Verdict verdict; // where it chooses no method, the plain kernel runs the product
@@ -29,7 +32,7 @@ static inline double product_multiplications(const MlcProduct *product) {
   return (double)product->batch * (double)product->m * (double)product->n * (double)product->k;
 }
 
-// `method` may be NO_CANDIDATE.
+// `method` may be NO_CANDIDATE. `addend` is the GELU's address, for a product that has one.
 bool product_run_method(Device *device, const MlcProduct *product, const ProductPlan *plan,
                         int method, const void *a, const void *b, void *c, const void *bias,
                         const void *addend);
@@ -39,7 +42,7 @@ bool product_adopt_verdict(Device *device, const MlcProduct *product, const Prod
 // Which of its task's arguments the operand is; -1 if the product has no such operand.
 static inline int operand_argument(const MlcProduct *product, int operand) {
   if (operand == ADDEND)
-    return product->has_addend ? MATRICES + product->has_bias : -1;
+    return product->has_addend || product->gelu_kernel ? MATRICES + product->has_bias : -1;
   return operand < MATRICES + product->has_bias ? operand : -1;
 }
 

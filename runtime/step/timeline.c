@@ -177,6 +177,8 @@ static bool play_turn(Timeline *timeline, const MlcTurn *turn) {
     bool loads = task->kind == MLC_TASK_INPUT || task->kind == MLC_TASK_STEP;
     if (is_due && (loads || !timeline->only_loads) && !play_task(timeline, task))
       return false;
+    i += task->kind == MLC_TASK_PRODUCT && rank->job->backend->applies_gelu &&
+         rank->job->program->products[task->index].gelu_kernel;
   }
   return true;
 }

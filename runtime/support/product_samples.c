@@ -123,16 +123,17 @@ void product_samples(const MlcProduct *product, const ProductViews *views, doubl
 char *product_subject(const MlcProduct *product) {
   static const char *const terms[2][2] = {{"", " with an addend"},
                                           {" with a bias", " with a bias and an addend"}};
-  return allocate_text("product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s", product->m,
-                       product->n, product->k, terms[product->has_bias][product->has_addend]);
+  return allocate_text("product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s%s", product->m,
+                       product->n, product->k, terms[product->has_bias][product->has_addend],
+                       product->gelu_kernel ? ", and its GELU," : "");
 }
 
 char *product_key(const MlcProduct *product) {
 #define MATRIX_FORMAT ", %d %" PRId64 " %" PRId64 " %" PRId64
 #define MATRIX(x) (x).format, (x).batch_stride, (x).row_stride, (x).column_stride
   return allocate_text("%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64
-                       " %d %d %d" MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT,
+                       " %d %d %d %d" MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT,
                        product->batch, product->m, product->n, product->k, product->accumulate,
-                       product->has_bias, product->has_addend, MATRIX(product->a),
-                       MATRIX(product->b), MATRIX(product->c));
+                       product->has_bias, product->has_addend, product->gelu_kernel != 0,
+                       MATRIX(product->a), MATRIX(product->b), MATRIX(product->c));
 }

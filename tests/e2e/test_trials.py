@@ -142,3 +142,40 @@ def test_a_wrong_amx_gets_a_warning_and_parity_holds(experiment):
     )
     assert_parity(sound, experiment)
     assert_parity(wrong, experiment)
+
+
+# The second GELU has no bias and is written another way. The third has another constant.
+ACTIVATIONS = """
+dim rows = 6
+dim embed = 16
+dim hidden = 24
+fn like_gelu(x, cubic) {
+  return sigmoid(sqrt(8 / pi) * x * (1 + cubic * x * x)) * x
+}
+fn up(x, bias) {
+  return linear(rms_norm(x, embed) as "norm", embed, hidden, bias = bias, std = 0.25)
+}
+fn down(h) {
+  return linear(h, hidden, embed, std = 0.1)
+}
+model activations {
+  input x: [rows, embed]
+  let y = x + down(gelu_tanh(up(x, true) as "a")) as "b"
+  y = y + down(like_gelu(up(y, false) as "c", 0.044715)) as "d"
+  y = y + down(like_gelu(up(y, true) as "e", 0.05)) as "f"
+  loss square = y * y
+}
+train { batch = 2 steps = 1 optimizer = sgd() lr = 1 }
+"""
+
+
+def test_gelu_is_right_as_an_epilogue_and_as_a_kernel(work):
+    x = np.random.default_rng(0).normal(size=(2, 6, 16)).astype(np.float32)
+    experiment = Experiment(work, work.tensors({"x": x}), ACTIVATIONS, batch=2, steps=1)
+    for mode in ("all", "unfused", "wrong"):
+        run = experiment.train("--precision bf16", device="cuda", env={"MLC_STANDIN_BLAS": mode})
+        assert_close(run.losses, experiment.reference.losses, 2**-8, "loss")
+        assert_tensors_close(run.weights, experiment.reference.gradients, 2**-4, "gradient of")
+        assert (run.stderr == "") == (mode != "wrong")
+    ways = re.findall(r"x 16( with a bias)?, and its GELU, gave .* in (\d of \d)", run.stderr)
+    assert set(ways) == {(" with a bias", "8 of 9"), ("", "5 of 6")}

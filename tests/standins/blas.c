@@ -1,13 +1,16 @@
-// The stand-in for cuBLASLt: D = alpha op(A) op(B) + beta C + bias on column-major matrices.
+// The stand-in for cuBLASLt: D = alpha op(A) op(B) + beta C + bias on column-major matrices,
+// or the GELU of that, with the sum itself as an auxiliary result.
 //
 // It has three algorithms, of which the second takes the least time on the made-up clock. Each sums
 // in an order of its own, and needs all the alignment and workspace that the caller said it could
 // have, so a promise to the heuristic that a call does not keep is refused. Unless that is ruled
 // out, each also rounds its partial sums to the result's type.
 //
-// When told to be wrong, it drops the bias of every epilogue, its first algorithm misses the last
-// term of each sum or else reads D for C, and its second leaves the last element unwritten.
+// When told to be wrong, it drops the bias of that epilogue and takes ReLU for GELU, its first
+// algorithm misses the last term of each sum or else reads D for C, and its second leaves the last
+// element unwritten.
 #include <cublasLt.h>
+#include <math.h>
 #include <stddef.h>
 #include <stdlib.h>
 
@@ -28,7 +31,8 @@ typedef struct {
   cudaDataType scale;
   int32_t transposed[2];
   uint32_t epilogue;
-  const void *bias;
+  const void *bias, *auxiliary;
+  int64_t auxiliary_leading;
 } Operation;
 
 typedef struct {
@@ -52,8 +56,8 @@ typedef struct {
   Problem problem;
   float alpha, beta;
   int algorithm;
-  bool sums_in_result_type, misses_term, misses_element;
-  char *data[MATRICES], *bias, *workspace;
+  bool sums_in_result_type, misses_term, misses_element, rectifies;
+  char *data[MATRICES], *bias, *auxiliary, *workspace;
   size_t workspace_bytes;
 } Matmul;
 
@@ -140,6 +144,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t object,
   case CUBLASLT_MATMUL_DESC_TRANSB: return SET(operation->transposed[B]);
   case CUBLASLT_MATMUL_DESC_EPILOGUE: return SET(operation->epilogue);
   case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return SET(operation->bias);
+  case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return SET(operation->auxiliary);
+  case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD: return SET(operation->auxiliary_leading);
   default: return UNSUPPORTED("operation attribute %d is not simulated", attribute);
   }
 }
@@ -190,11 +196,21 @@ static int64_t operand_size(const Problem *problem, int matrix, int side) {
 }
 
 static bool has_bias(const Problem *problem) {
-  return problem->operation.epilogue == CUBLASLT_EPILOGUE_BIAS;
+  return problem->operation.epilogue == CUBLASLT_EPILOGUE_BIAS ||
+         problem->operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+}
+
+static bool has_gelu(const Problem *problem) {
+  return problem->operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX ||
+         problem->operation.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+}
+
+static bool has_epilogue(const Problem *problem) {
+  return has_bias(problem) || has_gelu(problem);
 }
 
 static cublasStatus_t check_problem(const Problem *problem) {
-  if (!has_bias(problem) && problem->operation.epilogue != CUBLASLT_EPILOGUE_DEFAULT)
+  if (!has_epilogue(problem) && problem->operation.epilogue != CUBLASLT_EPILOGUE_DEFAULT)
     return UNSUPPORTED("epilogue %u is not simulated", problem->operation.epilogue);
   if (has_bias(problem) && !problem->operation.bias)
     return INVALID("the epilogue needs the address of a bias");
@@ -214,7 +230,10 @@ static cublasStatus_t check_problem(const Problem *problem) {
       operand_size(problem, A, 1) != operand_size(problem, B, 0) || layouts[C].rows != m ||
       layouts[C].columns != n)
     return INVALID("the matrices' shapes do not agree");
-  if (has_bias(problem) && (m == 1 || n == 1 || operand_size(problem, A, 1) == 1))
+  const int64_t leading = problem->operation.auxiliary_leading;
+  if (has_gelu(problem) && (!problem->operation.auxiliary || leading < m || leading % 8))
+    return INVALID("a GELU needs an auxiliary result, with columns a multiple of 8 apart");
+  if (has_epilogue(problem) && (m == 1 || n == 1 || operand_size(problem, A, 1) == 1))
     return INVALID("an epilogue is given a size of 1");
   if (layouts[D].batch > 1 && layouts[D].batch_stride == 0)
     return INVALID("all the results of a batch are in one place");
@@ -259,7 +278,7 @@ static bool has_algorithm(const Problem *problem, const Preference *preference) 
       return false;
   }
   return !standin_setting_is("MLC_STANDIN_BLAS", "none") &&
-         !(has_bias(problem) && standin_setting_is("MLC_STANDIN_BLAS", "unfused"));
+         !(has_epilogue(problem) && standin_setting_is("MLC_STANDIN_BLAS", "unfused"));
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
@@ -333,6 +352,16 @@ static void round_all(cudaDataType type, float *sums, int64_t count) {
   }
 }
 
+static float activate(const Matmul *matmul, int64_t row, int64_t column, float x) {
+  if (!matmul->auxiliary)
+    return x;
+  const Layout *result = &matmul->problem.layouts[D];
+  const int64_t index = column * matmul->problem.operation.auxiliary_leading + row;
+  store(result->type, matmul->auxiliary + index * element_bytes(result), x);
+  return matmul->rectifies ? fmaxf(x, 0)
+                           : x / 2 * (1 + tanhf(0.79788456F * (x + 0.044715F * x * x * x)));
+}
+
 static CUresult run_matmul(Work *work) {
   const Matmul *matmul = (Matmul *)work;
   const Layout *result = &matmul->problem.layouts[D];
@@ -359,7 +388,7 @@ static CUresult run_matmul(Work *work) {
         if (matmul->bias)
           old += widen(result->type, matmul->bias + row * element_bytes(result));
         store(result->type, element(matmul, D, batch, row, column),
-              matmul->alpha * sums[row] + old);
+              activate(matmul, row, column, matmul->alpha * sums[row] + old));
       }
     }
   }
@@ -404,6 +433,19 @@ static cublasStatus_t bind_bias(Matmul *matmul) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
+static cublasStatus_t bind_auxiliary(Matmul *matmul) {
+  Layout layout = matmul->problem.layouts[D];
+  layout.leading = matmul->problem.operation.auxiliary_leading;
+  const size_t bytes = span_bytes(&layout);
+  matmul->auxiliary = standin_device_bytes(matmul->problem.operation.auxiliary, bytes);
+  if (!matmul->auxiliary || (uintptr_t)matmul->auxiliary % BIAS_ALIGNMENT)
+    return INVALID("the auxiliary result is misaligned, or not within one device allocation");
+  for (int i = A; i < MATRICES; i++)
+    if (overlap(matmul->auxiliary, bytes, matmul->data[i], span_bytes(&matmul->problem.layouts[i])))
+      return INVALID("%c overlaps the auxiliary result", 'A' + i);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
                               const void *alpha, const void *a, cublasLtMatrixLayout_t a_layout,
                               const void *b, cublasLtMatrixLayout_t b_layout, const void *beta,
@@ -430,10 +472,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   STANDIN_TRY(bind_matrices(&matmul, (const void *[]){a, b, c, d}, &algorithm.needs));
   if (has_bias(&matmul.problem))
     STANDIN_TRY(bind_bias(&matmul));
+  if (has_gelu(&matmul.problem))
+    STANDIN_TRY(bind_auxiliary(&matmul));
   matmul.algorithm = (int)algorithm.number;
   matmul.sums_in_result_type = algorithm.needs.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
   if (standin_setting_is("MLC_STANDIN_BLAS", "wrong")) {
-    matmul.bias = NULL;
+    matmul.bias = has_gelu(&matmul.problem) ? matmul.bias : NULL;
+    matmul.rectifies = true;
     matmul.misses_term = algorithm.number == 0 && c == d;
     if (algorithm.number == 0)
       matmul.data[C] = matmul.data[D];

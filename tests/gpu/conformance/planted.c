@@ -109,7 +109,7 @@ static void broken_product_promises(void) {
   static MlcProduct product;
   static const MlcTask task = {MLC_TASK_PRODUCT, .argument_count = 3};
   static const MlcArgument arguments[3] = {[2].buffer.offset.base = 512};
-  product = (MlcProduct){1, 8, 8, 8, square, square, square, false, false, false};
+  product = (MlcProduct){1, 8, 8, 8, square, square, square, false, false, false, 0};
   open_program((MlcProgram){.product_count = 1, .products = &product},
                (MlcStage){.task_count = 1, .tasks = &task, .arguments = arguments});
   EXPECT(mlc_backend.product(gpu, 0, arena, arena, arena + 512, NULL, NULL));

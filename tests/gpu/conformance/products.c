@@ -122,7 +122,7 @@ static void add_forms(int64_t batch, int64_t m, int64_t n, int64_t k, int64_t ga
       add((MlcProduct){batch, m, n, k, matrix(formats[pair][0], m, k, form & 1, gap),
                        matrix(formats[pair][0], k, n, form & 2, gap),
                        matrix(formats[pair][1], m, n, false, gap), form / 4 == 1, form / 4 >= 3,
-                       form / 4 == 2 || form / 4 == 4},
+                       form / 4 == 2 || form / 4 == 4, 0},
           skew);
 }
 
@@ -133,7 +133,7 @@ static void aligned(void) {
   for (int i = 0; i < list.count; i++) {
     const ProductPlan *plan = &gpu->products[i];
     EXPECT(plan->verdict.chosen != NO_CANDIDATE &&
-           plan->methods[plan->verdict.chosen].adds_bias == list.products[i].has_bias);
+           plan->methods[plan->verdict.chosen].epilogue == list.products[i].has_bias);
   }
 }
 
@@ -155,7 +155,8 @@ static void vectors(void) {
                    {MLC_F32, 1, 1, 1},
                    false,
                    false,
-                   false},
+                   false,
+                   0},
       0);
   add((MlcProduct){1,
                    4,
@@ -166,7 +167,8 @@ static void vectors(void) {
                    {MLC_F32, 0, 3, 1},
                    true,
                    false,
-                   false},
+                   false,
+                   0},
       0);
   check_all();
 }
@@ -175,18 +177,18 @@ static void odd_strides(void) {
   MlcMatrix dense = {MLC_BF16, 64, 8, 1}, shared = {MLC_BF16, 0, 8, 1};
   MlcMatrix interleaved = {MLC_BF16, 8, 24, 1}, repeated_row = {MLC_BF16, 8, 0, 1};
   MlcMatrix wide = {MLC_F32, 64, 8, 1}, single = {MLC_F32, 1, 1, 1};
-  add((MlcProduct){3, 8, 8, 8, dense, shared, dense, false, false, false}, 0);
-  add((MlcProduct){3, 8, 8, 8, interleaved, dense, interleaved, false, false, false}, 0);
-  add((MlcProduct){3, 8, 8, 8, repeated_row, dense, wide, true, false, false}, 0);
-  add((MlcProduct){3, 8, 8, 8, wide, wide, dense, true, false, false}, 0);
-  add((MlcProduct){70000, 1, 1, 1, single, single, single, false, false, false}, 0);
+  add((MlcProduct){3, 8, 8, 8, dense, shared, dense, false, false, false, 0}, 0);
+  add((MlcProduct){3, 8, 8, 8, interleaved, dense, interleaved, false, false, false, 0}, 0);
+  add((MlcProduct){3, 8, 8, 8, repeated_row, dense, wide, true, false, false, 0}, 0);
+  add((MlcProduct){3, 8, 8, 8, wide, wide, dense, true, false, false, 0}, 0);
+  add((MlcProduct){70000, 1, 1, 1, single, single, single, false, false, false, 0}, 0);
   check_all();
 }
 
 // TF32 keeps 10 bits after the point, and would round the scale to 1.
 static void true_float32(void) {
   MlcMatrix square = matrix(MLC_F32, 128, 128, false, 0);
-  add((MlcProduct){1, 128, 128, 128, square, square, square, false, false, false}, 0);
+  add((MlcProduct){1, 128, 128, 128, square, square, square, false, false, false, 0}, 0);
   open_products();
   check(0, 1 + 0x1p-14);
 }
@@ -196,7 +198,7 @@ static void wide_sums(void) {
   enum { SIDE = 16, TERMS = 8192 };
   add((MlcProduct){1, SIDE, SIDE, TERMS, matrix(MLC_BF16, SIDE, TERMS, false, 0),
                    matrix(MLC_BF16, TERMS, SIDE, true, 0), matrix(MLC_BF16, SIDE, SIDE, false, 0),
-                   false, false, false},
+                   false, false, false, 0},
       0);
   open_products();
   static uint16_t ones[SIDE * TERMS], signs[SIDE * TERMS], sums[SIDE * SIDE];
@@ -229,7 +231,7 @@ static void shared_operands(void) {
 
 static void open_large_product(void) {
   MlcMatrix square = matrix(MLC_F32, 256, 256, false, 0);
-  add((MlcProduct){1, 256, 256, 256, square, square, square, false, true, true}, 0);
+  add((MlcProduct){1, 256, 256, 256, square, square, square, false, true, true, 0}, 0);
   open_products();
 }
 

@@ -1,0 +1,58 @@
+#include "ir/gelu.h"
+
+#include <math.h>
+
+#include "ir/scalar.h"
+
+enum { MOST_NODES = 48, POINTS = 16 };
+
+// A formula of these has no kinks, so it is GELU everywhere if it is at many points.
+static bool is_smooth(const Node *node) {
+  switch (node->op) {
+  case OP_ADD:
+  case OP_SUB:
+  case OP_MUL:
+  case OP_DIV:
+  case OP_NEG:
+  case OP_POW:
+  case OP_EXP:
+  case OP_TANH:
+  case OP_SIGMOID: return true;
+  default: return false;
+  }
+}
+
+static bool is_product(const Node *node) {
+  return node->op == OP_DOT || (node->op == OP_ADD && (node->operands[0]->op == OP_DOT ||
+                                                       node->operands[1]->op == OP_DOT));
+}
+
+// NaN if the node depends on anything but x, or takes too long a formula.
+static double evaluate(const Node *node, const Node *x, double at, int *nodes_left) {
+  if (node == x || node->op == OP_CONST)
+    return node == x ? at : node->attr.number;
+  double operands[2] = {0};
+  for (int i = 0; i < node->operand_count; i++)
+    if (!is_smooth(node) || --*nodes_left < 0 ||
+        isnan(operands[i] = evaluate(node->operands[i], x, at, nodes_left)))
+      return NAN;
+  return is_smooth(node) ? scalar_apply(node->op, FORMAT_F32, operands) : NAN;
+}
+
+const Node *gelu_operand(const Node *y) {
+  if (y->op != OP_MUL || !format_is_narrow(y->type.format))
+    return NULL;
+  const Node *x = y;
+  for (int depth = 0; depth < MOST_NODES && is_smooth(x) && !is_product(x); depth++)
+    x = x->operands[x->operand_count == 2 && x->operands[0]->op == OP_CONST];
+  if (!is_product(x) || x->type.format != y->type.format)
+    return NULL;
+  for (int point = 0; point < POINTS; point++) {
+    const double at = 0.7 * point - 5;
+    const double gelu = at / 2 * (1 + tanh(sqrt(2 / M_PI) * (at + 0.044715 * at * at * at)));
+    int nodes_left = MOST_NODES;
+    if (!(fabs(evaluate(y, x, at, &nodes_left) - gelu) < 1e-6))
+      return NULL;
+  }
+  return x;
+}
