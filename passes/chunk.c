@@ -8,11 +8,12 @@
 
 #include "ir/builder.h"
 #include "ir/layout.h"
+#include "ir/work.h"
 #include "passes/analysis.h"
 #include "passes/passes.h"
 
 enum { MAX_WINDOWS = 64, LEAST_GROWTH = 4, LEAST_WINDOW_BYTES = 32 << 20, BUDGET_SHARE = 16 };
-enum { QUICK_ROWS = 8192, SPARE_SHARE = 64 };
+enum { QUICK_ROWS = 8192, LEAST_QUICK_DEPTH = 512, SPARE_SHARE = 64 };
 
 typedef struct {
   Module *module;
@@ -27,7 +28,7 @@ typedef struct {
 
 // How many windows the product deserves. Each one reads and writes the weight's whole gradient, so
 // a window is no smaller than that, unless memory is short. Where it is plentiful, a window has
-// enough rows for its products to run at full speed.
+// enough rows for its products to run at full speed. Shallow products wait for memory anyway.
 static int64_t windows_wanted(const Module *module, const Node *dot, const Node *rows,
                               const Node *weights) {
   const Mesh *mesh = &module->mesh;
@@ -36,13 +37,13 @@ static int64_t windows_wanted(const Module *module, const Node *dot, const Node 
   double window = fmax(4.0 * (double)type_elements(mesh, &weights->type), LEAST_WINDOW_BYTES);
   window = fmin(window, (double)module->options.memory / BUDGET_SHARE);
   const double bytes = ldexp((double)type_bytes(mesh, &dot->type), module->options.halvings);
-  const Shape columns = shape_minus(&dot->type.shape, &rows->type.shape);
-  double row_count = (double)type_elements(mesh, &dot->type);
-  for (int i = 0; i < columns.rank; i++)
-    row_count /= (double)type_extent(mesh, &dot->type, columns.dims[i]);
+  const ProductSize size = product_size(mesh, dot);
+  const double row_count = (double)type_elements(mesh, &rows->type) / size.k;
   const double roomy = fmax(ldexp(row_count, module->options.halvings) / QUICK_ROWS,
                             bytes * SPARE_SHARE / (double)module->options.memory);
-  return (int64_t)fmin(fmin(floor(bytes / window) + 1, fmax(ceil(roomy), 2)), MAX_WINDOWS);
+  const double most =
+      size.k < LEAST_QUICK_DEPTH ? MAX_WINDOWS : fmin(fmax(ceil(roomy), 2), MAX_WINDOWS);
+  return (int64_t)fmin(floor(bytes / window) + 1, most);
 }
 
 // Enters the node in a set, and says whether it is new there.
