@@ -45,6 +45,14 @@ def test_the_other_peers_have_the_same_losses():
     ]
 
 
+@pytest.mark.long
+def test_an_experts_changes_keep_the_losses():
+    output = run(*BENCH, "gpt-tiny:fp32=expert", "llama-tiny:fp32=expert").stdout
+    assert [float(cells[-1]) < 1e-5 for cells in cells_of(output) if cells[1] == "expert"] == [
+        True
+    ] * 2
+
+
 def test_mlc_alone_runs_on_the_stand_ins():
     output = run(
         SIMULATE_GPU, *BENCH, "--device", "cuda", "--warmup", 1, "--steps", 1, "gpt-tiny:bf16=none"

@@ -98,9 +98,9 @@ class Operations:
     joins_weights: bool = False  # q, k and v in one product, and gate and up in another
 
 
-def for_expert(dtype: torch.dtype) -> Operations:
-    """What an expert changes on a GPU, besides compiling and CUDA graphs."""
-    attention = sdpa if dtype == torch.float32 else cudnn_sdpa
+def for_expert(device: str, dtype: torch.dtype) -> Operations:
+    """What an expert changes, besides compiling and CUDA graphs."""
+    attention = cudnn_sdpa if device == "cuda" and dtype != torch.float32 else sdpa
     return Operations(
         attention=attention,
         vocab_multiple=VOCAB_MULTIPLE,

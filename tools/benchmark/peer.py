@@ -113,7 +113,7 @@ def train(job: Job, network: nn.Module) -> None:
         {"params": [w for w in parameters if w.ndim > 1], "weight_decay": WEIGHT_DECAY},
         {"params": [w for w in parameters if w.ndim == 1], "weight_decay": 0.0},
     ]
-    captured = job.expert and not job.parallel
+    captured = job.expert and job.device == "cuda" and not job.parallel
     optimizer = torch.optim.AdamW(
         groups, lr=LR, betas=(0.9, BETA2), fused=True, capturable=captured
     )
@@ -151,7 +151,7 @@ def main(job: Job) -> None:
     if job.tuned:
         operations = tune(MODELS[job.model], job.dtype)
     elif job.expert:
-        operations = for_expert(job.dtype)
+        operations = for_expert(job.device, job.dtype)
     if job.rank == 0:
         Path(job.out, "note").write_text(operations.description)
     network = load_network(job, operations)

@@ -30,7 +30,7 @@ TUNED_MALLOC = ":".join(
 class Peer:
     label: str
     tuned: bool = False  # on the CPU
-    expert: bool = False  # on a GPU
+    expert: bool = False  # unless it is tuned
     compiled: bool = False
     cold: bool = False  # compiles with a cache of its own
     parallel: bool = False  # for several ranks; compiled too on GPUs
@@ -137,7 +137,7 @@ class Bench:
                 "precision": row.precision,
                 "device": self.device,
                 "tuned": tuned,
-                "expert": peer.expert and not on_cpu,
+                "expert": peer.expert and not tuned,
                 "compiled": compiled,
                 "parallel": name if peer.parallel else "",
                 "ranks": row.ranks,
