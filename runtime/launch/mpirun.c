@@ -117,6 +117,24 @@ static void configure_open_mpi(const char *folder) {
   setenv("PRTE_MCA_prte_tmpdir_base", folder, 1);
 }
 
+// LD_PRELOAD cannot hold a path with a space or a colon, so the library is named by a descriptor
+// of this process, which outlives mpirun and the ranks. Loading it here proves that mpirun can.
+static bool keep_to_loopback(const Job *job, Failure *failure) {
+  if (!job_load_library(job, "loopback", "bind", "Open MPI", failure))
+    return false;
+  char *path = allocate_text("%s/lib/libmlc_loopback.so", job->folder), process[32] = "";
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  // In a PID namespace, /proc may know this process by another number than getpid's.
+  bool ok = (descriptor >= 0 && readlink("/proc/self", process, sizeof process - 1) > 0) ||
+            FAIL(failure, "cannot open %s for mpirun: %s", path, strerror(errno));
+  const char *others = getenv("LD_PRELOAD");
+  char *all = allocate_text("%s /proc/%s/fd/%d", others ? others : "", process, descriptor);
+  setenv("LD_PRELOAD", all, 1);
+  free(all);
+  free(path);
+  return ok;
+}
+
 static _Noreturn void become_mpirun(const Job *job, const char *folder) {
   char ranks[16], slots[32];
   snprintf(ranks, sizeof ranks, "%d", grid_ranks(job->program));
@@ -187,6 +205,8 @@ static int run_mpirun(const Job *job, const char *folder, Supervisor *supervisor
 }
 
 int launch_mpirun(const Job *job, int argc, char **argv, Failure *failure) {
+  if (!keep_to_loopback(job, failure))
+    return STATUS_FAILURE;
   // Signals wait from before the folder exists, so that none can leave it behind.
   Supervisor supervisor = supervisor_begin(1, SIGHUP);
   const char *base = getenv("TMPDIR");

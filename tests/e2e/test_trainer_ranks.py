@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import ENVIRONMENT, SIMULATE_GPU, Run, run
-from processes import children, parents, wait_until
+from processes import children, parents, started, wait_for_a_step, wait_until
 from tiny_model import SEQ, VOCAB, compile_tiny, only_error
 
 
@@ -50,8 +50,8 @@ def training(work, trainer, data, device):
                 lambda: process.poll() is not None or (metrics.exists() and metrics.read_text())
             )
             assert process.poll() is None, process.stderr.read()
-            started = children(process.pid)
-            ranks = started if device == "cuda" else children(started[0])
+            begun = children(process.pid)
+            ranks = begun if device == "cuda" else children(begun[0])
             assert len(ranks) == 2
             yield process, ranks, Path(scratch)
         finally:
@@ -79,6 +79,19 @@ def test_ranks_do_not_outlive_a_killed_trainer(work, pair, data, device):
         process.kill()
         process.communicate(timeout=120)
         wait_until(lambda: not parents().keys() & ranks)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_ranks_on_one_machine_listen_on_loopback_only(work, pair, data, cluster, out, device):
+    """On a host with another interface, and from a folder that LD_PRELOAD could not name."""
+    folder = shutil.copytree(pair.folder, work.folder / "a b:c")
+    command = [folder / "train", "--data", data, "--steps", 2000000000, "--out", out]
+    command = [SIMULATE_GPU, *command] if device == "cuda" else [*command, "--device", "cpu"]
+    with started(cluster.on("alpha", "env", f"TMPDIR={cluster.scratch}", *command)) as process:
+        wait_for_a_step(process)
+        sockets = cluster.shell("alpha", "ss --no-header --listening --tcp --udp --numeric")
+    addresses = {line.split()[4].rpartition(":")[0] for line in sockets.splitlines()}
+    assert addresses <= {"127.0.0.1", "[::1]"} and (addresses or device == "cuda")
 
 
 def guarded_sizes(pid):
