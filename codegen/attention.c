@@ -103,6 +103,8 @@ static Problem describe(const Module *module, const Storage *storage, int first,
       .backward = attention_is_backward(node),
       .causal = attention->causal,
       .has_tensor_cores = attention_has_tensor_cores(mesh, node),
+      .splits_groups = attention_splits_groups(mesh, node),
+      .head_scratch_bytes = attention_head_scratch_bytes(mesh, node),
       .positions = attention->positions->size,
       .queries = type_extent(mesh, &node->operands[0]->type, attention->positions),
       .stride = type_stride(mesh, &node->operands[0]->type, attention->positions),
@@ -301,9 +303,7 @@ void attention_print_cuda_launch(FILE *out, const Problem *problem, const MlcLau
       print_cuda_operand(out, problem, role);
   if (has_workspace)
     fprintf(out, ",\n      [=](int head) { return workspace + head * %" PRId64 "LL; }",
-            attention_head_scratch_bytes(problem->queries, problem->keys,
-                                         problem->operands[QUERY_SEGMENTS].node != NULL,
-                                         problem->backward));
+            problem->head_scratch_bytes);
   fputs(");\n}\n", out);
 }
 

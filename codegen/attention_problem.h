@@ -28,7 +28,9 @@ typedef struct {
 } HeadDim;
 
 typedef struct {
-  bool backward, causal, windowed, has_tensor_cores;
+  bool backward, causal, windowed;
+  bool has_tensor_cores, splits_groups;
+  int64_t head_scratch_bytes; // for tensor cores
   Operand operands[ROLES];
   int rank;
   HeadDim heads[MAX_RANK]; // the shared ones first

@@ -10,7 +10,7 @@
 // sm_86 and sm_89 allow a block the least shared memory. The rest of a thread's 255 registers hold
 // addresses, and operands on their way; more of them in a busy kernel.
 enum { MOST_SHARED_BYTES = 99 << 10, MOST_REGISTERS = 192, BUSY_REGISTERS = 176 };
-enum { SECTION_BYTES = 16 << 20, RANGE_THREADS = 128 };
+enum { SECTION_BYTES = 16 << 20, RANGE_THREADS = 128, SUM_THREADS = 256 };
 
 typedef enum { FORWARD, QUERY_GRADIENT, KEY_GRADIENTS } Pass;
 
@@ -23,7 +23,8 @@ typedef struct {
 // What one launch works on. The sizes are in columns, and 0 for what it leaves out.
 typedef struct {
   Pass pass;
-  int64_t heads, rows, columns;
+  int64_t heads, turns; // each of its blocks walks for that many heads of queries in turn
+  int64_t rows, columns;
   int64_t row_sizes[2], column_sizes[2], result_sizes[2];
 } Work;
 
@@ -67,18 +68,17 @@ static int64_t registers(const Work *work, const Tiling *tiling) {
   return words * tiling->band / 32;
 }
 
-static bool is_busy(const Problem *problem, Pass pass) {
+static bool is_busy(const Problem *problem, const Work *work) {
   const Operand *operands = problem->operands;
   const bool is_ragged = (operands[Q].size | operands[V].size) % 16 || problem->windowed;
   for (Role role = Q; role <= D_OUTPUT; role++)
     if (role != LSE && operands[role].node && operands[role].pack < 8)
       return true;
-  return is_ragged || problem->softcap > 0 || operands[QUERY_SEGMENTS].node ||
-         (pass == KEY_GRADIENTS && problem->group > 1);
+  return is_ragged || problem->softcap > 0 || operands[QUERY_SEGMENTS].node || work->turns > 1;
 }
 
 static Tiling choose_tiling(const Problem *problem, const Work *work) {
-  const int most_registers = is_busy(problem, work->pass) ? BUSY_REGISTERS : MOST_REGISTERS;
+  const int most_registers = is_busy(problem, work) ? BUSY_REGISTERS : MOST_REGISTERS;
   for (int i = 0;; i++) {
     assert(i < COUNT_OF(tilings));
     Tiling tiling = tilings[i];
@@ -97,13 +97,16 @@ static Tiling choose_tiling(const Problem *problem, const Work *work) {
 static Work work_of(const Problem *problem, Pass pass) {
   const Operand *operands = problem->operands;
   const int64_t depth = operands[Q].size, value = operands[V].size;
-  Work work = {pass, problem->groups * problem->group, problem->queries, .columns = problem->keys};
+  Work work = {pass, problem->groups * problem->group, 1, problem->queries,
+               .columns = problem->keys};
   if (pass == FORWARD) {
     work.row_sizes[0] = work.column_sizes[0] = depth;
     work.column_sizes[1] = work.result_sizes[0] = operands[OUTPUT].size;
   } else if (pass == KEY_GRADIENTS) {
+    const int64_t turns = problem->splits_groups ? 1 : problem->group;
     work = (Work){pass,
-                  problem->groups,
+                  work.heads / turns,
+                  turns,
                   problem->keys,
                   problem->queries,
                   .row_sizes = {depth, operands[DK].node ? value : 0},
@@ -119,7 +122,7 @@ static Work work_of(const Problem *problem, Pass pass) {
 // How many heads take turns in the grid: as many as have their columns' operands in L2 together.
 static int64_t section_heads(const Problem *problem, const Work *work) {
   const int64_t bytes = greatest(1, work->columns * row_bytes(work->column_sizes));
-  int64_t heads = work->pass == KEY_GRADIENTS ? SECTION_BYTES / bytes / problem->group
+  int64_t heads = work->pass == KEY_GRADIENTS ? SECTION_BYTES / bytes / work->turns
                                               : greatest(1, SECTION_BYTES / bytes) * problem->group;
   heads = greatest(1, least(heads, work->heads));
   while (work->heads % heads)
@@ -154,27 +157,43 @@ static void add_pass(FILE *out, const Problem *problem, Kernel *kernel, Pass pas
                             32 * tiling.bands * tiling.slices, shared_bytes(&work, &tiling)};
   char function[160];
   snprintf(function, sizeof function,
-           "tensor_core::%s<tensor_core::Tiling<%s, %d, %d, %d, %d, %d, %s, %d, %" PRId64 ">>",
+           "tensor_core::%s<tensor_core::Tiling<%s, %d, %d, %d, %d, %d, %s, %d, %" PRId64 ">%s>",
            passes[pass].function, element_type(problem->operands[Q].node->type.format),
            tiling.bands, tiling.slices, tiling.band, tiling.step, tiling.stages,
-           tiling.held ? "true" : "false", launch.shared_bytes, section_heads(problem, &work));
+           tiling.held ? "true" : "false", launch.shared_bytes, section_heads(problem, &work),
+           pass == KEY_GRADIENTS && problem->splits_groups ? ", true" : "");
   add_launch(out, problem, kernel, launch, function,
              ROLE_BIT(Q) | ROLE_BIT(K) | ROLE_BIT(V) | passes[pass].roles);
 }
 
+static void add_segment_ranges(FILE *out, const Problem *problem, Kernel *kernel) {
+  const int64_t blocks =
+      divide_up(attention_segment_ranges(problem->queries, problem->keys), RANGE_THREADS);
+  char function[64];
+  snprintf(function, sizeof function, "tensor_core::find_segment_ranges<%d>", RANGE_THREADS);
+  add_launch(out, problem, kernel,
+             (MlcLaunch){"@_segments", problem->groups * problem->group * blocks, RANGE_THREADS, 0},
+             function, 0);
+}
+
+static void add_group_sums(FILE *out, const Problem *problem, Kernel *kernel) {
+  const int64_t widest = greatest(problem->operands[DK].size, problem->operands[DV].size);
+  const int64_t blocks = divide_up(problem->keys * widest, 4 * (int64_t)SUM_THREADS);
+  char function[64];
+  snprintf(function, sizeof function, "tensor_core::add_up_groups<%d>", SUM_THREADS);
+  add_launch(out, problem, kernel,
+             (MlcLaunch){"@_groups", problem->groups * blocks, SUM_THREADS, 0}, function,
+             ROLE_BIT(DK) | ROLE_BIT(DV));
+}
+
 void attention_print_for_tensor_cores(FILE *out, const Problem *problem, Kernel *kernel) {
   const Operand *operands = problem->operands;
-  if (operands[QUERY_SEGMENTS].node) {
-    const int64_t blocks =
-        divide_up(attention_segment_ranges(problem->queries, problem->keys), RANGE_THREADS);
-    char function[64];
-    snprintf(function, sizeof function, "tensor_core::find_segment_ranges<%d>", RANGE_THREADS);
-    add_launch(
-        out, problem, kernel,
-        (MlcLaunch){"@_segments", problem->groups * problem->group * blocks, RANGE_THREADS, 0},
-        function, 0);
-  }
+  if (operands[QUERY_SEGMENTS].node)
+    add_segment_ranges(out, problem, kernel);
   add_pass(out, problem, kernel, problem->backward ? QUERY_GRADIENT : FORWARD);
-  if (operands[DK].node || operands[DV].node)
-    add_pass(out, problem, kernel, KEY_GRADIENTS);
+  if (!operands[DK].node && !operands[DV].node)
+    return;
+  add_pass(out, problem, kernel, KEY_GRADIENTS);
+  if (problem->splits_groups)
+    add_group_sums(out, problem, kernel);
 }

@@ -122,10 +122,13 @@ bool kernel_sums_columns_too(const Module *module, int first);
 bool attention_may_use_library(const Mesh *mesh, const Node *node);
 // Whether the compiler writes it kernels for a GPU's tensor cores, whatever a library makes of it.
 bool attention_has_tensor_cores(const Mesh *mesh, const Node *node);
-// What those keep in the workspace for each head of queries: ranges of segments, and in the
-// backward pass two numbers a query.
+// Whether those find dk and dv for each head apart, and then add up each group's. They do where
+// the keys alone would give a GPU too few blocks.
+bool attention_splits_groups(const Mesh *mesh, const Node *node);
+// What they keep in the workspace for each head of queries: ranges of segments, in the backward
+// pass two numbers a query, and its own dk and dv if groups are split.
+int64_t attention_head_scratch_bytes(const Mesh *mesh, const Node *node);
 int64_t attention_segment_ranges(int64_t queries, int64_t keys);
-int64_t attention_head_scratch_bytes(int64_t queries, int64_t keys, bool segmented, bool backward);
 
 // Bytes of scratch that a stage's tasks share: for cuBLASLt and cuDNN, for reductions in two
 // launches, for sorts and scans, and for collectives that interleave their blocks.

@@ -74,8 +74,9 @@ struct Buffers {
     using Own = typename Tiles::template RowTile<Matrix::size>;
     constexpr int offset = Tiles::template RowTile<EARLIER>::bytes;
     static_assert(offset + Own::bytes <= Tiles::shared_bytes);
-    store<Tiles::threads>(to, first, end, sums, Tiles::band_start(),
-                          Tiles::template slice_start<Matrix::size>(), Own{offset});
+    if constexpr (Matrix::size > 0)
+      store<Tiles::threads>(to, first, end, sums, Tiles::band_start(),
+                            Tiles::template slice_start<Matrix::size>(), Own{offset});
   }
 };
 
@@ -239,17 +240,18 @@ INLINE void query_gradient(Shape shape, Real real_queries, Q q, K k, V v, O outp
   }
 }
 
-// dk and dv, summed over a group of heads. Here the scores have a row for each key.
-template <typename Tiles, typename Shape, typename Real, typename Q, typename K, typename V,
-          typename G, typename DK, typename DV, typename A, typename B, typename W>
+// dk and dv, summed over a group of heads. Here the scores have a row for each key. If SPLIT, each
+// head has blocks of its own, which leave their terms in the workspace.
+template <typename Tiles, bool SPLIT = false, typename Shape, typename Real, typename Q, typename K,
+          typename V, typename G, typename DK, typename DV, typename A, typename B, typename W>
 INLINE void key_gradients(Shape shape, Real real_queries, Q q, K k, V v, G d_output, DK dk, DV dv,
                           A query_segments, B key_segments, W workspace) {
-  constexpr int threads = Tiles::threads, step = Tiles::step;
+  constexpr int threads = Tiles::threads, step = Tiles::step, heads = SPLIT ? 1 : Shape::group;
   constexpr int depth = decltype(q(0))::size, value = decltype(v(0))::size;
   constexpr int dk_size = decltype(dk(0))::size, dv_size = decltype(dv(0))::size;
   constexpr int row_value = dk_size ? value : 0;
   using Shared = Buffers<Tiles, depth, row_value, depth, value, 2 * step * sizeof(float)>;
-  const int first_head = Tiles::template head<Shape::keys>() * Shape::group;
+  const int first_head = Tiles::template head<Shape::keys>() * heads;
   const int first = Tiles::template first_row<Shape::keys, true>();
   Shared::row_depth().template load<threads>(k(first_head), first, Shape::real_keys);
   Shared::row_value().template load<threads>(v(first_head), first, Shape::real_keys);
@@ -257,7 +259,7 @@ INLINE void key_gradients(Shape shape, Real real_queries, Q q, K k, V v, G d_out
   typename Tiles::template Result<dk_size> dk_sums = {};
   typename Tiles::template Result<dv_size> dv_sums = {};
 #pragma unroll 1
-  for (int head = first_head; head < first_head + Shape::group; head++) {
+  for (int head = first_head; head < first_head + heads; head++) {
     const auto mask = mask_of<Tiles, true>(shape, real_queries(head), query_segments(head),
                                            key_segments(head), workspace(head));
     const auto load = [&](int query, int stage) {
@@ -295,12 +297,52 @@ INLINE void key_gradients(Shape shape, Real real_queries, Q q, K k, V v, G d_out
   }
 
   __syncthreads(); // as in the forward pass
-  if constexpr (dk_size > 0) {
-    dk_sums.each([&](float &sum, int, int) { sum *= shape.scale; });
+  dk_sums.each([&](float &sum, int, int) { sum *= shape.scale; });
+  if constexpr (SPLIT) {
+    const Scratch<Shape, decltype(query_segments(0))::wanted> scratch = {workspace(first_head)};
+    Shared::store_rows(scratch.template term<dk_size, 0>(), first, Shape::keys, dk_sums);
+    Shared::store_rows(scratch.template term<dv_size, dk_size>(), first, Shape::keys, dv_sums);
+  } else {
     Shared::store_rows(dk(first_head), first, Shape::keys, dk_sums);
-  }
-  if constexpr (dv_size > 0)
     Shared::template store_rows<dk_size>(dv(first_head), first, Shape::keys, dv_sums);
+  }
+}
+
+// The four elements of a result from `first`.
+template <int EARLIER, typename Own, typename Shape, typename Matrix, typename W>
+INLINE void add_up_four(Matrix to, int first_head, int first, W workspace) {
+  constexpr int count = Shape::keys * Matrix::size;
+  if constexpr (Matrix::wanted) {
+    if (first >= count)
+      return;
+    float sums[4] = {};
+    UNROLL_BY_4
+    for (int head = first_head; head < first_head + Shape::group; head++) {
+      const auto terms =
+          load_pack<4>(Own{workspace(head)}.template term<Matrix::size, EARLIER>().data + first);
+      UNROLL
+      for (int i = 0; i < 4; i++)
+        sums[i] += terms.at[i];
+    }
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      if (first + i < count)
+        attention_narrow(*to.at((first + i) / Matrix::size, (first + i) % Matrix::size), sums[i]);
+  }
+}
+
+// The launch that adds up those terms.
+template <int THREADS, typename Shape, typename Real, typename DK, typename DV, typename A,
+          typename B, typename W>
+INLINE void add_up_groups(Shape, Real, DK dk, DV dv, A query_segments, B, W workspace) {
+  using Own = Scratch<Shape, decltype(query_segments(0))::wanted>;
+  constexpr int dk_size = decltype(dk(0))::size, dv_size = decltype(dv(0))::size;
+  constexpr int blocks =
+      (Shape::keys * (dk_size > dv_size ? dk_size : dv_size) - 1) / (4 * THREADS) + 1;
+  const int first_head = blockIdx.x / blocks * Shape::group;
+  const int first = 4 * (blockIdx.x % blocks * THREADS + threadIdx.x);
+  add_up_four<0, Own, Shape>(dk(first_head), first_head, first, workspace);
+  add_up_four<dk_size, Own, Shape>(dv(first_head), first_head, first, workspace);
 }
 
 } // namespace tensor_core

@@ -62,7 +62,8 @@ struct alignas(8) SegmentRange {
 };
 
 // One head's part of the workspace. With segments, it starts with the range of each 16 queries and
-// then of each 16 keys. The backward pass adds two numbers for each query.
+// then of each 16 keys. The backward pass adds two numbers for each query, and perhaps the
+// head's own dk and dv.
 template <typename Shape, bool SEGMENTED> struct Scratch {
   static constexpr int query_ranges = SEGMENTED ? round_up<Shape::queries, 128> / 16 : 0;
   static constexpr int ranges = query_ranges + (SEGMENTED ? round_up<Shape::keys, 128> / 16 : 0);
@@ -73,6 +74,10 @@ template <typename Shape, bool SEGMENTED> struct Scratch {
   }
   __device__ float *statistics(int which) const {
     return reinterpret_cast<float *>(data + ranges * sizeof(SegmentRange)) + which * queries;
+  }
+  // One of SIZE columns, after one of EARLIER.
+  template <int SIZE, int EARLIER> __device__ AttentionMatrix<float, SIZE, SIZE, 1> term() const {
+    return {statistics(2) + EARLIER * round_up<Shape::keys, 4>};
   }
 };
 

@@ -122,23 +122,40 @@ int64_t attention_segment_ranges(int64_t queries, int64_t keys) {
   return (divide_up(queries, 128) + divide_up(keys, 128)) * (128 / 16);
 }
 
-int64_t attention_head_scratch_bytes(int64_t queries, int64_t keys, bool segmented, bool backward) {
-  return 8 * ((segmented ? attention_segment_ranges(queries, keys) : 0) +
-              (backward ? divide_up(queries, 16) * 16 : 0));
+bool attention_splits_groups(const Mesh *mesh, const Node *node) {
+  enum { KEYS_TO_FILL_A_GPU = 1 << 15, LONG_WALK = 4096 };
+  const Attention *attention = &node->attr.attention;
+  const AttentionDims dims = attention_dims(node);
+  const Node *q = node->operands[0], *k = node->operands[1];
+  const int64_t group = columns_of(mesh, q, &dims.group);
+  const int64_t queries = type_extent(mesh, &q->type, attention->positions);
+  const int64_t seen = attention->window ? least(attention->window, queries) : queries;
+  return attention_is_backward(node) && group > 1 && saturating_product(group, seen) >= LONG_WALK &&
+         type_elements(mesh, &k->type) / columns_of(mesh, k, &dims.depth) < KEYS_TO_FILL_A_GPU;
+}
+
+int64_t attention_head_scratch_bytes(const Mesh *mesh, const Node *node) {
+  const Attention *attention = &node->attr.attention;
+  const AttentionDims dims = attention_dims(node);
+  const Node *q = node->operands[0], *v = node->operands[2];
+  const int64_t queries = type_extent(mesh, &q->type, attention->positions);
+  const int64_t keys = type_extent(mesh, &v->type, attention->keys);
+  int64_t words = attention_is_backward(node) ? 2 * divide_up(queries, 16) * 16 : 0;
+  if (node->operand_count > attention_real_operands(node))
+    words += 2 * attention_segment_ranges(queries, keys);
+  if (attention_splits_groups(mesh, node))
+    words += divide_up(keys, 4) * 4 *
+             (columns_of(mesh, q, &dims.depth) + columns_of(mesh, v, &dims.value));
+  return 4 * words;
 }
 
 static int64_t tensor_core_workspace_bytes(const Mesh *mesh, const Node *node) {
   if (!attention_has_tensor_cores(mesh, node))
     return 0;
-  const Attention *attention = &node->attr.attention;
   const AttentionDims dims = attention_dims(node);
   const Shape heads = shape_union(&dims.shared, &dims.group);
   return saturating_product(columns_of(mesh, node->operands[0], &heads),
-                            attention_head_scratch_bytes(
-                                type_extent(mesh, &node->operands[0]->type, attention->positions),
-                                type_extent(mesh, &node->operands[1]->type, attention->keys),
-                                node->operand_count > attention_real_operands(node),
-                                attention_is_backward(node)));
+                            attention_head_scratch_bytes(mesh, node));
 }
 
 // A bound on what cuDNN needs for the kernel of the attention nodes [first, end). It writes every

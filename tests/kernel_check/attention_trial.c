@@ -117,8 +117,7 @@ void trial_prepare(Trial *trial, const Case *c, KernelSet *set, Arena *arena) {
   }
   trial->forward = add_kernel(trial, set, OUTPUT, LSE + 1, arena);
   trial->backward = add_kernel(trial, set, DQ, DV + 1, arena);
-  trial->workspace_bytes = attention_head_scratch_bytes(trial->extent[POSITIONS],
-                                                        trial->extent[KEYS], c->document, true) *
+  trial->workspace_bytes = attention_head_scratch_bytes(&trial->module->mesh, node_of(trial, DQ)) *
                            trial->extent[BATCH] * trial->extent[HEADS] * trial->extent[GROUP];
   require(trial->workspace_bytes <= WORKSPACE_ROOM, "the case needs a larger workspace");
 }
