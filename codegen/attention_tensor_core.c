@@ -32,10 +32,10 @@ typedef struct {
 // repeat the scores, and are only for results that would not fit in a warp's registers.
 static const Tiling tilings[] = {
     {4, 1, 32, 64, 2, true},  {4, 1, 32, 64, 2, false}, {4, 1, 32, 32, 2, false},
-    {4, 1, 16, 64, 2, true},  {4, 1, 16, 64, 2, false}, {4, 1, 16, 32, 2, false},
-    {4, 1, 16, 16, 2, false}, {4, 1, 16, 16, 1, false}, {4, 2, 16, 32, 2, false},
-    {4, 2, 16, 32, 1, false}, {4, 2, 16, 16, 1, false}, {2, 2, 16, 16, 1, false},
-    {2, 4, 16, 16, 1, false},
+    {4, 1, 16, 64, 2, true},  {4, 1, 16, 32, 2, true},  {4, 1, 16, 64, 2, false},
+    {4, 1, 16, 32, 2, false}, {4, 1, 16, 16, 2, false}, {4, 1, 16, 16, 1, false},
+    {4, 2, 16, 32, 2, false}, {4, 2, 16, 32, 1, false}, {4, 2, 16, 16, 1, false},
+    {2, 2, 16, 16, 1, false}, {2, 4, 16, 16, 1, false},
 };
 
 static int64_t round_to(int64_t count, int64_t unit) {

@@ -88,3 +88,18 @@ extern "C" __global__ void diverge(float *out, i64 first_half) {
 extern "C" __global__ void pass_between_blocks(float *data, i64 value) {
   data[blockIdx.x] = blockIdx.x ? data[0] : value;
 }
+
+// Copies two floats to shared memory, each as a group, and waits for all but the last `pending`.
+extern "C" __global__ void copy_in_groups(float *data, i64 pending) {
+#ifndef __CUDACC__ // on a GPU, reading too soon may give anything
+  extern __shared__ float copies[];
+  for (int i = 0; i < 2; i++) {
+    copies[i] = 0;
+    ptx::cp_async<4>(&copies[i], &data[i], true);
+    ptx::cp_async_commit();
+  }
+  pending ? ptx::cp_async_wait<1>() : ptx::cp_async_wait<0>();
+  data[2] = copies[0];
+  data[3] = copies[1];
+#endif
+}

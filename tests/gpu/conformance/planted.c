@@ -74,6 +74,15 @@ static void missing_barrier(void) {
     EXPECT(isnan(out[0][i]) != isnan(out[1][i]));
 }
 
+static void missing_wait_for_a_copy(void) {
+  open_gpu();
+  EXPECT(!launch(kernel_named("store"), 1, 2, 0, compute, at(0), 7));
+  for (int pending = 0; pending < 2; pending++) {
+    EXPECT(!launch(kernel_named("copy_in_groups"), 1, 1, 8, compute, at(0), pending));
+    EXPECT(get_float(8) == 7 && (pending ? isnan(get_float(12)) : get_float(12) == 7));
+  }
+}
+
 static void block_order(void) {
   open_gpu();
   int stale = 0;
@@ -232,6 +241,7 @@ const Case planted_cases[] = {
     {"a kernel overruns dynamic shared memory", .run = dynamic_shared_overrun},
     {"threads part at a barrier", .run = divergent_barrier},
     {"a barrier is missing", .run = missing_barrier},
+    {"the wait for an asynchronous copy is missing", .run = missing_wait_for_a_copy},
     {"a block counts on an earlier one", .run = block_order},
     {"a wait is dropped", .run = dropped_wait},
     {"pinned memory is reused while a copy is in flight", .run = pinned_reuse},
