@@ -7,7 +7,7 @@
 const char *const shard_names[SHARD_COUNT] = {"tp", "cp", "ep"};
 const char *const schedule_names[SCHEDULE_COUNT] = {"gpipe", "1f1b", "interleaved", "zero-bubble",
                                                     "2bw"};
-const char *const precision_names[PRECISION_COUNT] = {"bf16", "fp16", "fp32"};
+const char *const precision_names[PRECISION_COUNT] = {"bf16", "fp16", "fp32", "tf32"};
 const char *const offload_names[OFFLOAD_COUNT] = {"optimizer", "params", "activations"};
 const char *const recompute_names[RECOMPUTE_COUNT] = {"none", "selective", "full", "auto"};
 const char *const overlap_names[OVERLAP_COUNT] = {"none", "weights", "backward", "pairs", "auto"};
@@ -40,7 +40,7 @@ Options options_copy(const Options *options, Arena *arena) {
 }
 
 Format precision_format(Precision precision) {
-  static const Format formats[PRECISION_COUNT] = {FORMAT_BF16, FORMAT_F16, FORMAT_F32};
+  static const Format formats[PRECISION_COUNT] = {FORMAT_BF16, FORMAT_F16, FORMAT_F32, FORMAT_F32};
   return formats[precision];
 }
 

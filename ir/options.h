@@ -17,7 +17,14 @@ typedef enum {
   SCHEDULE_2BW,
   SCHEDULE_COUNT
 } Schedule;
-typedef enum { PRECISION_BF16, PRECISION_FP16, PRECISION_FP32, PRECISION_COUNT } Precision;
+// tf32 is fp32, but lets a GPU round the operands of products.
+typedef enum {
+  PRECISION_BF16,
+  PRECISION_FP16,
+  PRECISION_FP32,
+  PRECISION_TF32,
+  PRECISION_COUNT
+} Precision;
 typedef enum { OFFLOAD_OPTIMIZER, OFFLOAD_PARAMS, OFFLOAD_ACTIVATIONS, OFFLOAD_COUNT } Offload;
 typedef enum {
   RECOMPUTE_NONE,

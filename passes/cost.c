@@ -23,6 +23,9 @@ enum {
 // peak, which is this share of the rate that attention is fitted to.
 static const double hopper_flops = 500e12, mma_sync_share = 0.8;
 
+// Of the 16-bit rate, on paper, for every preset.
+static const double tf32_share = 0.5;
+
 // To add in a fixed order, mlc's backward pass works out the scores and their gradients twice.
 static const double own_backward_products = 7.0 / 5;
 
@@ -60,6 +63,8 @@ static double flop_seconds(const Module *module, const Node *node) {
   // A CPU widens the products of f16. It attends as fast in any format, and is measured in bf16.
   if (cluster->ranks_share_device)
     narrow = node->op != OP_DOT || format == FORMAT_BF16;
+  else if (node->op == OP_DOT && module->options.precision == PRECISION_TF32)
+    return 1 / fmax(tf32_share * cluster->flops_16_bit, cluster->flops_32_bit);
   return sharers(module) / (narrow ? cluster->flops_16_bit : cluster->flops_32_bit);
 }
 

@@ -104,7 +104,7 @@ static void narrow_frozen_parameters(Module *module, Arena *scratch) {
 
 bool pass_precision(Module *module, FILE *errors) {
   (void)errors;
-  if (module->options.precision == PRECISION_FP32)
+  if (precision_format(module->options.precision) == FORMAT_F32)
     return true;
   Arena scratch = {0};
   narrow_frozen_parameters(module, &scratch);

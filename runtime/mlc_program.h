@@ -326,6 +326,7 @@ typedef struct {
   int64_t steps, batch;
   uint64_t seed;
   int axis_size[MLC_AXES];
+  bool allows_tf32; // a GPU may round the float32 operands of products to 10 bits after the point
   int stage_count, input_count, kernel_count, product_count, report_count;
   const MlcStage *stages;
   const MlcInput *inputs;

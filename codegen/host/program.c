@@ -299,6 +299,8 @@ static void print_program(HostPrinter *printer) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     fprintf(out, "%s%d", axis ? ", " : "  .axis_size = {", module->mesh.size[axis]);
   fputs("}, // microbatches, dp, ep, cp, tp, inner tp\n", out);
+  if (module->options.precision == PRECISION_TF32)
+    fputs("  .allows_tf32 = true,\n", out);
   print_table_field("stage", module->plan->stage_count, out);
   print_table_field("input", printer->inputs.count, out);
   print_table_field("kernel", printer->kernels->kernels.count, out);

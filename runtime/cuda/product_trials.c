@@ -32,7 +32,8 @@ static bool prepare(void *context, Expectation *expectation) {
   const MlcProduct *product = trial->product;
   const ProductViews views = product_views(product, trial->offsets);
   *expectation = (Expectation){{views.c}, 1, .accumulates = product->accumulate};
-  product_samples(product, &views, 0, &expectation->samples);
+  const double tf32_epsilon = device->setup.program->allows_tf32 ? 0x1p-10 : 0;
+  product_samples(product, &views, tf32_epsilon, &expectation->samples);
   if (product->gelu_kernel) {
     View gelu = views.c;
     gelu.offset = trial->offsets[GELU];
@@ -57,10 +58,11 @@ static bool run(void *context, int candidate) {
 static char *describe(const Device *device, const MlcProduct *product, const ProductPlan *plan) {
   const uint32_t *alignment = plan->alignment;
   char *fields = product_key(product);
-  char *key = allocate_text(
-      "cuBLASLt %zu at %s: %s, aligned to %u %u %u %u %u", device->nvidia.cublasLtGetVersion(),
-      nvidia_library_path((void (*)(void))device->nvidia.cublasLtCreate), fields, alignment[A],
-      alignment[B], alignment[C], alignment[BIAS], alignment[ADDEND]);
+  char *key = allocate_text("cuBLASLt %zu at %s: %s, TF32 %d, aligned to %u %u %u %u %u",
+                            device->nvidia.cublasLtGetVersion(),
+                            nvidia_library_path((void (*)(void))device->nvidia.cublasLtCreate),
+                            fields, device->setup.program->allows_tf32, alignment[A], alignment[B],
+                            alignment[C], alignment[BIAS], alignment[ADDEND]);
   free(fields);
   return key;
 }

@@ -1,7 +1,8 @@
 // Matrix products through cuBLASLt, each planned once at start-up.
 //
 // cuBLASLt is column-major, so it is asked for the transpose: c' = b' a'. With CUBLAS_COMPUTE_32F,
-// 16-bit operands go to the tensor cores, and float32 ones are never rounded to TF32.
+// 16-bit operands go to the tensor cores, and float32 ones are never rounded to TF32. A program
+// that allows TF32 has float32 operands only.
 #include "runtime/cuda/products.h"
 
 #include <stdio.h>
@@ -71,7 +72,9 @@ static bool make_layout(Device *device, const MlcMatrix *matrix, ColumnMajor sha
 
 static bool make_operation(Device *device, const ColumnMajor *shapes,
                            cublasLtMatmulDesc_t *operation) {
-  return BLAS(device, cublasLtMatmulDescCreate, operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) &&
+  const cublasComputeType_t compute =
+      device->setup.program->allows_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  return BLAS(device, cublasLtMatmulDescCreate, operation, compute, CUDA_R_32F) &&
          BLAS(device, cublasLtMatmulDescSetAttribute, *operation, CUBLASLT_MATMUL_DESC_TRANSA,
               &shapes[B].operation, sizeof(int32_t)) &&
          BLAS(device, cublasLtMatmulDescSetAttribute, *operation, CUBLASLT_MATMUL_DESC_TRANSB,

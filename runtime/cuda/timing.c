@@ -52,6 +52,8 @@ bool roof_find(Device *device, Roof *roof) {
     return false;
   double cycles = 1e3 * kilohertz * processors;
   *roof = flops_in_cycle(device->architecture);
+  if (device->setup.program->allows_tf32)
+    roof->flops_32_bit = roof->flops_16_bit / 2;
   roof->flops_16_bit *= cycles;
   roof->flops_32_bit *= cycles;
   roof->bytes_per_second = 2 * 1e3 * memory_kilohertz * bus_bits / 8; // on both edges of the clock

@@ -238,7 +238,10 @@ static cublasStatus_t check_problem(const Problem *problem) {
   if (layouts[D].batch > 1 && layouts[D].batch_stride == 0)
     return INVALID("all the results of a batch are in one place");
   cudaDataType in = layouts[A].type, out = layouts[D].type;
-  if (problem->operation.compute != CUBLAS_COMPUTE_32F || problem->operation.scale != CUDA_R_32F ||
+  const bool is_tf32 =
+      problem->operation.compute == CUBLAS_COMPUTE_32F_FAST_TF32 && in == CUDA_R_32F;
+  if ((problem->operation.compute != CUBLAS_COMPUTE_32F && !is_tf32) ||
+      problem->operation.scale != CUDA_R_32F ||
       (in != CUDA_R_32F && in != CUDA_R_16BF && in != CUDA_R_16F) || layouts[B].type != in ||
       layouts[C].type != out || (out != in && out != CUDA_R_32F))
     return UNSUPPORTED("these types do not go together");
@@ -323,11 +326,23 @@ static float widen(cudaDataType type, const void *at) {
   }
 }
 
+// To 10 bits after the point, with ties away from zero, as cvt.rna.tf32.f32 does.
+static float tf32_round(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  bits = isfinite(value) ? (bits + 0x1000) & ~0x1fffU : bits;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
 static float load(const Matmul *matmul, int matrix, int batch, int64_t row, int64_t column) {
   bool transposed = matrix <= B && matmul->problem.operation.transposed[matrix] != CUBLAS_OP_N;
-  return widen(
-      matmul->problem.layouts[matrix].type,
-      element(matmul, matrix, batch, transposed ? column : row, transposed ? row : column));
+  const float value =
+      widen(matmul->problem.layouts[matrix].type,
+            element(matmul, matrix, batch, transposed ? column : row, transposed ? row : column));
+  const bool rounds =
+      matrix <= B && matmul->problem.operation.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
+  return rounds ? tf32_round(value) : value;
 }
 
 static void store(cudaDataType type, void *at, float value) {

@@ -13,6 +13,7 @@ enum { REGION_BYTES = 1 << 20, MAX_PRODUCTS = 192 };
 
 static struct {
   int count;
+  bool allows_tf32;
   MlcProduct products[MAX_PRODUCTS];
   MlcTask tasks[MAX_PRODUCTS];
   MlcArgument arguments[MAX_PRODUCTS][OPERANDS];
@@ -33,7 +34,9 @@ static void add(MlcProduct product, int64_t skew) {
 }
 
 static void open_products(void) {
-  open_program((MlcProgram){.product_count = list.count, .products = list.products},
+  open_program((MlcProgram){.product_count = list.count,
+                            .products = list.products,
+                            .allows_tf32 = list.allows_tf32},
                (MlcStage){.task_count = list.count,
                           .tasks = list.tasks,
                           .arguments = (MlcArgument *)list.arguments});
@@ -193,6 +196,28 @@ static void true_float32(void) {
   check(0, 1 + 0x1p-14);
 }
 
+// Each term is 1 + 2^-10 in TF32, which bf16 would make 1, and a little more in float32.
+static void tf32(void) {
+  enum { SIDE = 256 };
+  static float left[SIDE * SIDE], right[SIDE * SIDE], sums[SIDE * SIDE];
+  const MlcMatrix square = matrix(MLC_F32, SIDE, SIDE, false, 0);
+  list.allows_tf32 = true;
+  add((MlcProduct){.batch = 1, SIDE, SIDE, SIDE, square, square, square}, 0);
+  open_products();
+  EXPECT(gpu->products[0].verdict.right && !gpu->products[0].verdict.wrong);
+  for (int i = 0; i < SIDE * SIDE; i++) {
+    left[i] = 1 + 0x1p-10F + 0x1p-14F;
+    right[i] = 1;
+  }
+  put(0, left, sizeof left);
+  put(REGION_BYTES, right, sizeof right);
+  EXPECT(mlc_backend.product(gpu, 0, arena, arena + REGION_BYTES, arena + 2L * REGION_BYTES, NULL,
+                             NULL));
+  get(sums, 2L * REGION_BYTES, sizeof sums);
+  for (int i = 0; i < SIDE * SIDE; i++)
+    EXPECT(sums[i] == SIDE * (1 + 0x1p-10F));
+}
+
 // The first half of each sum has more bits than bf16, and the second takes all but the last away.
 static void wide_sums(void) {
   enum { SIDE = 16, TERMS = 8192 };
@@ -315,6 +340,7 @@ const Case product_cases[] = {
     {"results with sizes of 1", .run = vectors},
     {"results with shared, interleaved and repeated matrices", .run = odd_strides},
     {"results in float32 are not rounded to TF32", .run = true_float32},
+    {"where TF32 is allowed, operands keep 10 bits and sums all", .run = tf32},
     {"partial sums are not rounded to 16 bits", .run = wide_sums},
     {"timing leaves the arena as it was, and its choice is right", .run = timed},
     {"operands that share memory pass their trial", .run = shared_operands},
