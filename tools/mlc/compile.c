@@ -12,6 +12,7 @@
 #include "tools/mlc/doctor/doctor.h"
 #include "tools/mlc/output.h"
 #include "tools/mlc/plan.h"
+#include "tools/mlc/slow_paths.h"
 #include "tools/mlc/summary.h"
 
 // Dumps are the output's first files, so their count numbers them.
@@ -50,7 +51,7 @@ static char *add_plan(Output *output, const Module *module) {
   return text;
 }
 
-static int write_trainer(const CommandLine *line) {
+static int write_trainer(const CommandLine *line, Target target) {
   int status = STATUS_FAILED;
   Module *model = load_planned_model(line, &status);
   if (!model)
@@ -58,6 +59,8 @@ static int write_trainer(const CommandLine *line) {
   Output output = {0};
   Module *module = compile_module(model, line->dump_ir ? add_dump : NULL, &output, stderr);
   char *description = module ? add_plan(&output, module) : NULL;
+  if (module)
+    warn_of_slow_paths(module, target, stderr);
   module_free(module);
   module_free(model);
   malloc_trim(0); // on a large model, cc needs about as much memory as the passes did
@@ -75,8 +78,12 @@ static const char *trainer_path(const CommandLine *line, Arena *arena) {
                       folder[strlen(folder) - 1] == '/' ? "" : "/");
 }
 
+static Target named_target(const CommandLine *line) {
+  return line->gpus || line->cluster ? TARGET_GPU : TARGET_UNKNOWN;
+}
+
 int command_compile(const CommandLine *line) {
-  int status = write_trainer(line);
+  int status = write_trainer(line, named_target(line));
   if (status != STATUS_OK)
     return status;
   Arena arena = {0};
@@ -87,11 +94,13 @@ int command_compile(const CommandLine *line) {
   return STATUS_OK;
 }
 
-static bool asks_for_cpu(const WordList *arguments) {
+static bool asks_for_device(const WordList *arguments, const char *device) {
   for (int i = 0; i < arguments->count; i++) {
+    const char *word = arguments->items[i], *joined = "--device=";
     const char *next = i + 1 < arguments->count ? arguments->items[i + 1] : "";
-    if (strcmp(arguments->items[i], "--device=cpu") == 0 ||
-        (strcmp(arguments->items[i], "--device") == 0 && strcmp(next, "cpu") == 0))
+    if ((strncmp(word, joined, strlen(joined)) == 0 &&
+         strcmp(word + strlen(joined), device) == 0) ||
+        (strcmp(word, "--device") == 0 && strcmp(next, device) == 0))
       return true;
   }
   return false;
@@ -118,9 +127,14 @@ int command_run(const CommandLine *line) {
   Arena arena = {0};
   CommandLine planned = *line;
   bool has_layout = line->gpus || line->pins & MESH_PINS;
-  bool ready =
-      has_layout || asks_for_cpu(&line->trainer_arguments) || adopt_machine(&planned, &arena);
-  int status = ready ? write_trainer(&planned) : STATUS_FAILED;
+  bool on_cpu = asks_for_device(&line->trainer_arguments, "cpu");
+  bool ready = has_layout || on_cpu || adopt_machine(&planned, &arena);
+  Target target = named_target(&planned);
+  if (on_cpu || (!has_layout && !planned.gpus))
+    target = TARGET_CPU;
+  else if (asks_for_device(&line->trainer_arguments, "cuda"))
+    target = TARGET_GPU;
+  int status = ready ? write_trainer(&planned, target) : STATUS_FAILED;
   if (status != STATUS_OK) {
     arena_free(&arena);
     return status;

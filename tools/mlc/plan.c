@@ -6,6 +6,7 @@
 
 #include "tools/mlc/command_line.h"
 #include "tools/mlc/report/report.h"
+#include "tools/mlc/slow_paths.h"
 #include "tools/mlc/summary.h"
 
 Rates candidate_rates(const Answer *answer, const Candidate *candidate) {
@@ -145,6 +146,8 @@ int command_plan(const CommandLine *line) {
   else if (status == STATUS_OK && answer.search.winner)
     answer_print_table(&answer, stdout);
   fflush(stdout); // the report takes a while
+  if (status == STATUS_OK && answer.search.winner)
+    warn_of_slow_paths(answer.search.winner, TARGET_GPU, stderr);
   bool unreported = status == STATUS_OK && line->report && !report_write(&answer, line->report);
   if (status == STATUS_OK && !answer.search.winner) {
     say_nothing_fits(&answer);
