@@ -17,7 +17,8 @@ def examples(work, text, count=12):
     return work.tensors({"tokens": tokens, "targets": targets, "features": features})
 
 
-@pytest.mark.parametrize("seed", range(2))
+# The layout of seed 114 takes shares with an overhang out of a gradient that every rank has whole.
+@pytest.mark.parametrize("seed", [0, 1, 114])
 def test_a_random_layout_trains_like_one_rank(work, seed):
     text = random_model(seed)
     model, data = work.model(text), examples(work, text)
