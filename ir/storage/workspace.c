@@ -16,7 +16,7 @@ int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory) {
 
 // 256 parts are two blocks for each multiprocessor of a large GPU.
 int64_t rows_in_part(int64_t rows) {
-  enum { FEWEST = 16, USUAL_MOST = 128, USUAL_PARTS = 256, MOST_PARTS = 1024 };
+  enum { FEWEST = 8, USUAL_MOST = 128, USUAL_PARTS = 256, MOST_PARTS = 1024 };
   int64_t length = greatest(FEWEST, least(divide_up(rows, USUAL_PARTS), USUAL_MOST));
   length = greatest(length, divide_up(rows, MOST_PARTS));
   return divide_up(length, ROWS_IN_PART_MULTIPLE) * ROWS_IN_PART_MULTIPLE;
