@@ -37,14 +37,14 @@ class Case:
 def norms(width, adds_branch=False):
     """Forward, a norm reads the stream and writes its result, and a product has added the branch.
     If none has, it reads that too, and writes the stream. Backward, it reads the stream and two
-    gradients and writes one, and a sum over the tokens reads two of them again for the gain."""
-    return ((4 if adds_branch else 2) + 4 + 2) * width
+    gradients and writes one, and sums the gain's in passing."""
+    return ((4 if adds_branch else 2) + 4) * width
 
 
 def gpt2_layer(width):
-    # GELU reads and writes, then reads twice and writes. Three biases read a gradient of their own.
+    # GELU reads and writes, then reads twice and writes. A sum for its bias reads qkv's gradient.
     hidden, qkv = 4 * width, 3 * width
-    return 2 * norms(width) + (2 + 3) * hidden + 2 * width + 2 * qkv
+    return 2 * norms(width) + (2 + 3) * hidden + qkv
 
 
 LLAMA = dict(embed=4096, hidden=14336, kv_heads=8, group=4, freq=64, vocab=128256)
@@ -64,8 +64,7 @@ def moe_layer(width, hidden, slots):
     gathers = (1 + slots) + (1 + 2 * slots)  # the second also reads the experts' results
     scatters = 2 * (slots + 2)
     sums = (1 + 2) + 4  # of the mixture and the stream; of the router's and the experts' gradients
-    stacks_qkv = 2 * 3
-    moves = (gathers + scatters + sums + stacks_qkv) * width
+    moves = (gathers + scatters + sums) * width
     return 2 * norms(width) + moves + (2 + 3) * slots * hidden
 
 
@@ -109,13 +108,13 @@ CASES = {
         Traffic(moe_layer(2048, 768, slots=10)),
         Traffic(4 * 10 * 2048, (2 + 4) * 4 * 2048**2),
     ),
-    # Products add their adapters' results, so the norms add the branches. No gain has a gradient.
+    # Products add their adapters' results, so the norms add the branches.
     "lora": Case(
         "fine-tuning/lora",
         "",
         LLAMA | dict(layers=32, seq=2048, batch=16),
         16 * 2048,
-        Traffic(llama_layer(adds_branch=True) - 2 * 2 * WIDTH),
+        Traffic(llama_layer(adds_branch=True)),
     ),
     "packed": Case(
         "fine-tuning/instruct",
