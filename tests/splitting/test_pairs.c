@@ -228,14 +228,17 @@ static void the_checks_notice_halves_that_cross_between_stages(void **state) {
   module_free(module);
 }
 
+static Node *first_gather(const Module *module, Half half) {
+  Node **node = module->nodes.items;
+  while ((*node)->op != OP_ALL_GATHER || (*node)->type.half != half)
+    node++;
+  return *node;
+}
+
 static void the_verifier_notices_a_half_that_reads_the_other(void **state) {
   (void)state;
   Module *module = lower("llama.dsl", SMALL_LLAMA "batch=4", paired(1, 2, 1, 1), "pair");
-  Node *gathers[HALF_SECOND + 1] = {0};
-  for (int id = module->nodes.count - 1; id >= 0; id--)
-    if (module->nodes.items[id]->op == OP_ALL_GATHER)
-      gathers[module->nodes.items[id]->type.half] = module->nodes.items[id];
-  gathers[HALF_SECOND]->operands[0] = gathers[HALF_FIRST]->operands[0];
+  first_gather(module, HALF_SECOND)->operands[0] = first_gather(module, HALF_FIRST)->operands[0];
   assert_true(says(module_verify, module, "is not of its half"));
   module_free(module);
 }
