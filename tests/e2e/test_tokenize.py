@@ -9,6 +9,7 @@ import transformers
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
+from mlc_tokenize.files import read_pieces
 from prose import prose
 from tokenizing import documents, json_lines, tokenize
 
@@ -56,6 +57,23 @@ def test_a_long_text_gets_the_tokens_of_one_call(tmp_path, splitter):
     held_out = read_tokens(tmp_path / "eval.bin")
     assert read_tokens(tmp_path / "train.bin") + held_out == expected
     assert len(held_out) == round(len(expected) / 10)
+
+
+def test_a_text_without_spaces_is_read_in_pieces_too(tmp_path):
+    tokenizer, text = make_tokenizer(tmp_path, pre_tokenizers.ByteLevel(False)), "模型a。" * 9000
+    (tmp_path / "text.txt").write_text(text)
+    assert len(list(read_pieces(tmp_path / "text.txt"))) > 2
+    tokenize("text text.txt --tokenizer . -o t.bin")
+    assert read_tokens("t.bin") == [*tokenizer.encode(text).ids, END]
+
+
+def test_a_model_with_code_of_its_own_is_tokenized_without_it(tmp_path, tokenizer):
+    code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(code | {"eos_token": "</s>"}))
+    (tmp_path / "config.json").write_text('{"model_type": "own"}')
+    (tmp_path / "text.txt").write_text("a model")
+    tokenize("text text.txt --tokenizer . -o t.bin")
+    assert read_tokens("t.bin") == [*tokenizer.encode("a model").ids, END]
 
 
 def test_a_large_vocabulary_gets_32_bits(tmp_path):

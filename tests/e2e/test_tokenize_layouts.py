@@ -135,6 +135,15 @@ def test_the_summary_and_a_share_from_all_over_the_input(chat):
     assert summary["eval"]["records"] == 3
 
 
+@pytest.mark.parametrize(
+    ("length", "context", "seq"), [(63, 999, 64), (38, 999, 192), (38, 150, 128)]
+)
+def test_examples_are_as_short_as_packs_them_well(length, context, seq):
+    Path("model/config.json").write_text(json.dumps({"max_position_embeddings": context}))
+    summary = convert(json_lines("d.jsonl", [{"text": "a" * (length - 1)}] * 60))
+    assert (summary["longest"], summary["seq"]) == (length, seq)
+
+
 def test_held_out_files_share_the_length_of_the_examples(chat):
     json_lines("d.jsonl", numbered(2))
     json_lines("e.jsonl", numbered(60)[-1:])
@@ -167,8 +176,9 @@ def test_columns_that_fit_two_layouts(capsys, record, choices):
 
 
 BAD = [
-    ({"messages": [Q]}, "nothing to train on; add a prompt and, after it, an assistant's"),
-    ({"messages": [Q, assistant(" ")]}, "nothing to train on"),
+    ({"messages": [Q]}, "nothing to train on; end it with a message of the assistant"),
+    ({"instruction": "", "output": "a"}, "nothing to train on; its answer needs a prompt"),
+    ({"messages": [Q, assistant(" ")]}, "nothing to train on; fill in its answer"),
     ({"messages": [Q, {"role": "assistant"}]}, "message 2 of 'messages' has no 'content'"),
     ({"messages": [Q, {"role": "asistant", "content": "a"}]}, "has the role 'asistant'"),
     ({"messages": [user([{"type": "image"}]), A]}, "has a part that is not text"),

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
 
 from tokenizing import (
     TEMPLATES,
@@ -97,6 +98,13 @@ def test_arguments_in_a_string_are_not_quoted_again(how, written):
     assert marked(tokenizer) == [turns("user a", f"assistant «<call>tide{written}»")]
 
 
+def test_a_record_sets_the_variables_of_the_template():
+    tokenizer = chat_model("model", "{{ today }}" + TEMPLATES["chatml"])
+    record = {"question": "a", "answer": "b", "chat_template_kwargs": {"today": "Monday"}}
+    convert(json_lines("d.jsonl", [record]))
+    assert marked(tokenizer) == ["Monday" + turns("user a", "assistant «b»")]
+
+
 def test_a_turn_that_has_its_end_token_gets_no_second(chat):
     convert(json_lines("d.jsonl", [{"messages": [user("a"), assistant("b<|im_end|>\n")]}]))
     assert marked(chat) == [turns("user a", "assistant «b»")]
@@ -112,6 +120,11 @@ def test_a_base_model_takes_the_template_of_a_file_or_of_another_model(chat):
         assert marked(chat) == [turns("user a", "assistant «b»")]
         assert summary["chat_template"] == TEMPLATES["chatml"]
         assert [end["text"] for end in summary["end_tokens"]] == ["<|im_end|>"]
+        with safe_open("out.safetensors", "np") as file:
+            assert file.metadata() == {
+                "end_tokens": str([chat.convert_tokens_to_ids("<|im_end|>")]),
+                "chat_template": TEMPLATES["chatml"],
+            }
 
 
 @pytest.mark.parametrize(

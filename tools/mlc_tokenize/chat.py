@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from .messages import Message, shared_length, with_decoded_arguments
+from .messages import Message, shared_length, trained_turns, with_decoded_arguments
 from .model import Model
 from .problems import BadRecord, Problem
 
@@ -57,7 +57,11 @@ class Template:
         self.stop = any_of(self.stops)
 
     def render(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str:
-        settings = variables | {"tokenize": False, "add_generation_prompt": prompt}
+        settings = variables | {
+            "chat_template": None,
+            "tokenize": False,
+            "add_generation_prompt": prompt,
+        }
         try:
             return str(self.tokenizer.apply_chat_template(messages, **settings))
         except Exception as error:  # a template is a program, and may raise anything
@@ -149,7 +153,6 @@ class Template:
 
     def apply(self, given: list[Message], variables: Variables) -> tuple[str, list[Span], set[str]]:
         """The text, the spans to train on, and notes on what the template left out."""
-        turns = [i for i, m in enumerate(given) if m["role"] == "assistant" and m.get("weight", 1)]
         messages = [
             self.without_stop({key: value for key, value in m.items() if key != "weight"}, number)
             for number, m in enumerate(given, 1)
@@ -161,7 +164,7 @@ class Template:
         if self.markers and messages[-1]["role"] == "assistant":
             text += self.markers["tool_calls" in messages[-1]]
         spans = []
-        for turn in turns:
+        for turn in trained_turns(given):
             if turn == 0:
                 notes.add("a turn that opens a conversation has no prompt, and is not trained on")
                 continue

@@ -12,6 +12,7 @@ import numpy as np
 
 from .chat import Span, Template
 from .layouts import Chat, Joined, Text
+from .messages import trained_turns
 from .model import Model
 from .problems import BadRecord, Log, Problem
 
@@ -42,6 +43,19 @@ def check_text(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRecord(f"it has half of a surrogate pair, {text[error.start]!r}") from None
+
+
+def check_answers(chat: Chat) -> None:
+    """Of a chosen and a rejected answer, one may be empty."""
+    answers = []
+    for messages in chat.conversations:
+        if not (turns := trained_turns(messages)):
+            raise BadRecord("it has nothing to train on; end it with a message of the assistant")
+        if turns == [0]:
+            raise BadRecord("it has nothing to train on; its answer needs a prompt before it")
+        answers += [messages[turn] for turn in turns if turn]
+    if not any(answer["content"].strip() or "tool_calls" in answer for answer in answers):
+        raise BadRecord("it has nothing to train on; fill in its answer, which is empty")
 
 
 class Encoder:
@@ -117,16 +131,7 @@ class Encoder:
         return Draft(prompt + answer, [(len(prompt), len(prompt + answer))], templated=False)
 
     def draft_chat(self, chat: Chat) -> list[Draft]:
-        turns = [
-            [m for m in messages[1:] if m["role"] == "assistant" and m.get("weight", 1)]
-            for messages in chat.conversations
-        ]
-        spoken = (m["content"].strip() or "tool_calls" in m for side in turns for m in side)
-        if not all(turns) or not any(spoken):
-            raise BadRecord(
-                "it has nothing to train on; add a prompt and, after it, an assistant's message"
-                " that is not empty"
-            )
+        check_answers(chat)
         drafts, notes = [], set()
         for messages in chat.conversations:
             text, spans, more = self.template.apply(messages, chat.variables)

@@ -19,13 +19,14 @@ import numpy as np
 
 from .encoder import NOTHING, Array, Encoder
 from .outputs import held_out
-from .packing import Record, packed, side_by_side
+from .packing import WINDOW, Record, best_fit, packed, side_by_side
 from .problems import BadRecord, LongRecord
 from .samples import Samples
 
 TENSORS = ["tokens", "targets", "positions", "segments"]
 TEXT_SEQ = 1024  # where texts are cut, unless --seq says
 SEQ_MULTIPLE = 64
+FULL_ENOUGH = 0.96
 
 
 class Spool:
@@ -89,7 +90,30 @@ def read_records(
             yield record
 
 
-def write_file(examples: Iterable[Array], file: BinaryIO, parts: list[BinaryIO]) -> dict[str, int]:
+def choose_seq(longest: int, context: int | None, packable: Iterable[Record]) -> int:
+    """The shortest that the records pack well into, since padding costs as much as a token."""
+    least = -(-longest // SEQ_MULTIPLE) * SEQ_MULTIPLE
+    most = min(max(least, TEXT_SEQ), context or max(least, TEXT_SEQ))
+    lengths = [array.shape[1] for (array,) in islice(packable, WINDOW)]
+    if not lengths or least >= most:
+        return min(least, most)
+
+    def fullness(seq: int) -> float:
+        return min(sum(lengths) / (seq * len(best_fit(lengths, seq))), FULL_ENOUGH)
+
+    return max(range(least, most + 1, SEQ_MULTIPLE), key=fullness)
+
+
+def generation_notes(encoder: Encoder) -> dict[str, str]:
+    """What a trainer's export needs, so that the tuned model is prompted and stopped as trained."""
+    notes = {"end_tokens": json.dumps([token for token, _ in encoder.ends.most_common()])}
+    template = encoder.model.given_template
+    return notes | ({"chat_template": template} if template else {})
+
+
+def write_file(
+    examples: Iterable[Array], notes: dict[str, str], file: BinaryIO, parts: list[BinaryIO]
+) -> dict[str, int]:
     """Each tensor is gathered in a part. The safetensors library writes only from memory."""
     counts = {"examples": 0, "tokens": 0, "trained_tokens": 0}
     shape: tuple[int, ...] = ()
@@ -102,7 +126,8 @@ def write_file(examples: Iterable[Array], file: BinaryIO, parts: list[BinaryIO])
             part.write(tensor.astype("<i4").tobytes())
     size, shapes = parts[0].tell(), [counts["examples"], *shape[1:]]
     header = json.dumps(
-        {
+        {"__metadata__": notes}
+        | {
             name: {"dtype": "I32", "shape": shapes, "data_offsets": [i * size, (i + 1) * size]}
             for i, name in enumerate(TENSORS[: shape[0]])
         }
@@ -131,24 +156,29 @@ def write_examples(
         counts = [spool.count for spool in spools]
         total, moved = counts[0], held_out(counts, options)
         longest = max(spool.longest for spool in spools)
-        rounded = -(-longest // SEQ_MULTIPLE) * SEQ_MULTIPLE
-        seq = options.seq or min(rounded, encoder.model.context or rounded)
 
         def is_held_out(i: int) -> bool:
             if options.command:
                 return i >= total - moved
             return (i + 1) * moved // total > i * moved // total
 
+        def trained() -> Iterator[Record]:
+            return (record for i, record in enumerate(spools[0]) if not is_held_out(i))
+
+        is_packed = samples.kind != "preferences"
+        context = encoder.model.context
+        seq = options.seq or choose_seq(longest, context, trained() if is_packed else [])
         sets = [
-            (record for i, record in enumerate(spools[0]) if not is_held_out(i)),
+            trained(),
             (record for i, record in enumerate(spools[0]) if is_held_out(i))
             if moved
             else spools[1],
         ]
         counts = [total - moved, moved or counts[1]]
-        arrange = side_by_side if samples.kind == "preferences" else packed
+        arrange = packed if is_packed else side_by_side
         summary = {"seq": seq, "longest": longest}
         for name, file, records, count in zip(["train", "eval"], files, sets, counts, strict=False):
-            written = write_file(arrange(records, seq), file, [scratch() for _ in TENSORS])
+            parts = [scratch() for _ in TENSORS]
+            written = write_file(arrange(records, seq), generation_notes(encoder), file, parts)
             summary[name] = {"records": count} | written
         return summary

@@ -97,7 +97,10 @@ def parsed(line: bytes) -> Any:
     except UnicodeDecodeError:
         return BadRecord("it is not UTF-8 text; save the file as UTF-8")
     except (ValueError, RecursionError) as error:
-        return BadRecord(f"each line must be a JSON object: {str(error).replace('line 1 ', '')}")
+        cause = str(error).replace("line 1 ", "")
+        return BadRecord(
+            f"each line must be a JSON object, and {line.decode()!r:.30} is not: {cause}"
+        )
 
 
 def json_lines(plain: Path) -> Numbered:
@@ -131,7 +134,10 @@ def json_records(plain: Path) -> Numbered:
 
 def csv_record(header: list[str], cells: list[str]) -> Record | BadRecord:
     if any(cells[len(header) :]):
-        return BadRecord("it has more cells than the header; put quotes around text with a comma")
+        return BadRecord(
+            f"it has more cells than the header, {header!r:.80}. The header must be the first row,"
+            " and text with a comma needs quotes"
+        )
     record: Record = {}
     for name, cell in zip(header, cells, strict=False):
         try:

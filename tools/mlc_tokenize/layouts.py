@@ -154,7 +154,7 @@ def read_chat(values: dict[str, Any], layout: Layout) -> Chat:
     variables = decoded(values.get("variables") or {}, "'chat_template_kwargs'")
     if not isinstance(variables, dict):
         raise BadRecord("'chat_template_kwargs' must be an object")
-    tools = as_tools(values.get("tools"))
+    tools = as_tools(values.get("tools") or variables.pop("tools", None))
     return Chat(conversations, variables | ({"tools": tools} if tools else {}))
 
 
@@ -205,7 +205,9 @@ class ByColumns:
             prompt = as_text(values["prompt"], "'prompt'")
             if self.is_complete(prompt):
                 if not "".join(texts).strip():
-                    raise BadRecord("it has nothing to train on: its answer is empty")
+                    raise BadRecord(
+                        "it has nothing to train on; fill in its answer, which is empty"
+                    )
                 return Joined(prompt, texts)
         return None
 

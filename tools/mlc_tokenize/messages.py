@@ -21,6 +21,10 @@ ROLES = {
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
+def trained_turns(messages: list[Message]) -> list[int]:
+    return [i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1)]
+
+
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """Of the start that two texts, or two conversations, have in common."""
     differing = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
@@ -97,7 +101,7 @@ def as_message(given: dict[str, Any], what: str) -> Message:
     message = {names.get(key, key): value for key, value in given.items() if value is not None}
     if "role" not in message:
         raise BadRecord(f"{what} has no 'role' or 'from'")
-    role = as_text(message["role"], f"the role of {what}").lower()
+    role = as_text(message["role"], f"the role of {what}").strip().lower()
     if role == "function_call":
         role, message["tool_calls"] = "assistant", message.pop("content", None)
     message["role"] = role = ROLES.get(role, role)

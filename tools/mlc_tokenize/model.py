@@ -18,18 +18,26 @@ class Model:
     given_template: str | None
 
 
+def from_files(folder: Path, file: Path) -> Any:
+    auto: Any = AutoTokenizer
+    as_stored: Any = PreTrainedTokenizerFast
+    if not any((folder / name).exists() for name in ("tokenizer_config.json", "config.json")):
+        return as_stored(tokenizer_file=str(file))
+    settings = {} if file.name == "tokenizer.json" else {"tokenizer_file": str(file)}
+    try:
+        return auto.from_pretrained(folder, trust_remote_code=False, **settings)
+    except ValueError:
+        if "auto_map" not in read_settings(folder / "tokenizer_config.json"):
+            raise
+        return as_stored.from_pretrained(folder, **settings)  # the model's own code is never run
+
+
 def load_tokenizer(path: Path) -> Any:
     if not path.exists():
         raise Problem(f"{path} does not exist; give --tokenizer a model's folder")
     folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
-    configured = any((folder / name).exists() for name in ("tokenizer_config.json", "config.json"))
-    load: Any = AutoTokenizer.from_pretrained
-    settings = {} if file.name == "tokenizer.json" else {"tokenizer_file": str(file)}
     try:
-        if configured:
-            tokenizer = load(folder, local_files_only=True, trust_remote_code=False, **settings)
-        else:
-            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(file))  # type: ignore[no-untyped-call]
+        tokenizer = from_files(folder, file)
     except Exception as error:  # the libraries raise no narrower kind
         raise Problem(f"cannot load the tokenizer of {path}: {error}") from None
     # From a config alone, transformers makes a tokenizer that has only special tokens.

@@ -67,6 +67,10 @@ class Samples:
 
     def read(self, paths: list[Path]) -> Iterator[tuple[str, Any]]:
         for path in paths:
-            yield from tqdm(self.of_file(path), path.name, unit=" records", disable=None)
+            skipped, sample = self.log.skipped, None
+            for sample in tqdm(self.of_file(path), path.name, unit=" records", disable=None):
+                yield sample
+            if not sample and self.log.skipped == skipped and not self.command:
+                raise Problem(f"{path} is empty: it has nothing to train on")
         if paths and self.columns.unseen:
             raise Problem(f"--columns: no record has the column {min(self.columns.unseen)!r}")
