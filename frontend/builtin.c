@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "frontend/checksums.h"
 #include "frontend/globs.h"
 
 enum { MOST_PRIMES = 32 };
@@ -70,6 +71,26 @@ static Value builtin_named(Elaborator *e, const BuiltinCall *call) {
   return boolean_value(globs_select(globs, name), call->span);
 }
 
+static Value builtin_parameter(Elaborator *e, const BuiltinCall *call) {
+  require_model_phase(e, call->span, "'parameter'");
+  const char *name = as_string(e, call->arguments[0], "'name'");
+  name = *name == '/' ? name + 1 : arena_printf(e->arena, "%s%s", e->frame.prefix, name);
+  const Declared *parameter = declared_parameter(e, name);
+  if (!parameter)
+    FAIL(e, call->arguments[0].span, "no parameter \"%s\" has been declared so far", name);
+  return parameter->latest;
+}
+
+static Value builtin_edited(Elaborator *e, const BuiltinCall *call) {
+  enum { WORK = 10000 }; // it reads the functions' text again
+  spend(e, WORK, call->span);
+  const char *function = as_string(e, call->arguments[0], "'function'");
+  const char *checksums = as_string(e, call->arguments[1], "'checksums'");
+  const char *name =
+      *checksums ? first_edited_function(e->diagnostics, e->program, function, checksums) : "";
+  return (Value){.kind = VALUE_STRING, .string = name};
+}
+
 #define POINTWISE(name, operation, ...)                                                            \
   { name, builtin_pointwise, {__VA_ARGS__}, .op = operation }
 
@@ -116,6 +137,8 @@ const Builtin builtins[] = {
     {"rank", builtin_rank, .formals = {"w"}},
     {"axis", builtin_axis, .formals = {"w", "i"}},
     {"named", builtin_named, .formals = {"w", "globs"}},
+    {"parameter", builtin_parameter, .formals = {"name"}},
+    {"edited", builtin_edited, .formals = {"function", "checksums"}},
 };
 
 const int builtin_count = COUNT_OF(builtins);

@@ -108,6 +108,13 @@ static void match_arguments(Elaborator *e, const Callee *callee, const Expr *cal
 static const char *enter_label(Elaborator *e, Label label) {
   const char *full = expand_label(e, label);
   e->frame.shared |= label.shared;
+  if (label.frozen) {
+    require_model_phase(e, label.span, "a frozen call");
+    if (!*full || strcmp(full, e->frame.prefix) == 0)
+      FAIL(e, label.span, "the label of a frozen call must not be empty\nit names the copies");
+    e->frame.copies = arena_printf(e->arena, "%s.", full);
+    return full;
+  }
   if (!*full || strcmp(full, e->frame.prefix) == 0) { // an empty label adds no dot
     e->frame.prefix = full;
     return NULL;

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "frontend/elaborator.h"
+#include "frontend/globs.h"
 
 void require_model_phase(Elaborator *e, Span span, const char *what) {
   static const char *const places[] = {
@@ -76,11 +77,25 @@ static const char *stored_name(Elaborator *e, const Statement *statement) {
   return name;
 }
 
+// A frozen call has a copy of each parameter that is trained, and shares the others.
+static const char *name_in_frame(Elaborator *e, const char *name, Span span) {
+  if (!e->frame.copies)
+    return name;
+  const char *globs = trainable_globs(e);
+  spend(e, glob_work(globs, name), span);
+  return globs_select(globs, name) ? arena_printf(e->arena, "%s%s", e->frame.copies, name) : name;
+}
+
+Declared *declared_parameter(Elaborator *e, const char *name) {
+  return table_get(&e->stored_by_name, name_in_frame(e, name, e->program->model->name.span));
+}
+
 static void check_sharing(Elaborator *e, const Statement *statement, const Declared *earlier,
                           const Shape *shape, const Stored *stored) {
   const Node *first = earlier->node;
   const char *place = span_place(e->arena, earlier->span);
-  if (!e->frame.shared && !statement->label.shared)
+  bool is_lent = earlier->is_borrowed || (e->frame.copies && !earlier->copy_of);
+  if (!e->frame.shared && !statement->label.shared && !is_lent)
     FAIL(e, statement->name.span,
          "the parameter \"%s\" is declared twice\nthe first is at %s\n"
          "give each call a label of its own, as in f(x) as \"layer.{i}\",\n"
@@ -118,14 +133,23 @@ static void initialize(Elaborator *e, Node *parameter, const Expr *initializer) 
 void declare_parameter(Elaborator *e, const Statement *statement) {
   Name name = statement->name;
   require_model_phase(e, name.span, "'param'");
-  Attributes attributes = {.label = stored_name(e, statement)};
+  if (statement->label.frozen)
+    FAIL(e, statement->label.span,
+         "only a call can be frozen\nto freeze a parameter, leave it out of 'trainable'");
+  const char *own_name = stored_name(e, statement);
+  Attributes attributes = {.label = name_in_frame(e, own_name, name.span)};
+  bool is_copy = attributes.label != own_name;
   Shape shape = evaluate_shape(e, statement, &attributes.stored);
   Declared *parameter = table_get(&e->stored_by_name, attributes.label);
   if (parameter) {
     check_sharing(e, statement, parameter, &shape, &attributes.stored);
+    parameter->is_borrowed &= e->frame.copies != NULL;
   } else {
     parameter = declare(e, &e->stored_by_name, OP_PARAM, &shape, &attributes, name.span);
     LIST_PUSH(e->arena, e->parameters, parameter);
+    parameter->is_borrowed = e->frame.copies && !is_copy;
+    parameter->copy_of = is_copy ? arena_strdup(&e->module->arena, own_name) : NULL;
+    e->drawn_as = own_name;
     initialize(e, parameter->node, statement->value);
   }
   bind_local(e, name.symbol, parameter->latest, NULL);

@@ -53,10 +53,21 @@ typedef enum {
 // What a node is computed from, as a set.
 enum { FROM_INPUT = 1, FROM_PARAMETER = 2, FROM_DROPOUT = 4 };
 
+// A value that an optimizer computes, and the parameter or state that holds it after the step.
+typedef struct {
+  const Node *value, *stored;
+} Kept;
+
 typedef struct {
   Node *node;
   Span span;
   Value latest; // state: what it carries to the next step
+  // The rest is for parameters.
+  bool is_trained;
+  bool is_borrowed; // so far, only frozen calls have declared it
+  const char *copy_of, *merged_into;
+  Value by_model, by_optimizer; // what they export it as; no node for neither
+  LIST(Kept) kept;
 } Declared;
 
 typedef LIST(Declared *) DeclaredList;
@@ -73,6 +84,7 @@ typedef struct {
   int first_local;    // bindings before this one belong to the callers
   const char *prefix; // of stored names: "" or ending in a dot
   bool shared;
+  const char *copies; // in a frozen call, what stands before the names of its copies; else NULL
   const char *result_name; // for the nodes of a `return`; NULL outside functions
 } Frame;
 
@@ -110,10 +122,12 @@ typedef struct {
   LIST(unsigned char) origins; // by node id, for the nodes that tensor_value has checked
   Table constants, twins, dropout_counts;
   Table inputs, stored_by_name, objectives_by_name;
+  Table config; // the JSON text of each key
   DeclaredList parameters;
   LIST(Objective *) objectives;
 
   const Node *parameter; // the one that is being initialised or optimized
+  const char *drawn_as;  // the name that keys its random numbers
   int draws;             // by its initialiser so far
   DeclaredList states;   // of its optimizer
   Node *step, *lr;
@@ -189,7 +203,17 @@ bool run_block(Elaborator *e, const Block *block, Value *result);
 void declare_input(Elaborator *e, const Statement *statement);
 void declare_parameter(Elaborator *e, const Statement *statement);
 void declare_state(Elaborator *e, const Statement *statement);
+// The parameter that a declaration of this stored name would give here, or NULL.
+Declared *declared_parameter(Elaborator *e, const char *name);
 void require_model_phase(Elaborator *e, Span span, const char *what);
+
+// exports.c, formula.c
+
+void run_export(Elaborator *e, const Statement *statement);
+void run_config(Elaborator *e, const Statement *statement);
+// These two come after the optimizer. A formula marks the parameters that it merges.
+Formula export_formula(Elaborator *e, const Declared *parameter);
+void note_parameters(Elaborator *e);
 
 // objective.c
 
@@ -199,6 +223,7 @@ void report_objectives(Elaborator *e);
 // training.c
 
 void read_settings(Elaborator *e);
+const char *trainable_globs(Elaborator *e);
 void elaborate_optimizer(Elaborator *e);
 
 #endif

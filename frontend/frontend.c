@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "frontend/checksums.h"
 #include "frontend/elaborator.h"
 #include "frontend/written.h"
 #include "ir/file_text.h"
@@ -34,7 +35,8 @@ static void elaborate(Diagnostics *diagnostics, const ModelRequest *request, Mod
                   .dropout_counts = empty,
                   .inputs = empty,
                   .stored_by_name = empty,
-                  .objectives_by_name = empty};
+                  .objectives_by_name = empty,
+                  .config = empty};
   e.step = build_leaf(&e.builder, OP_STEP, FORMAT_I32, &(Shape){0}, NULL);
   elaborate_globals(&e);
   read_settings(&e);
@@ -42,6 +44,7 @@ static void elaborate(Diagnostics *diagnostics, const ModelRequest *request, Mod
   run_block(&e, &e.program->model->body, NULL);
   report_objectives(&e);
   elaborate_optimizer(&e);
+  note_parameters(&e);
   module_finish(module);
 }
 
@@ -51,6 +54,14 @@ static bool try_elaborate(Diagnostics *diagnostics, const ModelRequest *request,
     return false;
   elaborate(diagnostics, request, module);
   return true;
+}
+
+const char *frontend_checksums(const ModelRequest *request, const char *root, Arena *arena,
+                               FILE *errors) {
+  Diagnostics diagnostics = {.arena = arena, .stream = errors};
+  if (setjmp(diagnostics.escape))
+    return NULL;
+  return function_checksums(&diagnostics, load_program(&diagnostics, request), root);
 }
 
 Module *frontend_elaborate(const ModelRequest *request, FILE *errors, bool *define_at_fault) {

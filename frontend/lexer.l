@@ -117,6 +117,26 @@ INVISIBLE \xC2\xAD|\xE2\x80[\x8B-\x8F]|\xE2\x81\xA0|\xEF\xBB\xBF
 
 %%
 
+static bool is_followed_by_equals(Span span) {
+  const char *rest = span.file->text + span.offset + span.length;
+  while (*(rest += strspn(rest, " \t\f\v\r\n")) == '#')
+    rest += strcspn(rest, "\r\n");
+  return *rest == '=';
+}
+
+// `export` and `config` are not reserved. They are keywords only where a name would make no sense:
+// at the start of a statement that is no assignment.
+static int name_or_keyword(const Parser *parser, Name name) {
+  int before = parser->previous;
+  bool starts = before == TOKEN_NAME || before == TOKEN_INTEGER || before == TOKEN_REAL ||
+                before == TOKEN_STRING || before == ')' || before == ']' || before == '{' ||
+                before == '}';
+  int keyword = strcmp(name.symbol->text, "export") == 0   ? TOKEN_EXPORT
+                : strcmp(name.symbol->text, "config") == 0 ? TOKEN_CONFIG
+                                                           : 0;
+  return keyword && starts && !is_followed_by_equals(name.span) ? keyword : TOKEN_NAME;
+}
+
 int model_lex(YYSTYPE *value, YYLTYPE *span, Parser *parser) {
   if (!parser->started && parser->token.file->kind == SOURCE_DEFINE) {
     parser->started = true;
@@ -127,7 +147,9 @@ int model_lex(YYSTYPE *value, YYLTYPE *span, Parser *parser) {
   int token = next_token(value, span, parser->scanner);
   if (!token) // just after the last token, where something is missing
     *span = (Span){previous.file, previous.offset + previous.length, 0, previous.line};
-  return token;
+  if (token == TOKEN_NAME)
+    token = name_or_keyword(parser, value->TOKEN_NAME);
+  return parser->previous = token;
 }
 
 void parser_fail(Parser *parser, Span span, const char *format, ...) {

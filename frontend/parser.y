@@ -50,6 +50,7 @@ static void model_error(const Span *span, Parser *parser, const char *message);
 %token IMPORT "'import'" IN "'in'" INPUT "'input'" LET "'let'" LOSS "'loss'" METRIC "'metric'"
 %token MODEL "'model'" OF "'of'" PARAM "'param'" RETURN "'return'" STATE "'state'"
 %token TRAIN "'train'" WHERE "'where'"
+%token CONFIG "'config'" EXPORT "'export'"
 %token OR "'||'" AND "'&&'" EQ "'=='" NE "'!='" LE "'<='" GE "'>='" FLOOR_DIV "'//'" RANGE "'..'"
 %token <Name> NAME "a name"
 %token <int64_t> INTEGER "an integer"
@@ -112,6 +113,9 @@ statement:
     { $$ = STATEMENT(.kind = STATEMENT_LOSS, .name = $2, .value = $4, .extra = $5); }
 | METRIC NAME '=' expr mask
     { $$ = STATEMENT(.kind = STATEMENT_METRIC, .name = $2, .value = $4, .extra = $5); }
+| EXPORT NAME '=' expr  { $$ = STATEMENT(.kind = STATEMENT_EXPORT, .name = $2, .value = $4); }
+| CONFIG STRING '=' expr
+    { $$ = STATEMENT(.kind = STATEMENT_CONFIG, .name.span = @1, .label = {$2, .span = @2}, .value = $4); }
 | FOR NAME IN expr RANGE expr block
     { $$ = STATEMENT(.kind = STATEMENT_FOR, .name = $2, .value = $4, .extra = $6, .body = $7); }
 | conditional
@@ -130,10 +134,11 @@ mask:
 
 label:
   %empty     { $$ = (Label){0}; }
-| AS STRING  { $$ = (Label){$2, false, @2}; }
-| AS NAME    { if (strcmp($2.symbol->text, "shared") != 0)
+| AS STRING  { $$ = (Label){$2, .span = @2}; }
+| AS NAME    { if (strcmp($2.symbol->text, "shared") != 0 && strcmp($2.symbol->text, "frozen") != 0)
                  parser_fail(parser, @2, "a label is a string\nwrite as \"%s\"", $2.symbol->text); }
-  STRING     { $$ = (Label){$4, true, @4}; }
+  STRING     { bool shared = strcmp($2.symbol->text, "shared") == 0;
+               $$ = (Label){$4, shared, @4, !shared}; }
 
 shape: '[' members ']'  { $$ = $2; }
 

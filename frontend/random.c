@@ -27,8 +27,7 @@ static Value draw_initial(Elaborator *e, const BuiltinCall *call) {
          "as in: param w: [embed] = normal(0.02)",
          call->builtin->name);
   Attributes attributes = {.over = e->parameter->type.shape,
-                           .key =
-                               random_key(e, STREAM_INITIAL, e->parameter->attr.label, e->draws++)};
+                           .key = random_key(e, STREAM_INITIAL, e->drawn_as, e->draws++)};
   return tensor_value(e, build(&e->builder, OP_RANDOM, 0, NULL, &attributes), call->span);
 }
 
@@ -67,6 +66,8 @@ Value builtin_dropout(Elaborator *e, const BuiltinCall *call) {
   double p = as_real(e, call->arguments[1], "'p'");
   if (!(p >= 0 && p < 1))
     FAIL(e, call->arguments[1].span, "'p' must be at least 0 and below 1, but is %g", p);
+  if (e->frame.copies)
+    return x;
   // Turning one dropout off must not change the masks of the others.
   Attributes attributes = {.over = shape_of(e->module->batch),
                            .key = random_key(e, STREAM_DROPOUT, e->frame.prefix, count_dropout(e))};

@@ -68,6 +68,8 @@ static bool run_statement(Elaborator *e, const Statement *statement, Value *resu
   case STATEMENT_STATE: declare_state(e, statement); break;
   case STATEMENT_LOSS:
   case STATEMENT_METRIC: add_objective_term(e, statement); break;
+  case STATEMENT_EXPORT: run_export(e, statement); break;
+  case STATEMENT_CONFIG: run_config(e, statement); break;
   case STATEMENT_FOR: return run_loop(e, statement, result);
   case STATEMENT_IF: {
     bool holds = as_boolean(e, evaluate(e, statement->value), "the condition of 'if'");

@@ -37,6 +37,7 @@ typedef struct {
   const char *text; // NULL where there is no label
   bool shared;
   Span span;
+  bool frozen;
 } Label;
 
 // An argument, a formal, an index, or a member of a group or shape. Each lacks what it does not
@@ -85,6 +86,8 @@ typedef enum {
   STATEMENT_STATE,  // name: shape
   STATEMENT_LOSS,   // name = value where extra
   STATEMENT_METRIC, // name = value where extra
+  STATEMENT_EXPORT, // name = value
+  STATEMENT_CONFIG, // label = value
   STATEMENT_FOR,    // name in value..extra body
   STATEMENT_IF,     // value body else otherwise
 } StatementKind;
@@ -133,6 +136,7 @@ typedef struct {
   void *scanner;
   Span token; // the latest one
   bool started;
+  int previous; // the kind of the latest token
   Definitions definitions;
 } Parser;
 

@@ -62,19 +62,26 @@ static void require_match(Elaborator *e, Glob glob, Span span) {
        parameter_name(e, e->parameters.count / 2));
 }
 
-static NodeList trained_parameters(Elaborator *e) {
+const char *trainable_globs(Elaborator *e) {
+  const Definition *setting = e->program->settings[SETTING_TRAINABLE];
+  return setting ? as_string(e, global_value(e, setting), "'trainable'") : "*";
+}
+
+static DeclaredList trained_parameters(Elaborator *e) {
   const Definition *setting = e->program->settings[SETTING_TRAINABLE];
   Span span = setting ? setting->value->span : e->program->model->name.span;
   if (!e->parameters.count)
     FAIL(e, e->program->model->name.span,
          "the model has no parameters, so there is nothing to train\n"
          "declare one: param w: [...] = normal(0.02)");
-  const char *globs = setting ? as_string(e, global_value(e, setting), "'trainable'") : "*";
-  NodeList trained = {0};
+  const char *globs = trainable_globs(e);
+  DeclaredList trained = {0};
   for (int i = 0; i < e->parameters.count; i++) {
     spend(e, glob_work(globs, parameter_name(e, i)), span);
-    if (globs_select(globs, parameter_name(e, i)))
-      LIST_PUSH(e->arena, trained, e->parameters.items[i]->node);
+    Declared *parameter = e->parameters.items[i];
+    parameter->is_trained = !parameter->copy_of && globs_select(globs, parameter_name(e, i));
+    if (parameter->is_trained)
+      LIST_PUSH(e->arena, trained, parameter);
   }
   for (Glob glob; next_glob(&globs, &glob);)
     require_match(e, glob, span);
@@ -91,7 +98,8 @@ static Node *detached(Elaborator *e, Node *value) {
   return stored ? build_unary(&e->builder, OP_COPY, value) : value;
 }
 
-static void optimize(Elaborator *e, const Definition *optimizer, Node *parameter) {
+static void optimize(Elaborator *e, const Definition *optimizer, Declared *declared) {
+  Node *parameter = declared->node;
   const char *name = parameter->attr.label;
   Span span = optimizer->value->name.span;
   e->parameter = parameter;
@@ -105,6 +113,11 @@ static void optimize(Elaborator *e, const Definition *optimizer, Node *parameter
   e->builder.name = arena_printf(&e->module->arena, "%s.new", name);
   Value result = call_function(e, optimizer->value, arguments, COUNT_OF(arguments));
 
+  for (int i = 0; declared->by_optimizer.node && i < e->states.count; i++)
+    LIST_PUSH(e->arena, declared->kept,
+              (Kept){e->states.items[i]->latest.node, e->states.items[i]->node});
+  if (declared->by_optimizer.node && result.kind == VALUE_TENSOR)
+    LIST_PUSH(e->arena, declared->kept, (Kept){result.node, parameter});
   Node *updated = detached(e, as_contents(e, result, parameter, "the optimizer's result"));
   for (int i = 0; i < e->states.count; i++)
     e->states.items[i]->latest.node = detached(e, e->states.items[i]->latest.node);
@@ -117,7 +130,7 @@ static void optimize(Elaborator *e, const Definition *optimizer, Node *parameter
 }
 
 void elaborate_optimizer(Elaborator *e) {
-  NodeList trained = trained_parameters(e);
+  DeclaredList trained = trained_parameters(e);
   elaborate_lr(e);
   const Definition *optimizer = e->program->settings[SETTING_OPTIMIZER];
   if (optimizer->value->kind != EXPR_CALL)

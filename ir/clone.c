@@ -1,5 +1,6 @@
 // A deep copy of a module, so that the later passes can be tried under several options.
 #include <assert.h>
+#include <string.h>
 
 #include "ir/ir.h"
 
@@ -38,6 +39,28 @@ static void move_node(Module *copy, Node *node) {
   move_text(copy, &node->source.file);
 }
 
+static void copy_exports(Module *copy, const Exports *exports) {
+  for (int i = 0; i < exports->config.count; i++) {
+    ConfigEntry entry = exports->config.items[i];
+    move_text(copy, &entry.key);
+    move_text(copy, &entry.json);
+    LIST_PUSH(&copy->arena, copy->exports.config, entry);
+  }
+  for (int i = 0; i < exports->parameters.count; i++) {
+    const Formula *formula = &exports->parameters.items[i].formula;
+    ParameterNote note = exports->parameters.items[i];
+    move_text(copy, &note.label);
+    move_text(copy, &note.copy_of);
+    move_text(copy, &note.merged_into);
+    memset(&note.formula.nodes, 0, sizeof note.formula.nodes);
+    for (int j = 0; j < formula->nodes.count; j++) {
+      LIST_PUSH(&copy->arena, note.formula.nodes, formula->nodes.items[j]);
+      move_text(copy, &note.formula.nodes.items[j].label);
+    }
+    LIST_PUSH(&copy->arena, copy->exports.parameters, note);
+  }
+}
+
 Module *module_clone(const Module *module) {
   assert(!module->plan && module->id_limit == module->nodes.count);
   Module *copy = module_new(module->name);
@@ -48,6 +71,7 @@ Module *module_clone(const Module *module) {
   copy->seed = module->seed;
   copy->clip = module->clip;
   copy->mesh = module->mesh;
+  copy_exports(copy, &module->exports);
   for (int i = 0; i < module->written.count; i++) {
     LIST_PUSH(&copy->arena, copy->written, module->written.items[i]);
     move_text(copy, &copy->written.items[i].name);

@@ -7,6 +7,7 @@
 #define MLC_IR_IR_H
 
 #include "ir/arena.h"
+#include "ir/exports.h"
 #include "ir/ops.h"
 #include "ir/options.h"
 #include "ir/table.h"
@@ -157,6 +158,7 @@ typedef struct Module {
   uint64_t seed;
   double clip;
   LIST(Written) written; // no part of a dump
+  Exports exports;       // likewise
   Mesh mesh;
   LIST(Dim *) dims;
   Table dims_by_name;

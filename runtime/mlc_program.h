@@ -46,6 +46,37 @@ typedef struct {
   MlcPosition start;
 } MlcDim;
 
+// The operations of ir/ops.h that a formula may use. Integers and booleans are held as reals.
+// clang-format off
+typedef enum {
+  MLC_DO_CONST, MLC_DO_STEP, MLC_DO_IOTA, MLC_DO_PARAM, MLC_DO_SUM, MLC_DO_MAX, MLC_DO_MIN,
+  MLC_DO_NEG, MLC_DO_ABS, MLC_DO_SIGN, MLC_DO_ADD, MLC_DO_SUB, MLC_DO_MUL, MLC_DO_FLOOR_DIV,
+  MLC_DO_MOD, MLC_DO_MAXIMUM, MLC_DO_MINIMUM, MLC_DO_DIV, MLC_DO_POW, MLC_DO_EXP, MLC_DO_LOG,
+  MLC_DO_SQRT, MLC_DO_RSQRT, MLC_DO_TANH, MLC_DO_SIGMOID, MLC_DO_ERF, MLC_DO_SIN, MLC_DO_COS,
+  MLC_DO_FLOOR, MLC_DO_CEIL, MLC_DO_EQ, MLC_DO_NE, MLC_DO_LT, MLC_DO_LE, MLC_DO_AND, MLC_DO_OR,
+  MLC_DO_NOT, MLC_DO_SELECT
+} MlcOperation;
+// clang-format on
+
+typedef struct {
+  MlcOperation operation;
+  int operand_count, operands[3]; // earlier nodes
+  int loop;                       // what a reduction runs over
+  float number;
+  const char *tensor; // a parameter or state
+  // The tensor's element, or an iota's value: base + the sum of stride * position over the loops
+  int64_t base;
+  const int64_t *strides;
+} MlcFormulaNode;
+
+// What a parameter is exported as: a tree whose root is last. The first `rank` loops run over the
+// result, in stored order.
+typedef struct {
+  int rank, loop_count, node_count;
+  const int64_t *sizes; // of the loops
+  const MlcFormulaNode *nodes;
+} MlcFormula;
+
 // A parameter or optimizer state, dense in the order of `dims`, which is also the order in a file.
 // Ranks with the same starts hold copies, and so may another stage. Whoever fills a tensor must
 // leave zeros in its padding.
@@ -61,6 +92,10 @@ typedef struct {
   // value.
   bool is_optional;
   bool on_host; // then `offset` is in the host's arena
+  bool is_frozen;
+  const char *copy_of;       // the parameter whose first value it keeps, or NULL
+  const char *merged_into;   // a parameter whose formula reads it, or NULL
+  const MlcFormula *formula; // or NULL
 } MlcTensor;
 
 // One microbatch of an input, dense in the order of `dims`. The first is the batch.
@@ -321,6 +356,11 @@ typedef struct {
   const char *name, *tokens;
 } MlcDefinition;
 
+// From a `config` statement. Dots in the key lead into objects.
+typedef struct {
+  const char *key, *json;
+} MlcConfigKey;
+
 typedef struct {
   const char *name; // the model file's stem
   int64_t steps, batch;
@@ -337,6 +377,8 @@ typedef struct {
   const MlcTerm *terms;
   int definition_count;
   const MlcDefinition *definitions; // a run resumes only under the same ones, unless told to
+  int config_key_count;
+  const MlcConfigKey *config_keys;
   int file_count;
   const char *const *files; // the model's, without their folders
 } MlcProgram;

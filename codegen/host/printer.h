@@ -42,6 +42,11 @@ int input_number(HostPrinter *printer, Node *input);
 // how many of them, at the start, initialize.
 int print_stage_body(HostPrinter *printer, int number, int *init_count);
 
+// The further fields of a parameter's MlcTensor.
+void print_parameter_note(const ParameterNote *note, FILE *out);
+// Prints `config_keys`, unless there are none.
+void print_config_keys(const Exports *exports, FILE *out);
+
 // Prints `terms`, and returns their number.
 int print_terms(HostPrinter *printer);
 

@@ -102,6 +102,10 @@ static void close_table(int count, FILE *out) {
 static int print_tensors(HostPrinter *printer, int number) {
   const Stage *stage = &printer->module->plan->stages[number];
   FILE *out = printer->out;
+  const Exports *exports = &printer->module->exports;
+  Table notes = {.arena = &printer->arena};
+  for (int i = 0; i < exports->parameters.count; i++)
+    table_put(&notes, exports->parameters.items[i].label, &exports->parameters.items[i]);
   int count = 0;
   for (int i = 0; i < stage->buffers.count; i++) {
     const Node *node = stage->buffers.items[i].owner;
@@ -118,6 +122,9 @@ static int print_tensors(HostPrinter *printer, int number) {
       fputs(", .on_host = true", out);
     print_dims(printer, &node->type);
     print_stored_shape(node, out);
+    const ParameterNote *note = table_get(&notes, node->attr.label);
+    if (note)
+      print_parameter_note(note, out);
     fputs("},\n", out);
   }
   close_table(count, out);
@@ -309,6 +316,7 @@ static void print_program(HostPrinter *printer) {
   print_table_field("term", term_count, out);
   print_table_field("file", printer->files.count, out);
   print_table_field("definition", module->written.count, out);
+  print_table_field("config_key", module->exports.config.count, out);
   fputs("};\n\nint main(int argc, char **argv) {\n", out);
   print_timeline_calls(printer);
   print_timeline_calls(printer->evaluation);
@@ -349,6 +357,7 @@ void host_print(const Module *module, const Storage *storage, const KernelSet *k
   print_products(&printer);
   print_files(&printer);
   print_definitions(module, out);
+  print_config_keys(&module->exports, out);
   print_program(&printer);
   arena_free(&evaluation.arena);
   arena_free(&printer.arena);

@@ -199,6 +199,26 @@ static void declarations(void **state) {
   assert_text_refused(bench, train, "defines no model");
 }
 
+static void exports(void **state) {
+  static const Mistake mistakes[] = {
+      {"export x = w", "", "'export' takes a parameter"},
+      {"export w = w * x", "", "the exported value"},
+      {"export w = iota(c)", "", "has the dimension 'c'"},
+      {"export w = 1 export w = 2", "", "\"w\" is exported twice"},
+      {"export w = cumsum(w, a)", "", "an export cannot use 'cumsum'"},
+      {"let y = w for i in 0..12 { y = y * sin(y) } export w = y", "", "this export is too long"},
+      {"", "fn sgd(w, g) { export w = g return w }", "needs the gradient"},
+      {"", "fn sgd(w, g) { state s: [dims(w)] export w = s s = g return w }", "the step before"},
+      {"let y = parameter(\"v\")", "", "no parameter \"v\" has been declared"},
+      {"config \"k\" = 1 config \"k\" = 2", "", "a key has one value"},
+      {"config \"k\" = w", "", "a value of the config"},
+      {"", "const n = f() fn f() { config \"k\" = 1 }", "'config' cannot be used in a const"},
+      {"param p as frozen \"p\": [] = 0", "", "only a call can be frozen"},
+      {"let y = rms_norm(x, a) as frozen \"\"", "", "must not be empty"},
+  };
+  check_all(*state, mistakes, COUNT_OF(mistakes));
+}
+
 static void runaway_models(void **state) {
   static const Mistake mistakes[] = {
       {"let y = f(x)", "fn f(y) { return f(y) }", "nest too deeply"},
@@ -292,6 +312,7 @@ int main(void) {
       BENCH_TEST(numbers),
       BENCH_TEST(dimensions),
       BENCH_TEST(declarations),
+      BENCH_TEST(exports),
       BENCH_TEST(runaway_models),
       BENCH_TEST(endless_nesting),
       cmocka_unit_test(no_call_reaches_the_builder_unchecked),

@@ -23,6 +23,45 @@ static void labels_build_stored_names(void **state) {
     find_node(module, OP_PARAM, names[i]);
 }
 
+static void a_frozen_call_copies_only_what_is_trained(void **state) {
+  Bench *bench = *state;
+  const Module *module =
+      accepted(bench, model_with(bench, "x = scale(x) as frozen \"old\" - scale(x)",
+                                 "fn scale(y) { param kept: [] = 1 param gain: [] = normal(1)\n"
+                                 "              return dropout(y, 0.5) * kept * gain }\n"
+                                 "train { trainable = \"*gain\" }"));
+  assert_int_equal(count_nodes(module, OP_PARAM), 4);
+  assert_int_equal(count_nodes(module, OP_GRADIENT_OF), 1);
+  assert_int_equal(count_nodes(module, OP_RANDOM), 5); // two for each normal, and one mask
+  assert_near(initial_value(bench, module, "old.gain")->data[0],
+              initial_value(bench, module, "gain")->data[0], 0, "the copy");
+}
+
+static void the_words_of_exports_are_names_too(void **state) {
+  Bench *bench = *state;
+  const Module *module = accepted(
+      bench, model_with(bench,
+                        "let export = config(2) export # it goes on\n = export + frozen\n"
+                        "config \"k.{export}\" = parameter(export) export w = export",
+                        "const frozen = 1 fn config(config) { config = 2 * config return config }\n"
+                        "fn parameter(edited) { return edited / 2 }"));
+  assert_int_equal(module->exports.config.count, 1);
+  assert_string_equal(module->exports.config.items->key, "k.5");
+  assert_string_equal(module->exports.config.items->json, "2.5");
+}
+
+// Model files hold these numbers, so they must never change.
+static void checksums_count_tokens_and_follow_calls(void **state) {
+  Bench *bench = *state;
+  const char *texts[] = {"fn f(y) { return g(y) } fn g(y) { return relu(y) } fn h() { return 1 }",
+                         "fn g(y) {\n  return relu( y ) # so\n}\nfn f(y) { return g(y) }"};
+  for (int i = 0; i < COUNT_OF(texts); i++) {
+    ModelRequest request = {.path = "m.dsl", .text = model_with(bench, "", texts[i])};
+    assert_string_equal(frontend_checksums(&request, "f", &bench->arena, stderr),
+                        "95087b0a efbcb2ee");
+  }
+}
+
 static void shapes_keep_their_stored_axes(void **state) {
   Bench *bench = *state;
   const Module *module = accepted(bench, model_with(bench,
@@ -231,6 +270,9 @@ static void the_examples_have_their_published_sizes(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       BENCH_TEST(labels_build_stored_names),
+      BENCH_TEST(a_frozen_call_copies_only_what_is_trained),
+      BENCH_TEST(the_words_of_exports_are_names_too),
+      BENCH_TEST(checksums_count_tokens_and_follow_calls),
       BENCH_TEST(shapes_keep_their_stored_axes),
       BENCH_TEST(nodes_have_the_model_s_names_and_lines),
       BENCH_TEST(dropout_is_keyed_by_label_and_count),

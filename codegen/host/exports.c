@@ -1,0 +1,69 @@
+// Prints what the model says about its weight files: its config, and the formulas of its exports.
+#include <ctype.h>
+#include <inttypes.h>
+#include <math.h>
+
+#include "codegen/host/printer.h"
+
+static void print_numbers(const int64_t *numbers, int count, FILE *out) {
+  fputs("(const int64_t[]){", out);
+  for (int i = 0; i < count; i++)
+    fprintf(out, "%s%" PRId64, i ? ", " : "", numbers[i]);
+  fputs(count ? "}" : "0}", out);
+}
+
+static void print_text_field(const char *field, const char *text, FILE *out) {
+  if (!text)
+    return;
+  fprintf(out, ", .%s = ", field);
+  print_c_string(text, out);
+}
+
+static void print_formula_node(const Formula *formula, const FormulaNode *node, FILE *out) {
+  fputs("     {.operation = MLC_DO_", out);
+  for (const char *c = op_table[node->op].name; *c; c++)
+    fputc(toupper((unsigned char)*c), out);
+  for (int i = 0; i < node->operand_count; i++)
+    fprintf(out, "%s%d", i ? ", " : ", .operands = {", node->operands[i]);
+  if (node->operand_count)
+    fprintf(out, "}, .operand_count = %d", node->operand_count);
+  if (op_table[node->op].op_class == CLASS_REDUCE)
+    fprintf(out, ", .loop = %d", node->loop);
+  if (node->op == OP_CONST && isinf(node->number))
+    fprintf(out, ", .number = %s1.0 / 0.0", node->number < 0 ? "-" : "");
+  else if (node->op == OP_CONST)
+    fprintf(out, ", .number = %.9g", node->number);
+  print_text_field("tensor", node->label, out);
+  if (node->op == OP_PARAM || node->op == OP_IOTA) {
+    fprintf(out, ", .base = %" PRId64 ", .strides = ", node->base);
+    print_numbers(node->strides, formula->loop_count, out);
+  }
+  fputs("},\n", out);
+}
+
+void print_parameter_note(const ParameterNote *note, FILE *out) {
+  const Formula *formula = &note->formula;
+  fputs(note->is_frozen ? ",\n   .is_frozen = true" : "", out);
+  print_text_field("copy_of", note->copy_of, out);
+  print_text_field("merged_into", note->merged_into, out);
+  if (!formula->nodes.count)
+    return;
+  fprintf(out, ",\n   .formula = &(const MlcFormula){.rank = %d, .loop_count = %d, .sizes = ",
+          formula->rank, formula->loop_count);
+  print_numbers(formula->sizes, formula->loop_count, out);
+  fprintf(out, ",\n     .node_count = %d, .nodes = (const MlcFormulaNode[]){\n",
+          formula->nodes.count);
+  for (int i = 0; i < formula->nodes.count; i++)
+    print_formula_node(formula, &formula->nodes.items[i], out);
+  fputs("   }}", out);
+}
+
+void print_config_keys(const Exports *exports, FILE *out) {
+  for (int i = 0; i < exports->config.count; i++) {
+    fputs(i ? "  {" : "static const MlcConfigKey config_keys[] = {\n  {", out);
+    print_c_string(exports->config.items[i].key, out);
+    fputs(", ", out);
+    print_c_string(exports->config.items[i].json, out);
+    fputs(i + 1 < exports->config.count ? "},\n" : "},\n};\n\n", out);
+  }
+}

@@ -1,0 +1,48 @@
+// What a model says about its weight files: the keys of its config, and how parameters are loaded
+// and exported. No pass reads this; it goes from the front end to train.c.
+#ifndef MLC_IR_EXPORTS_H
+#define MLC_IR_EXPORTS_H
+
+#include <stdint.h>
+
+#include "ir/arena.h"
+#include "ir/ops.h"
+
+enum { MOST_FORMULA_LOOPS = 24 };
+
+// An operation of a formula. Renames, slices and broadcasts have become `base` and `strides`.
+typedef struct {
+  Op op; // OP_PARAM reads any stored tensor
+  int operand_count, operands[3];
+  int loop; // what a reduction runs over
+  double number;
+  const char *label;
+  // For OP_PARAM the element, and for OP_IOTA the value: base + the sum of stride * loop's position
+  int64_t base, strides[MOST_FORMULA_LOOPS];
+} FormulaNode;
+
+// A tree, operands first. The first `rank` loops run over the result, in stored order.
+typedef struct {
+  LIST(FormulaNode) nodes; // none where a parameter is exported as it is
+  int rank, loop_count;
+  int64_t sizes[MOST_FORMULA_LOOPS];
+} Formula;
+
+typedef struct {
+  const char *label;
+  bool is_frozen;
+  const char *copy_of;     // the parameter whose first value it keeps, or NULL
+  const char *merged_into; // a parameter whose formula reads it, or NULL
+  Formula formula;
+} ParameterNote;
+
+typedef struct {
+  const char *key, *json;
+} ConfigEntry;
+
+typedef struct {
+  LIST(ParameterNote) parameters; // those with something to note
+  LIST(ConfigEntry) config;
+} Exports;
+
+#endif
