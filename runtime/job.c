@@ -90,15 +90,13 @@ bool job_prepare(const Job *job, Failure *failure) {
          dataset_check_start(&job->held_out, failure) &&
          metrics_check_folder(job->options.out, failure) &&
          (!job->options.trace || trace_check_path(job->options.trace, failure)) &&
-         (!job->options.export || weights_check_export(job->program, &job->options, failure));
+         weights_check_export(job, failure);
 }
 
 void job_close(Job *job) {
   dataset_close(&job->dataset);
   dataset_close(&job->held_out);
-  for (int i = 0; job->inits && i < job->options.init_count; i++)
-    weight_files_close(&job->inits[i]);
-  free(job->inits);
+  inits_close(&job->inits);
   trainer_options_free(&job->options);
   free(job->executable);
   free(job->folder);

@@ -4,7 +4,7 @@
 
 #include "runtime/backend.h"
 #include "runtime/data/dataset.h"
-#include "runtime/weights/weight_files.h"
+#include "runtime/weights/inits.h"
 
 typedef struct {
   const MlcProgram *program;
@@ -14,8 +14,8 @@ typedef struct {
   bool on_gpu;
   const Backend *backend;
   Dataset dataset, held_out;
-  bool resumes;       // the run has a checkpoint, so --init is not opened
-  WeightFiles *inits; // one for each --init, once they are open
+  bool resumes; // the run has a checkpoint, so --init is not opened
+  Inits inits;
 } Job;
 
 // Finds the executable and its folder. Close the job whatever the result.

@@ -14,6 +14,7 @@ enum {
   DEFAULT_EVAL_EVERY = 500,
   DEFAULT_SAVE_EVERY = 500,
   DEFAULT_KEEP = 2,
+  DEFAULT_SHARD_MB = 5000,
   DEFAULT_TIMEOUT = 600
 };
 
@@ -30,7 +31,10 @@ typedef enum {
   OPTION_STEPS,
   OPTION_INIT,
   OPTION_INIT_PARTIAL,
+  OPTION_INIT_IGNORE,
   OPTION_EXPORT,
+  OPTION_EXPORT_ADAPTER,
+  OPTION_EXPORT_SHARD_MB,
   OPTION_EXPORT_ONLY,
   OPTION_EXPORT_DTYPE,
   OPTION_NO_SHUFFLE,
@@ -60,8 +64,14 @@ static const struct {
     [OPTION_INIT] = {"--init", "[PREFIX=]PATH",
                      "start from a .safetensors file or a Hugging Face folder; may be repeated"},
     [OPTION_INIT_PARTIAL] = {"--init-partial", "GLOBS", "the parameters that --init may lack"},
+    [OPTION_INIT_IGNORE] = {"--init-ignore", "GLOBS",
+                            "the tensors and config keys of --init to pass over"},
     [OPTION_EXPORT] = {"--export", "PATH",
                        "at the end, write a .safetensors file or a Hugging Face folder"},
+    [OPTION_EXPORT_ADAPTER] = {"--export-adapter", "DIR",
+                               "at the end, write a LoRA adapter as PEFT's folder"},
+    [OPTION_EXPORT_SHARD_MB] = {"--export-shard-mb", "N",
+                                "the most in one file of a folder; 5000 unless given"},
     [OPTION_EXPORT_ONLY] = {"--export-only", "GLOBS", "export these parameters, and not all"},
     [OPTION_EXPORT_DTYPE] = {"--export-dtype", "fp32|bf16|fp16",
                              "of the export; fp32 unless given"},
@@ -146,6 +156,10 @@ static bool apply_value(TrainerOptions *options, Option option, const char *valu
   case OPTION_INIT_PARTIAL: return parse_once(option, value, &options->init_partial, failure);
   case OPTION_TRACE: return parse_once(option, value, &options->trace, failure);
   case OPTION_EXPORT: return parse_once(option, value, &options->export, failure);
+  case OPTION_INIT_IGNORE: return parse_once(option, value, &options->init_ignore, failure);
+  case OPTION_EXPORT_ADAPTER: return parse_once(option, value, &options->export_adapter, failure);
+  case OPTION_EXPORT_SHARD_MB:
+    return parse_count(option, value, 1, &options->export_shard_mb, failure);
   case OPTION_EXPORT_ONLY: return parse_once(option, value, &options->export_only, failure);
   case OPTION_OUT:
     free(options->out);
@@ -204,10 +218,14 @@ static bool parse_option(TrainerOptions *options, int argc, char **argv, int *at
 }
 
 static bool check_weight_options(const TrainerOptions *options, Failure *failure) {
-  if (options->init_partial && options->init_count == 0)
-    return FAIL(failure, "--init-partial needs an --init");
-  if (!options->export && (options->export_only || options->export_dtype != EXPORT_FP32))
+  if ((options->init_partial || options->init_ignore) && options->init_count == 0)
+    return FAIL(failure, "--init-%s needs an --init", options->init_partial ? "partial" : "ignore");
+  bool has_dtype = options->export_dtype != EXPORT_FP32 && !options->export_adapter;
+  if (!options->export && (options->export_only || has_dtype))
     return FAIL(failure, "--export-only and --export-dtype need --export PATH");
+  if (options->export_shard_mb != DEFAULT_SHARD_MB &&
+      (!options->export || path_ends_with(options->export, ".safetensors")))
+    return FAIL(failure, "--export-shard-mb needs --export and a folder");
   return true;
 }
 
@@ -219,6 +237,7 @@ bool trainer_options_parse(TrainerOptions *options, const MlcProgram *program, i
                               .inits = allocate_zeroed(argc, sizeof *options->inits),
                               .out = allocate_text("runs/%s", program->name),
                               .save_every = DEFAULT_SAVE_EVERY,
+                              .export_shard_mb = DEFAULT_SHARD_MB,
                               .keep = DEFAULT_KEEP,
                               .timeout = DEFAULT_TIMEOUT,
                               .steps = program->steps,

@@ -29,7 +29,9 @@ typedef struct {
   InitOption *inits;
   int init_count;
   const char *init_partial, *export, *export_only; // or NULL
+  const char *init_ignore, *export_adapter;        // likewise
   ExportDtype export_dtype;
+  int64_t export_shard_mb;
   bool shuffle;
   DeviceChoice device;
   bool deterministic;

@@ -184,7 +184,7 @@ RankOutcome rank_run(const Job *job, const Team *team, Failure *failure) {
             timeline_play_init(&timeline) &&
             (checkpoints.step ? checkpoints_load(&checkpoints) : weights_load(&rank)) &&
             checkpoints_make_way(&checkpoints) && train(&rank, &timeline, &checkpoints) &&
-            (!job->options.export || stop_signal() || weights_export(&rank)) &&
+            (stop_signal() || weights_export(&rank, checkpoints.step)) &&
             trace_conclude(&timeline.trace);
   checkpoints_close(&checkpoints);
   timeline_free(&timeline);

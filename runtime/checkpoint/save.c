@@ -7,6 +7,7 @@
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/tensors/safetensors_header.h"
 #include "runtime/tensors/tensor_part.h"
+#include "runtime/weights/model_config.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -47,6 +48,7 @@ static void plan_files(Save *save) {
   save->numbers = json_object();
   for (int file = 0; file < FILE_COUNT; file++)
     save->headers[file] = header_begin();
+  header_state_config(&save->headers[FILE_WEIGHTS], program, true);
   for (int s = 0; s < program->stage_count; s++)
     for (int t = 0; t < program->stages[s].tensor_count; t++) {
       const MlcTensor *tensor = &program->stages[s].tensors[t];

@@ -3,7 +3,6 @@
 #include "runtime/tensors/safetensors.h"
 
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -105,6 +104,7 @@ static bool read_header(Safetensors *file, json_t *header, int64_t data_start, F
   if (!json_is_object(header))
     return FAIL(failure, "%s is not a safetensors file: its header is no JSON object", file->path);
   file->tensors = allocate_zeroed(json_object_size(header), sizeof *file->tensors);
+  file->metadata = json_incref(json_object_get(header, "__metadata__"));
   const char *name = NULL;
   json_t *entry = NULL;
   json_object_foreach(header, name, entry) {
@@ -154,6 +154,7 @@ void safetensors_close(Safetensors *file) {
   }
   free(file->tensors);
   free(file->path);
+  json_decref(file->metadata);
   file_unmap(&file->file);
   *file = (Safetensors){0};
 }

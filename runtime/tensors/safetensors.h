@@ -5,6 +5,8 @@
 #include "runtime/support/files.h"
 #include "runtime/tensors/elements.h"
 
+#include <jansson.h>
+
 typedef struct {
   char *name, *dtype;
   Element element;
@@ -18,6 +20,7 @@ typedef struct {
   MappedFile file;
   StoredTensor *tensors;
   int count;
+  json_t *metadata; // or NULL
 } Safetensors;
 
 // Checks the whole header against the file's size. Close the file whatever the result.

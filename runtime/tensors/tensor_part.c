@@ -93,12 +93,12 @@ static bool download(const Rank *rank, const MlcTensor *tensor, const Window *wi
 }
 
 static bool load_window(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
-                        const StoredTensor *stored, const Window *window) {
+                        const StoredTensor *stored, PartReader *read, const void *context,
+                        const Window *window) {
   int64_t count = window->end - window->begin;
   memset(window->floats, 0, count * sizeof *window->floats);
   for (SliceRun run = {.local = window->begin}; slice_next_run(&window->slice, window->end, &run);)
-    elements_to_floats(stored->element, file->file.bytes + stored->begin, run.whole, run.count,
-                       window->floats + (run.local - window->begin));
+    read(context, run.whole, run.count, window->floats + (run.local - window->begin));
   file_release_pages(&file->file);
   const void *data = narrowed(window, window->begin, count, part_element(tensor));
   if (!data)
@@ -109,14 +109,30 @@ static bool load_window(const Rank *rank, const MlcTensor *tensor, const Safeten
   return upload(rank, tensor, window, data);
 }
 
-bool part_load(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
-               const StoredTensor *stored) {
+bool part_load_through(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
+                       const StoredTensor *stored, PartReader *read, const void *context) {
   Window window = window_make(rank, tensor);
   bool ok = true;
   while (ok && window_advance(&window))
-    ok = load_window(rank, tensor, file, stored, &window);
+    ok = load_window(rank, tensor, file, stored, read, context, &window);
   window_free(&window);
   return ok;
+}
+
+typedef struct {
+  Element element;
+  const unsigned char *data;
+} Elements;
+
+static void read_elements(const void *context, int64_t first, int64_t count, float *floats) {
+  const Elements *elements = context;
+  elements_to_floats(elements->element, elements->data, first, count, floats);
+}
+
+bool part_load(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
+               const StoredTensor *stored) {
+  return part_load_through(rank, tensor, file, stored, read_elements,
+                           &(Elements){stored->element, file->file.bytes + stored->begin});
 }
 
 static bool visit_window(const Rank *rank, const MlcTensor *tensor, const Window *window,

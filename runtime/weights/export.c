@@ -1,79 +1,96 @@
-// --export: rank 0 makes a temporary file and writes the header. One holder of each part of each
-// parameter writes it in place. Then rank 0 renames the file, or makes a folder around it.
+// --export and --export-adapter: rank 0 makes a staging folder, and files in it with their headers.
+// All ranks write the values. Then rank 0 moves the one file into place, or completes the folder.
 #include "runtime/weights/weights.h"
 
-#include "runtime/tensors/tensor_part.h"
+#include "runtime/weights/export_values.h"
+#include "runtime/weights/generation.h"
 #include "runtime/weights/model_folder.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static void write_parts(const Rank *rank, const ExportPlan *plan, const char *path) {
-  int descriptor = open(path, O_WRONLY | O_CLOEXEC);
-  if (descriptor < 0) {
-    failure_set(rank->failure, "rank %d cannot open %s: %s; export to a folder that all ranks see",
-                rank->team->rank, path, strerror(errno));
-    return;
-  }
-  bool ok = true;
-  for (int i = 0; ok && i < plan->count; i++) {
-    const ExportEntry *entry = &plan->entries[i];
-    if (entry->stage == rank->place.stage && part_is_first_copy(entry->tensor, &rank->place))
-      ok = part_write(rank, entry->tensor, plan->element, descriptor, plan->destination,
-                      plan->header.size + entry->offset);
-  }
-  file_sync(descriptor, plan->destination, rank->failure);
-  if (close(descriptor) != 0)
-    failure_set(rank->failure, "cannot write %s: %s", plan->destination, strerror(errno));
-}
+// A signal handler has no other way to know the files. The names stay until the process ends.
+static char staging[PATH_MAX];
+static ExportFileName *volatile staged;
+static volatile sig_atomic_t staged_count;
 
-// A signal handler has no other way to know the file.
-static char temporary[PATH_MAX];
-
-static void remove_temporary_and_end(int signal_number) {
-  unlink(temporary);
+static void remove_staging_and_end(int signal_number) {
+  int folder = open(staging, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  for (int i = 0; i < staged_count; i++)
+    unlinkat(folder, staged[i].text, 0);
+  unlinkat(folder, EXPORT_OPERANDS, 0);
+  rmdir(staging);
   raise(signal_number);
 }
 
-// The handlers can stay, since the export is the last thing that a trainer does.
-static void remove_temporary_on_signals(void) {
+// The handlers can stay, since the exports are the last thing that a trainer does.
+static void remove_staging_on_signals(const ExportPlan *plan) {
   static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
-  struct sigaction action = {.sa_handler = remove_temporary_and_end, .sa_flags = SA_RESETHAND}, old;
+  staged_count = 0;
+  free(staged);
+  staged = allocate_zeroed(plan->file_count, sizeof *staged);
+  for (int i = 0; i < plan->file_count; i++)
+    staged[i] = export_file_name(plan, i);
+  staged_count = plan->file_count;
+  struct sigaction action = {.sa_handler = remove_staging_and_end, .sa_flags = SA_RESETHAND}, old;
   for (size_t i = 0; i < sizeof signals / sizeof *signals; i++)
     if (sigaction(signals[i], NULL, &old) == 0 && old.sa_handler == SIG_DFL)
       sigaction(signals[i], &action, NULL);
 }
 
-static bool publish(const ExportPlan *plan, Failure *failure) {
-  if (plan->origin)
-    return model_folder_publish(plan, temporary, failure);
-  return rename(temporary, plan->destination) == 0 ||
-         FAIL(failure, "cannot export to %s: %s", plan->destination, strerror(errno));
+static void make_files(const ExportPlan *plan, Failure *failure) {
+  bool ok = folder_make(staging, 0777, failure);
+  for (int i = 0; ok && i < plan->file_count; i++) {
+    char *path = allocate_text("%s/%s", staging, export_file_name(plan, i).text);
+    ok = file_write(path, plan->headers[i].bytes, plan->headers[i].size, failure);
+    free(path);
+  }
 }
 
-bool weights_export(Rank *rank) {
-  whereabouts_enter(rank->team->whereabouts, PHASE_EXPORT, 0);
+static bool publish(const ExportPlan *plan, const Job *job, Failure *failure) {
+  if (plan->kind != EXPORT_FILE) {
+    json_t *generation = generation_of_run(job, failure);
+    bool ok = generation && model_folder_publish(plan, generation, staging, failure);
+    json_decref(generation);
+    return ok;
+  }
+  char *path = allocate_text("%s/%s", staging, export_file_name(plan, 0).text);
+  bool ok = rename(path, plan->destination) == 0 ||
+            FAIL(failure, "cannot export to %s: %s", plan->destination, strerror(errno));
+  free(path);
+  return ok;
+}
+
+static bool export_one(Rank *rank, bool is_adapter, int64_t step) {
   const Team *team = rank->team;
   ExportPlan plan;
-  bool ok = export_plan_make(&plan, rank->job->program, &rank->job->options, rank->failure);
-  export_name_temporary(&plan, temporary);
-  team_broadcast(team, temporary, sizeof temporary);
-  remove_temporary_on_signals();
+  bool ok =
+      export_plan_make(&plan, rank->job->program, &rank->job->options, is_adapter, rank->failure);
+  export_name_staging(&plan, staging);
+  team_broadcast(team, staging, sizeof staging);
+  remove_staging_on_signals(&plan);
   if (ok && team->rank == 0)
-    file_write(temporary, plan.header.bytes, plan.header.size, rank->failure);
-  ok = ranks_agree(team, rank->failure);
-  if (ok)
-    write_parts(rank, &plan, temporary);
-  ok = ok && ranks_agree(team, rank->failure);
+    make_files(&plan, rank->failure);
+  ok = ranks_agree(team, rank->failure) && export_write_values(rank, &plan, staging, step);
   if (team->rank == 0) {
-    if (ok && publish(&plan, rank->failure))
+    if (ok && publish(&plan, rank->job, rank->failure))
       printf("wrote %s\n", plan.destination);
-    unlink(temporary);
+    folder_remove(staging);
     fflush(stdout);
   }
   export_plan_free(&plan);
   return ranks_agree(team, rank->failure);
+}
+
+// The adapter comes first, because the other export may replace the model that it is held against.
+bool weights_export(Rank *rank, int64_t step) {
+  const TrainerOptions *options = &rank->job->options;
+  if (options->export || options->export_adapter)
+    whereabouts_enter(rank->team->whereabouts, PHASE_EXPORT, 0);
+  return (!options->export_adapter || export_one(rank, true, step)) &&
+         (!options->export || export_one(rank, false, step));
 }

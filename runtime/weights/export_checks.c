@@ -1,71 +1,39 @@
 // What can be known about an export before training, so that no run ends in a refusal.
 #include "runtime/weights/weights.h"
 
-#include "runtime/tensors/tensor_part.h"
+#include "runtime/weights/generation.h"
 #include "runtime/weights/json_file.h"
 #include "runtime/weights/model_folder.h"
 #include "runtime/weights/name_globs.h"
 
 #include <errno.h>
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-// Masks and frequencies that old files hold, and that transformers computes.
-static const char buffers[] = "*.attn.bias *.attn.masked_bias *rotary_emb.inv_freq";
-
-static bool is_tied_head(const WeightFiles *old, FoundTensor head) {
-  if (strcmp(head.stored->name, "lm_head.weight") != 0)
-    return false;
-  int64_t bytes = head.stored->end - head.stored->begin;
-  for (const Safetensors *file = old->files; file < old->files + old->count; file++)
-    for (const StoredTensor *other = file->tensors; other < file->tensors + file->count; other++)
-      if (other != head.stored && other->end - other->begin == bytes &&
-          !memcmp(file->file.bytes + other->begin, head.file->file.bytes + head.stored->begin,
-                  bytes))
-        return true;
-  return false;
-}
-
-static bool check_all_replaced(const ExportPlan *plan, const WeightFiles *old,
-                               const json_t *replaced, Failure *failure) {
-  for (const Safetensors *file = old->files; file < old->files + old->count; file++)
-    for (const StoredTensor *tensor = file->tensors; tensor < file->tensors + file->count; tensor++)
-      if (!json_object_get(replaced, tensor->name) && !name_is_selected(buffers, tensor->name) &&
-          !is_tied_head(old, (FoundTensor){file, tensor}))
-        return FAIL(failure,
-                    "cannot export to %s: %s holds the tensor '%s', which the export lacks and "
-                    "would destroy; export to another place",
-                    plan->destination, file->path, tensor->name);
-  return true;
-}
-
-// The trainer has only a 16-bit copy of a frozen parameter, which cannot replace a wider original.
-static bool rounds_unasked(const ExportPlan *plan, const ExportEntry *entry, Element original) {
-  Element kept = part_element(entry->tensor);
-  return plan->element == ELEMENT_F32 && kept != ELEMENT_F32 && kept != original;
-}
-
-static bool check_nothing_lost(const ExportPlan *plan, const WeightFiles *old, bool is_init,
-                               Failure *failure) {
-  json_t *replaced = json_object();
-  bool ok = true;
-  for (const ExportEntry *entry = plan->entries; ok && entry < plan->entries + plan->count;
-       entry++) {
-    const StoredTensor *stored = weight_files_find(old, entry->name).stored;
+// A tied embedding replaces an old one that was stored under the head's name.
+static bool check_nothing_lost(const ExportPlan *plan, const WeightFiles *old, Failure *failure) {
+  json_t *replaced = json_object(), *unused = NULL;
+  const char *name = NULL;
+  json_object_foreach(plan->file_of, name, unused) {
+    const StoredTensor *stored = weight_files_find(old, name).stored;
+    if (!stored && name_is_selected("*embed_tokens.weight *wte.weight", name))
+      stored = weight_files_find(old, HEAD_WEIGHT).stored;
     if (stored)
       json_object_set_new(replaced, stored->name, json_true());
-    if (stored && is_init && rounds_unasked(plan, entry, stored->element))
-      ok = FAIL(failure,
-                "cannot export to %s: its %s tensor '%s' is frozen, and would be replaced by a "
-                "copy rounded to %s; export to another place",
-                plan->destination, stored->dtype, stored->name,
-                element_name(part_element(entry->tensor)));
   }
-  ok = ok && check_all_replaced(plan, old, replaced, failure);
+  bool ok = true;
+  for (const Safetensors *file = old->files; file < old->files + old->count; file++)
+    for (const StoredTensor *t = file->tensors; ok && t < file->tensors + file->count; t++)
+      ok = json_object_get(replaced, t->name) || tensor_is_redundant(old, (FoundTensor){file, t}) ||
+           FAIL(failure,
+                "cannot export to %s: %s holds the tensor '%s', which the export lacks and would "
+                "destroy; export to another place",
+                plan->destination, file->path, t->name);
   json_decref(replaced);
   return ok;
 }
@@ -78,7 +46,7 @@ static bool check_file_against_init(const ExportPlan *plan, const char *init, Fa
     if (paths_are_same(old.files[i].path, plan->destination))
       ok = old.index ? FAIL(failure, "cannot export to %s: it is one shard of %s; name the folder",
                             plan->destination, init)
-                     : check_nothing_lost(plan, &old, true, failure);
+                     : check_nothing_lost(plan, &old, failure);
   weight_files_close(&old);
   return ok;
 }
@@ -111,17 +79,18 @@ static bool check_old_config(const char *folder, Failure *failure) {
   return ok;
 }
 
-static bool check_old_folder(const ExportPlan *plan, const TrainerOptions *options,
-                             Failure *failure) {
+static bool check_old_folder(const ExportPlan *plan, Failure *failure) {
   if (!folder_has_weights(plan->destination))
-    return check_old_config(plan->destination, failure);
-  bool is_init = false;
-  for (int i = 0; i < options->init_count; i++)
-    is_init |= paths_are_same(options->inits[i].path, plan->destination);
+    return plan->kind == EXPORT_ADAPTER || check_old_config(plan->destination, failure);
+  if (plan->kind == EXPORT_ADAPTER)
+    return FAIL(failure,
+                "cannot export an adapter to %s: it holds a model, which the adapter would then "
+                "overrule; export to another place",
+                plan->destination);
   WeightFiles old;
   Failure cause = {0};
-  bool ok = weight_files_open(&old, plan->destination, &cause)
-                ? check_nothing_lost(plan, &old, is_init, failure)
+  bool ok = weight_files_open_model(&old, plan->destination, &cause)
+                ? check_nothing_lost(plan, &old, failure)
                 : FAIL(failure, "cannot export to %s, whose weights cannot be read: %s",
                        plan->destination, cause.message);
   weight_files_close(&old);
@@ -130,29 +99,33 @@ static bool check_old_folder(const ExportPlan *plan, const TrainerOptions *optio
 
 static bool check_destination(const ExportPlan *plan, const TrainerOptions *options,
                               Failure *failure) {
+  bool is_folder = plan->kind != EXPORT_FILE;
   struct stat old;
   if (stat(plan->destination, &old) != 0) {
     if (errno != ENOENT)
       return FAIL(failure, "cannot export to %s: %s", plan->destination, strerror(errno));
-    return !plan->origin || lstat(plan->destination, &old) != 0 ||
+    return !is_folder || lstat(plan->destination, &old) != 0 ||
            FAIL(failure, "cannot export to %s: it is a link to nothing", plan->destination);
   }
-  if (plan->origin ? !S_ISDIR(old.st_mode) : !S_ISREG(old.st_mode))
+  if (is_folder ? !S_ISDIR(old.st_mode) : !S_ISREG(old.st_mode))
     return FAIL(failure, "cannot export to %s: it exists, and is not a %s", plan->destination,
-                plan->origin ? "folder" : "file");
-  return (plan->origin ? check_old_folder : check_old_file)(plan, options, failure);
+                is_folder ? "folder" : "file");
+  return is_folder ? check_old_folder(plan, failure) : check_old_file(plan, options, failure);
 }
 
 static bool check_room(const ExportPlan *plan, Failure *failure) {
   char path[PATH_MAX];
-  export_name_temporary(plan, path);
+  export_name_staging(plan, path);
   struct statvfs disk;
   if (!file_write(path, "", 0, &(Failure){0}))
     return FAIL(failure, "cannot export to %s: %s; %s be writable", plan->destination,
-                strerror(errno), plan->origin ? "the place must" : "its folder must exist and");
+                strerror(errno),
+                plan->kind == EXPORT_FILE ? "its folder must exist and" : "the place must");
   bool is_known = statvfs(path, &disk) == 0 && disk.f_blocks > 0;
   unlink(path);
-  int64_t bytes = plan->header.size + plan->header.data_bytes;
+  int64_t bytes = 0;
+  for (int i = 0; i < plan->file_count; i++)
+    bytes += plan->headers[i].size + plan->headers[i].data_bytes;
   if (is_known && disk.f_bavail * disk.f_frsize < (uint64_t)bytes)
     return FAIL(failure,
                 "cannot export to %s: it takes %" PRId64 " bytes, and %" PRIu64 " are free",
@@ -160,12 +133,54 @@ static bool check_room(const ExportPlan *plan, Failure *failure) {
   return true;
 }
 
-bool weights_check_export(const MlcProgram *program, const TrainerOptions *options,
-                          Failure *failure) {
+static bool check_folder(const ExportPlan *plan, const Job *job, Failure *failure) {
+  json_t *generation = generation_of_run(job, failure);
+  bool ok = generation && export_check_unedited(plan, failure) &&
+            (plan->kind == EXPORT_ADAPTER || export_check_model(plan, failure)) &&
+            model_folder_check_origin(export_origin_path(plan), generation, failure);
+  json_decref(generation);
+  return ok;
+}
+
+// An adapter is of no use once the other export has replaced its model.
+static bool check_apart(const ExportPlan *adapter, const char *other, Failure *failure) {
+  return !other || !paths_are_same(export_origin_path(adapter), other) ||
+         FAIL(failure,
+              "cannot export an adapter to %s: --export would replace %s, which it is for; export "
+              "the model to another place",
+              adapter->destination, other);
+}
+
+static bool check_export(const Job *job, bool is_adapter, Failure *failure) {
   ExportPlan plan;
-  bool ok = export_plan_make(&plan, program, options, failure) &&
-            (!plan.origin || model_folder_check_origin(plan.origin->path, failure)) &&
-            check_destination(&plan, options, failure) && check_room(&plan, failure);
+  bool ok = export_plan_make(&plan, job->program, &job->options, is_adapter, failure) &&
+            (!is_adapter || check_apart(&plan, job->options.export, failure)) &&
+            (plan.kind == EXPORT_FILE || check_folder(&plan, job, failure)) &&
+            check_destination(&plan, &job->options, failure) && check_room(&plan, failure);
   export_plan_free(&plan);
   return ok;
+}
+
+// Whether two paths name one place, which need not exist yet.
+static bool lead_to_one_place(const char *a, const char *b) {
+  if (access(a, F_OK) == 0 || access(b, F_OK) == 0)
+    return paths_are_same(a, b);
+  char *copies[] = {allocate_text("%s", a), allocate_text("%s", b), allocate_text("%s", a),
+                    allocate_text("%s", b)};
+  bool are_one = strcmp(basename(copies[0]), basename(copies[1])) == 0 &&
+                 lead_to_one_place(dirname(copies[2]), dirname(copies[3]));
+  for (size_t i = 0; i < sizeof copies / sizeof *copies; i++)
+    free(copies[i]);
+  return are_one;
+}
+
+bool weights_check_export(const Job *job, Failure *failure) {
+  const char *model = job->options.export, *adapter = job->options.export_adapter;
+  if (model && adapter && lead_to_one_place(model, adapter))
+    return FAIL(failure,
+                "--export and --export-adapter both name %s, where the adapter would count twice; "
+                "give each a folder of its own",
+                model);
+  return (!adapter || check_export(job, true, failure)) &&
+         (!model || check_export(job, false, failure));
 }

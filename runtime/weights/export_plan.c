@@ -1,100 +1,197 @@
 // A folder is a model of the kind that it came from, so its names lose the prefix of that --init.
 #include "runtime/weights/export_plan.h"
 
-#include "runtime/support/files.h"
 #include "runtime/support/host.h"
-#include "runtime/weights/model_folder.h"
+#include "runtime/weights/json_file.h"
+#include "runtime/weights/model_config.h"
 #include "runtime/weights/name_globs.h"
+#include "runtime/weights/peft.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static bool select_entries(ExportPlan *plan, const MlcProgram *program, const char *globs,
-                           Failure *failure) {
-  size_t tensors = 0;
+static void list_parameters(ExportPlan *plan, const MlcProgram *program) {
+  size_t tensors = 1; // an adapter may hold one twice
   for (int s = 0; s < program->stage_count; s++)
     tensors += program->stages[s].tensor_count;
-  plan->entries = allocate_zeroed(tensors, sizeof *plan->entries);
+  plan->parameters = allocate_zeroed(tensors, sizeof *plan->parameters);
+  plan->entries = allocate_zeroed(2 * tensors, sizeof *plan->entries);
+  plan->headers = allocate_zeroed(tensors, sizeof *plan->headers);
   json_t *seen = json_object();
-  const char *sample = "";
   for (int s = 0; s < program->stage_count; s++)
     for (int t = 0; t < program->stages[s].tensor_count; t++) {
       const MlcTensor *tensor = &program->stages[s].tensors[t];
       if (tensor->is_state || json_object_get(seen, tensor->name))
         continue;
       json_object_set_new_nocheck(seen, tensor->name, json_true());
-      sample = tensor->name;
-      if (!globs || name_is_selected(globs, tensor->name))
-        plan->entries[plan->count++] = (ExportEntry){tensor, tensor->name, .stage = s};
+      plan->parameters[plan->parameter_count++] = (ExportEntry){tensor, .stage = s};
     }
   json_decref(seen);
-  return plan->count > 0 || !globs ||
-         FAIL(failure, "--export-only '%s' selects no parameter; their names are like '%s'", globs,
-              sample);
 }
 
-static int entries_under(const ExportPlan *plan, const char *prefix) {
+// What is merged into an exported parameter would count twice, and a copy is only for training.
+static bool is_selected(const ExportPlan *plan, const MlcTensor *tensor) {
+  const char *globs = plan->kind == EXPORT_ADAPTER ? NULL : plan->inits.options->export_only;
+  if (tensor->merged_into && (!globs || name_is_selected(globs, tensor->merged_into)))
+    return false;
+  if (tensor->copy_of && (!globs || name_is_selected(globs, tensor->copy_of)))
+    return false;
+  return !globs || name_is_selected(globs, tensor->name);
+}
+
+static int selected_under(const ExportPlan *plan, const char *prefix) {
   int count = 0;
-  for (int i = 0; i < plan->count; i++)
-    count += after_prefix(plan->entries[i].name, prefix) != NULL;
+  for (int i = 0; i < plan->parameter_count; i++) {
+    const MlcTensor *tensor = plan->parameters[i].tensor;
+    count += after_prefix(tensor->name, prefix) && is_selected(plan, tensor);
+  }
   return count;
 }
 
 // Of the --init folders with a config, the first whose prefix covers the most parameters, or one
-// whose prefix goes on from that and covers as many.
-static bool choose_origin(ExportPlan *plan, const TrainerOptions *options, Failure *failure) {
+// whose prefix goes on from that and covers as many. For an adapter it is the last, whose weights
+// are those that were loaded.
+static bool choose_origin(ExportPlan *plan, Failure *failure) {
+  const TrainerOptions *options = plan->inits.options;
   int most = -1;
-  for (const InitOption *init = options->inits; init < options->inits + options->init_count;
-       init++) {
-    int count = entries_under(plan, init->prefix);
-    const char *further = plan->origin ? after_prefix(init->prefix, plan->origin->prefix) : NULL;
+  for (int i = 0; i < options->init_count; i++) {
+    const InitOption *init = &options->inits[i];
+    int count = selected_under(plan, init->prefix);
+    const char *further =
+        most < 0 ? NULL : after_prefix(init->prefix, options->inits[plan->origin].prefix);
     if (folder_holds(init->path, FOLDER_CONFIG) &&
-        (count > most || (count == most && further && *further)))
-      most = count, plan->origin = init;
+        (count > most || (count == most && further && (*further || plan->kind == EXPORT_ADAPTER))))
+      most = count, plan->origin = i;
   }
-  return plan->origin ||
+  return most >= 0 ||
          FAIL(failure,
               "cannot export to %s: a Hugging Face folder needs the " FOLDER_CONFIG
-              " of an --init folder, and there is none; for a single file, end the name in "
-              ".safetensors",
-              plan->destination);
+              " of an --init folder, and there is none%s",
+              plan->destination,
+              plan->kind == EXPORT_MODEL ? "; for a single file, end the name in .safetensors"
+                                         : "");
 }
 
-static bool place_entry(ExportPlan *plan, ExportEntry *entry, Failure *failure) {
-  const MlcTensor *tensor = entry->tensor;
-  const char *rest = plan->origin ? after_prefix(entry->name, plan->origin->prefix) : NULL;
-  entry->name = rest ? rest : entry->name;
-  if (json_object_get(plan->header.json, entry->name))
+const char *export_origin_path(const ExportPlan *plan) {
+  return plan->inits.options->inits[plan->origin].path;
+}
+
+const char *export_name_in_folder(const ExportPlan *plan, const MlcTensor *tensor) {
+  const char *prefix = plan->inits.options->inits[plan->origin].prefix;
+  return tensor->copy_of && !*prefix ? NULL : after_prefix(tensor->name, prefix);
+}
+
+static bool needs_new_file(const ExportPlan *plan, const MlcTensor *tensor) {
+  int64_t bytes = element_bytes(plan->element);
+  for (int i = 0; i < tensor->stored_rank; i++)
+    bytes *= tensor->stored_shape[i];
+  return !plan->file_count ||
+         (plan->kind == EXPORT_MODEL && plan->headers[plan->file_count - 1].data_bytes + bytes >
+                                            plan->inits.options->export_shard_mb * 1000000);
+}
+
+bool export_plan_add(ExportPlan *plan, const ExportEntry *parameter, const char *name,
+                     Failure *failure) {
+  const MlcTensor *tensor = parameter->tensor;
+  if (json_object_get(plan->file_of, name))
     return FAIL(failure,
                 "cannot export the parameter '%s': the name '%s' is taken in the file; leave one "
                 "of the two out with --export-only",
-                tensor->name, entry->name);
-  entry->offset = header_add(&plan->header, entry->name, plan->element, tensor->stored_shape,
+                tensor->name, name);
+  if (needs_new_file(plan, tensor))
+    plan->headers[plan->file_count++] = header_begin();
+  ExportEntry *entry = &plan->entries[plan->count++];
+  *entry = *parameter;
+  entry->file = plan->file_count - 1;
+  entry->offset = header_add(&plan->headers[entry->file], name, plan->element, tensor->stored_shape,
                              tensor->stored_rank);
+  json_object_set_new(plan->file_of, name, json_integer(entry->file));
   return entry->offset >= 0 ||
          FAIL(failure, "cannot export the parameter '%s': its name is not UTF-8", tensor->name);
 }
 
+static bool add_selected(ExportPlan *plan, Failure *failure) {
+  bool ok = true;
+  for (int i = 0; ok && i < plan->parameter_count; i++) {
+    const MlcTensor *tensor = plan->parameters[i].tensor;
+    const char *name = plan->kind == EXPORT_MODEL ? export_name_in_folder(plan, tensor) : NULL;
+    ok = !is_selected(plan, tensor) ||
+         export_plan_add(plan, &plan->parameters[i], name ? name : tensor->name, failure);
+  }
+  return ok;
+}
+
+// A single file has no config.json beside it, so it carries the model's config itself.
+static bool plan_file(ExportPlan *plan, Failure *failure) {
+  if (!add_selected(plan, failure))
+    return false;
+  bool has_adapter = false;
+  for (int i = 0; i < plan->count; i++)
+    has_adapter |= plan->entries[i].tensor->merged_into != NULL;
+  header_state_config(plan->headers, plan->inits.program, has_adapter);
+  return true;
+}
+
+static bool plan_model(ExportPlan *plan, Failure *failure) {
+  static const char *const dtypes[] = {
+      [ELEMENT_F32] = "float32", [ELEMENT_BF16] = "bfloat16", [ELEMENT_F16] = "float16"};
+  plan->config = json_file_read_in(export_origin_path(plan), FOLDER_CONFIG, failure);
+  if (!plan->config || !add_selected(plan, failure))
+    return false;
+  json_object_set_new(plan->config, "dtype", json_string(dtypes[plan->element]));
+  if (json_object_get(plan->config, "torch_dtype")) // its name in older versions of transformers
+    json_object_set_new(plan->config, "torch_dtype", json_string(dtypes[plan->element]));
+  Failure cause = {0};
+  return config_restate(plan->config, plan->inits.stated, &cause) ||
+         FAIL(failure, "cannot export the model to %s: %s", plan->destination, cause.message);
+}
+
 bool export_plan_make(ExportPlan *plan, const MlcProgram *program, const TrainerOptions *options,
-                      Failure *failure) {
+                      bool is_adapter, Failure *failure) {
   static const Element elements[] = {
       [EXPORT_FP32] = ELEMENT_F32, [EXPORT_BF16] = ELEMENT_BF16, [EXPORT_FP16] = ELEMENT_F16};
-  *plan = (ExportPlan){.destination = options->export,
+  *plan = (ExportPlan){.kind = is_adapter                                        ? EXPORT_ADAPTER
+                               : path_ends_with(options->export, ".safetensors") ? EXPORT_FILE
+                                                                                 : EXPORT_MODEL,
+                       .destination = is_adapter ? options->export_adapter : options->export,
                        .element = elements[options->export_dtype],
-                       .header = header_begin()};
-  bool ok =
-      select_entries(plan, program, options->export_only, failure) &&
-      (path_ends_with(options->export, ".safetensors") || choose_origin(plan, options, failure));
-  for (int i = 0; ok && i < plan->count; i++)
-    ok = place_entry(plan, &plan->entries[i], failure);
-  header_finish(&plan->header);
+                       .file_of = json_object()};
+  inits_open(&plan->inits, program, options, &(Failure){0});
+  list_parameters(plan, program);
+  if (!selected_under(plan, ""))
+    return FAIL(failure, "--export-only '%s' selects no parameter; their names are like '%s'",
+                options->export_only ? options->export_only : "*",
+                plan->parameter_count ? plan->parameters->tensor->name : "");
+  bool ok = plan->kind == EXPORT_FILE
+                ? plan_file(plan, failure)
+                : choose_origin(plan, failure) &&
+                      (is_adapter ? peft_plan_export : plan_model)(plan, failure);
+  for (int i = 0; i < plan->file_count; i++)
+    header_finish(&plan->headers[i]);
   return ok;
 }
 
 void export_plan_free(ExportPlan *plan) {
+  for (int i = 0; i < plan->file_count; i++)
+    header_free(&plan->headers[i]);
+  free(plan->headers);
+  free(plan->parameters);
   free(plan->entries);
-  header_free(&plan->header);
+  json_decref(plan->file_of);
+  json_decref(plan->config);
+  inits_close(&plan->inits);
+}
+
+ExportFileName export_file_name(const ExportPlan *plan, int file) {
+  ExportFileName name;
+  if (plan->file_count > 1)
+    snprintf(name.text, sizeof name.text, "model-%05d-of-%05d.safetensors", file + 1,
+             plan->file_count);
+  else
+    snprintf(name.text, sizeof name.text, "%s",
+             plan->kind == EXPORT_ADAPTER ? ADAPTER_WEIGHTS : FOLDER_WEIGHTS);
+  return name;
 }
 
 static void cut_last_name(char *path) {
@@ -106,11 +203,11 @@ static void cut_last_name(char *path) {
 }
 
 // Beside a file. Inside a folder, or else inside the nearest folder above it that exists.
-void export_name_temporary(const ExportPlan *plan, char path[PATH_MAX]) {
+void export_name_staging(const ExportPlan *plan, char path[PATH_MAX]) {
   char *folder = allocate_text("%s", plan->destination);
-  if (!plan->origin)
+  if (plan->kind == EXPORT_FILE)
     cut_last_name(folder);
-  while (plan->origin && access(folder, F_OK) != 0 && strcmp(folder, ".") != 0)
+  while (plan->kind != EXPORT_FILE && access(folder, F_OK) != 0 && strcmp(folder, ".") != 0)
     cut_last_name(folder);
   snprintf(path, PATH_MAX, "%s/.export-%s-%d.partial", folder, host_name().text, getpid());
   free(folder);

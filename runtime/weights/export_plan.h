@@ -2,33 +2,57 @@
 #ifndef MLC_RUNTIME_WEIGHTS_EXPORT_PLAN_H
 #define MLC_RUNTIME_WEIGHTS_EXPORT_PLAN_H
 
-#include "runtime/options.h"
 #include "runtime/tensors/safetensors_header.h"
+#include "runtime/weights/inits.h"
 
 #include <limits.h>
 
+typedef enum { EXPORT_FILE, EXPORT_MODEL, EXPORT_ADAPTER } ExportKind;
+
 typedef struct {
   const MlcTensor *tensor;
-  const char *name; // in the file
-  int stage;        // the first that holds it
-  int64_t offset;   // from the end of the header
+  int stage; // the first that holds it
+  int file;
+  int64_t offset; // from the end of the header
 } ExportEntry;
 
 typedef struct {
+  ExportKind kind;
   const char *destination;
-  // For a folder, the --init that gives its config and tokenizer. NULL for a single file.
-  const InitOption *origin;
   Element element;
-  ExportEntry *entries;
-  int count;
-  SafetensorsHeader header;
+  Inits inits; // those that can be read: a resumed run may have lost some
+  int origin;  // for a folder, the --init that gives its config and tokenizer
+  // All of the model's parameters, and those that are written.
+  ExportEntry *parameters, *entries;
+  int parameter_count, count;
+  json_t *file_of; // for each name in the export, the number of its file
+  SafetensorsHeader *headers;
+  int file_count;
+  json_t *config; // of a folder: config.json, or adapter_config.json
 } ExportPlan;
 
-// Free the plan whatever the result.
+// Of --export-adapter, or else of --export. Free the plan whatever the result.
 bool export_plan_make(ExportPlan *plan, const MlcProgram *program, const TrainerOptions *options,
-                      Failure *failure);
+                      bool is_adapter, Failure *failure);
 void export_plan_free(ExportPlan *plan);
-// A name that no other run uses, from which a rename reaches the destination.
-void export_name_temporary(const ExportPlan *plan, char path[PATH_MAX]);
+// `name` is the tensor's in the file.
+bool export_plan_add(ExportPlan *plan, const ExportEntry *parameter, const char *name,
+                     Failure *failure);
+
+const char *export_origin_path(const ExportPlan *plan);
+// Without the origin's prefix. NULL for a parameter that is no part of the origin's model.
+const char *export_name_in_folder(const ExportPlan *plan, const MlcTensor *tensor);
+
+typedef struct {
+  char text[64];
+} ExportFileName;
+
+ExportFileName export_file_name(const ExportPlan *plan, int file);
+// A folder's name that no other run uses, from which a rename reaches the destination.
+void export_name_staging(const ExportPlan *plan, char path[PATH_MAX]);
+
+// export_fidelity.c: whether transformers would compute from the folder what the trainer does.
+bool export_check_model(const ExportPlan *plan, Failure *failure);
+bool export_check_unedited(const ExportPlan *plan, Failure *failure);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "runtime/support/files.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum { MOST_JSON_MIB = 64 }; // an index of shards has a line for each tensor
@@ -30,4 +31,34 @@ json_t *json_file_read(const char *path, Failure *failure) {
                 error.text);
   json_decref(json);
   return NULL;
+}
+
+json_t *json_file_read_in(const char *folder, const char *name, Failure *failure) {
+  char *path = allocate_text("%s/%s", folder, name);
+  json_t *json = json_file_read(path, failure);
+  free(path);
+  return json;
+}
+
+bool text_file_write(const char *folder, const char *name, const char *text, Failure *failure) {
+  char *path = allocate_text("%s/%s", folder, name);
+  bool ok = file_write(path, text, strlen(text), failure) && path_sync(path, failure);
+  free(path);
+  return ok;
+}
+
+// With 15 digits where those are exact, so that 0.1 stays 0.1.
+bool json_file_write(const char *folder, const char *name, const json_t *json, Failure *failure) {
+  char *text = json_dumps(json, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+  json_t *again = json_loads(text, 0, NULL);
+  if (!json_equal(json, again)) {
+    free(text);
+    text = json_dumps(json, JSON_INDENT(2));
+  }
+  json_decref(again);
+  char *lines = allocate_text("%s\n", text);
+  bool ok = text_file_write(folder, name, lines, failure);
+  free(lines);
+  free(text);
+  return ok;
 }

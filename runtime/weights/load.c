@@ -1,33 +1,36 @@
-// --init: each parameter comes from the last --init that has it.
+// --init: each parameter comes from the last --init that has it. All that the files hold must have
+// a use, and their configs must be the model's, unless --init-ignore says otherwise.
 #include "runtime/weights/weights.h"
 
 #include "runtime/tensors/tensor_part.h"
+#include "runtime/weights/generation.h"
+#include "runtime/weights/model_config.h"
 #include "runtime/weights/name_globs.h"
+#include "runtime/weights/peft.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-static FoundTensor find_in(const Job *job, int init, const MlcTensor *tensor) {
-  const char *name = after_prefix(tensor->name, job->options.inits[init].prefix);
-  return name && !tensor->is_state ? weight_files_find(&job->inits[init], name) : (FoundTensor){0};
-}
+// These say only which tensors there are, so the checks of tensors name what is at fault.
+static const char counted_keys[] = "num_hidden_layers n_layer vocab_size tie_word_embeddings";
 
-static FoundTensor find(const Job *job, const MlcTensor *tensor) {
-  FoundTensor found = {0};
-  for (int i = job->options.init_count - 1; i >= 0 && !found.stored; i--)
-    found = find_in(job, i, tensor);
-  return found;
-}
-
-static bool check_stored(const MlcTensor *tensor, FoundTensor found, Failure *failure) {
-  const StoredTensor *stored = found.stored;
-  if (!same_shape(stored->shape, stored->rank, tensor->stored_shape, tensor->stored_rank))
-    return FAIL(failure, "%s: tensor '%s' has shape [%s], and the model needs [%s]",
-                found.file->path, stored->name, shape_text(stored->shape, stored->rank).text,
-                shape_text(tensor->stored_shape, tensor->stored_rank).text);
-  if (element_is_integer(stored->element) || stored->element == ELEMENT_UNKNOWN)
-    return FAIL(failure, "%s: tensor '%s' has dtype %s, and weights must be F32, F16, BF16 or F64",
-                found.file->path, stored->name, stored->dtype);
-  return true;
+static bool check_config(const Inits *inits, int init, Failure *failure) {
+  const json_t *config = inits->files[init].config;
+  json_t *differences = config ? config_differences(inits->stated, config) : NULL, *theirs = NULL;
+  const char *key = NULL;
+  bool ok = true;
+  json_object_foreach(differences, key, theirs) {
+    const char *last = strrchr(key, '.');
+    const char *name = after_prefix(key, "mlc.windows.") ? "sliding_window" : last ? last + 1 : key;
+    if (ok && !name_is_selected(counted_keys, key) && !inits_is_ignored(inits, name))
+      ok = FAIL(failure,
+                "%s was made with a '%s' of %s, and the model has %s; run 'mlc import' on it for a "
+                "model that fits, or insist with --init-ignore %s",
+                inits->options->inits[init].path, name, config_value_text(theirs).text,
+                config_value_text(json_object_get(inits->stated, key)).text, name);
+  }
+  json_decref(differences);
+  return ok;
 }
 
 // For messages: one of the names that an --init has.
@@ -37,70 +40,139 @@ static const char *sample_name(const WeightFiles *weights) {
 }
 
 // Blames the --init whose prefix fits the name best.
-static bool refuse_missing(const Job *job, const char *name, Failure *failure) {
+static bool refuse_missing(const Inits *inits, const char *name, Failure *failure) {
   static const char way_out[] = "to keep its initial value, name it in --init-partial";
-  int best = -1;
+  const InitOption *options = inits->options->inits;
+  int best = -1, adapters = 0;
   const char *rest = name;
-  for (int i = 0; i < job->options.init_count; i++) {
-    const char *after = after_prefix(name, job->options.inits[i].prefix);
-    if (after && after >= rest)
+  for (int i = 0; i < inits->options->init_count; i++) {
+    const char *after = after_prefix(name, options[i].prefix);
+    bool is_adapter = inits->files[i].has_peft_file && inits->files[i].count == 1;
+    adapters += is_adapter;
+    if (after && after >= rest && !is_adapter)
       best = i, rest = after;
   }
+  if (adapters == inits->options->init_count)
+    return FAIL(failure, "%s is only an adapter; put --init and its model's folder before it",
+                options->path);
   if (best < 0)
     return FAIL(failure, "the parameter '%s' begins with the prefix of no --init; %s", name,
                 way_out);
   return FAIL(failure,
               "%s has no tensor '%s', which the model needs%s%s (its names are like '%s'); %s",
-              job->options.inits[best].path, rest, rest == name ? "" : " as ",
-              rest == name ? "" : name, sample_name(&job->inits[best]), way_out);
+              options[best].path, rest, rest == name ? "" : " as ", rest == name ? "" : name,
+              sample_name(&inits->files[best]), way_out);
 }
 
-static bool check_tensor(const Job *job, const MlcTensor *tensor, Failure *failure) {
-  FoundTensor found = find(job, tensor);
-  if (found.stored)
-    return check_stored(tensor, found, failure);
-  const char *excused = job->options.init_partial;
-  return tensor->is_state || (excused && name_is_selected(excused, tensor->name)) ||
-         refuse_missing(job, tensor->name, failure);
+// No published model has what an export merges away. A copy's original answers for it.
+static bool check_tensor(const Inits *inits, const MlcTensor *tensor, Failure *failure) {
+  InitTensor source = inits_find(inits, tensor);
+  if (source.found.stored)
+    return inits_check_fit(inits, tensor, source, failure);
+  const char *excused = inits->options->init_partial;
+  return tensor->is_state || tensor->merged_into || tensor->copy_of ||
+         (excused && name_is_selected(excused, tensor->name)) ||
+         refuse_missing(inits, tensor->name, failure);
+}
+
+// The set of the stored names that some parameter would take.
+static json_t *used_names(const Inits *inits, int init) {
+  json_t *used = json_object();
+  for (int s = 0; s < inits->program->stage_count; s++)
+    for (int t = 0; t < inits->program->stages[s].tensor_count; t++) {
+      const MlcTensor *tensor = &inits->program->stages[s].tensors[t];
+      const StoredTensor *stored = inits_find_in(inits, init, tensor->name).stored;
+      if (stored && !tensor->is_state)
+        json_object_set_new(used, stored->name, json_true());
+    }
+  return used;
+}
+
+// A glob for the tensor and its like: all of its layer, where it has one.
+static char *likes_of(const char *name) {
+  for (const char *dot = name; (dot = strchr(dot, '.')); dot++) {
+    size_t digits = strspn(dot + 1, "0123456789");
+    if (digits && dot[1 + digits] == '.')
+      return allocate_text("%.*s.*", (int)(dot + 1 + digits - name), name);
+  }
+  return allocate_text("%s", name);
+}
+
+static bool refuse_unused(const Inits *inits, FoundTensor found, Failure *failure) {
+  const char *name = found.stored->name;
+  char *glob = likes_of(name);
+  if (path_ends_with(name, HEAD_WEIGHT) && config_is_tied(inits->stated))
+    failure_set(failure,
+                "%s has a '%s' that differs from its embedding, and the model ties the two; "
+                "compile with -D tie_word_embeddings=false, or drop it with --init-ignore %s",
+                found.file->path, name, name);
+  else
+    failure_set(failure,
+                "%s has the tensor '%s', which the model has no use for; is it the right model? To "
+                "leave it out, insist with --init-ignore '%s'",
+                found.file->path, name, glob);
+  free(glob);
+  return false;
 }
 
 // An --init that gives nothing has a wrong prefix or is of another model, which --init-partial or
 // another --init would hide.
-static bool check_used(const Job *job, int init, Failure *failure) {
-  const MlcProgram *program = job->program;
-  for (int s = 0; s < program->stage_count; s++)
-    for (int t = 0; t < program->stages[s].tensor_count; t++)
-      if (find_in(job, init, &program->stages[s].tensors[t]).stored)
-        return true;
-  return FAIL(failure,
-              "%s has none of the model's parameters: it gives names like '%s%s'; check the path, "
-              "and the PREFIX of --init PREFIX=PATH",
-              job->options.inits[init].path, job->options.inits[init].prefix,
-              sample_name(&job->inits[init]));
+static bool check_used(const Inits *inits, int init, Failure *failure) {
+  const WeightFiles *files = &inits->files[init];
+  const InitOption *option = &inits->options->inits[init];
+  json_t *used = used_names(inits, init);
+  bool ok = json_object_size(used) ||
+            FAIL(failure,
+                 "%s has none of the model's parameters: it gives names like '%s%s'; check the "
+                 "path, and the PREFIX of --init PREFIX=PATH",
+                 option->path, option->prefix, sample_name(files));
+  for (const Safetensors *file = files->files; file < files->files + files->count; file++)
+    for (const StoredTensor *t = file->tensors; ok && t < file->tensors + file->count; t++) {
+      // The adapter's own copy of a module replaces the model's.
+      const StoredTensor *taken = weight_files_find(files, t->name).stored;
+      bool is_replaced = taken && after_prefix(taken->name, PEFT_PREFIX);
+      if (!json_object_get(used, is_replaced ? taken->name : t->name) &&
+          !inits_is_ignored(inits, t->name) && !tensor_is_redundant(files, (FoundTensor){file, t}))
+        ok = refuse_unused(inits, (FoundTensor){file, t}, failure);
+    }
+  json_decref(used);
+  return ok;
 }
 
 bool weights_open_init(Job *job, Failure *failure) {
   const MlcProgram *program = job->program;
+  const Inits *inits = &job->inits;
   int count = job->options.init_count;
-  job->inits = allocate_zeroed(count, sizeof *job->inits);
-  bool ok = true;
+  bool ok = inits_open(&job->inits, program, &job->options, failure);
   for (int i = 0; ok && i < count; i++)
-    ok = weight_files_open(&job->inits[i], job->options.inits[i].path, failure);
+    ok = check_config(inits, i, failure) && peft_check_init(inits, i, failure);
   for (int s = 0; ok && count > 0 && s < program->stage_count; s++)
     for (int t = 0; ok && t < program->stages[s].tensor_count; t++)
-      ok = check_tensor(job, &program->stages[s].tensors[t], failure);
+      ok = check_tensor(inits, &program->stages[s].tensors[t], failure);
   for (int i = 0; ok && i < count; i++)
-    ok = check_used(job, i, failure);
+    ok = check_used(inits, i, failure);
+  return ok;
+}
+
+static void read_view(const void *view, int64_t first, int64_t count, float *floats) {
+  view_read(view, first, count, floats);
+}
+
+static bool load_tensor(const Rank *rank, const MlcTensor *tensor) {
+  InitTensor source = inits_find(&rank->job->inits, tensor);
+  if (!source.found.stored)
+    return true;
+  TensorView view = view_of_init(&rank->job->inits, tensor, source);
+  bool ok =
+      part_load_through(rank, tensor, source.found.file, source.found.stored, read_view, &view);
+  view_free(&view);
   return ok;
 }
 
 bool weights_load(Rank *rank) {
-  bool ok = true;
-  for (int i = 0; ok && i < rank->stage->tensor_count; i++) {
-    const MlcTensor *tensor = &rank->stage->tensors[i];
-    FoundTensor found = find(rank->job, tensor);
-    ok = !found.stored || part_load(rank, tensor, found.file, found.stored);
-  }
+  bool ok = rank->team->rank != 0 || generation_remember(rank->job, rank->failure);
+  for (int i = 0; ok && i < rank->stage->tensor_count; i++)
+    ok = load_tensor(rank, &rank->stage->tensors[i]);
   ok = ok && rank->job->backend->finish(rank->device);
   rank->is_lost = !ok;
   return ok;

@@ -1,8 +1,9 @@
 // All is first written to a staging folder, so that a full disk changes nothing. A new folder then
-// appears by one rename. An old one changes by a rename a file, the weights first, and holds a
-// whole model at every moment, because a single file counts before shards.
+// appears by one rename. An old one changes by a rename a file, the weights first. It never holds
+// a mix of old and new shards under an index.
 #include "runtime/weights/model_folder.h"
 
+#include "runtime/weights/generation.h"
 #include "runtime/weights/json_file.h"
 #include "runtime/weights/name_globs.h"
 #include "runtime/weights/weight_files.h"
@@ -19,6 +20,11 @@ static const char carried[] =
     "tokenizer* special_tokens_map.json added_tokens.json vocab.* merges.txt *.model *.tiktoken "
     "tekken.json chat_template.* generation_config.json configuration_*.py modeling_*.py "
     "tokenization_*.py";
+
+// What transformers would read in place of the export's files, or on top of them.
+static const char stale_adapter[] = ADAPTER_CONFIG " adapter_model.* generation_config.json";
+static const char stale_tokenizer[] = "tokenizer.json tokenizer.model tokenizer_config.json "
+                                      "special_tokens_map.json added_tokens.json chat_template.*";
 
 // `to` is the path of the same name in a second folder, or NULL.
 typedef bool FileAction(const char *from, const char *to, Failure *failure);
@@ -65,92 +71,111 @@ static bool remove_file(const char *path, const char *unused, Failure *failure) 
   return unlink(path) == 0 || FAIL(failure, "cannot remove %s: %s", path, strerror(errno));
 }
 
-static json_t *read_config(const char *folder, Failure *failure) {
-  char *path = allocate_text("%s/" FOLDER_CONFIG, folder);
-  json_t *config = json_file_read(path, failure);
-  free(path);
-  return config;
+bool model_folder_check_origin(const char *origin, const json_t *generation, Failure *failure) {
+  return act_on_each(copy_file, carried, origin, NULL, failure) &&
+         generation_write(generation, origin, NULL, failure);
 }
 
-bool model_folder_check_origin(const char *origin, Failure *failure) {
-  json_t *config = read_config(origin, failure);
-  bool ok = config && act_on_each(copy_file, carried, origin, NULL, failure);
-  json_decref(config);
-  return ok;
-}
-
-// With 15 digits where those are exact, so that 0.1 stays 0.1.
-static char *config_text(const json_t *config) {
-  char *text = json_dumps(config, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
-  json_t *again = json_loads(text, 0, NULL);
-  if (!json_equal(config, again)) {
-    free(text);
-    text = json_dumps(config, JSON_INDENT(2));
+static bool write_index(const ExportPlan *plan, const char *folder, Failure *failure) {
+  json_t *map = json_object(), *file = NULL;
+  const char *name = NULL;
+  json_object_foreach(plan->file_of, name, file) {
+    json_object_set_new(map, name,
+                        json_string(export_file_name(plan, (int)json_integer_value(file)).text));
   }
-  json_decref(again);
-  char *lines = allocate_text("%s\n", text);
-  free(text);
-  return lines;
-}
-
-static bool write_config(const ExportPlan *plan, const char *folder, Failure *failure) {
-  static const char *const dtypes[] = {
-      [ELEMENT_F32] = "float32", [ELEMENT_BF16] = "bfloat16", [ELEMENT_F16] = "float16"};
-  json_t *config = read_config(plan->origin->path, failure);
-  if (!config)
-    return false;
-  json_object_set_new(config, "dtype", json_string(dtypes[plan->element]));
-  if (json_object_get(config, "torch_dtype")) // its name in older versions of transformers
-    json_object_set_new(config, "torch_dtype", json_string(dtypes[plan->element]));
-  char *text = config_text(config), *path = allocate_text("%s/" FOLDER_CONFIG, folder);
-  bool ok = file_write(path, text, strlen(text), failure) && path_sync(path, failure);
-  free(path);
-  free(text);
-  json_decref(config);
+  json_int_t bytes = 0;
+  for (int i = 0; i < plan->file_count; i++)
+    bytes += plan->headers[i].data_bytes;
+  json_t *index = json_pack("{s:{s:I}, s:o}", "metadata", "total_size", bytes, "weight_map", map);
+  bool ok = json_file_write(folder, FOLDER_INDEX, index, failure);
+  json_decref(index);
   return ok;
 }
 
-static bool fill_staging(const ExportPlan *plan, const char *weights, const char *staging,
+static bool fill_staging(const ExportPlan *plan, const json_t *generation, const char *staging,
                          Failure *failure) {
-  const char *origin = plan->origin->path;
-  char *staged = allocate_text("%s/" FOLDER_WEIGHTS, staging);
-  bool ok = folder_make(staging, 0777, failure) && write_config(plan, staging, failure) &&
-            (paths_are_same(origin, plan->destination) ||
-             act_on_each(copy_file, carried, origin, staging, failure)) &&
-            move_file(weights, staged, failure) && path_sync(staging, failure);
-  free(staged);
+  const char *origin = export_origin_path(plan);
+  const char *config = plan->kind == EXPORT_ADAPTER ? ADAPTER_CONFIG : FOLDER_CONFIG;
+  return json_file_write(staging, config, plan->config, failure) &&
+         (plan->file_count == 1 || write_index(plan, staging, failure)) &&
+         (paths_are_same(origin, plan->destination) ||
+          act_on_each(copy_file, carried, origin, staging, failure)) &&
+         generation_write(generation, origin, staging, failure) && path_sync(staging, failure);
+}
+
+static char *unused_folder(const char *parent) {
+  for (int number = 1;; number++) {
+    char *path = allocate_text("%s/replaced-%d", parent, number);
+    if (!folder_holds(parent, strrchr(path, '/') + 1))
+      return path;
+    free(path);
+  }
+}
+
+static bool move_stale_aside(const ExportPlan *plan, const char *staging, Failure *failure) {
+  const char *folder = plan->destination;
+  bool is_origin = paths_are_same(export_origin_path(plan), folder);
+  bool has_tokenizer =
+      folder_holds(staging, "tokenizer.json") || folder_holds(staging, "tokenizer_config.json");
+  char *globs = allocate_text("%s %s %s", stale_adapter, has_tokenizer ? stale_tokenizer : "",
+                              is_origin ? "!generation_config.json" : "");
+  char *aside = unused_folder(folder);
+  struct dirent **entries = NULL;
+  int count = scandir(folder, &entries, NULL, alphasort);
+  bool ok = count >= 0 || FAIL(failure, "cannot list %s: %s", folder, strerror(errno));
+  for (int i = 0; i < count; i++) {
+    const char *name = entries[i]->d_name;
+    if (ok && name_is_selected(globs, name) && !folder_holds(staging, name)) {
+      ok = folder_make(aside, 0777, failure) && act_on(move_file, name, folder, aside, failure);
+      if (ok)
+        printf("moved the old %s to %s, since it would overrule the export\n", name, aside);
+    }
+    free(entries[i]);
+  }
+  free((void *)entries);
+  free(aside);
+  free(globs);
   return ok;
 }
 
-static bool move_into_old(const char *staging, const char *destination, Failure *failure) {
-  WeightFiles old;
-  bool has_shards = weight_files_open(&old, destination, &(Failure){0}) && old.index;
-  bool ok = act_on(move_file, FOLDER_WEIGHTS, staging, destination, failure) &&
-            act_on_each(move_file, "*", staging, destination, failure) &&
-            path_sync(destination, failure) &&
-            (!has_shards || remove_file(old.index, NULL, failure));
-  for (int i = 0; has_shards && ok && i < old.count; i++)
-    ok = remove_file(old.files[i].path, NULL, failure);
+static bool is_new_file(const ExportPlan *plan, const char *path) {
+  for (int i = 0; i < plan->file_count; i++)
+    if (strcmp(strrchr(path, '/') + 1, export_file_name(plan, i).text) == 0)
+      return true;
+  return false;
+}
+
+static bool move_into_old(const ExportPlan *plan, const char *staging, Failure *failure) {
+  const char *folder = plan->destination;
+  WeightFiles old = {0};
+  bool has_old = folder_has_weights(folder) && weight_files_open_model(&old, folder, &(Failure){0});
+  bool is_sharded = plan->file_count > 1, has_index = has_old && old.index;
+  bool ok = move_stale_aside(plan, staging, failure) &&
+            (!has_index || !is_sharded || remove_file(old.index, NULL, failure)) &&
+            act_on_each(move_file, "*.safetensors", staging, folder, failure) &&
+            act_on_each(move_file, "*", staging, folder, failure) && path_sync(folder, failure) &&
+            (!has_index || is_sharded || remove_file(old.index, NULL, failure));
+  for (int i = 0; has_old && ok && i < old.count; i++)
+    ok = is_new_file(plan, old.files[i].path) || remove_file(old.files[i].path, NULL, failure);
   weight_files_close(&old);
   return ok;
 }
 
 // Making the destination makes the folders above it too. Empty, it gives way to the rename.
-static bool move_to_new(const char *staging, const char *destination, Failure *failure) {
-  return folder_make(destination, 0777, failure) && move_file(staging, destination, failure);
+static bool move_to_new(const ExportPlan *plan, const char *staging, Failure *failure) {
+  return folder_make(plan->destination, 0777, failure) &&
+         move_file(staging, plan->destination, failure);
 }
 
-bool model_folder_publish(const ExportPlan *plan, const char *weights, Failure *failure) {
+bool model_folder_publish(const ExportPlan *plan, const json_t *generation, const char *staging,
+                          Failure *failure) {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, &before);
-  char *staging = allocate_text("%s.folder", weights);
-  bool ok = fill_staging(plan, weights, staging, failure) &&
-            (path_is_folder(plan->destination) ? move_into_old
-                                               : move_to_new)(staging, plan->destination, failure);
-  act_on_each(remove_file, "*", staging, NULL, &(Failure){0});
-  rmdir(staging);
-  free(staging);
+  bool ok =
+      fill_staging(plan, generation, staging, failure) &&
+      (path_is_folder(plan->destination) ? move_into_old : move_to_new)(plan, staging, failure);
+  folder_remove(staging);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   return ok;
 }

@@ -3,19 +3,28 @@
 #include "runtime/weights/weight_files.h"
 
 #include "runtime/weights/json_file.h"
+#include "runtime/weights/model_config.h"
+#include "runtime/weights/name_globs.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static bool open_single(WeightFiles *weights, const char *path, Failure *failure) {
-  weights->files = allocate_zeroed(1, sizeof *weights->files);
-  weights->count = 1;
-  if (!safetensors_open(weights->files, path, failure))
+// `files` must have room for it.
+static bool add_file(WeightFiles *weights, const char *path, Failure *failure) {
+  int number = weights->count++;
+  Safetensors *file = &weights->files[number];
+  if (!safetensors_open(file, path, failure))
     return false;
-  for (int i = 0; i < weights->files->count; i++)
-    json_object_set_new(weights->file_of, weights->files->tensors[i].name, json_integer(0));
+  for (int i = 0; i < file->count; i++)
+    json_object_set_new(weights->file_of, file->tensors[i].name, json_integer(number));
   return true;
+}
+
+// Here and for shards, there is room for an adapter's file too.
+static bool open_single(WeightFiles *weights, const char *path, Failure *failure) {
+  weights->files = allocate_zeroed(2, sizeof *weights->files);
+  return add_file(weights, path, failure);
 }
 
 static bool open_shard(WeightFiles *weights, const char *folder, const char *name,
@@ -61,7 +70,7 @@ static bool open_sharded(WeightFiles *weights, const char *folder, Failure *fail
   json_t *map = json_object_get(index, "weight_map"), *shard = NULL;
   bool ok = json_object_size(map) > 0 ||
             FAIL(failure, "%s is damaged: it has no weight_map with tensors", weights->index);
-  weights->files = allocate_zeroed(json_object_size(map), sizeof *weights->files);
+  weights->files = allocate_zeroed(json_object_size(map) + 1, sizeof *weights->files);
   const char *tensor = NULL;
   json_object_foreach(map, tensor, shard) {
     ok = ok && add_mapping(weights, folder, tensor, json_string_value(shard), numbers, failure);
@@ -92,12 +101,64 @@ static bool open_folder(WeightFiles *weights, const char *folder, Failure *failu
   return ok;
 }
 
-bool weight_files_open(WeightFiles *weights, const char *path, Failure *failure) {
+bool weight_files_open_model(WeightFiles *weights, const char *path, Failure *failure) {
   *weights = (WeightFiles){.file_of = json_object()};
   if (path_ends_with(path, FOLDER_INDEX))
     return FAIL(failure, "%s is an index of shards; name its folder", path);
   return path_is_folder(path) ? open_folder(weights, path, failure)
                               : open_single(weights, path, failure);
+}
+
+static bool open_adapter(WeightFiles *weights, const char *folder, Failure *failure) {
+  if (!folder_holds(folder, ADAPTER_WEIGHTS))
+    return FAIL(failure,
+                "%s has an " ADAPTER_CONFIG " and no " ADAPTER_WEIGHTS
+                "; load the adapter with PEFT, and call save_pretrained",
+                folder);
+  if (!weights->files)
+    weights->files = allocate_zeroed(1, sizeof *weights->files);
+  weights->adapter = json_file_read_in(folder, ADAPTER_CONFIG, failure);
+  weights->has_peft_file = true;
+  char *path = allocate_text("%s/" ADAPTER_WEIGHTS, folder);
+  bool ok = weights->adapter && add_file(weights, path, failure);
+  free(path);
+  return ok;
+}
+
+static bool open_whole_folder(WeightFiles *weights, const char *folder, Failure *failure) {
+  bool has_adapter = folder_holds(folder, ADAPTER_CONFIG) || folder_holds(folder, ADAPTER_WEIGHTS);
+  if (has_adapter && !folder_has_weights(folder))
+    return open_adapter(weights, folder, failure);
+  if (!open_folder(weights, folder, failure))
+    return false;
+  if (folder_holds(folder, FOLDER_CONFIG) &&
+      !(weights->config = json_file_read_in(folder, FOLDER_CONFIG, failure)))
+    return false;
+  return !has_adapter || open_adapter(weights, folder, failure);
+}
+
+// A file that is named on its own still has the config that lies beside it.
+static bool open_named_file(WeightFiles *weights, const char *path, Failure *failure) {
+  const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+  char *folder = allocate_text("%.*s.", (int)(name - path), path);
+  bool ok;
+  if (strcmp(name, ADAPTER_WEIGHTS) == 0 && folder_holds(folder, ADAPTER_CONFIG)) {
+    ok = open_adapter(weights, folder, failure);
+  } else if ((ok = open_single(weights, path, failure))) {
+    weights->config = config_of_metadata(weights->files->metadata);
+    weights->adapter = adapter_keys_of(weights->config);
+    if (!weights->config && !strcmp(name, FOLDER_WEIGHTS) && folder_holds(folder, FOLDER_CONFIG))
+      ok = (weights->config = json_file_read_in(folder, FOLDER_CONFIG, failure)) != NULL;
+  }
+  free(folder);
+  return ok;
+}
+
+bool weight_files_open(WeightFiles *weights, const char *path, Failure *failure) {
+  if (path_ends_with(path, FOLDER_INDEX))
+    return weight_files_open_model(weights, path, failure);
+  *weights = (WeightFiles){.file_of = json_object()};
+  return (path_is_folder(path) ? open_whole_folder : open_named_file)(weights, path, failure);
 }
 
 void weight_files_close(WeightFiles *weights) {
@@ -106,6 +167,8 @@ void weight_files_close(WeightFiles *weights) {
   free(weights->files);
   free(weights->index);
   json_decref(weights->file_of);
+  json_decref(weights->config);
+  json_decref(weights->adapter);
   *weights = (WeightFiles){0};
 }
 
@@ -118,14 +181,40 @@ static FoundTensor find_exactly(const WeightFiles *weights, const char *name) {
   return (FoundTensor){file, stored};
 }
 
-FoundTensor weight_files_find(const WeightFiles *weights, const char *name) {
-  static const char *const base_prefixes[] = {"transformer.", "model."};
-  FoundTensor found = find_exactly(weights, name);
+static FoundTensor find_under(const WeightFiles *weights, const char *outer, const char *name) {
+  static const char *const base_prefixes[] = {"", "transformer.", "model."};
+  FoundTensor found = {0};
   for (size_t i = 0; !found.stored && i < sizeof base_prefixes / sizeof *base_prefixes; i++) {
     const char *rest = after_prefix(name, base_prefixes[i]);
-    char *other = allocate_text("%s%s", rest ? "" : base_prefixes[i], rest ? rest : name);
+    char *other = allocate_text("%s%s%s", outer, rest ? "" : base_prefixes[i], rest ? rest : name);
     found = find_exactly(weights, other);
     free(other);
   }
   return found;
+}
+
+FoundTensor weight_files_find(const WeightFiles *weights, const char *name) {
+  FoundTensor found = {0};
+  if (weights->has_peft_file)
+    found = find_under(weights, PEFT_PREFIX, name);
+  return found.stored ? found : find_under(weights, "", name);
+}
+
+static bool have_same_bytes(FoundTensor a, FoundTensor b) {
+  int64_t bytes = a.stored->end - a.stored->begin;
+  return b.stored->end - b.stored->begin == bytes &&
+         !memcmp(a.file->file.bytes + a.stored->begin, b.file->file.bytes + b.stored->begin, bytes);
+}
+
+bool tensor_is_redundant(const WeightFiles *weights, FoundTensor found) {
+  static const char buffers[] = "*.attn.bias *.attn.masked_bias *rotary_emb.inv_freq";
+  if (!name_is_selected("lm_head.weight " PEFT_PREFIX "lm_head.weight", found.stored->name))
+    return name_is_selected(buffers, found.stored->name);
+  bool is_adapters = after_prefix(found.stored->name, PEFT_PREFIX);
+  for (const Safetensors *file = weights->files; file < weights->files + weights->count; file++)
+    for (const StoredTensor *other = file->tensors; other < file->tensors + file->count; other++)
+      if (other != found.stored && (!is_adapters || file == found.file) &&
+          have_same_bytes(found, (FoundTensor){file, other}))
+        return true;
+  return false;
 }

@@ -6,15 +6,17 @@
 #include "runtime/rank.h"
 
 // Opens each --init, and checks that together they have every parameter that --init-partial does
-// not excuse, in its shape and in a type that we read.
+// not excuse, in its shape and in a type that we read; that they hold nothing else; and that their
+// configs are the model's.
 bool weights_open_init(Job *job, Failure *failure);
 // From those files. It fails only by losing the rank.
 bool weights_load(Rank *rank);
 
-// Whether the export can be made, has room, and destroys nothing that it does not replace.
-bool weights_check_export(const MlcProgram *program, const TrainerOptions *options,
-                          Failure *failure);
-// All ranks call it. Each file appears whole, or not at all.
-bool weights_export(Rank *rank);
+// Whether each export that is asked for can be made, computes what the trainer does, has room, and
+// destroys nothing that it does not replace.
+bool weights_check_export(const Job *job, Failure *failure);
+// Writes those exports, of the weights after `step`. All ranks call it. Each file appears whole, or
+// not at all.
+bool weights_export(Rank *rank, int64_t step);
 
 #endif

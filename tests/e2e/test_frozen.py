@@ -23,7 +23,7 @@ def test_a_frozen_parameter_takes_two_bytes(work, model, flags, trained):
     assert memory["gradients"] + memory["optimizer"] <= 0.01 * share
 
 
-def test_frozen_weights_are_made_loaded_and_exported_in_16_bits(work):
+def test_frozen_weights_are_held_in_16_bits_and_exported_as_they_came(work):
     experiment = language_model(work, "tiny", trainable='"*up*"', clip=0)
     flags = "--tp 2 --precision bf16"
     frozen = [name for name in experiment.start if "up" not in name]
@@ -35,5 +35,5 @@ def test_frozen_weights_are_made_loaded_and_exported_in_16_bits(work):
 
     exported, expected = experiment.train(flags).weights, experiment.reference.gradients
     for name in frozen:
-        assert np.array_equal(exported.pop(name), rounded_to_bf16(experiment.start[name]))
+        assert np.array_equal(exported.pop(name), experiment.start[name])
     assert_tensors_close(exported, {name: expected[name] for name in exported}, 2**-4)

@@ -174,7 +174,7 @@ def test_tensors_beyond_4_gib(work, alone, data, stream):
     far = work.folder / "far.safetensors"
     write_after_a_gap(far, examples_of(stream) | random_weights(), gap=(5 << 30) + 1)
     expected = alone.train(data, "--init", work.tensors(random_weights())).losses
-    assert np.array_equal(alone.train(far, "--init", far).losses, expected)
+    assert np.array_equal(alone.train(far, "--init", far, "--init-ignore", "*").losses, expected)
     far.unlink()
 
 

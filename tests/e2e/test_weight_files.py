@@ -7,7 +7,17 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from harness import SIMULATE_GPU, run
-from tiny_model import MODEL, SHAPES, SPLIT, compile_tiny, only_error, random_weights
+from tiny_model import (
+    BATCH,
+    MODEL,
+    SEQ,
+    SHAPES,
+    SPLIT,
+    VOCAB,
+    compile_tiny,
+    only_error,
+    random_weights,
+)
 
 CONFIG = {"model_type": "tiny", "torch_dtype": "float64", "dropout": 0.1, "scale": 1 / 3}
 INDEX = "model.safetensors.index.json"
@@ -131,7 +141,7 @@ def test_an_export_destroys_nothing_that_it_does_not_replace(work, alone):
     (project := work.new_path("project")).mkdir()
     (project / "config.json").write_text('{"port": 80}')
     for init, options, cause in [
-        (folder, [folder, "--export-only", "* !up"], "the tensor 'up', which the export lacks"),
+        (folder, [folder, "--export-only", "* !up"], "without 'up', transformers would start"),
         (single, [single, "--export-only", "* !up"], "the tensor 'up', which the export lacks"),
         (folder, [untied], "the tensor 'lm_head.weight'"),
         (folder, [folder / SHARDS[0]], "one shard of"),
@@ -217,7 +227,16 @@ def test_bf16_is_rounded_to_even_and_read_back(work, alone):
     assert_holds(work.folder / "wide.safetensors", rounded)
 
 
-def test_frozen_weights_are_not_rounded_in_their_own_file(work):
-    trainer = work.compile(work.model(MODEL), trainable='"* !up"')
-    path = work.tensors(random_weights())
-    assert "'up' is frozen" in refusal(work, trainer, "--init", path, "--export", path)
+def test_frozen_weights_come_back_as_they_came(work):
+    trainer = work.compile(work.model(MODEL), "--tp 2", trainable='"gain"')
+    weights = random_weights()
+    path, options = work.tensors(weights), ["--data", work.tokens(BATCH, SEQ, VOCAB)]
+    convert(work, trainer, "--init", path, "--export", path)
+    assert_holds(path, weights)
+
+    options += ["--init", path, "--out", "run", "--export", "trained.safetensors"]
+    for steps in (1, 2):  # the second resumes, from a checkpoint with 16 bits of each
+        run(trainer.folder / "train", *options, "--steps", steps, cwd=work.folder)
+        exported = load_file(work.folder / "trained.safetensors")
+        assert exported["gain"] != weights["gain"]
+        assert_holds(work.folder / "trained.safetensors", weights | {"gain": exported["gain"]})

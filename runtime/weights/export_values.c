@@ -1,0 +1,319 @@
+// Most tensors are written in place by the ranks that hold their parts. A formula needs whole
+// tensors, so its operands first go to a file of their own, and the ranks then share out the
+// formulas. A frozen parameter is read from its --init, with all its bits, if that is still what
+// the ranks hold once it is rounded.
+#include "runtime/weights/export_values.h"
+
+#include "runtime/support/numbers.h"
+#include "runtime/tensors/tensor_part.h"
+#include "runtime/weights/formula.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { BUFFER_ELEMENTS = 1 << 20 };
+
+// A tensor that is needed whole.
+typedef struct {
+  const MlcTensor *tensor;
+  int stage;
+  bool is_entry, is_read_by_formula, is_original;
+  int64_t offset; // in the file of operands
+  TensorView view;
+} Operand;
+
+typedef struct {
+  const Rank *rank;
+  const ExportPlan *plan;
+  Operand *operands;
+  int count;
+  json_t *numbers; // of the operands, by name
+  float *floats;
+  unsigned char *narrow;
+} Writer;
+
+// A tensor's place in an open file.
+typedef struct {
+  const Writer *writer;
+  const char *name;
+  Element element;
+  int descriptor;
+  int64_t offset;
+  int64_t written, buffered; // elements, where they come in order
+} Output;
+
+// The compiler gives a place to every tensor that a formula reads.
+static Operand *find_operand(const Writer *writer, const char *name) {
+  const json_t *number = json_object_get(writer->numbers, name);
+  assert(number);
+  return &writer->operands[json_integer_value(number)];
+}
+
+static void list_operands(Writer *writer) {
+  const MlcProgram *program = writer->rank->job->program;
+  size_t most = 0;
+  for (int s = 0; s < program->stage_count; s++)
+    most += program->stages[s].tensor_count;
+  writer->operands = allocate_zeroed(most, sizeof *writer->operands);
+  for (int s = 0; s < program->stage_count; s++)
+    for (int t = 0; t < program->stages[s].tensor_count; t++) {
+      const MlcTensor *tensor = &program->stages[s].tensors[t];
+      if (json_object_get(writer->numbers, tensor->name))
+        continue;
+      json_object_set_new_nocheck(writer->numbers, tensor->name, json_integer(writer->count));
+      writer->operands[writer->count++] = (Operand){tensor, .stage = s};
+    }
+  for (int i = 0; i < writer->plan->count; i++) {
+    const MlcFormula *formula = writer->plan->entries[i].tensor->formula;
+    find_operand(writer, writer->plan->entries[i].tensor->name)->is_entry = true;
+    for (int n = 0; formula && n < formula->node_count; n++)
+      if (formula->nodes[n].tensor)
+        find_operand(writer, formula->nodes[n].tensor)->is_read_by_formula = true;
+  }
+}
+
+static bool holds_part(const Rank *rank, const MlcTensor *tensor, int stage) {
+  return stage == rank->place.stage && part_is_first_copy(tensor, &rank->place);
+}
+
+typedef struct {
+  const Writer *writer;
+  const Operand *operand;
+  bool differs;
+} Comparison;
+
+static bool compare_run(void *context, const PartRun *run, Failure *failure) {
+  (void)failure;
+  Comparison *comparison = context;
+  const Writer *writer = comparison->writer;
+  Element element = part_element(comparison->operand->tensor);
+  int64_t bytes = element_bytes(element);
+  for (int64_t at = 0; at < run->count; at += BUFFER_ELEMENTS) {
+    int64_t count = smaller(BUFFER_ELEMENTS, run->count - at);
+    view_read(&comparison->operand->view, run->first + at, count, writer->floats);
+    if (element != ELEMENT_F32)
+      elements_from_floats(element, writer->floats, count, writer->narrow);
+    const void *expected = element == ELEMENT_F32 ? (void *)writer->floats : writer->narrow;
+    comparison->differs |=
+        memcmp(expected, (const char *)run->data + at * bytes, count * bytes) != 0;
+  }
+  return true;
+}
+
+// PEFT will take it from the origin, and a resumed run has taken it from a checkpoint.
+static bool must_be_original(const Writer *writer, const Operand *operand) {
+  return writer->plan->kind == EXPORT_ADAPTER && writer->rank->job->resumes &&
+         operand->tensor->is_frozen && !operand->is_entry &&
+         export_name_in_folder(writer->plan, operand->tensor);
+}
+
+// Returns whether this rank's part is as in the --init, and worth taking from there.
+static bool open_original(const Writer *writer, Operand *operand) {
+  const MlcTensor *tensor = operand->tensor;
+  const Inits *inits = &writer->plan->inits;
+  InitTensor source = tensor->is_frozen ? inits_find(inits, tensor) : (InitTensor){0};
+  if (!source.found.stored || !inits_check_fit(inits, tensor, source, &(Failure){0}))
+    return false;
+  bool is_rounded =
+      tensor->format != MLC_F32 && source.found.stored->element != part_element(tensor);
+  if (!operand->is_read_by_formula && !(operand->is_entry && is_rounded) &&
+      !must_be_original(writer, operand))
+    return false;
+  operand->view = view_of_init(inits, tensor, source);
+  Comparison comparison = {writer, operand, false};
+  if (holds_part(writer->rank, tensor, operand->stage))
+    part_visit(writer->rank, tensor, part_element(tensor), compare_run, &comparison);
+  file_release_pages(&source.found.file->file);
+  return !comparison.differs;
+}
+
+static void find_originals(Writer *writer) {
+  bool *differs = allocate_zeroed(writer->count, sizeof *differs);
+  for (int i = 0; i < writer->count; i++)
+    differs[i] = !open_original(writer, &writer->operands[i]);
+  team_merge(writer->rank->team, differs, writer->count * sizeof *differs);
+  for (int i = 0; i < writer->count; i++) {
+    writer->operands[i].is_original = !differs[i];
+    if (differs[i])
+      view_free(&writer->operands[i].view);
+    if (differs[i] && must_be_original(writer, &writer->operands[i]))
+      failure_set(
+          writer->rank->failure,
+          "cannot export an adapter to %s: it was trained on another '%s' than %s has; name "
+          "the model that the run began with, or write the whole model with --export",
+          writer->plan->destination, writer->operands[i].tensor->name,
+          export_origin_path(writer->plan));
+  }
+  free(differs);
+}
+
+static int open_output(const Rank *rank, const char *path) {
+  int descriptor = open(path, O_WRONLY | O_CLOEXEC);
+  if (descriptor < 0)
+    failure_set(rank->failure, "rank %d cannot open %s: %s; export to a folder that all ranks see",
+                rank->team->rank, path, strerror(errno));
+  return descriptor;
+}
+
+static void close_output(const Writer *writer, int descriptor) {
+  const char *destination = writer->plan->destination;
+  if (descriptor < 0)
+    return;
+  file_sync(descriptor, destination, writer->rank->failure);
+  if (close(descriptor) != 0)
+    failure_set(writer->rank->failure, "cannot write %s: %s", destination, strerror(errno));
+}
+
+static bool is_copied(const Operand *operand) {
+  return operand->is_read_by_formula && !operand->is_original;
+}
+
+static bool write_operands(Writer *writer, const char *path, Safetensors *file) {
+  const Rank *rank = writer->rank;
+  Operand *first = writer->operands, *end = first + writer->count;
+  SafetensorsHeader header = header_begin();
+  for (Operand *operand = first; operand < end; operand++)
+    if (is_copied(operand))
+      operand->offset = header_add(&header, operand->tensor->name, part_element(operand->tensor),
+                                   operand->tensor->stored_shape, operand->tensor->stored_rank);
+  header_finish(&header);
+  bool is_needed = header.data_bytes > 0;
+  if (is_needed && rank->team->rank == 0)
+    file_write(path, header.bytes, header.size, rank->failure);
+  int descriptor =
+      ranks_agree(rank->team, rank->failure) && is_needed ? open_output(rank, path) : -1;
+  for (Operand *operand = first; !has_failed(rank->failure) && operand < end; operand++)
+    if (is_copied(operand) && holds_part(rank, operand->tensor, operand->stage))
+      part_write(rank, operand->tensor, part_element(operand->tensor), descriptor,
+                 writer->plan->destination, header.size + operand->offset);
+  close_output(writer, descriptor);
+  header_free(&header);
+  if (ranks_agree(rank->team, rank->failure) && is_needed)
+    safetensors_open(file, path, rank->failure);
+  for (Operand *operand = first; !has_failed(rank->failure) && operand < end; operand++)
+    if (is_copied(operand))
+      operand->view = view_of_stored(
+          (FoundTensor){file, safetensors_find(file, operand->tensor->name, rank->failure)});
+  return ranks_agree(rank->team, rank->failure);
+}
+
+// `count` is at most a buffer's.
+static bool write_floats(const Output *output, int64_t first, const float *floats, int64_t count) {
+  const Writer *writer = output->writer;
+  Failure *failure = writer->rank->failure;
+  for (int64_t i = 0; i < count; i++)
+    if (!isfinite(floats[i]))
+      return FAIL(failure, "cannot export to %s: '%s' has a number that is not finite",
+                  writer->plan->destination, output->name);
+  bool is_narrow = output->element != ELEMENT_F32;
+  if (is_narrow && !elements_from_floats(output->element, floats, count, writer->narrow))
+    return FAIL(failure, "'%s' has a number too large for %s; choose a wider type", output->name,
+                element_name(output->element));
+  int64_t bytes = element_bytes(output->element);
+  return file_write_at(output->descriptor, writer->plan->destination,
+                       output->offset + first * bytes,
+                       is_narrow ? (const void *)writer->narrow : floats, count * bytes, failure);
+}
+
+static bool write_run(void *output, const PartRun *run, Failure *failure) {
+  for (int64_t at = 0; at < run->count && !has_failed(failure); at += BUFFER_ELEMENTS)
+    write_floats(output, run->first + at, (const float *)run->data + at,
+                 smaller(BUFFER_ELEMENTS, run->count - at));
+  return !has_failed(failure);
+}
+
+static bool flush(Output *output) {
+  bool ok = write_floats(output, output->written, output->writer->floats, output->buffered);
+  output->written += output->buffered;
+  output->buffered = 0;
+  return ok;
+}
+
+static bool append(void *context, const float *values, int64_t count) {
+  Output *output = context;
+  if (output->buffered + count > BUFFER_ELEMENTS && !flush(output))
+    return false;
+  memcpy(output->writer->floats + output->buffered, values, count * sizeof *values);
+  output->buffered += count;
+  return true;
+}
+
+static void write_formula(Output *output, const MlcFormula *formula, int64_t step) {
+  const TensorView **views = allocate_zeroed(formula->node_count, sizeof(const TensorView *));
+  for (int i = 0; i < formula->node_count; i++)
+    if (formula->nodes[i].tensor)
+      views[i] = &find_operand(output->writer, formula->nodes[i].tensor)->view;
+  if (formula_evaluate(formula, views, step, append, output))
+    flush(output);
+  for (int i = 0; i < formula->node_count; i++)
+    if (views[i])
+      file_release_pages(&views[i]->found.file->file);
+  free((void *)views);
+}
+
+static void write_original(Output *output, const Operand *operand) {
+  int64_t total = 1;
+  for (int i = 0; i < operand->tensor->stored_rank; i++)
+    total *= operand->tensor->stored_shape[i];
+  for (bool ok = true; ok && output->written < total; ok = flush(output)) {
+    output->buffered = smaller(BUFFER_ELEMENTS, total - output->written);
+    view_read(&operand->view, output->written, output->buffered, output->writer->floats);
+    file_release_pages(&operand->view.found.file->file);
+  }
+}
+
+static void write_file(const Writer *writer, int file, const char *path, int64_t step) {
+  const Rank *rank = writer->rank;
+  const ExportPlan *plan = writer->plan;
+  int descriptor = open_output(rank, path);
+  for (int i = 0; i < plan->count && !has_failed(rank->failure); i++) {
+    const ExportEntry *entry = &plan->entries[i];
+    if (entry->file != file)
+      continue;
+    const Operand *operand = find_operand(writer, entry->tensor->name);
+    Output output = {writer, entry->tensor->name, plan->element, descriptor,
+                     .offset = plan->headers[file].size + entry->offset};
+    bool is_mine = i % rank->team->size == rank->team->rank;
+    if (entry->tensor->formula && is_mine)
+      write_formula(&output, entry->tensor->formula, step);
+    else if (!entry->tensor->formula && operand->is_original && is_mine)
+      write_original(&output, operand);
+    else if (!entry->tensor->formula && !operand->is_original &&
+             holds_part(rank, entry->tensor, entry->stage))
+      part_visit(rank, entry->tensor, ELEMENT_F32, write_run, &output);
+  }
+  close_output(writer, descriptor);
+}
+
+bool export_write_values(const Rank *rank, const ExportPlan *plan, const char *staging,
+                         int64_t step) {
+  Writer writer = {rank, plan, .numbers = json_object(),
+                   .floats = allocate_zeroed(BUFFER_ELEMENTS, sizeof(float)),
+                   .narrow = allocate_zeroed(BUFFER_ELEMENTS, sizeof(uint16_t))};
+  list_operands(&writer);
+  find_originals(&writer);
+  Safetensors operands = {0};
+  char *operands_path = allocate_text("%s/" EXPORT_OPERANDS, staging);
+  write_operands(&writer, operands_path, &operands);
+  for (int file = 0; file < plan->file_count && !has_failed(rank->failure); file++) {
+    char *path = allocate_text("%s/%s", staging, export_file_name(plan, file).text);
+    write_file(&writer, file, path, step);
+    free(path);
+  }
+  for (int i = 0; i < writer.count; i++)
+    view_free(&writer.operands[i].view);
+  safetensors_close(&operands);
+  bool ok = ranks_agree(rank->team, rank->failure);
+  if (rank->team->rank == 0)
+    unlink(operands_path);
+  free(operands_path);
+  free(writer.operands);
+  free(writer.floats);
+  free(writer.narrow);
+  json_decref(writer.numbers);
+  return ok;
+}

@@ -1,0 +1,244 @@
+// Each node gives its values along the result's last loop, at the present positions of the others.
+// A node that does not depend on that loop gives a single value. Arithmetic is float32, as in a
+// step.
+#include "runtime/weights/formula.h"
+
+#include "runtime/support/numbers.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { LONGEST_ROW = 4096, LANES = 8 };
+
+typedef struct {
+  uint32_t loops; // a bit for each that it depends on
+  float *row;
+  int64_t made_at; // where `row` was worked out, as one number; -1 before that
+} Slot;
+
+typedef struct {
+  const MlcFormula *formula;
+  const TensorView *const *views;
+  int64_t step;
+  Slot *slots;
+  int64_t *positions;
+  uint32_t row_loop; // as a bit; 0 for a scalar
+  int64_t length;    // of the present row
+} Evaluation;
+
+static float apply(MlcOperation operation, float a, float b, float c) {
+  switch (operation) {
+  case MLC_DO_NEG: return -a;
+  case MLC_DO_ABS: return fabsf(a);
+  case MLC_DO_SIGN: return a > 0 ? 1 : a < 0 ? -1 : a;
+  case MLC_DO_SUM:
+  case MLC_DO_ADD: return a + b;
+  case MLC_DO_SUB: return a - b;
+  case MLC_DO_MUL: return a * b;
+  case MLC_DO_FLOOR_DIV: return floorf(a / b);
+  case MLC_DO_MOD: return a - b * floorf(a / b);
+  case MLC_DO_MAX:
+  case MLC_DO_MAXIMUM: return a > b || isnan(a) ? a : b;
+  case MLC_DO_MIN:
+  case MLC_DO_MINIMUM: return a < b || isnan(a) ? a : b;
+  case MLC_DO_DIV: return a / b;
+  case MLC_DO_POW: return powf(a, b);
+  case MLC_DO_EXP: return expf(a);
+  case MLC_DO_LOG: return logf(a);
+  case MLC_DO_SQRT: return sqrtf(a);
+  case MLC_DO_RSQRT: return 1 / sqrtf(a);
+  case MLC_DO_TANH: return tanhf(a);
+  case MLC_DO_SIGMOID: return 1 / (1 + expf(-a));
+  case MLC_DO_ERF: return erff(a);
+  case MLC_DO_SIN: return sinf(a);
+  case MLC_DO_COS: return cosf(a);
+  case MLC_DO_FLOOR: return floorf(a);
+  case MLC_DO_CEIL: return ceilf(a);
+  case MLC_DO_EQ: return (float)(a == b);
+  case MLC_DO_NE: return (float)(a != b);
+  case MLC_DO_LT: return (float)(a < b);
+  case MLC_DO_LE: return (float)(a <= b);
+  case MLC_DO_AND: return (float)(a != 0 && b != 0);
+  case MLC_DO_OR: return (float)(a != 0 || b != 0);
+  case MLC_DO_NOT: return (float)(a == 0);
+  case MLC_DO_SELECT: return a != 0 ? b : c;
+  case MLC_DO_CONST:
+  case MLC_DO_STEP:
+  case MLC_DO_IOTA:
+  case MLC_DO_PARAM: break;
+  }
+  return NAN;
+}
+
+static bool is_reduction(const MlcFormulaNode *node) {
+  return node->operation == MLC_DO_SUM || node->operation == MLC_DO_MAX ||
+         node->operation == MLC_DO_MIN;
+}
+
+static bool varies(const Evaluation *evaluation, int node) {
+  return evaluation->slots[node].loops & evaluation->row_loop;
+}
+
+static const float *row_of(Evaluation *evaluation, int number);
+
+static void read_leaf(const Evaluation *evaluation, int number, int64_t count, float *row) {
+  const MlcFormula *formula = evaluation->formula;
+  const MlcFormulaNode *node = &formula->nodes[number];
+  int64_t first = node->base, stride = formula->rank ? node->strides[formula->rank - 1] : 0;
+  for (int loop = 0; loop < formula->loop_count; loop++)
+    first += node->strides[loop] * evaluation->positions[loop];
+  if (node->operation == MLC_DO_IOTA)
+    for (int64_t i = 0; i < count; i++)
+      row[i] = (float)(first + i * stride);
+  else if (stride == 1)
+    view_read(evaluation->views[number], first, count, row);
+  else
+    for (int64_t i = 0; i < count; i++)
+      view_read(evaluation->views[number], first + i * stride, 1, row + i);
+}
+
+// In groups of a fixed size, which a compiler turns into vector instructions.
+static void add_multiple(float *restrict sum, float factor, const float *restrict row,
+                         int64_t count) {
+  int64_t i = 0;
+  for (; i + LANES <= count; i += LANES)
+    for (int lane = 0; lane < LANES; lane++)
+      sum[i + lane] += factor * row[i + lane];
+  for (; i < count; i++)
+    sum[i] += factor * row[i];
+}
+
+// The term of a matrix product, which is most of the work of merging an adapter.
+static bool add_product(Evaluation *evaluation, const MlcFormulaNode *sum, int64_t count,
+                        float *row) {
+  const MlcFormulaNode *term = &evaluation->formula->nodes[sum->operands[0]];
+  if (sum->operation != MLC_DO_SUM || term->operation != MLC_DO_MUL ||
+      varies(evaluation, term->operands[0]) == varies(evaluation, term->operands[1]))
+    return false;
+  int along = varies(evaluation, term->operands[1]);
+  float factor = *row_of(evaluation, term->operands[!along]);
+  add_multiple(row, factor, row_of(evaluation, term->operands[along]), count);
+  return true;
+}
+
+static void reduce(Evaluation *evaluation, const MlcFormulaNode *node, int64_t count, float *row) {
+  for (int64_t i = 0; i < count; i++)
+    row[i] = node->operation == MLC_DO_SUM   ? 0
+             : node->operation == MLC_DO_MAX ? -INFINITY
+                                             : INFINITY;
+  for (int64_t at = 0; at < evaluation->formula->sizes[node->loop]; at++) {
+    evaluation->positions[node->loop] = at;
+    if (add_product(evaluation, node, count, row))
+      continue;
+    const float *term = row_of(evaluation, node->operands[0]);
+    for (int64_t i = 0; i < count; i++)
+      row[i] = apply(node->operation, row[i], term[i], 0);
+  }
+}
+
+static void apply_along(Evaluation *evaluation, const MlcFormulaNode *node, int64_t count,
+                        float *row) {
+  static const float unused = 0;
+  const float *operands[3] = {&unused, &unused, &unused};
+  int64_t strides[3] = {0};
+  for (int i = 0; i < node->operand_count; i++) {
+    operands[i] = row_of(evaluation, node->operands[i]);
+    strides[i] = varies(evaluation, node->operands[i]);
+  }
+  for (int64_t i = 0; i < count; i++)
+    row[i] = apply(node->operation, operands[0][i * strides[0]], operands[1][i * strides[1]],
+                   operands[2][i * strides[2]]);
+}
+
+static const float *row_of(Evaluation *evaluation, int number) {
+  const MlcFormula *formula = evaluation->formula;
+  const MlcFormulaNode *node = &formula->nodes[number];
+  Slot *slot = &evaluation->slots[number];
+  int64_t place = 0, count = varies(evaluation, number) ? evaluation->length : 1;
+  for (int loop = 0; loop < formula->loop_count; loop++)
+    if (slot->loops >> loop & 1)
+      place = place * formula->sizes[loop] + evaluation->positions[loop];
+  if (place == slot->made_at)
+    return slot->row;
+  slot->made_at = place;
+  if (node->strides)
+    read_leaf(evaluation, number, count, slot->row);
+  else if (is_reduction(node))
+    reduce(evaluation, node, count, slot->row);
+  else if (node->operand_count)
+    apply_along(evaluation, node, count, slot->row);
+  else
+    *slot->row = node->operation == MLC_DO_STEP ? (float)evaluation->step : node->number;
+  return slot->row;
+}
+
+static Slot *make_slots(const MlcFormula *formula) {
+  Slot *slots = allocate_zeroed(formula->node_count, sizeof *slots);
+  for (int i = 0; i < formula->node_count; i++) {
+    const MlcFormulaNode *node = &formula->nodes[i];
+    slots[i] = (Slot){.row = allocate_zeroed(LONGEST_ROW, sizeof(float)), .made_at = -1};
+    for (int loop = 0; node->strides && loop < formula->loop_count; loop++)
+      slots[i].loops |= (uint32_t)(node->strides[loop] != 0) << loop;
+    for (int j = 0; j < node->operand_count; j++)
+      slots[i].loops |= slots[node->operands[j]].loops;
+    if (is_reduction(node))
+      slots[i].loops &= ~(1U << node->loop);
+  }
+  return slots;
+}
+
+// Returns false past the last row.
+static bool move_to_next_row(Evaluation *evaluation) {
+  const MlcFormula *formula = evaluation->formula;
+  for (int loop = formula->rank - 1; loop >= 0; loop--) {
+    evaluation->positions[loop] += loop == formula->rank - 1 ? evaluation->length : 1;
+    if (evaluation->positions[loop] < formula->sizes[loop])
+      return true;
+    evaluation->positions[loop] = 0;
+  }
+  return false;
+}
+
+bool formula_evaluate(const MlcFormula *formula, const TensorView *const *views, int64_t step,
+                      FormulaSink *sink, void *context) {
+  int last = formula->rank - 1, root = formula->node_count - 1;
+  Evaluation evaluation = {formula,
+                           views,
+                           step,
+                           make_slots(formula),
+                           allocate_zeroed(formula->loop_count, sizeof(int64_t)),
+                           .row_loop = last < 0 ? 0 : 1U << last};
+  bool ok = true;
+  do {
+    evaluation.length =
+        last < 0 ? 1 : smaller(LONGEST_ROW, formula->sizes[last] - evaluation.positions[last]);
+    const float *row = row_of(&evaluation, root);
+    int64_t count = varies(&evaluation, root) ? evaluation.length : 1;
+    for (int64_t done = 0; ok && done < evaluation.length; done += count)
+      ok = sink(context, row, count);
+  } while (ok && move_to_next_row(&evaluation));
+  for (int i = 0; i < formula->node_count; i++)
+    free(evaluation.slots[i].row);
+  free(evaluation.slots);
+  free(evaluation.positions);
+  return ok;
+}
+
+float formula_probe(const MlcFormula *formula, FormulaFill *fill, const void *context) {
+  float *values = allocate_zeroed(formula->node_count, sizeof *values);
+  for (int i = 0; i < formula->node_count; i++) {
+    const MlcFormulaNode *node = &formula->nodes[i];
+    float a = values[node->operands[0]];
+    if (node->strides)
+      values[i] = node->tensor ? fill(context, node->tensor) : NAN;
+    else if (is_reduction(node))
+      values[i] = node->operation == MLC_DO_SUM ? a * (float)formula->sizes[node->loop] : a;
+    else if (node->operand_count)
+      values[i] = apply(node->operation, a, values[node->operands[1]], values[node->operands[2]]);
+    else
+      values[i] = node->number;
+  }
+  float result = values[formula->node_count - 1];
+  free(values);
+  return result;
+}

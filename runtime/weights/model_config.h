@@ -1,0 +1,42 @@
+// A model's `config` statements against a config.json, read as transformers reads it: with its
+// older spellings, and its defaults for keys that are absent.
+//
+// Three kinds of key are not config.json's own. Those under "adapter." are adapter_config.json's.
+// "mlc.windows.N" is layer N's sliding window, or 0. "mlc.edited" names a function that has changed
+// since the statements were written, or is "".
+#ifndef MLC_RUNTIME_WEIGHTS_MODEL_CONFIG_H
+#define MLC_RUNTIME_WEIGHTS_MODEL_CONFIG_H
+
+#include "runtime/mlc_program.h"
+#include "runtime/support/failure.h"
+
+#include "runtime/tensors/safetensors_header.h"
+
+// The statements, as one object whose keys keep their dots. The functions below read it as a config
+// too. The caller releases it.
+json_t *config_stated(const MlcProgram *program);
+// "" where it has no such text.
+const char *config_text(const json_t *config, const char *key);
+bool config_is_tied(const json_t *config);
+
+// For each stated key that `config` gives another value, that value. The caller releases it.
+json_t *config_differences(json_t *stated, const json_t *config);
+// Changes `config` so that it says all that is stated. It fails where no config.json can.
+bool config_restate(json_t *config, json_t *stated, Failure *failure);
+
+// The keys under "adapter.", without that, or NULL for none. The caller releases it.
+json_t *adapter_keys_of(json_t *stated);
+
+// Puts the statements into a file's metadata, those of the adapter only if the file holds one.
+void header_state_config(SafetensorsHeader *header, const MlcProgram *program, bool has_adapter);
+// What that put there, or NULL. The caller releases it.
+json_t *config_of_metadata(const json_t *metadata);
+
+typedef struct {
+  char text[80];
+} ValueText;
+
+// For messages.
+ValueText config_value_text(const json_t *value);
+
+#endif
