@@ -1,7 +1,6 @@
 # Direct preference optimization (Rafailov et al. 2023) on the examples of
-# `mlc-tokenize preferences`. The reference is a second, frozen copy of the model:
-#
-#   train --init MODEL --init reference.=MODEL --export TUNED --export-only '* !reference.*'
+# `mlc-tokenize preferences`. The reference is the model as it was at the start. It has a copy of
+# each parameter that is trained, and shares the others.
 
 import "base.dsl"
 
@@ -15,7 +14,7 @@ fn log_likelihood(tokens, targets) {
 model dpo {
   input tokens: [answers, seq] of vocab
   input targets: [answers, seq] of vocab
-  let reference = log_likelihood(tokens, targets) as "reference"
+  let reference = log_likelihood(tokens, targets) as frozen "reference"
   let reward = beta * (log_likelihood(tokens, targets) - reference)
   let margin = reward[answers = 0] - reward[answers = 1]
   loss preference = -log_sigmoid(margin)
@@ -24,6 +23,5 @@ model dpo {
 }
 
 train {
-  trainable = "* !reference.*"
   lr = 1e-6
 }

@@ -1,12 +1,17 @@
 """Tiny random models in Hugging Face folders, and what transformers computes for them."""
 
+import json
 import shutil
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from harness import EXAMPLES, mlc
+from harness import EXAMPLES, Run, Trainer, assert_close, mlc, run
+from parity import TOLERANCE
+from tiny_model import only_error
 
 torch.set_num_threads(1)  # tests run side by side, and idle threads would spin
 
@@ -70,10 +75,10 @@ def saved(work, model):
     return folder
 
 
-def imported(work, folder, text="", examples=()):
+def imported(work, folder, text="", examples=(), options=""):
     """A model file: `text`, on top of the folder's import and those of examples/fine-tuning."""
     project = shutil.copytree(EXAMPLES / "fine-tuning", work.new_path("project"))
-    (project / "base.dsl").write_text(mlc("import", folder).stdout)
+    (project / "base.dsl").write_text(mlc("import", folder, *options.split()).stdout)
     imports = "".join(f'import "{name}.dsl"\n' for name in examples or ["base"])
     (project / "model.dsl").write_text(imports + text)
     return project / "model.dsl"
@@ -96,3 +101,64 @@ def gradients_of(model):
         for name, parameter in model.named_parameters()
         if parameter.requires_grad
     }
+
+
+def load_model(folder):
+    """With transformers, which must find each tensor that it needs, and no other."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, attn_implementation="eager"
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def edit_json(path, **keys):
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+@dataclass
+class Tuning:
+    """A published model, a float32 trainer for it, and one batch to train and evaluate on."""
+
+    base: Path
+    trainer: Trainer
+    data: Path
+
+    @classmethod
+    def of(cls, work, model, options="", text="", flags="", examples=(), **defines):
+        """`options` are for `mlc import`, and `text` comes after an import of what that prints."""
+        base = saved(work, model)
+        source = imported(work, base, text, examples, options)
+        defines = dict(seq=LENGTH, batch=BATCH, steps=3, lr=0.02, lr_schedule=1) | defines
+        trainer = work.compile(source, f"--precision fp32 {flags}", **defines)
+        return cls(base, trainer, work.tokens(BATCH, LENGTH, defines.get("vocab", VOCAB)))
+
+    def start(self, *options, out=None, status=0):
+        out = out or self.trainer.work.new_path("run")
+        command = [self.trainer.folder / "train", "--device", "cpu", "--out", out, *options]
+        result = run(*command, status=status, env={"ASAN_OPTIONS": "detect_leaks=0"})
+        return Run(out, result.stdout, result.stderr)
+
+    def train(self, *options, **how):
+        """From the published weights."""
+        data = ["--data", self.data, "--eval-data", self.data]
+        return self.start(*data, "--init", self.base, *options, **how)
+
+    def evaluate(self, *options):
+        printed = self.start("--eval-data", self.data, "--steps", 0, *options)
+        return printed.evaluations[-1]["eval_loss"]
+
+    def refusal(self, *options):
+        """The message of a run that ends before its first line."""
+        result = self.start("--data", self.data, *options, status=1)
+        assert result.stdout == ""
+        return only_error(result)
+
+    def loss_of(self, model):
+        with torch.no_grad():
+            return next_token_loss(model.double().eval(), **load_examples(self.data)).item()
+
+    def assert_loss(self, model, loss):
+        """`loss` may be a run, for its last held-out loss."""
+        loss = loss.evaluations[-1]["eval_loss"] if isinstance(loss, Run) else loss
+        assert_close(loss, self.loss_of(model), TOLERANCE, "loss")

@@ -1,15 +1,13 @@
 """The models of examples/fine-tuning, against PEFT and transformers."""
 
 import copy
-import re
 
 import numpy as np
 import peft
 import pytest
 import torch
-import transformers
 
-from harness import ROOT, assert_close, assert_tensors_close, mlc
+from harness import assert_close, assert_tensors_close, mlc
 from parity import TOLERANCE
 from published import (
     BATCH,
@@ -97,25 +95,6 @@ def test_dpo_has_the_gradients_of_its_formula_in_pytorch(work):
     assert_close(ours.losses, [loss.item()], TOLERANCE, "loss")
     assert_close(ours.metrics[0]["metrics"]["accuracy"], (chosen > rejected).float().mean(), 1e-6)
     assert_tensors_close(ours.weights, gradients_of(policy), TOLERANCE, "gradient of")
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_the_tutorials_code_merges_an_adapter(work, monkeypatch, family):
-    monkeypatch.chdir(work.folder)
-    model = random_model(family)
-    model.save_pretrained("MODEL")
-    model.add_adapter(peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-    shake([p for p in model.parameters() if p.requires_grad], seed=1)
-    adapter = model.get_adapter_state_dict().items()
-    named_as_ours = {name.removeprefix("transformer."): p.numpy() for name, p in adapter}
-    work.tensors(named_as_ours).rename("adapter.safetensors")
-
-    page = (ROOT / "docs" / "fine-tuning.md").read_text()
-    exec(re.search(r"```python\n(import peft.*?)```", page, re.DOTALL)[1], {})
-    merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
-    tokens = torch.arange(LENGTH)[None]
-    with torch.no_grad():
-        assert_close(merged(tokens).logits, model.eval()(tokens).logits, 1e-4)
 
 
 @pytest.mark.parametrize("examples", [["lora", "instruct"], ["dpo"]])

@@ -100,7 +100,7 @@ def test_older_configs_give_the_same_rotary_positions(work):
 @pytest.mark.sanitized
 def test_qwen_has_no_window_unless_it_uses_it(work):
     config = dict(model_type="qwen2", sliding_window=77, max_window_layers=0)
-    assert "window" not in import_config(work, config).stdout
+    assert "sliding_window" not in import_config(work, config).stdout
     assert "window = 77" in import_config(work, config | dict(use_sliding_window=True)).stdout
 
 

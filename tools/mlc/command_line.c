@@ -237,6 +237,17 @@ static bool set_device(Parser *parser) {
   return read_choice(parser, devices, COUNT_OF(devices)) >= 0;
 }
 
+static bool set_task(Parser *parser) {
+  static const char *const tasks[] = {"text", "conversations", "preferences"};
+  parser->line->task = parser->value;
+  return read_choice(parser, tasks, COUNT_OF(tasks)) >= 0;
+}
+
+static bool set_lora(Parser *parser) {
+  enum { MOST_RANK = 1 << 16 };
+  return read_count(parser, MOST_RANK, &parser->line->lora);
+}
+
 static bool set_ir(Parser *parser) {
   parser->line->ir_path = parser->value;
   return true;
@@ -300,6 +311,8 @@ static const Option option_table[] = {
      "writes a page that shows the best plan, and why the others lost"},
     {"--ir", "FILE.ir", FOR_VERIFY, set_ir, "checks this dump against the model, and no passes"},
     {"--pass", "NAME...", FOR_OPT, set_pass, "the passes to run, in order"},
+    {"--task", "NAME", FOR_IMPORT, set_task, "text (default), conversations or preferences"},
+    {"--lora", "RANK", FOR_IMPORT, set_lora, "freezes the model, and trains an adapter"},
     {"--measure", NULL, FOR_DOCTOR, set_measure,
      "times this machine, and prints a cluster file for it"},
     {"--device", "auto|cuda|cpu", FOR_DOCTOR, set_device, "what to measure (default: auto)"},

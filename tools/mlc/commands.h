@@ -26,6 +26,8 @@ typedef struct {
   WordList passes;            // `opt`
   bool measure;               // `doctor`
   const char *device;         // `doctor`: --device, or NULL
+  const char *task;           // `import`: --task, or NULL
+  int64_t lora;               // `import`: --lora, or 0
 } CommandLine;
 
 int command_compile(const CommandLine *line);

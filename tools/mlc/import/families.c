@@ -28,6 +28,13 @@ void describe_activation(Config *config, const char *key, const char *fallback, 
   }
   int chosen = config_choice(config, key, usual, names, COUNT_OF(names));
   template_set(model, "activation", activations[chosen].function);
+  template_set(model, "activation_name", activations[chosen].name);
+}
+
+void describe_embeddings(Template *model, const char *table, bool tied) {
+  template_set_flag(model, "tied", tied);
+  template_set(model, "embeddings",
+               tied ? table : arena_printf(model->arena, "%s lm_head.weight", table));
 }
 
 void describe_dropout(Config *config, const char *key, double fallback, Template *model) {

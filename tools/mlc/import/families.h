@@ -18,6 +18,8 @@ void describe_llama(Config *config, Family family, Template *model);
 // What the families share.
 void describe_context(Template *model, int64_t positions);
 void describe_activation(Config *config, const char *key, const char *fallback, Template *model);
+// `table` is the stored name of the tokens' embedding.
+void describe_embeddings(Template *model, const char *table, bool tied);
 // Sets the variable that is named like the key, unless the rate is 0.
 void describe_dropout(Config *config, const char *key, double fallback, Template *model);
 

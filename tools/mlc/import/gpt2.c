@@ -33,6 +33,8 @@ static void describe_score_scale(Config *config, Template *model) {
   bool by_size = config_flag(config, "scale_attn_weights", true);
   bool by_layer = config_flag(config, "scale_attn_by_inverse_layer_idx", false);
   template_set_if(model, "by_layer", by_layer);
+  template_set_flag(model, "by_size_key", by_size);
+  template_set_flag(model, "by_layer_key", by_layer);
   const char *scale = arena_printf(config->arena, ", scale = %s%s", by_size ? "rsqrt(head)" : "1",
                                    by_layer ? " / (i + 1)" : "");
   template_set(model, "scale", by_size && !by_layer ? "" : scale);
@@ -50,5 +52,5 @@ void describe_gpt2(Config *config, Template *model) {
   describe_dropout(config, "attn_pdrop", 0.1, model);
   template_set_if(model, "attention_dropout", config_real(config, "attn_pdrop", 0.1, 0, 1) > 0);
   template_set_real(model, "eps", config_real(config, "layer_norm_epsilon", 1e-5, 0, 1));
-  template_set_if(model, "tied", config_flag(config, "tie_word_embeddings", true));
+  describe_embeddings(model, "wte.weight", config_flag(config, "tie_word_embeddings", true));
 }

@@ -1,6 +1,8 @@
 // `mlc import`: prints a model file for a Hugging Face folder.
+#include <stdlib.h>
 #include <string.h>
 
+#include "frontend/frontend.h"
 #include "tools/mlc/commands.h"
 #include "tools/mlc/import/families.h"
 
@@ -54,6 +56,34 @@ static void describe_model(Config *config, Template *model) {
     describe_llama(config, family, model);
 }
 
+static void describe_task(const CommandLine *line, Template *model) {
+  const char *task = line->task ? line->task : "text";
+  template_set_if(model, task, true);
+  if (line->lora)
+    template_set_integer(model, "lora", line->lora);
+  if (strcmp(task, "preferences") == 0)
+    template_set(model, "lr", line->lora ? "1e-5" : "1e-6");
+  else
+    template_set(model, "lr", line->lora ? "2e-4" : "5e-5");
+}
+
+// The file holds the checksums of its own functions, so it is printed twice.
+static bool describe_checksums(Template *model) {
+  char *text = NULL;
+  size_t size = 0;
+  FILE *draft = open_memstream(&text, &size);
+  if (!draft)
+    return complain("out of memory");
+  template_set(model, "checksums", "");
+  template_print(model, draft);
+  fclose(draft);
+  const char *checksums = frontend_checksums(&(ModelRequest){.path = "<import>", .text = text},
+                                             "logits", model->arena, stderr);
+  template_set(model, "checksums", checksums);
+  free(text);
+  return checksums;
+}
+
 int command_import(const CommandLine *line) {
   Arena arena = {0};
   Template model = {.arena = &arena};
@@ -61,7 +91,8 @@ int command_import(const CommandLine *line) {
   bool ok = config_open(&config, line->input, &arena);
   if (ok)
     describe_model(&config, &model);
-  ok = ok && !config.failed;
+  describe_task(line, &model);
+  ok = ok && !config.failed && describe_checksums(&model);
   if (ok)
     template_print(&model, stdout);
   json_decref(config.root);

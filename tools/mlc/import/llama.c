@@ -48,11 +48,16 @@ static void describe_heads(Config *config, const Defaults *defaults, int64_t emb
 static void describe_parts(Config *config, Family family, Template *model) {
   bool biased = (family == FAMILY_LLAMA || family == FAMILY_QWEN3) &&
                 config_flag(config, "attention_bias", false);
-  template_set_if(model, "tied", config_flag(config, "tie_word_embeddings", false));
+  describe_embeddings(model, "model.embed_tokens.weight",
+                      config_flag(config, "tie_word_embeddings", false));
   template_set_if(model, "qkv_bias", biased || family == FAMILY_QWEN2);
   template_set_if(model, "output_bias", biased);
-  template_set_if(model, "mlp_bias",
-                  family == FAMILY_LLAMA && config_flag(config, "mlp_bias", false));
+  bool mlp_biased = family == FAMILY_LLAMA && config_flag(config, "mlp_bias", false);
+  template_set_if(model, "mlp_bias", mlp_biased);
+  if (family == FAMILY_LLAMA || family == FAMILY_QWEN3)
+    template_set_flag(model, "attention_bias_key", biased);
+  if (family == FAMILY_LLAMA)
+    template_set_flag(model, "mlp_bias_key", mlp_biased);
   template_set_if(model, "qk_norm", family == FAMILY_QWEN3);
 }
 
@@ -112,6 +117,7 @@ static void describe_frequencies(Config *config, int64_t positions, Template *mo
   int kind = config_choice(config, kind_key, PLAIN, kinds, COUNT_OF(kinds));
   double theta = config_real(config, rope_key(config, section, "rope_theta"), 10000, 1, 1e30);
   template_set_real(model, "theta", theta);
+  template_set(model, "rope_type", kinds[kind]);
   template_set_if(model, "linear_scaling", kind == LINEAR);
   template_set_if(model, "llama3_scaling", kind == LLAMA3);
   if (kind != PLAIN)
@@ -156,12 +162,12 @@ static void describe_window(Config *config, Family family, int layers, Template 
   int64_t window = read_window(config, family);
   bool *slides = ARENA_ARRAY(arena, bool, layers + 1);
   find_sliding_layers(config, family, window, layers, slides);
-  const char *test = NULL;
+  const char *test = NULL, *expression = NULL;
   for (int first = 0, end; first < layers; first = end + 1) {
     for (end = first; slides[end];)
       end++;
     if (end - first == layers) {
-      template_set_integer(model, "window", window);
+      expression = "sliding_window";
     } else if (end > first) {
       const char *range = end - first == 1 ? arena_printf(arena, "i == %d", first)
                                            : arena_printf(arena, "i >= %d && i < %d", first, end);
@@ -169,7 +175,13 @@ static void describe_window(Config *config, Family family, int layers, Template 
     }
   }
   if (test)
-    template_set(model, "window", arena_printf(arena, "select(%s, %" PRId64 ", 0)", test, window));
+    expression = arena_printf(arena, "select(%s, sliding_window, 0)", test);
+  if (expression) {
+    template_set_integer(model, "window", window);
+    template_set(model, "layer_window", expression);
+  }
+  if (family != FAMILY_LLAMA)
+    template_set(model, "may_slide", expression ? "window" : "0");
 }
 
 void describe_llama(Config *config, Family family, Template *model) {

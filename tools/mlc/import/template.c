@@ -15,6 +15,10 @@ void template_set_if(Template *template, const char *name, bool condition) {
     template_set(template, name, "true");
 }
 
+void template_set_flag(Template *template, const char *name, bool value) {
+  template_set(template, name, value ? "true" : "false");
+}
+
 void template_set_integer(Template *template, const char *name, int64_t value) {
   template_set(template, name, arena_printf(template->arena, "%" PRId64, value));
 }
@@ -30,7 +34,7 @@ void template_set_real(Template *template, const char *name, double value) {
 }
 
 static const char *find(const Template *template, const char *name) {
-  for (int i = 0; i < template->variables.count; i++)
+  for (int i = template->variables.count - 1; i >= 0; i--)
     if (strcmp(template->variables.items[i].name, name) == 0)
       return template->variables.items[i].value;
   return NULL;

@@ -22,8 +22,11 @@ typedef struct {
   Arena *arena;
 } Template;
 
+// The latest value of a name counts.
 void template_set(Template *template, const char *name, const char *value);
 void template_set_if(Template *template, const char *name, bool condition);
+// To "true" or "false".
+void template_set_flag(Template *template, const char *name, bool value);
 void template_set_integer(Template *template, const char *name, int64_t value);
 // With no digit lost.
 void template_set_real(Template *template, const char *name, double value);
