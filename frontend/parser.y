@@ -115,7 +115,7 @@ statement:
     { $$ = STATEMENT(.kind = STATEMENT_METRIC, .name = $2, .value = $4, .extra = $5); }
 | EXPORT NAME '=' expr  { $$ = STATEMENT(.kind = STATEMENT_EXPORT, .name = $2, .value = $4); }
 | CONFIG STRING '=' expr
-    { $$ = STATEMENT(.kind = STATEMENT_CONFIG, .name.span = @1, .label = {$2, .span = @2}, .value = $4); }
+    { $$ = STATEMENT(.kind = STATEMENT_CONFIG, .name.span = @$, .label = {$2, .span = @2}, .value = $4); }
 | FOR NAME IN expr RANGE expr block
     { $$ = STATEMENT(.kind = STATEMENT_FOR, .name = $2, .value = $4, .extra = $6, .body = $7); }
 | conditional

@@ -87,7 +87,7 @@ typedef enum {
   STATEMENT_LOSS,   // name = value where extra
   STATEMENT_METRIC, // name = value where extra
   STATEMENT_EXPORT, // name = value
-  STATEMENT_CONFIG, // label = value
+  STATEMENT_CONFIG, // label = value; the name has the span of it all
   STATEMENT_FOR,    // name in value..extra body
   STATEMENT_IF,     // value body else otherwise
 } StatementKind;

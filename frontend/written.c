@@ -2,6 +2,36 @@
 // the same model file. So they come from the tokens alone, and from nothing that mlc works out.
 #include "frontend/written.h"
 
+typedef struct {
+  Diagnostics *diagnostics;
+  Program *program;
+  Span rest;
+  LIST(char) text;
+} Tokens;
+
+static void take_until(Tokens *tokens, int offset) {
+  Span piece = tokens->rest;
+  piece.length = offset - piece.offset;
+  const char *text = span_tokens(tokens->diagnostics, &tokens->program->symbols, piece);
+  if (*text && tokens->text.count)
+    LIST_PUSH(tokens->diagnostics->arena, tokens->text, ' ');
+  for (; *text; text++)
+    LIST_PUSH(tokens->diagnostics->arena, tokens->text, *text);
+}
+
+// They change nothing that is trained, so a run resumes whether or not its model has gained them.
+static void skip_config_statements(Tokens *tokens, const Block *block) {
+  for (int i = 0; i < block->count; i++) {
+    const Statement *statement = block->items[i];
+    if (statement->kind == STATEMENT_CONFIG) {
+      take_until(tokens, statement->name.span.offset);
+      tokens->rest.offset = statement->name.span.offset + statement->name.span.length;
+    }
+    skip_config_statements(tokens, &statement->body);
+    skip_config_statements(tokens, &statement->otherwise);
+  }
+}
+
 static void record(Diagnostics *diagnostics, Program *program, const Definition *definition,
                    Module *module) {
   static const char *const kinds[] = {[DEFINITION_CONST] = "const",
@@ -14,8 +44,11 @@ static void record(Diagnostics *diagnostics, Program *program, const Definition 
           ? "model"
           : arena_printf(arena, "%s %s", kinds[definition->kind], definition->name.symbol->text);
   Span span = definition->value ? definition->value->span : definition->span;
-  const char *tokens = span_tokens(diagnostics, &program->symbols, span);
-  LIST_PUSH(arena, module->written, (Written){name, arena_strdup(arena, tokens)});
+  Tokens tokens = {diagnostics, program, .rest = span};
+  skip_config_statements(&tokens, &definition->body);
+  take_until(&tokens, span.offset + span.length);
+  LIST_PUSH(arena, module->written,
+            (Written){name, arena_strndup(arena, tokens.text.items, tokens.text.count)});
 }
 
 void record_written(Diagnostics *diagnostics, Program *program, Module *module) {

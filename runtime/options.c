@@ -65,7 +65,7 @@ static const struct {
                      "start from a .safetensors file or a Hugging Face folder; may be repeated"},
     [OPTION_INIT_PARTIAL] = {"--init-partial", "GLOBS", "the parameters that --init may lack"},
     [OPTION_INIT_IGNORE] = {"--init-ignore", "GLOBS",
-                            "the tensors and config keys of --init to pass over"},
+                            "the tensors of --init that may go unused, and keys that may differ"},
     [OPTION_EXPORT] = {"--export", "PATH",
                        "at the end, write a .safetensors file or a Hugging Face folder"},
     [OPTION_EXPORT_ADAPTER] = {"--export-adapter", "DIR",

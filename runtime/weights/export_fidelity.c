@@ -86,7 +86,8 @@ static bool check_parameter(const ExportPlan *plan, const MlcTensor *tensor, Fai
                              tensor->name, export_origin_path(plan));
   if (belongs)
     return REFUSE("without '%s', transformers would start that at random", tensor->name);
-  bool is_apart = states_its_config(plan) || !export_name_in_folder(plan, tensor);
+  bool is_apart =
+      json_object_get(plan->inits.stated, "mlc.edited") || !export_name_in_folder(plan, tensor);
   return is_apart || tensor->merged_into || tensor->is_frozen ||
          REFUSE("without the trained parameter '%s', it would be another model", tensor->name);
 }

@@ -50,6 +50,16 @@ static void the_words_of_exports_are_names_too(void **state) {
   assert_string_equal(module->exports.config.items->json, "2.5");
 }
 
+static void config_statements_are_no_part_of_what_a_run_records(void **state) {
+  Bench *bench = *state;
+  const char *stated = "config \"a\" = (1) config \"b\" = a if true { config \"c\" = -2 } x = -x";
+  const Module *with = accepted(bench, model_with(bench, stated, ""));
+  const Module *without = accepted(bench, model_with(bench, "if true {} x = -x", ""));
+  assert_int_equal(with->written.count, without->written.count);
+  for (int i = 0; i < with->written.count; i++)
+    assert_string_equal(with->written.items[i].tokens, without->written.items[i].tokens);
+}
+
 // Model files hold these numbers, so they must never change.
 static void checksums_count_tokens_and_follow_calls(void **state) {
   Bench *bench = *state;
@@ -272,6 +282,7 @@ int main(void) {
       BENCH_TEST(labels_build_stored_names),
       BENCH_TEST(a_frozen_call_copies_only_what_is_trained),
       BENCH_TEST(the_words_of_exports_are_names_too),
+      BENCH_TEST(config_statements_are_no_part_of_what_a_run_records),
       BENCH_TEST(checksums_count_tokens_and_follow_calls),
       BENCH_TEST(shapes_keep_their_stored_axes),
       BENCH_TEST(nodes_have_the_model_s_names_and_lines),
