@@ -21,6 +21,9 @@ static const char carried[] =
     "tekken.json chat_template.* generation_config.json configuration_*.py modeling_*.py "
     "tokenization_*.py";
 
+// A folder with a tokenizer's other templates, such as the one that it takes when there are tools.
+#define MORE_TEMPLATES "additional_chat_templates"
+
 // What transformers would read in place of the export's files, or on top of them.
 static const char stale_adapter[] = ADAPTER_CONFIG " adapter_model.* generation_config.json";
 static const char stale_tokenizer[] = "tokenizer.json tokenizer.model tokenizer_config.json "
@@ -33,7 +36,8 @@ static bool act_on(FileAction *action, const char *name, const char *from, const
                    Failure *failure) {
   char *source = allocate_text("%s/%s", from, name);
   char *target = to ? allocate_text("%s/%s", to, name) : NULL;
-  bool ok = path_is_folder(source) || action(source, target, failure);
+  bool is_skipped = path_is_folder(source) && strcmp(name, MORE_TEMPLATES) != 0;
+  bool ok = is_skipped || action(source, target, failure);
   free(source);
   free(target);
   return ok;
@@ -62,7 +66,13 @@ static bool copy_file(const char *from, const char *to, Failure *failure) {
   return ok;
 }
 
+static bool copy_folder(const char *from, const char *to, Failure *failure) {
+  return folder_make(to, 0777, failure) && act_on_each(copy_file, "*.jinja", from, to, failure);
+}
+
 static bool move_file(const char *from, const char *to, Failure *failure) {
+  if (path_ends_with(from, "/" MORE_TEMPLATES))
+    folder_remove(to);
   return rename(from, to) == 0 || FAIL(failure, "cannot export to %s: %s", to, strerror(errno));
 }
 
@@ -92,6 +102,7 @@ static bool write_index(const ExportPlan *plan, const char *folder, Failure *fai
   return ok;
 }
 
+// A template that came with the data becomes the model's only one.
 static bool fill_staging(const ExportPlan *plan, const json_t *generation, const char *staging,
                          Failure *failure) {
   const char *origin = export_origin_path(plan);
@@ -100,6 +111,8 @@ static bool fill_staging(const ExportPlan *plan, const json_t *generation, const
          (plan->file_count == 1 || write_index(plan, staging, failure)) &&
          (paths_are_same(origin, plan->destination) ||
           act_on_each(copy_file, carried, origin, staging, failure)) &&
+         (json_object_get(generation, "chat_template") ||
+          act_on_each(copy_folder, MORE_TEMPLATES, origin, staging, failure)) &&
          generation_write(generation, origin, staging, failure) && path_sync(staging, failure);
 }
 
@@ -117,8 +130,10 @@ static bool move_stale_aside(const ExportPlan *plan, const char *staging, Failur
   bool is_origin = paths_are_same(export_origin_path(plan), folder);
   bool has_tokenizer =
       folder_holds(staging, "tokenizer.json") || folder_holds(staging, "tokenizer_config.json");
-  char *globs = allocate_text("%s %s %s", stale_adapter, has_tokenizer ? stale_tokenizer : "",
-                              is_origin ? "!generation_config.json" : "");
+  char *globs = allocate_text(
+      "%s %s %s %s", stale_adapter, has_tokenizer ? stale_tokenizer : "",
+      has_tokenizer || folder_holds(staging, "chat_template.jinja") ? MORE_TEMPLATES : "",
+      is_origin ? "!generation_config.json" : "");
   char *aside = unused_folder(folder);
   struct dirent **entries = NULL;
   int count = scandir(folder, &entries, NULL, alphasort);

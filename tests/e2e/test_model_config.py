@@ -5,10 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 from safetensors.numpy import load_file, save_file
 
 from published import (
+    BATCH,
+    LENGTH,
     LLAMA3_ROPE,
     VOCAB,
     Tuning,
@@ -125,6 +128,42 @@ def test_a_head_that_differs_from_its_tied_embedding_is_not_dropped(work, tied):
     assert "-D tie_word_embeddings=false" in tied.refusal("--init", folder)
     untied = Tuning.of(work, load_model(tied.base), tie_word_embeddings="false")
     untied.assert_loss(model, untied.evaluate("--init", folder))
+
+
+@pytest.mark.sanitized
+def test_an_export_has_its_own_chat_templates_and_no_older_ones(work, tied):
+    out = work.new_path("tuned")
+    for templates in [{"default": "a", "tool_use": "b"}, {"default": "c", "rag": "d"}, "e", None]:
+        folder = copy_with(work, tied.base)
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+        tokenizer.chat_template = templates
+        tokenizer.save_pretrained(folder)
+        tied.start("--data", tied.data, "--init", folder, "--export", out)
+        assert transformers.AutoTokenizer.from_pretrained(out).chat_template == templates
+
+
+@pytest.mark.parametrize(
+    ("example", "plain", "changed", "sizes", "key"),
+    [
+        (
+            "llama",
+            dict(rope_parameters=None, rms_norm_eps=1e-5, attention_bias=False, mlp_bias=False),
+            dict(theta=7),
+            dict(hidden=10, kv_heads=2, group=2, freq=3, tied="false"),
+            "rope_theta",
+        ),
+        ("gpt2", {}, dict(heads=2), dict(context=LENGTH + 1), "n_head"),
+    ],
+)
+def test_the_examples_know_their_configs_too(work, example, plain, changed, sizes, key):
+    sizes = sizes | dict(layers=2, embed=12, vocab=VOCAB, seq=LENGTH, batch=BATCH, steps=1)
+    trainer = work.compile(example, "--precision fp32", **sizes, **changed)
+    base, out = saved(work, random_model(example, **plain)), work.new_path("tuned")
+    tuning = Tuning(base, trainer, work.tokens(BATCH, LENGTH, VOCAB))
+    assert f"--init-ignore {key}" in tuning.refusal("--init", base)
+    trained = tuning.train("--init-ignore", key, "--export", out)
+    tuning.assert_loss(load_model(out), trained)
 
 
 def test_an_edited_network_is_not_exported_under_its_old_config(work):
