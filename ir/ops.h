@@ -141,7 +141,7 @@ enum { ANY_COUNT = 1 << 20 };
   /* (x, index) summed over `over` into `dim`, which x lacks. x has all the index's dimensions. */ \
   X(SCATTER_ADD, "scatter_add", INDEXED, 2, 2, true, HAS_OVER | HAS_DIM) \
   X(CUMSUM, "cumsum", INDEXED, 1, 1, true, HAS_DIM | HAS_REVERSE) \
-  /* Indices along the one dimension `over`, picks along `dim`. Ignores padding; NaN is lowest. */ \
+  /* Indices along the one dimension `over`, picks along `dim`. Ignores padding; NaN is highest. */ \
   X(TOP_K, "top_k", INDEXED, 1, 1, false, HAS_OVER | HAS_DIM) \
   /* The sum of its first operand over the microbatches, complete once its loop has ended. A second \
      operand is another accumulate with no other user: the two add into one buffer. */ \

@@ -45,7 +45,7 @@ double scalar_apply(Op op, Format result, const double *operands) {
   switch (op) {
   case OP_NEG: return result == FORMAT_I32 ? wrap(-(int64_t)a) : -a;
   case OP_ABS: return result == FORMAT_I32 ? wrap((int64_t)fabs(a)) : fabs(a);
-  case OP_SIGN: return (a > 0) - (a < 0);
+  case OP_SIGN: return isnan(a) ? a : (a > 0) - (a < 0);
   case OP_ADD:
   case OP_SUB:
   case OP_MUL:

@@ -14,18 +14,18 @@ static Entrant entrant_at(Lowering *lowering, const Node *top_k, Point point, co
   return (Entrant){score, value_position(lowering, index)};
 }
 
-static Value *is_number(Lowering *lowering, Value *x) {
-  return value_binary(lowering, OP_EQ, x, x);
+static Value *is_nan(Lowering *lowering, Value *x) {
+  return value_binary(lowering, OP_NE, x, x);
 }
 
-// a has the higher score, NaN being lowest.
+// a has the higher score, NaN being highest.
 static Value *scores_higher(Lowering *lowering, Entrant a, Entrant b) {
   Value *higher = value_binary(lowering, OP_LT, b.score, a.score);
   if (a.score->format != FORMAT_F32)
     return higher;
-  Value *b_is_nan = value_binary(lowering, OP_NE, b.score, b.score);
+  Value *b_is_number = value_binary(lowering, OP_EQ, b.score, b.score);
   return value_binary(lowering, OP_OR, higher,
-                      value_binary(lowering, OP_AND, is_number(lowering, a.score), b_is_nan));
+                      value_binary(lowering, OP_AND, is_nan(lowering, a.score), b_is_number));
 }
 
 static Value *is_picked_before(Lowering *lowering, Entrant a, Entrant b) {
@@ -73,12 +73,13 @@ static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) 
   lowering.name = "best";
   Format format = own.score->format;
   Value *lowest = value_constant(&lowering, format, format == FORMAT_F32 ? -INFINITY : INT32_MIN);
-  Value *score = value_select(&lowering, is_number(&lowering, own.score), own.score, lowest);
-  Value *best = value_reduce(&lowering, OP_MAX, value_select(&lowering, remains, score, lowest));
+  Value *best = value_reduce(&lowering, OP_MAX, value_select(&lowering, remains, own.score, lowest));
 
-  // The best count from -size and the rest from 0. If nothing equals the best, only NaNs remain.
+  // The best count from -size and the rest from 0. If a NaN remains, it is the best.
   lowering.name = "first";
   Value *is_best = value_binary(&lowering, OP_EQ, own.score, best);
+  if (format == FORMAT_F32)
+    is_best = value_binary(&lowering, OP_OR, is_best, is_nan(&lowering, own.score));
   Value *early = value_binary(&lowering, OP_SUB, own.position, integer(&lowering, size));
   Value *order = value_select(&lowering, is_best, early, own.position);
   order = value_select(&lowering, remains, order, integer(&lowering, size));

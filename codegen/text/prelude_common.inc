@@ -47,7 +47,7 @@ INLINE q8 f32_to_q8(float x) {
 }
 
 INLINE float sign_f32(float x) {
-  return blend(x > 0, 1, blend(x < 0, -1, 0));
+  return blend(x > 0, 1, blend(x < 0, -1, x));
 }
 
 INLINE float floor_div_f32(float a, float b) {

@@ -5,13 +5,13 @@ typedef enum { RISING_I32, FALLING_I32, FALLING_F32 } SortOrder;
 
 #define NO_ENTRY (~0ULL) // follows every entry
 
-// In falling order NaN is last, and the two zeros are equal.
+// In falling order NaN is first, and the two zeros are equal.
 INLINE u64 sort_entry(u32 bits, SortOrder order, i64 position) {
   u32 key = order == RISING_I32 ? bits : bits ^ 0x7FFFFFFFU;
   if (order == FALLING_F32) {
     const u32 magnitude = bits & 0x7FFFFFFFU;
     key = bits >> 31 ? 0x80000000U + magnitude : 0x80000000U - magnitude;
-    key = magnitude > 0x7F800000U ? 0xFFFFFFFFU : key;
+    key = magnitude > 0x7F800000U ? 0 : key;
   }
   return (u64)key << 32 | (u64)position;
 }

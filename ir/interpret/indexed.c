@@ -86,7 +86,7 @@ typedef struct {
 static int largest_first(const void *left, const void *right) {
   const Candidate *a = left, *b = right;
   if (!isnan(a->value) != !isnan(b->value))
-    return isnan(a->value) ? 1 : -1;
+    return isnan(a->value) ? -1 : 1;
   if (a->value > b->value || a->value < b->value)
     return a->value > b->value ? -1 : 1;
   return (a->index > b->index) - (a->index < b->index);

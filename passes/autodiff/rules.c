@@ -82,6 +82,11 @@ static Gradient rule_pow(const Derivation *at, int operand) {
   return gradient;
 }
 
+// It is 0 at NaN, so that a gradient of 0 from a masked element stays 0.
+static Node *slope_of_abs(const Derivation *at, Node *x) {
+  return build_select(at->builder, binary(at, OP_EQ, x, x), unary(at, OP_SIGN, x), real(at, 0));
+}
+
 static Node *slope_of_function(const Derivation *at) {
   Node *x = at->node->operands[0], *y = at->node;
   switch (y->op) {
@@ -97,7 +102,7 @@ static Node *slope_of_function(const Derivation *at) {
     return scaled(at, unary(at, OP_EXP, unary(at, OP_NEG, binary(at, OP_MUL, x, x))), M_2_SQRTPI);
   case OP_SIN: return unary(at, OP_COS, x);
   case OP_COS: return unary(at, OP_NEG, unary(at, OP_SIN, x));
-  default: return unary(at, OP_SIGN, x); // abs
+  default: return slope_of_abs(at, x);
   }
 }
 

@@ -13,21 +13,32 @@ static const ncclDataType_t types[] = {[MLC_BOOL] = ncclUint8,
 static const ncclRedOp_t reductions[] = {
     [MLC_SUM] = ncclSum, [MLC_MAX] = ncclMax, [MLC_MIN] = ncclMin};
 
-extern const char interleave_text[];
+extern const char interleave_text[], ordered_bits_text[];
+
+static bool finds_real_extremes(const MlcTask *task) {
+  return task->kind == MLC_TASK_ALL_REDUCE && task->format == MLC_F32 && task->reduction != MLC_SUM;
+}
 
 bool collectives_load(Device *device) {
   const MlcStage *stage = device->setup.stage;
-  for (int i = 0; i < stage->task_count; i++)
-    if (stage->tasks[i].rows > 1)
-      return module_load(device, "interleave.cu", interleave_text, &device->interleaving) &&
-             DRIVER(device, cuModuleGetFunction, &device->interleave, device->interleaving,
-                    "interleave");
-  return true;
+  bool ok = true;
+  for (int i = 0; i < stage->task_count && ok; i++) {
+    if (stage->tasks[i].rows > 1 && !device->interleaving)
+      ok = module_load(device, "interleave.cu", interleave_text, &device->interleaving) &&
+           DRIVER(device, cuModuleGetFunction, &device->interleave, device->interleaving,
+                  "interleave");
+    if (ok && finds_real_extremes(&stage->tasks[i]) && !device->ordering)
+      ok = module_load(device, "ordered_bits.cu", ordered_bits_text, &device->ordering) &&
+           DRIVER(device, cuModuleGetFunction, &device->order_bits, device->ordering, "order_bits");
+  }
+  return ok;
 }
 
 void collectives_unload(Device *device) {
   if (device->interleaving)
     device->nvidia.cuModuleUnload(device->interleaving);
+  if (device->ordering)
+    device->nvidia.cuModuleUnload(device->ordering);
 }
 
 static MlcStream stream_of(const MlcTask *task) {
@@ -114,12 +125,32 @@ static bool all_to_all(Device *device, const MlcTask *task, int ranks, char *sou
   return end_group(device) && ok;
 }
 
+static bool order_bits(Device *device, const MlcTask *task, void *to, void *from, int32_t nan) {
+  enum { THREADS = 256, MOST_BLOCKS = 1 << 16 };
+  int64_t count = task->count, blocks = smaller(divide_up(count, THREADS), MOST_BLOCKS);
+  return DRIVER(device, cuLaunchKernel, device->order_bits, blocks, 1, 1, THREADS, 1, 1, 0,
+                device->streams[stream_of(task)], (void *[]){&to, &from, &count, &nan}, NULL);
+}
+
+// NCCL's maximum and minimum of floats drop NaN, so it is given integers among which NaN wins.
+static bool all_reduce_extremes(Device *device, const MlcTask *task, void *source,
+                                void *destination) {
+  int32_t nan = task->reduction == MLC_MAX ? INT32_MAX : INT32_MIN;
+  return order_bits(device, task, destination, source, nan) &&
+         NCCL(device, ncclAllReduce, destination, destination, task->count, ncclInt32,
+              reductions[task->reduction], device->groups[task->axes],
+              device->streams[stream_of(task)]) &&
+         order_bits(device, task, destination, destination, 0);
+}
+
 static bool call_nccl(Device *device, const MlcTask *task, int ranks, void *source,
                       void *destination) {
   ncclComm_t comm = device->groups[task->axes];
   CUstream stream = device->streams[stream_of(task)];
   ncclDataType_t type = types[task->format];
   ncclRedOp_t reduction = reductions[task->reduction];
+  if (finds_real_extremes(task))
+    return all_reduce_extremes(device, task, source, destination);
   switch (task->kind) {
   case MLC_TASK_ALL_GATHER:
     return NCCL(device, ncclAllGather, source, destination, task->count, type, comm, stream);

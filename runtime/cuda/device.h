@@ -63,6 +63,8 @@ struct Device {
   ncclComm_t world, groups[AXIS_SETS];
   CUmodule interleaving; // interleave.cu, if a collective needs it
   CUfunction interleave;
+  CUmodule ordering; // ordered_bits.cu, likewise
+  CUfunction order_bits;
 };
 
 // Each calls a function of that library, and is false with the device's failure set if it fails.

@@ -116,7 +116,8 @@ static void top_k_by_rank_and_by_pick(void **state) {
         " fn awkward(x, d) { return select(iota(d) == 7, log(0 * x), select(iota(d) == 9, x,"
         "   log(-1 - x * x))) }"
         " fn picks(x, d) { return top_k(x, d, k) + top_k(floor(x), d, k)"
-        "   + top_k(awkward(x, d), d, k) }"
+        "   + top_k(awkward(x, d), d, k)"
+        "   + top_k(select(iota(d) == 9, log(-1 - x * x), -log(abs(iota(d) - 7))), d, k) }"
         " model m { input x: [n] input z: [long] param w: [k] = normal(1)"
         " loss ranked = w * picks(x, n) loss picked = w * picks(z, long)"
         "}" TRAIN);

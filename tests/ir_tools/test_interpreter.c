@@ -119,10 +119,10 @@ static void test_indexed(void **state) {
        {3, {6, 15, 0}}},
       {"%y = cumsum %x along r : f32[r, c]", {6, {1, 2, 3, 5, 7, 9}}},
       {"%y = cumsum %v along d reverse : f32[d]", {3, {6, 5, 3}}},
-      // Of NaN, -inf, 0, 0, 0: ties go to the lower index, and NaN comes last.
+      // Of NaN, -inf, 0, 0, 0: ties go to the lower index, and NaN comes first.
       {"%f = cast %index : f32[five]\n%m = minimum %f, 1.0 : f32[five]\n%l = log %m : f32[five]\n"
        "%y = top_k %l over five along other : i32[other]",
-       {5, {2, 3, 4, 1, 0}}},
+       {5, {0, 2, 3, 4, 1}}},
   };
   check_cases(one_rank, cases, COUNT_OF(cases));
 }
