@@ -58,6 +58,8 @@ typedef struct {
   const Node *value, *stored;
 } Kept;
 
+typedef struct Target Target; // a list: see targets.c
+
 typedef struct {
   Node *node;
   Span span;
@@ -120,6 +122,7 @@ typedef struct {
   int64_t work;
 
   LIST(unsigned char) origins; // by node id, for the nodes that tensor_value has checked
+  LIST(const Target *) targets; // likewise
   Table constants, twins, dropout_counts;
   Table inputs, stored_by_name, objectives_by_name;
   Table config; // the JSON text of each key
@@ -219,6 +222,13 @@ void note_parameters(Elaborator *e);
 
 void add_objective_term(Elaborator *e, const Statement *statement);
 void report_objectives(Elaborator *e);
+
+// targets.c
+
+// For each node in turn, once its origins are known.
+void follow_targets(Elaborator *e, const Node *node, Span span);
+// The mask of a term with the value `x`, less the places where all its targets are gaps.
+Value without_gaps(Elaborator *e, Value x, Value mask, Span span);
 
 // training.c
 

@@ -54,6 +54,7 @@ void add_objective_term(Elaborator *e, const Statement *statement) {
   Value x = evaluate(e, statement->value);
   Value mask = statement->extra ? evaluate(e, statement->extra) : boolean_value(true, span);
   locate(e, span);
+  mask = without_gaps(e, x, mask, span);
   bool keeps_all = mask.kind == VALUE_BOOLEAN && mask.integer;
   ObjectiveTerm term = keeps_all ? mean(e, x, span) : masked_mean(e, x, mask, span);
   Objective *objective =

@@ -49,6 +49,7 @@ Value tensor_value(Elaborator *e, Node *node, Span span) {
     for (int i = 0; i < fresh->operand_count; i++)
       origins |= origins_of(e, fresh->operands[i]);
     LIST_PUSH(e->arena, e->origins, origins);
+    follow_targets(e, fresh, span);
   }
   return (Value){.kind = VALUE_TENSOR, .node = node, .span = span};
 }

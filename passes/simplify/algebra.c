@@ -141,6 +141,8 @@ static Node *simplify_select(Simplifier *s, Node *test, Node *a, Node *b) {
     return test->attr.number != 0 ? a : b;
   if (test->op == OP_NOT)
     return make(s, OP_SELECT, 3, (Node *[]){test->operands[0], b, a}, NULL);
+  if (a->op == OP_SELECT && a->operands[0] == test)
+    return make(s, OP_SELECT, 3, (Node *[]){test, a->operands[1], b}, NULL);
   return a == b ? a : NULL;
 }
 

@@ -99,6 +99,24 @@ def test_the_loss_is_a_mean_over_the_labels_of_the_whole_batch(work):
         experiment.assert_parity(flags)
 
 
+def test_a_term_leaves_out_the_gaps_of_its_target(work):
+    model = """
+    dim vocab = 4  dim seq = 2
+    model m {
+      input targets: [seq] of vocab
+      param logits: [vocab] = iota(vocab)
+      loss next = cross_entropy(logits, targets, vocab)
+    }
+    train { batch = 1 steps = 1 optimizer = sgd() lr = 1 }
+    """
+    data = work.tensors({"targets": np.array([[3, -1]], np.int32)})
+    run = work.compile(work.model(model)).train(data)
+    logits = np.arange(4)
+    chances = np.exp(logits) / np.exp(logits).sum()
+    assert_close(run.losses, [0.440190], 1e-5)
+    assert_close(run.weights["logits"], logits - chances + [0, 0, 0, 1], 1e-6)
+
+
 def test_a_shard_or_a_batch_with_no_labels_gives_no_nan(work):
     # The second rank has no label in the first and third steps, and neither has one in the second.
     experiment = language_model(work, "tiny", examples_with_labels(work, 7, 0, 0, 0), batch=2)

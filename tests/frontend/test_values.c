@@ -221,9 +221,44 @@ static void dropout_keeps_the_mean(void **state) {
               reported(bench, module, 2, "metric mean"));
 }
 
+// Four of the six ids are there. Each of their cross-entropies is ln 4, and their x[a = 0] are 1, 7,
+// 8 and 9.
+static void terms_leave_out_the_gaps_of_targets(void **state) {
+  const double ln4 = 2 * M_LN2;
+  const struct {
+    const char *term;
+    double value;
+  } cases[] = {
+      {"ce", ln4},
+      {"0.5 * ce + pow(logsumexp(scores, c), 0)", 0.5 * ln4 + 1},
+      {"ce where iota(b) < 2", ln4},
+      {"ce where ids >= 0", ln4},
+      {"cross_entropy(scores, select(ids == 3, -1, ids), c)", ln4},
+      {"ce + cross_entropy(scores, select(ids < 0, 0, -1), c)", ln4},
+      {"take(scores, ids, c)", 6.25},
+      {"sum(scores * one_hot(ids, c), c)", 6.25},
+      {"dot(one_hot(ids, c), scores, c)", 6.25},
+      {"sum(select(one_hot(ids, c), scores, 0), c)", 6.25},
+      {"floor(0 * scores[c = 0]) == ids", 0.25},
+      // The model has its own weights, or the term has no place for each target.
+      {"select(ids >= 0, ce, 0)", ln4 * 4 / 6},
+      {"ce * (ids >= 0)", ln4 * 4 / 6},
+      {"sum(ce, b)", ln4 * 2},
+      // A lookup is no target.
+      {"take(w[a = 0] + 0 * iota(c), ids, c)", 4.0 / 6},
+      {"ids * w", 4.0 / 6},
+  };
+  Bench *bench = *state;
+  const char *body = "let scores = (x * w)[a = 0] + 0 * iota(c)\n"
+                     "let ce = cross_entropy(scores, ids, c) metric r = %s";
+  for (int i = 0; i < COUNT_OF(cases); i++)
+    check_body(bench, arena_printf(&bench->arena, body, cases[i].term), "", cases[i].value);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       BENCH_TEST(arithmetic),
+      BENCH_TEST(terms_leave_out_the_gaps_of_targets),
       BENCH_TEST(functions_along_dimensions),
       BENCH_TEST(indexed_functions),
       BENCH_TEST(attention_sees_the_right_keys),
