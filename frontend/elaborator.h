@@ -121,7 +121,7 @@ typedef struct {
   int nesting;
   int64_t work;
 
-  LIST(unsigned char) origins; // by node id, for the nodes that tensor_value has checked
+  LIST(unsigned char) origins;  // by node id, for the nodes that tensor_value has checked
   LIST(const Target *) targets; // likewise
   Table constants, twins, dropout_counts;
   Table inputs, stored_by_name, objectives_by_name;

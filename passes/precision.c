@@ -4,8 +4,8 @@
 // The narrow format starts at products, attention and lookups in learned tables, and spreads to
 // what is made from those element by element. It never reaches what has no batch (weights, their
 // gradients, the optimizer), what is summed (statistics, losses), or what is made from float32
-// values alone (angles). Frozen parameters are the exception: they are stored narrow, and have no
-// other copy.
+// values alone (angles). A frozen parameter that a product would round anyway is the exception: it
+// is stored narrow, and has no other copy.
 #include "ir/builder.h"
 #include "passes/analysis.h"
 #include "passes/passes.h"
@@ -15,12 +15,12 @@ enum { LSE_OPERAND = 4 };
 typedef struct {
   Module *module;
   Format format;
-  bool *learned;  // by id: depends on a parameter
+  bool *learned;  // by id: depends on a parameter, other than a frozen float32 one
   bool *updating; // by id: depends on a gradient
   Node **casts;   // by id: the value's one narrow copy
 } Narrowing;
 
-// Freezing a parameter changes the format of no activation.
+// A narrow parameter does not make an activation narrow.
 static bool any_operand_is_narrow(const Module *module, const Node *node) {
   for (int i = 0; i < node->operand_count; i++)
     if (format_is_narrow(node->operands[i]->type.format) &&
@@ -77,17 +77,57 @@ static void narrow_operands(Narrowing *narrowing, Node *node) {
   }
 }
 
-// Makes the parameters that nothing updates narrow, and their parts with them. A product of weights
-// alone stays float32, and so must its operands.
-static void narrow_frozen_parameters(Module *module, Arena *scratch) {
+static const bool *find_trained(const Module *module, Arena *scratch) {
   bool *trained = ARENA_ARRAY(scratch, bool, module->id_limit);
+  for (int i = 0; i < module->nodes.count; i++)
+    if (module->nodes.items[i]->op == OP_UPDATE)
+      trained[module->nodes.items[i]->operands[0]->id] = true;
+  return trained;
+}
+
+// Whether the node hands the operand on: moved, looked up, summed, scaled or added to. One that is
+// spread over more dimensions, as a gain or a frequency is, counts as read here.
+static bool hands_on(const Module *module, const Node *node, const Node *operand) {
+  Shape example = shape_without(&node->type.shape, module->batch);
+  switch (node->op) {
+  case OP_TAKE:
+  case OP_SUM:
+  case OP_SLICE:
+  case OP_STACK:
+  case OP_RENAME: return true;
+  case OP_ADD: return shape_includes(&operand->type.shape, &example); // a table of positions
+  case OP_NEG:
+  case OP_SUB:
+  case OP_MUL:
+  case OP_DIV:
+  case OP_SELECT:
+  case OP_COPY: return shape_includes(&operand->type.shape, &node->type.shape);
+  default: return false;
+  }
+}
+
+// By id: what the forward pass hands on to a product or an attention with narrow operands.
+static const bool *find_multiplied(const Module *module, Arena *scratch) {
+  bool *multiplied = ARENA_ARRAY(scratch, bool, module->id_limit);
+  for (int i = module->nodes.count - 1; i >= 0; i--) {
+    const Node *node = module->nodes.items[i];
+    for (int j = 0; node->region == REGION_FORWARD && j < node->operand_count; j++)
+      multiplied[node->operands[j]->id] |=
+          needs_narrow_operands(module, node) ||
+          (multiplied[node->id] && hands_on(module, node, node->operands[j]));
+  }
+  return multiplied;
+}
+
+// The parts of a narrow parameter are narrow with it. A product of weights alone stays float32, and
+// so must its operands.
+static void narrow_frozen_parameters(Module *module, Arena *scratch) {
+  const bool *trained = find_trained(module, scratch);
+  const bool *multiplied = find_multiplied(module, scratch);
   NodeList nodes = module_take_nodes(module);
-  for (int i = 0; i < nodes.count; i++)
-    if (nodes.items[i]->op == OP_UPDATE)
-      trained[nodes.items[i]->operands[0]->id] = true;
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
-    if (node->op == OP_PARAM && !trained[node->id])
+    if (node->op == OP_PARAM && !trained[node->id] && multiplied[node->id])
       node->type.format = precision_format(module->options.precision);
     if (node->op == OP_SLICE || node->op == OP_RENAME || node->op == OP_TAKE)
       node->type.format = node->operands[0]->type.format;
@@ -112,10 +152,12 @@ bool pass_precision(Module *module, FILE *errors) {
                          ARENA_ARRAY(&scratch, bool, module->id_limit),
                          ARENA_ARRAY(&scratch, bool, module->id_limit),
                          ARENA_ARRAY(&scratch, Node *, module->id_limit)};
+  const bool *trained = find_trained(module, &scratch);
   NodeList nodes = module_take_nodes(module);
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
-    narrowing.learned[node->id] = node->op == OP_PARAM;
+    narrowing.learned[node->id] =
+        node->op == OP_PARAM && (trained[node->id] || node_is_frozen_narrow(node));
     narrowing.updating[node->id] = node->op == OP_GRADIENT;
     for (int j = 0; j < node->operand_count; j++) {
       narrowing.learned[node->id] |= narrowing.learned[node->operands[j]->id];

@@ -73,7 +73,8 @@ static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) 
   lowering.name = "best";
   Format format = own.score->format;
   Value *lowest = value_constant(&lowering, format, format == FORMAT_F32 ? -INFINITY : INT32_MIN);
-  Value *best = value_reduce(&lowering, OP_MAX, value_select(&lowering, remains, own.score, lowest));
+  Value *best =
+      value_reduce(&lowering, OP_MAX, value_select(&lowering, remains, own.score, lowest));
 
   // The best count from -size and the rest from 0. If a NaN remains, it is the best.
   lowering.name = "first";

@@ -221,8 +221,8 @@ static void dropout_keeps_the_mean(void **state) {
               reported(bench, module, 2, "metric mean"));
 }
 
-// Four of the six ids are there. Each of their cross-entropies is ln 4, and their x[a = 0] are 1, 7,
-// 8 and 9.
+// Four of the six ids are there. Each of their cross-entropies is ln 4, and their x[a = 0] are 1,
+// 7, 8 and 9.
 static void terms_leave_out_the_gaps_of_targets(void **state) {
   const double ln4 = 2 * M_LN2;
   const struct {

@@ -101,13 +101,47 @@ static void frozen_parameters_are_narrow_and_have_no_copy(void **state) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_PARAM)
-      assert_int_equal(node->type.format, strcmp(node->attr.label, "w") ? FORMAT_BF16 : FORMAT_F32);
+      assert_int_equal(node->type.format,
+                       strcmp(node->attr.label, "pair") ? FORMAT_F32 : FORMAT_BF16);
     if (node->op == OP_CAST && node->type.format == FORMAT_BF16)
       assert_true(node_has(node, module->batch));
     if (node->op == OP_TANH || (node->op == OP_DOT && !node_has(node, module->batch)))
       assert_int_equal(node->operands[0]->type.format, FORMAT_F32);
   }
   module_free(module);
+}
+
+static void a_frozen_parameter_is_narrow_only_if_a_product_reads_it(void **state) {
+  (void)state;
+  static const struct {
+    const char *expression;
+    Format format;
+  } cases[] = {
+      {"dot(x, f, n)", FORMAT_BF16},
+      {"dot(x, f + w, n)", FORMAT_BF16},                       // with a learned change
+      {"dot(2 * take(f, index, p), w, n)", FORMAT_BF16},       // an embedding
+      {"dot(x * f, w, n)", FORMAT_F32},                        // a gain
+      {"dot(x, w, n) + f", FORMAT_F32},                        // a bias
+      {"dot(x, cos(f), n)", FORMAT_F32},                       // an angle
+      {"dot(cos(take(f, index, p)), w, n)", FORMAT_F32},       // an angle, from a table
+      {"dot(x, w, n) * take(f[n = 0], index, p)", FORMAT_F32}, // the weight of a class
+  };
+  for (int i = 0; i < COUNT_OF(cases); i++) {
+    Arena arena = {0};
+    const char *body = "input x: [n] input index: [] of p param f: [n, p] = 1 param w: [n, p] = 1\n"
+                       "loss l = tanh(%s) + w";
+    Module *module =
+        small_model(arena_printf(&arena, body, cases[i].expression), "trainable=\"w\"");
+    narrowed(module, PRECISION_BF16);
+    for (int j = 0; j < module->nodes.count; j++) {
+      const Node *node = module->nodes.items[j];
+      bool reads_f = node->op == OP_TAKE || (node->op == OP_PARAM && *node->attr.label == 'f');
+      if (reads_f && node->type.format != cases[i].format)
+        fail_msg("%s has %s", cases[i].expression, format_names[node->type.format]);
+    }
+    module_free(module);
+    arena_free(&arena);
+  }
 }
 
 static void nothing_is_narrow_under_fp32(void **state) {
@@ -124,6 +158,7 @@ int main(void) {
       cmocka_unit_test(a_transformer_casts_each_matrix_once_and_nothing_else),
       cmocka_unit_test(formats_follow_where_a_value_comes_from),
       cmocka_unit_test(frozen_parameters_are_narrow_and_have_no_copy),
+      cmocka_unit_test(a_frozen_parameter_is_narrow_only_if_a_product_reads_it),
       cmocka_unit_test(nothing_is_narrow_under_fp32),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
