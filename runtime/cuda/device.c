@@ -2,6 +2,7 @@
 #include "runtime/cuda/device.h"
 
 #include "runtime/cuda/trial.h"
+#include "runtime/support/numbers.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -134,9 +135,9 @@ static bool zero(Device *device, void *destination, int64_t bytes) {
 }
 
 static bool make_arena(Device *device) {
-  int64_t bytes = device->setup.stage->arena_bytes;
+  int64_t bytes = larger(device->setup.stage->arena_bytes, known_answers_bytes(&device->setup));
   CUdeviceptr address = 0;
-  CUresult status = device->nvidia.cuMemAlloc(&address, bytes ? bytes : 1);
+  CUresult status = device->nvidia.cuMemAlloc(&address, bytes);
   if (status == CUDA_ERROR_OUT_OF_MEMORY)
     return FAIL(device->setup.failure,
                 "the GPU has no room for the plan's %lld bytes; free it, or compile with a "

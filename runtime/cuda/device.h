@@ -153,6 +153,7 @@ bool communicators_connect(Device *device);
 void communicators_disconnect(Device *device);
 bool communicators_are_sound(Device *device);
 // A wrong answer is written to the failure, but does not make the result false.
+int64_t known_answers_bytes(const DeviceSetup *setup); // at the arena's start, left as zeros
 bool known_answers_check(Device *device);
 
 bool collectives_load(Device *device);

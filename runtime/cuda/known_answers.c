@@ -113,7 +113,7 @@ static bool stage_sends(const MlcStage *stage, int to) {
 }
 
 static bool try_transfer(const Rehearsal *rehearsal, bool is_send, int other_stage) {
-  enum { COUNT = 4096 };
+  const int64_t count = smaller(rehearsal->room, 4096);
   Device *device = rehearsal->device;
   Place place = grid_place(device->setup.program, device->setup.team->rank);
   place.stage = other_stage;
@@ -121,11 +121,11 @@ static bool try_transfer(const Rehearsal *rehearsal, bool is_send, int other_sta
                              .peer = grid_rank(device->setup.program, place),
                              .data = is_send ? rehearsal->source : rehearsal->destination,
                              .format = MLC_F32,
-                             .count = COUNT};
-  if (!set_out(rehearsal, COUNT) || !collectives_exchange(device, &transfer, 1) ||
-      !collect(rehearsal, transfer.data, COUNT))
+                             .count = count};
+  if (!set_out(rehearsal, count) || !collectives_exchange(device, &transfer, 1) ||
+      !collect(rehearsal, transfer.data, count))
     return false;
-  for (int i = 0; i < COUNT && !is_send; i++)
+  for (int i = 0; i < count && !is_send; i++)
     compare(device, "a transfer from", transfer.peer, rehearsal->host[i],
             number_of(transfer.peer, i));
   return true;
@@ -143,20 +143,31 @@ static bool try_transfers(const Rehearsal *rehearsal) {
   return ok;
 }
 
+// The same on every rank, and no more than the smallest arena holds, if that has one for each rank.
+static int64_t find_room(const DeviceSetup *setup) {
+  int64_t room = MOST_ELEMENTS;
+  for (int i = 0; i < setup->program->stage_count; i++)
+    room = smaller(room, setup->program->stages[i].arena_bytes / 2 / (int64_t)sizeof(float));
+  return larger(room, setup->team->size);
+}
+
+int64_t known_answers_bytes(const DeviceSetup *setup) {
+  return 2 * find_room(setup) * (int64_t)sizeof(float);
+}
+
 bool known_answers_check(Device *device) {
   const Team *team = device->setup.team;
   if (team->size == 1)
     return true;
-  Rehearsal rehearsal = {device, .room = larger(MOST_ELEMENTS, team->size)};
-  CUdeviceptr memory = 0;
-  if (!DRIVER(device, cuMemAlloc, &memory, 2 * rehearsal.room * sizeof(float)))
-    return false;
-  rehearsal.source = (float *)memory; // NOLINT(performance-no-int-to-ptr)
+  Rehearsal rehearsal = {device, find_room(&device->setup), .source = (float *)device->arena};
   rehearsal.destination = rehearsal.source + rehearsal.room;
   rehearsal.host = allocate_zeroed(rehearsal.room, sizeof(float));
   whereabouts_wait(team->whereabouts, WAIT_CONNECTION);
   const bool ok = try_groups(&rehearsal) && try_transfers(&rehearsal);
   whereabouts_go_on(team->whereabouts);
   free(rehearsal.host);
-  return ok && DRIVER(device, cuMemFree, memory); // which would wait for a collective that is stuck
+  return ok &&
+         DRIVER(device, cuMemsetD8Async, (CUdeviceptr)device->arena, 0,
+                known_answers_bytes(&device->setup), device->streams[MLC_STREAM_COMPUTE]) &&
+         device_await(device, NULL, MLC_STREAM_COMPUTE);
 }

@@ -156,7 +156,7 @@ def test_an_all_to_all_unpacks_its_rows(work):
     data = work.tensors({"x": np.random.default_rng(0).normal(size=(4, 3, 6, 10)).astype("f")})
     whole = work.compile(model, "--precision fp32")
     split = work.compile(model, "--precision fp32 --tp 2 --shard tp=a,b")
-    assert re.search(r"ALL_TO_ALL.*\.rows = [2-9]", (split.folder / "train.c").read_text())
+    assert re.search(r"ALL_TO_ALL.*\.sent_rows = [2-9]", (split.folder / "train.c").read_text())
     assert_tensors_close(split.train(data).weights, whole.train(data).weights, 1e-5)
 
 

@@ -37,7 +37,7 @@ def test_the_folder_is_small_and_needs_only_the_c_library(packed):
 def test_every_check_passes_on_one_simulated_gpu(packed):
     report = report_of(packed, 0, MLC_STANDIN_GPUS="1")
     assert report.startswith("12 of 12 quick checks passed on STAND-INS, not on a GPU")
-    assert re.search(r"ok +parity: gpt2, fp32, --tp 2: .* 2 ranks sharing", report)
+    assert re.search(r"ok +parity: gpt2, fp32, --tp 2 .*: .* 2 ranks sharing", report)
     assert "stand-ins give no timing" in report
     assert re.search(r"bandwidth: gpt2: traced \d\d kernels; stand-ins give no", report)
     assert " ms" not in report

@@ -79,7 +79,7 @@ def test_carried_copies_are_what_a_cast_would_give(work, flags, device):
     trainer = work.compile(work.model(MODEL), f"{flags} --microbatch 2 --dump-ir")
     fused = trainer.ir("fuse")
     assert "= flatten" in fused.partition("derive, stage 0:")[2].partition("count, stage 0:")[0]
-    assert "false, true}" in (trainer.folder / "train.c").read_text()  # a product with a bias
+    assert "}, false, true, false, 0}" in (trainer.folder / "train.c").read_text()  # with a bias
 
     data = work.tokens(12, LENGTH, VOCAB)
     carried = trainer.train(data, device=device)

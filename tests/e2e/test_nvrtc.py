@@ -108,10 +108,10 @@ def narrow_kernels(source, ptx, flags):
             continue
         if "ld.global" in entries[name] and not moves_16_bytes(entries[name], "ld"):
             narrow.append(f"{name} loads")
-        # A reduction may store only its results.
-        stores_all = (
-            name.startswith(("map", "bundle_map", "concat", "scatter")) or "store_pack" in text
-        )
+        # A reduction may store only its results. The sums of columns lie in shared memory.
+        stored = set(re.findall(r"store_pack\(&(\w+)", text))
+        stored -= set(re.findall(r"ColumnSums<.*?> (\w+)", text))
+        stores_all = name.startswith(("map", "bundle_map", "concat", "scatter")) or stored
         if stores_all and not moves_16_bytes(entries[name], "st"):
             narrow.append(f"{name} stores")
     assert large >= 10

@@ -89,13 +89,16 @@ CASES = {
         Traffic(llama_layer(), 3 * 4 * WEIGHTS / 8),
         Traffic(0, (2 + 2 + 4) * WEIGHTS),
     ),
-    # Each branch has a gather and a scatter each way, and may gather its input again.
+    # Each branch has a gather and a scatter each way, and may gather its input again. But a rank
+    # projects attention's result at its own positions, which takes less traffic. So that result
+    # is copied each way, and one norm adds its branch. The gathered weight is transposed for each
+    # pass of a pair, and its float32 gradient is transposed and added to for each microbatch.
     "tp8": Case(
         "llama",
         "--tp 8",
         LLAMA | dict(layers=32, tied="false", seq=8192, batch=16),
         16 * 8192 // 8,
-        Traffic(llama_layer(adds_branch=True)),
+        Traffic(llama_layer() + (2 * 2 + 2) * WIDTH, (2 * 2 + 3 * 4) * WIDTH**2),
         Traffic(2 * (4 + 1) * 8 * WIDTH),
     ),
     # The slots go to their experts and back, each way. ZeRO shares out the attention's weights.

@@ -66,7 +66,8 @@ def test_the_messages_to_troubleshoot_are_in_the_source():
     source = run("grep", "-rh", '"', "--include=*.[cl]", *folders, cwd=ROOT).stdout
     source = re.sub(r'"\s*\n\s*"', "", source)  # joins literals, as C does
     page = (DOCS / "troubleshooting.md").read_text()
-    messages = re.findall(r"^\| `(.*?)` \|", page, re.MULTILINE)
+    cells = re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)
+    messages = re.findall(r"`(.*?)`", " ".join(cells))
     assert messages and [message for message in messages if message not in source] == []
 
 
