@@ -6,9 +6,10 @@
 enum { COUNT = 12, ROWS = 3, MAX_ELEMENTS = 4 * COUNT, RESULT = 1024, SCRATCH = 2048 };
 enum { DP = 1 << MLC_AXIS_DP, TP = 1 << MLC_AXIS_TP };
 
-static const MlcTask axes_in_use[] = {{MLC_TASK_ALL_GATHER, .axes = DP, .rows = ROWS},
-                                      {MLC_TASK_ALL_REDUCE, .axes = TP},
-                                      {MLC_TASK_ALL_REDUCE, .axes = DP | TP}};
+static const MlcTask axes_in_use[] = {
+    {MLC_TASK_ALL_GATHER, .axes = DP, .rows = ROWS},
+    {MLC_TASK_ALL_REDUCE, .axes = TP, .format = MLC_F32, .reduction = MLC_MAX},
+    {MLC_TASK_ALL_REDUCE, .axes = DP | TP}};
 
 // Small enough that sums of four are exact in every format.
 static int value_of(int rank, int64_t index) {
