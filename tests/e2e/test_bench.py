@@ -78,7 +78,7 @@ def test_the_figures_leave_out_the_warm_up():
 def test_a_trainer_that_is_too_slow_is_ended_and_reported(tmp_path):
     with start([["sleep", 600]], {}, tmp_path, limit=0.1) as trainer:
         assert trainer.advance(1) == []
-    assert trainer.processes[0].returncode == -signal.SIGHUP
+    assert trainer.processes[0].returncode == -signal.SIGQUIT
     assert "did not finish" in table.lines_of(ROW, {"mlc": trainer.record}, rate=1, warmup=1)[0]
 
 

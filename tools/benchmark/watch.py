@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import time
@@ -74,7 +75,9 @@ def end(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is not None:
         return
     family = family_of(process.pid)
-    process.send_signal(signal.SIGHUP)  # SIGTERM would make mlc's trainer save first
+    with contextlib.suppress(ProcessLookupError):
+        resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
+    process.send_signal(signal.SIGQUIT)  # SIGTERM would make mlc's trainer save first
     send(family, signal.SIGCONT)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(GRACE_SECONDS)
