@@ -18,6 +18,9 @@ static Dim *dim_argument(Elaborator *e, const BuiltinCall *call, int place) {
 
 static Node *index_argument(Elaborator *e, const BuiltinCall *call, int place) {
   Value index = as_numeric(e, call->arguments[place]);
+  // A schedule's `step` is real only so that it can be stretched.
+  if (e->phase == PHASE_SCHEDULE && index.kind == VALUE_TENSOR && format_of(index) == FORMAT_F32)
+    return build_cast(&e->builder, build_unary(&e->builder, OP_FLOOR, index.node), FORMAT_I32);
   if (format_of(index) == FORMAT_F32)
     FAIL(e, index.span,
          "'%s' must be integer, but is %s\n"

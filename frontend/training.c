@@ -33,7 +33,13 @@ static void elaborate_lr(Elaborator *e) {
   e->builder.name = "lr";
   locate(e, peak->name.span);
   if (schedule) {
+    // The schedule has a real step of its own, which the trainer stretches under --epochs.
+    Node *step = e->step;
+    Builder beside_step = builder_at(e->module, step);
+    beside_step.name = "schedule_step";
+    e->step = build_leaf(&beside_step, OP_STEP, FORMAT_F32, &(Shape){0}, NULL);
     Value factor = evaluate(e, schedule->value);
+    e->step = step;
     if (factor.kind == VALUE_TENSOR && factor.node->type.shape.rank)
       FAIL(e, factor.span, "'lr_schedule' must be one number for each step, but is %s",
            describe(e, factor));

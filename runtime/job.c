@@ -71,17 +71,58 @@ static bool open_held_out(Job *job, Failure *failure) {
   options.data = options.eval_data;
   options.data_count = options.eval_data_count;
   options.shuffle = false;
+  options.mix = NULL;
   return dataset_open(&job->held_out, job->program, &options, failure);
+}
+
+static bool has_stream_of(const Dataset *dataset, TokenFormat format) {
+  for (int i = 0; i < dataset->source_count; i++)
+    if (token_stream_has_format(&dataset->sources[i], format))
+      return true;
+  return false;
+}
+
+static bool check_data_format(const Job *job, Failure *failure) {
+  TokenFormat format = job->options.data_format;
+  return format == TOKENS_INFERRED || has_stream_of(&job->dataset, format) ||
+         has_stream_of(&job->held_out, format) ||
+         FAIL(failure,
+              "--data-format applies to none of the data: a header, an index or the ending "
+              ".safetensors already gives each file another format; leave it out");
 }
 
 bool job_open(Job *job, Failure *failure) {
   if (!dataset_open(&job->dataset, job->program, &job->options, failure) ||
-      !open_held_out(job, failure))
+      !open_held_out(job, failure) || !check_data_format(job, failure))
     return false;
   job->resumes = !job->options.fresh && run_latest_step(job->options.out, INT64_MAX, failure) > 0;
+  if (!job->resumes && job->options.checkpoint != NOT_GIVEN)
+    return FAIL(failure, "%s has no checkpoint; name the run's folder with --out",
+                job->options.out);
   if (has_failed(failure) || !(job->resumes || weights_open_init(job, failure)))
     return false;
   return load_backend(job, failure);
+}
+
+static bool holds_weights(const char *path) {
+  if (!path_is_folder(path))
+    return access(path, F_OK) == 0;
+  return folder_has_weights(path) || folder_holds(path, ADAPTER_WEIGHTS);
+}
+
+// The likely cause is a mistyped --out, and the export would put first weights over trained ones.
+// Converting an --init in place is no such case.
+static bool check_replaces_nothing(const Job *job, const char *export, Failure *failure) {
+  const TrainerOptions *options = &job->options;
+  if (!export || options->steps != 0 || job->resumes || options->fresh || !holds_weights(export))
+    return true;
+  for (int i = 0; i < options->init_count; i++)
+    if (paths_are_same(options->inits[i].path, export))
+      return true;
+  return FAIL(failure,
+              "%s has no checkpoint, so untrained weights would replace %s; name the run's folder "
+              "with --out, or add --fresh if that is meant",
+              options->out, export);
 }
 
 // The run's folder comes first, since the export often goes into it.
@@ -90,7 +131,9 @@ bool job_prepare(const Job *job, Failure *failure) {
          dataset_check_start(&job->held_out, failure) &&
          metrics_check_folder(job->options.out, failure) &&
          (!job->options.trace || trace_check_path(job->options.trace, failure)) &&
-         weights_check_export(job, failure);
+         weights_check_export(job, failure) &&
+         check_replaces_nothing(job, job->options.export, failure) &&
+         check_replaces_nothing(job, job->options.export_adapter, failure);
 }
 
 void job_close(Job *job) {

@@ -237,7 +237,9 @@ typedef enum {
   MLC_TASK_PRODUCT, // products[index] on the arguments a, b, c, then its bias and its addend
   MLC_TASK_ZERO,    // `count` bytes at the argument
   MLC_TASK_INPUT,   // this microbatch of inputs[index], to the argument
-  MLC_TASK_STEP,    // to the argument, as an int32: the step, or an evaluated batch's examples
+  // To the argument, as an int32: the step, or an evaluated batch's examples. With a `format` of
+  // MLC_F32, the step as the learning-rate schedule counts it.
+  MLC_TASK_STEP,
   // These run on the communication stream or the buckets', from the first argument to the second,
   // among the ranks that differ only on `axes`. Each rank's block has `count` elements, in the
   // order of the ranks. Where `rows` exceeds 1, the blocks are interleaved as [rows][rank][count /
@@ -364,6 +366,7 @@ typedef struct {
 typedef struct {
   const char *name; // the model file's stem
   int64_t steps, batch;
+  int64_t schedule_end; // the step after which the learning rate has run out; 0 if it never does
   uint64_t seed;
   int axis_size[MLC_AXES];
   bool allows_tf32; // a GPU may round the float32 operands of products to 10 bits after the point

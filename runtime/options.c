@@ -6,6 +6,7 @@
 
 #include <ctype.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -13,7 +14,7 @@
 enum {
   DEFAULT_EVAL_EVERY = 500,
   DEFAULT_SAVE_EVERY = 500,
-  DEFAULT_KEEP = 2,
+  DEFAULT_SAVE_MINUTES = 15,
   DEFAULT_SHARD_MB = 5000,
   DEFAULT_TIMEOUT = 600
 };
@@ -21,14 +22,21 @@ enum {
 typedef enum {
   OPTION_DATA,
   OPTION_DATA_FORMAT,
+  OPTION_DATA_IGNORE,
+  OPTION_MIX,
   OPTION_EVAL_DATA,
   OPTION_EVAL_EVERY,
   OPTION_OUT,
   OPTION_RESUME,
   OPTION_FRESH,
   OPTION_SAVE_EVERY,
+  OPTION_SAVE_MINUTES,
   OPTION_KEEP,
+  OPTION_KEEP_BEST,
+  OPTION_PATIENCE,
+  OPTION_EPOCHS,
   OPTION_STEPS,
+  OPTION_CHECKPOINT,
   OPTION_INIT,
   OPTION_INIT_PARTIAL,
   OPTION_INIT_IGNORE,
@@ -51,16 +59,29 @@ static const struct {
 } table[OPTION_COUNT] = {
     [OPTION_DATA] = {"--data", "PATH...", "token streams, or .safetensors files of examples"},
     [OPTION_DATA_FORMAT] = {"--data-format", "bytes|u16|u32", "of a token stream with no header"},
+    [OPTION_DATA_IGNORE] = {"--data-ignore", "GLOBS",
+                            "the tensors in the data that the model may lack an input for"},
+    [OPTION_MIX] = {"--mix", "W,W,...", "each data file's share of the examples drawn"},
     [OPTION_EVAL_DATA] = {"--eval-data", "PATH...", "held-out examples, in the same formats"},
-    [OPTION_EVAL_EVERY] = {"--eval-every", "N",
+    [OPTION_EVAL_EVERY] = {"--eval-every", "N|epoch",
                            "steps between evaluations, 500 unless given; 0: only at the end"},
     [OPTION_OUT] = {"--out", "RUN", "for metrics and checkpoints; a run goes on from its newest"},
     [OPTION_RESUME] = {"--resume", "", "go on even if the model, the data or --init differs"},
     [OPTION_FRESH] = {"--fresh", "", "move the old run aside, and start again"},
-    [OPTION_SAVE_EVERY] = {"--save-every", "N",
+    [OPTION_SAVE_EVERY] = {"--save-every", "N|epoch",
                            "steps between checkpoints; 0: only at the end, or on a signal"},
-    [OPTION_KEEP] = {"--keep", "N", "how many checkpoints to keep"},
+    [OPTION_SAVE_MINUTES] = {"--save-minutes", "M",
+                             "the longest time between checkpoints; 0: no limit"},
+    [OPTION_KEEP] = {"--keep", "N", "how many checkpoints to keep; a run remembers it"},
+    [OPTION_KEEP_BEST] = {"--keep-best", "",
+                          "also keep the one with the least held-out loss, and export it"},
+    [OPTION_PATIENCE] = {"--patience", "N",
+                         "stop after N evaluations that are no better; implies --keep-best"},
+    [OPTION_EPOCHS] = {"--epochs", "N",
+                       "go through the data N times, with the schedule stretched to fit"},
     [OPTION_STEPS] = {"--steps", "N", "stop after step N; 0 only loads, evaluates and exports"},
+    [OPTION_CHECKPOINT] = {"--checkpoint", "N|best|latest",
+                           "only evaluate and export this one, also beside a live run"},
     [OPTION_INIT] = {"--init", "[PREFIX=]PATH",
                      "start from a .safetensors file or a Hugging Face folder; may be repeated"},
     [OPTION_INIT_PARTIAL] = {"--init-partial", "GLOBS", "the parameters that --init may lack"},
@@ -97,8 +118,9 @@ void trainer_print_help(const MlcProgram *program, const char *command, FILE *ou
           program->name, ranks, ranks == 1 ? "" : "s");
   trainer_print_options(out);
   fprintf(out,
-          "\nDefaults: --out runs/%s --steps %" PRId64 " --save-every %d --keep %d --device auto\n",
-          program->name, program->steps, DEFAULT_SAVE_EVERY, DEFAULT_KEEP);
+          "\nDefaults: --out runs/%s --steps %" PRId64
+          " --save-every %d --save-minutes %d --keep %d --device auto\n",
+          program->name, program->steps, DEFAULT_SAVE_EVERY, DEFAULT_SAVE_MINUTES, DEFAULT_KEEP);
 }
 
 // Finds `value` among the option's choices, which are in the order of their enum.
@@ -116,11 +138,56 @@ static bool parse_choice(Option option, const char *value, int *index, Failure *
 static bool parse_count(Option option, const char *value, int least, int64_t *count,
                         Failure *failure) {
   char *end = NULL;
+  const char *words = strchr(table[option].value, '|'); // that it takes besides
   *count = strtoll(value, &end, 10);
   if (!isdigit((unsigned char)*value) || *end || *count < least || *count > INT32_MAX)
-    return FAIL(failure, "%s takes a whole number from %d to %d, not '%s'", table[option].name,
-                least, INT32_MAX, value);
+    return FAIL(failure, "%s takes a whole number from %d to %d%s%s, not '%s'", table[option].name,
+                least, INT32_MAX, words ? " or " : "", words ? words + 1 : "", value);
   return true;
+}
+
+static bool parse_interval(Option option, const char *value, Interval *interval, Failure *failure) {
+  *interval = (Interval){.by_epoch = strcmp(value, "epoch") == 0};
+  return interval->by_epoch || parse_count(option, value, 0, &interval->steps, failure);
+}
+
+static bool parse_checkpoint(const char *value, int64_t *checkpoint, Failure *failure) {
+  bool is_best = strcmp(value, "best") == 0;
+  *checkpoint = is_best ? CHECKPOINT_BEST : CHECKPOINT_LATEST;
+  return is_best || strcmp(value, "latest") == 0 ||
+         parse_count(OPTION_CHECKPOINT, value, 1, checkpoint, failure);
+}
+
+// Reads a number that is neither negative nor infinite, and moves past it.
+static bool take_real(const char **text, double *number) {
+  const char *start = *text;
+  char *end = NULL;
+  *number = strtod(start, &end);
+  *text = end;
+  return end > start && isfinite(*number) && *number >= 0;
+}
+
+static bool parse_real(Option option, const char *value, bool may_be_zero, double *number,
+                       Failure *failure) {
+  const char *rest = value;
+  return (take_real(&rest, number) && !*rest && (may_be_zero || *number > 0)) ||
+         FAIL(failure, "%s takes a number %s 0, not '%s'", table[option].name,
+              may_be_zero ? "of at least" : "above", value);
+}
+
+static bool parse_mix(TrainerOptions *options, const char *value, Failure *failure) {
+  if (options->mix)
+    return FAIL(failure, "--mix was given twice; give all the weights at once, as in --mix 3,1");
+  options->mix = allocate_zeroed(strlen(value), sizeof *options->mix);
+  for (const char *rest = value;; rest++) {
+    double weight = 0;
+    if (!take_real(&rest, &weight) || weight == 0 || (*rest && *rest != ','))
+      return FAIL(failure, "--mix takes numbers above 0 with commas between, as in 3,1, not '%s'",
+                  value);
+    options->mix[options->mix_count++] = weight;
+    if (!*rest)
+      return true;
+  }
 }
 
 // A path may have a = of its own, as runs/lr=0.1/model has.
@@ -147,8 +214,14 @@ static bool apply_value(TrainerOptions *options, Option option, const char *valu
   switch (option) {
   case OPTION_DATA: options->data[options->data_count++] = value; return true;
   case OPTION_EVAL_DATA: options->eval_data[options->eval_data_count++] = value; return true;
-  case OPTION_EVAL_EVERY: return parse_count(option, value, 0, &options->eval_every, failure);
-  case OPTION_SAVE_EVERY: return parse_count(option, value, 0, &options->save_every, failure);
+  case OPTION_EVAL_EVERY: return parse_interval(option, value, &options->eval_every, failure);
+  case OPTION_SAVE_EVERY: return parse_interval(option, value, &options->save_every, failure);
+  case OPTION_SAVE_MINUTES: return parse_real(option, value, true, &options->save_minutes, failure);
+  case OPTION_EPOCHS: return parse_real(option, value, false, &options->epochs, failure);
+  case OPTION_MIX: return parse_mix(options, value, failure);
+  case OPTION_DATA_IGNORE: return parse_once(option, value, &options->data_ignore, failure);
+  case OPTION_PATIENCE: return parse_count(option, value, 1, &options->patience, failure);
+  case OPTION_CHECKPOINT: return parse_checkpoint(value, &options->checkpoint, failure);
   case OPTION_KEEP: return parse_count(option, value, 1, &options->keep, failure);
   case OPTION_TIMEOUT: return parse_count(option, value, 1, &options->timeout, failure);
   case OPTION_STEPS: return parse_count(option, value, 0, &options->steps, failure);
@@ -199,6 +272,7 @@ static bool parse_option(TrainerOptions *options, int argc, char **argv, int *at
                 word[0] == '-' ? "unknown option" : "unexpected argument", word, argv[0]);
   if (!*table[option].value) {
     options->resume |= option == OPTION_RESUME;
+    options->keep_best |= option == OPTION_KEEP_BEST;
     options->fresh |= option == OPTION_FRESH;
     options->deterministic |= option == OPTION_DETERMINISTIC;
     options->help |= option == OPTION_HELP;
@@ -217,6 +291,35 @@ static bool parse_option(TrainerOptions *options, int argc, char **argv, int *at
   return true;
 }
 
+static bool check_run_options(const TrainerOptions *options, Failure *failure) {
+  if (options->checkpoint != NOT_GIVEN && (options->steps > 0 || options->fresh))
+    return FAIL(failure, "--checkpoint only evaluates and exports, so leave out %s",
+                options->fresh ? "--fresh" : "--steps");
+  const Interval *every = &options->eval_every;
+  Option on_evaluation = options->patience != NOT_GIVEN ? OPTION_PATIENCE
+                         : options->keep_best           ? OPTION_KEEP_BEST
+                         : every->steps != NOT_GIVEN    ? OPTION_EVAL_EVERY
+                                                        : OPTION_COUNT;
+  if (on_evaluation != OPTION_COUNT && !options->eval_data_count)
+    return FAIL(failure, "%s needs --eval-data PATH", table[on_evaluation].name);
+  if (options->patience != NOT_GIVEN && !every->steps && !every->by_epoch)
+    return FAIL(failure, "--patience counts evaluations, and --eval-every 0 has only the last");
+  if (options->mix && !options->data_count)
+    return FAIL(failure, "--mix needs --data PATH...");
+  return !options->data_ignore || options->data_count || options->eval_data_count ||
+         FAIL(failure, "--data-ignore needs --data PATH");
+}
+
+// Those that depend on other options.
+static void choose_defaults(TrainerOptions *options) {
+  options->keep_best |= options->patience != NOT_GIVEN;
+  if (options->eval_every.steps == NOT_GIVEN)
+    options->eval_every = (Interval){.steps = DEFAULT_EVAL_EVERY, .by_epoch = options->epochs > 0};
+  if (options->save_minutes == NOT_GIVEN)
+    options->save_minutes =
+        options->save_every.steps || options->save_every.by_epoch ? DEFAULT_SAVE_MINUTES : 0;
+}
+
 static bool check_weight_options(const TrainerOptions *options, Failure *failure) {
   if ((options->init_partial || options->init_ignore) && options->init_count == 0)
     return FAIL(failure, "--init-%s needs an --init", options->init_partial ? "partial" : "ignore");
@@ -233,23 +336,31 @@ bool trainer_options_parse(TrainerOptions *options, const MlcProgram *program, i
                            char **argv, Failure *failure) {
   *options = (TrainerOptions){.data = allocate_zeroed(argc, sizeof *options->data),
                               .eval_data = allocate_zeroed(argc, sizeof *options->eval_data),
-                              .eval_every = DEFAULT_EVAL_EVERY,
+                              .eval_every = {.steps = NOT_GIVEN},
                               .inits = allocate_zeroed(argc, sizeof *options->inits),
                               .out = allocate_text("runs/%s", program->name),
-                              .save_every = DEFAULT_SAVE_EVERY,
+                              .save_every = {.steps = DEFAULT_SAVE_EVERY},
+                              .save_minutes = NOT_GIVEN,
+                              .keep = NOT_GIVEN,
+                              .patience = NOT_GIVEN,
+                              .checkpoint = NOT_GIVEN,
                               .export_shard_mb = DEFAULT_SHARD_MB,
-                              .keep = DEFAULT_KEEP,
                               .timeout = DEFAULT_TIMEOUT,
-                              .steps = program->steps,
+                              .steps = NOT_GIVEN,
                               .shuffle = true};
   for (int at = 1; at < argc && !options->help;)
     if (!parse_option(options, argc, argv, &at, failure))
       return false;
-  if (!options->help && !options->data_count && options->steps > 0 && program->input_count > 0)
+  if (!options->help && !options->data_count && !trainer_only_reads(options) &&
+      program->input_count > 0)
     return FAIL(failure, "training needs --data PATH; see %s --help", argv[0]);
   if (options->resume && options->fresh)
     return FAIL(failure, "--resume goes on with the old run and --fresh starts again; give one");
-  return options->help || check_weight_options(options, failure);
+  if (!options->help &&
+      !(check_run_options(options, failure) && check_weight_options(options, failure)))
+    return false;
+  choose_defaults(options);
+  return true;
 }
 
 void trainer_options_free(TrainerOptions *options) {
@@ -257,6 +368,7 @@ void trainer_options_free(TrainerOptions *options) {
     free(options->inits[i].prefix);
   free(options->inits);
   free(options->data);
+  free(options->mix);
   free(options->eval_data);
   free(options->out);
 }

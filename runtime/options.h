@@ -11,6 +11,14 @@ typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU } DeviceChoice;
 typedef enum { TOKENS_INFERRED, TOKENS_BYTES, TOKENS_U16, TOKENS_U32 } TokenFormat;
 typedef enum { EXPORT_FP32, EXPORT_BF16, EXPORT_FP16 } ExportDtype;
 
+enum { NOT_GIVEN = -1, CHECKPOINT_LATEST = -2, CHECKPOINT_BEST = -3 };
+
+// How often something is done. Either part may be off.
+typedef struct {
+  int64_t steps;
+  bool by_epoch;
+} Interval;
+
 typedef struct {
   char *prefix; // "" for none
   const char *path;
@@ -20,12 +28,19 @@ typedef struct {
 typedef struct {
   const char **data, **eval_data;
   int data_count, eval_data_count;
-  int64_t eval_every; // 0: only after the last step
+  double *mix; // a weight for each data file, or NULL
+  int mix_count;
+  const char *data_ignore; // or NULL
+  Interval eval_every;
   TokenFormat data_format;
   char *out;
   bool resume, fresh;
-  int64_t save_every, keep;
-  int64_t steps;
+  Interval save_every;
+  double save_minutes; // 0: never by the clock
+  bool keep_best;
+  int64_t keep, patience, steps; // or NOT_GIVEN
+  int64_t checkpoint;            // a step, CHECKPOINT_LATEST, CHECKPOINT_BEST or NOT_GIVEN
+  double epochs;                 // 0 if not given
   InitOption *inits;
   int init_count;
   const char *init_partial, *export, *export_only; // or NULL
@@ -39,6 +54,13 @@ typedef struct {
   int64_t timeout;   // seconds
   bool help;
 } TrainerOptions;
+
+enum { DEFAULT_KEEP = 2 };
+
+// Such a command only evaluates and exports, so it may run beside a trainer of the same run.
+static inline bool trainer_only_reads(const TrainerOptions *options) {
+  return options->steps == 0 || options->checkpoint != NOT_GIVEN;
+}
 
 // Free the options whatever the result.
 bool trainer_options_parse(TrainerOptions *options, const MlcProgram *program, int argc,

@@ -2,7 +2,7 @@
 #ifndef MLC_RUNTIME_RANK_H
 #define MLC_RUNTIME_RANK_H
 
-#include "runtime/job.h"
+#include "runtime/course.h"
 
 typedef struct {
   const Job *job;
@@ -10,6 +10,7 @@ typedef struct {
   Failure *failure;
   Place place;
   const MlcStage *stage;
+  Course course;
   Device *device;
   char *arena;
   char *host; // the host's arena; NULL without offload

@@ -212,6 +212,8 @@ static void print_load(Body *body, const Task *task, Node *node) {
   begin_row(body, node->op == OP_INPUT ? "INPUT" : "STEP");
   if (node->op == OP_INPUT)
     fprintf(body->tasks, ", .index = %d", input_number(body->printer->training, node));
+  else if (node->type.format == FORMAT_F32)
+    fputs(", .format = MLC_F32", body->tasks);
   add_value(body, node);
   end_row(body, task, node, NULL);
 }

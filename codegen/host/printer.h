@@ -50,6 +50,10 @@ void print_config_keys(const Exports *exports, FILE *out);
 // Prints `terms`, and returns their number.
 int print_terms(HostPrinter *printer);
 
+// The step after which the learning rate is 0 or less for good, and at least the model's `steps`.
+// 0 if there is none.
+int64_t schedule_end(HostPrinter *printer);
+
 // As "stage0" or "stage0_evaluation".
 const char *stage_name(HostPrinter *printer, int number);
 

@@ -303,6 +303,9 @@ static void print_program(HostPrinter *printer) {
   print_c_string(module->name, out);
   fprintf(out, ",\n  .steps = %" PRId64 ", .batch = %" PRId64 ", .seed = %" PRIu64 "U,\n",
           module->steps, module->batch->size, module->seed);
+  int64_t end = schedule_end(printer);
+  if (end)
+    fprintf(out, "  .schedule_end = %" PRId64 ",\n", end);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     fprintf(out, "%s%d", axis ? ", " : "  .axis_size = {", module->mesh.size[axis]);
   fputs("}, // microbatches, dp, ep, cp, tp, inner tp\n", out);

@@ -79,7 +79,8 @@ static bool check_leaf(Checker *checker) {
     return (scalar && constant_fits(node)) ||
            reject(checker, "a constant must be a scalar that its format can hold");
   case OP_STEP:
-    return (scalar && format == FORMAT_I32) || reject(checker, "the step is an integer scalar");
+    return (scalar && (format == FORMAT_I32 || format == FORMAT_F32)) ||
+           reject(checker, "the step is an integer scalar, or the schedule's float32");
   case OP_INPUT:
     return (node->attr.dim ? format == FORMAT_I32 : format_is_real(format)) ||
            reject(checker, "an input is real, or integer along a dimension");

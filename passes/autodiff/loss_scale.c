@@ -41,7 +41,7 @@ static Node *append_with_unskipped(Module *module, Node *node, Node *const *unsk
                                    Node *skips) {
   module_append(module, node);
   Builder builder = builder_at(module, node);
-  if (node->op == OP_STEP)
+  if (node->op == OP_STEP && node->type.format == FORMAT_I32)
     return build_binary(&builder, OP_SUB, node, build_cast(&builder, skips, FORMAT_I32));
   Node *copy = NULL;
   for (int i = 0; i < node->operand_count; i++)

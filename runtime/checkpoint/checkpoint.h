@@ -5,28 +5,39 @@
 #ifndef MLC_RUNTIME_CHECKPOINT_CHECKPOINT_H
 #define MLC_RUNTIME_CHECKPOINT_CHECKPOINT_H
 
+#include "runtime/checkpoint/best.h"
+#include "runtime/checkpoint/folder.h"
 #include "runtime/rank.h"
 
 #include <jansson.h>
 
 typedef struct {
   Rank *rank;
-  int lock;         // rank 0's descriptor, or -1
+  int lock, hold;   // rank 0's descriptors, or -1: of the run, and of the checkpoint being read
   json_t *origin;   // on rank 0: the model, the data and --init of this run
   json_t *manifest; // of the checkpoint to resume, or NULL
-  int64_t step;     // of the latest checkpoint, or 0
+  int64_t step;     // of that checkpoint, and then of the latest one; 0 for none
+  bool only_reads;  // the command looks at one checkpoint, and changes none
+  Retention retention;
+  Best best;
 } Checkpoints;
 
-// Takes the run's folder for this trainer, and picks the checkpoint to resume, if there is one. It
-// needs no device, and changes no checkpoint. Close it whatever the result.
+// Takes the run's folder for this trainer, picks the checkpoint to resume, if there is one, and
+// plans the rank's course from there. It needs no device, and changes no checkpoint. Close it
+// whatever the result.
 bool checkpoints_open(Checkpoints *checkpoints, Rank *rank);
 // Fills the rank's tensors from that checkpoint.
-bool checkpoints_load(const Checkpoints *checkpoints);
+bool checkpoints_load(Checkpoints *checkpoints);
 // Once nothing else can stop the start: moves aside the old run under --fresh, or else the damaged
 // checkpoints whose steps will be taken again.
 bool checkpoints_make_way(const Checkpoints *checkpoints);
-// The checkpoint appears whole or not at all, and only then are those beyond --keep removed.
+// The checkpoint appears whole or not at all, and only then are those beyond --keep removed. One
+// with a number that is not finite is a failure.
 bool checkpoints_save(Checkpoints *checkpoints, int64_t step);
+// Writes `best` down, whose step has been saved, and lets the best before it go.
+bool checkpoints_record_best(const Checkpoints *checkpoints);
+// After the last step, under --keep-best: fills the rank's tensors from the best checkpoint.
+bool checkpoints_return_to_best(Checkpoints *checkpoints);
 void checkpoints_close(Checkpoints *checkpoints);
 
 #endif

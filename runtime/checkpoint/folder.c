@@ -20,7 +20,7 @@
 
 #define STEP_NAME "step-%06" PRId64
 
-static const char checkpoints_name[] = "checkpoints";
+static const char checkpoints_name[] = "checkpoints", lock_name[] = "trainer.lock";
 
 // The ranks of a trainer that has just been killed take a moment to end.
 static const double seconds_for_lock = 5;
@@ -43,7 +43,7 @@ Path checkpoint_path(const char *run, int64_t step) {
   return path_format("%s/" STEP_NAME, path_in(run, checkpoints_name).text, step);
 }
 
-static bool move(const char *from, const char *to, Failure *failure) {
+bool path_move(const char *from, const char *to, Failure *failure) {
   return rename(from, to) == 0 ||
          FAIL(failure, "cannot move %s to %s: %s", from, to, strerror(errno));
 }
@@ -59,7 +59,7 @@ static Path unused_path(const char *stem) {
 }
 
 bool run_lock(const char *run, int *descriptor, Failure *failure) {
-  Path path = path_in(run, "trainer.lock");
+  Path path = path_in(run, lock_name);
   *descriptor = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   if (*descriptor < 0)
     return FAIL(failure, "cannot create %s: %s; name another folder with --out", path.text,
@@ -77,6 +77,24 @@ bool run_lock(const char *run, int *descriptor, Failure *failure) {
     host_sleep(0.02);
   }
   return true;
+}
+
+int run_try_lock(const char *run) {
+  int descriptor = open(path_in(run, lock_name).text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  if (descriptor < 0 || flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
+    return descriptor;
+  close(descriptor);
+  return -1;
+}
+
+// Where the file system has no locks, a checkpoint may go while it is read, which fails the reader.
+bool run_hold_checkpoint(const char *run, int64_t step, int *descriptor) {
+  Path path = checkpoint_path(run, step);
+  *descriptor = open(path.text, O_RDONLY | O_CLOEXEC);
+  if (*descriptor >= 0)
+    flock(*descriptor, LOCK_SH);
+  struct stat status;
+  return lstat(path.text, &status) == 0;
 }
 
 // The names in a folder, which need not exist.
@@ -131,9 +149,24 @@ int64_t run_latest_step(const char *run, int64_t limit, Failure *failure) {
   return latest;
 }
 
+char *run_describe_steps(const char *run) {
+  enum { SHOWN = 20 };
+  int64_t *steps = list_steps(run, &(Failure){0});
+  char *text = NULL;
+  size_t size = 0;
+  FILE *out = open_memstream(&text, &size);
+  int count = 0;
+  for (; steps[count] && count < SHOWN; count++)
+    fprintf(out, "%s%" PRId64, count ? ", " : "", steps[count]);
+  fputs(!count ? "none" : steps[count] ? " and earlier ones" : "", out);
+  fclose(out);
+  free(steps);
+  return text;
+}
+
 static bool belongs_to_run(const char *name) {
   return strcmp(name, checkpoints_name) == 0 || strcmp(name, "metrics.jsonl") == 0 ||
-         strstr(name, "tfevents");
+         strcmp(name, "metrics.retaken.jsonl") == 0 || strstr(name, "tfevents");
 }
 
 // In the order of their names, the checkpoints go first. What a kill then leaves is no run.
@@ -145,7 +178,7 @@ bool run_move_aside(const char *run, Failure *failure) {
     const char *name = listing.entries[i]->d_name;
     if (belongs_to_run(name))
       has_moved = folder_make(aside.text, 0777, failure) &&
-                  move(path_in(run, name).text, path_in(aside.text, name).text, failure);
+                  path_move(path_in(run, name).text, path_in(aside.text, name).text, failure);
   }
   listing_free(&listing);
   if (has_moved)
@@ -158,7 +191,7 @@ bool run_mark_damaged(const char *run, int64_t step, Failure *failure) {
   for (const int64_t *later = steps; *later > step && !has_failed(failure); later++) {
     Path path = checkpoint_path(run, *later);
     Path marked = unused_path(path_format("%s.damaged", path.text).text);
-    if (move(path.text, marked.text, failure))
+    if (path_move(path.text, marked.text, failure))
       printf("moved the damaged checkpoint to %s\n", marked.text);
   }
   free(steps);
@@ -186,17 +219,28 @@ bool run_begin_checkpoint(const char *run, int64_t step, Path *partial, Failure 
 }
 
 bool run_publish_checkpoint(const char *run, int64_t step, const char *partial, Failure *failure) {
-  return path_sync(partial, failure) && move(partial, checkpoint_path(run, step).text, failure) &&
+  return path_sync(partial, failure) &&
+         path_move(partial, checkpoint_path(run, step).text, failure) &&
          path_sync(path_in(run, checkpoints_name).text, failure) && path_sync(run, failure);
 }
 
-bool run_keep_newest(const char *run, int64_t count, Failure *failure) {
+// One that a reader holds is left for a later save to remove.
+static void remove_checkpoint(const char *run, int64_t step, Failure *failure) {
+  Path path = checkpoint_path(run, step), partial = partial_path(run, step);
+  int descriptor = open(path.text, O_RDONLY | O_CLOEXEC);
+  bool is_held = flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  bool is_moved = !is_held && path_move(path.text, partial.text, failure);
+  if (descriptor >= 0)
+    close(descriptor);
+  if (is_moved)
+    folder_remove(partial.text);
+}
+
+bool run_keep(const char *run, Retention retention, int64_t best, Failure *failure) {
   int64_t *steps = list_steps(run, failure);
-  for (int64_t i = 0; steps[i]; i++) {
-    Path partial = partial_path(run, steps[i]);
-    if (i >= count && move(checkpoint_path(run, steps[i]).text, partial.text, failure))
-      folder_remove(partial.text);
-  }
+  for (int64_t i = 0; steps[i] > retention.through; i++)
+    if (i >= retention.newest && steps[i] != best)
+      remove_checkpoint(run, steps[i], failure);
   free(steps);
   return !has_failed(failure);
 }

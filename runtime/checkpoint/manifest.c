@@ -122,7 +122,7 @@ static Verdict agree(const Team *team, Verdict verdict, Failure *why) {
   return !ranks_agree(team, why) && verdict == VERDICT_SOUND ? VERDICT_UNREADABLE : verdict;
 }
 
-static uint32_t shared_crc(const Team *team, const MappedFile *file) {
+uint32_t checksum_file(const Team *team, const MappedFile *file) {
   int64_t share = divide_up(file->size, team->size);
   int64_t end = smaller(share * (team->rank + 1), file->size);
   Checksum checksum = {0};
@@ -150,7 +150,7 @@ static Verdict verify_file(const Team *team, const char *path, const json_t *ent
   }
   verdict = agree(team, verdict, why);
   if (verdict == VERDICT_SOUND &&
-      shared_crc(team, &file) != json_integer_value(json_object_get(entry, "crc32"))) {
+      checksum_file(team, &file) != json_integer_value(json_object_get(entry, "crc32"))) {
     failure_set(why, "%s does not match its checksum", path);
     verdict = VERDICT_DAMAGED;
   }

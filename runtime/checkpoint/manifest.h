@@ -2,6 +2,7 @@
 #ifndef MLC_RUNTIME_CHECKPOINT_MANIFEST_H
 #define MLC_RUNTIME_CHECKPOINT_MANIFEST_H
 
+#include "runtime/support/files.h"
 #include "runtime/support/team.h"
 
 #include <jansson.h>
@@ -24,6 +25,8 @@ typedef struct {
 // Pieces come in the order of their offsets.
 void checksum_add(Checksum *checksum, int64_t offset, const void *data, int64_t bytes);
 uint32_t checksum_term(const Checksum *checksum, int64_t file_bytes);
+// All ranks call it. Each reads a share of the file, and gets the CRC-32 of the whole.
+uint32_t checksum_file(const Team *team, const MappedFile *file);
 
 json_t *manifest_new(int64_t step, json_t *origin, json_t *optional_names);
 void manifest_add_file(json_t *manifest, const char *name, int64_t bytes, uint32_t crc);

@@ -58,6 +58,24 @@ static json_t *describe_data(const Dataset *dataset) {
   return section;
 }
 
+uint32_t origin_checksum_data(const Dataset *dataset) {
+  json_t *section = describe_data(dataset);
+  char *text = json_dumps(section, 0);
+  uint32_t crc = crc32_z(0, (const Bytef *)text, strlen(text));
+  free(text);
+  json_decref(section);
+  return crc;
+}
+
+static void describe_mix(const TrainerOptions *options, json_t *section) {
+  double sum = 0;
+  for (int i = 0; i < options->mix_count; i++)
+    sum += options->mix[i];
+  for (int i = 0; i < options->mix_count; i++)
+    put(section, allocate_text("--mix share of file %d", i + 1),
+        allocate_text("%.9g", options->mix[i] / sum));
+}
+
 // Without "./", and without doubled or final slashes.
 static char *tidy_path(const char *path) {
   char *tidy = allocate_text("%s", path), *end = tidy + (*path == '/');
@@ -73,7 +91,7 @@ static char *tidy_path(const char *path) {
   return tidy;
 }
 
-// These count by name, because a resumed run does not read them, and they may be gone.
+// These count by name where their checksums are not known: they may be gone when the run resumes.
 static json_t *describe_init(const TrainerOptions *options) {
   json_t *section = json_object();
   for (int i = 0; i < options->init_count; i++) {
@@ -86,9 +104,57 @@ static json_t *describe_init(const TrainerOptions *options) {
   return section;
 }
 
-json_t *origin_describe(const Job *job) {
-  return json_pack("{s:o, s:o, s:o}", "model", describe_model(job->program), "data",
-                   describe_data(&job->dataset), "init", describe_init(&job->options));
+json_t *origin_describe(const Job *job, json_t *weights) {
+  json_t *data = describe_data(&job->dataset), *length = json_object();
+  describe_mix(&job->options, data);
+  if (job->options.epochs > 0)
+    json_object_set_new(length, "--epochs", json_sprintf("%.9g", job->options.epochs));
+  return json_pack("{s:o, s:o, s:o, s:o, s:o}", "model", describe_model(job->program), "data", data,
+                   "length", length, "init", describe_init(&job->options), "weights", weights);
+}
+
+static json_t *entry(json_t *origin, const char *section, const char *name) {
+  return json_object_get(json_object_get(origin, section), name);
+}
+
+void origin_inherit(json_t *saved, json_t *current) {
+  const char *name = NULL;
+  json_t *path = NULL;
+  json_object_foreach(json_object_get(current, "init"), name, path) {
+    json_t *checksum = entry(saved, "weights", name);
+    if (checksum && !entry(current, "weights", name) &&
+        json_equal(path, entry(saved, "init", name)))
+      json_object_set(json_object_get(current, "weights"), name, checksum);
+  }
+}
+
+// Each --init by its checksum if both runs know that, and otherwise by its path.
+static json_t *comparable_inits(json_t *origin, json_t *other) {
+  json_t *inits = json_object(), *checksum = NULL;
+  json_object_update(inits, json_object_get(origin, "init"));
+  const char *name = NULL;
+  json_object_foreach(json_object_get(origin, "weights"), name, checksum) {
+    if (entry(other, "weights", name))
+      json_object_set(inits, name, checksum);
+  }
+  return inits;
+}
+
+bool origin_has_other_init(json_t *saved, json_t *current) {
+  json_t *was = comparable_inits(saved, current), *is = comparable_inits(current, saved);
+  bool differs = json_object_size(is) && !json_equal(was, is);
+  json_decref(was);
+  json_decref(is);
+  return differs;
+}
+
+int64_t origin_batch(json_t *saved) {
+  const char *text = json_string_value(entry(saved, "model", "setting batch"));
+  char *name = allocate_text("const %s", text ? text : ""), *end = NULL;
+  const char *constant = json_string_value(entry(saved, "model", name));
+  free(name);
+  int64_t batch = strtoll(constant ? constant : text ? text : "", &end, 10);
+  return *end || batch < 0 || batch > INT32_MAX ? 0 : batch;
 }
 
 // Where to start showing two long texts: at a token shortly before they part.
@@ -137,12 +203,17 @@ char *origin_differences(json_t *saved, json_t *current, bool will_train) {
   size_t size = 0;
   FILE *out = open_memstream(&text, &size);
   int count = 0;
-  const char *name = NULL;
-  json_t *section = NULL;
-  json_object_foreach(current, name, section) {
+  static const char *const sections[] = {"model", "data", "length"};
+  for (size_t i = 0; i < sizeof sections / sizeof *sections; i++) {
+    json_t *section = json_object_get(current, sections[i]);
     if (will_train || json_object_size(section))
-      compare_section(json_object_get(saved, name), section, &count, out);
+      compare_section(json_object_get(saved, sections[i]), section, &count, out);
   }
+  json_t *was = comparable_inits(saved, current), *is = comparable_inits(current, saved);
+  if (will_train || json_object_size(is))
+    compare_section(was, is, &count, out);
+  json_decref(was);
+  json_decref(is);
   if (count > DIFFERENCES_SHOWN)
     fprintf(out, "\n  and %d more", count - DIFFERENCES_SHOWN);
   fclose(out);

@@ -1,9 +1,10 @@
-// Picks the newest sound checkpoint, holds it against the trainer, and loads it.
+// Holds a checkpoint against the trainer, takes over what the run remembers, and loads the tensors.
 #include "runtime/checkpoint/checkpoint.h"
 
-#include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/init_checksums.h"
 #include "runtime/checkpoint/origin.h"
+#include "runtime/checkpoint/pick.h"
+#include "runtime/support/numbers.h"
 #include "runtime/tensors/tensor_part.h"
 
 #include <inttypes.h>
@@ -90,17 +91,31 @@ static bool tensors_match(const Checkpoints *checkpoints, const Contents *conten
   return !has_failed(mismatch);
 }
 
+static bool will_train(const Checkpoints *checkpoints) {
+  return checkpoints->rank->course.last_step > checkpoints->step;
+}
+
 static bool check_same_run(const Checkpoints *checkpoints, const Contents *contents) {
   const TrainerOptions *options = &checkpoints->rank->job->options;
   Failure *failure = checkpoints->rank->failure, mismatch = {0};
   const char *folder = contents->folder.text;
-  char *differences = origin_differences(json_object_get(checkpoints->manifest, "origin"),
-                                         checkpoints->origin, options->steps > checkpoints->step);
+  json_t *saved = json_object_get(checkpoints->manifest, "origin");
+  origin_inherit(saved, checkpoints->origin);
+  char *differences = origin_differences(saved, checkpoints->origin, will_train(checkpoints));
   if (!tensors_match(checkpoints, contents, &mismatch))
     failure_set(failure,
                 "%s cannot be resumed: %s%s\nadd --fresh to move the old run aside, or name "
                 "another folder with --out",
                 folder, mismatch.message, differences ? differences : "");
+  else if (!will_train(checkpoints) && options->checkpoint == NOT_GIVEN &&
+           origin_has_other_init(saved, checkpoints->origin))
+    failure_set(
+        failure,
+        "this run differs from the one that saved %s:%s\nthe checkpoint would be used in "
+        "place of --init. For the weights of --init, name another folder with --out, or add "
+        "--fresh to move the old run aside. For the checkpoint, add --checkpoint latest "
+        "--resume",
+        folder, differences);
   else if (differences && !options->resume)
     failure_set(failure,
                 "this run differs from the one that saved %s:%s\nadd --resume to go on from there "
@@ -113,46 +128,52 @@ static bool check_same_run(const Checkpoints *checkpoints, const Contents *conte
   return !has_failed(failure);
 }
 
-// Starting again from nothing is never done unasked.
-static bool pick_checkpoint(Checkpoints *checkpoints) {
-  const Rank *rank = checkpoints->rank;
-  const char *run = rank->job->options.out;
-  for (int64_t limit = INT64_MAX;;) {
-    int64_t step = rank->team->rank == 0 ? run_latest_step(run, limit, rank->failure) : 0;
-    team_broadcast(rank->team, &step, sizeof step);
-    if (!step && rank->team->rank == 0 && (limit < INT64_MAX || rank->job->resumes))
-      failure_set(rank->failure,
-                  "%s has no sound checkpoint; restore one, or add --fresh to start again", run);
-    if (!step)
-      return ranks_agree(rank->team, rank->failure);
-    Failure why = {0};
-    Path folder = checkpoint_path(run, step);
-    Verdict verdict =
-        checkpoint_verify(rank->team, folder.text, step, &checkpoints->manifest, &why);
-    if (verdict == VERDICT_UNREADABLE)
-      return FAIL(rank->failure, "%s", why.message);
-    if (verdict == VERDICT_SOUND) {
-      checkpoints->step = step;
-      return true;
-    }
-    if (rank->team->rank == 0)
-      fprintf(stderr, "warning: the checkpoint of step %" PRId64 " is damaged: %s\n", step,
-              why.message);
-    json_decref(checkpoints->manifest);
-    checkpoints->manifest = NULL;
-    limit = step;
+static int64_t saved_number(const Checkpoints *checkpoints, const char *key, int64_t otherwise) {
+  json_t *number = json_object_get(checkpoints->manifest, key);
+  return json_is_integer(number) && json_integer_value(number) >= 0 ? json_integer_value(number)
+                                                                    : otherwise;
+}
+
+// A manifest without the count is of a run whose place in the data was its step times its batch.
+static bool plan_course(const Checkpoints *checkpoints) {
+  Rank *rank = checkpoints->rank;
+  int64_t batch = origin_batch(json_object_get(checkpoints->manifest, "origin"));
+  int64_t examples = checkpoints->step * (batch ? batch : rank->job->program->batch);
+  return course_plan(&rank->course, rank->job, checkpoints->step,
+                     saved_number(checkpoints, "examples", examples), rank->failure);
+}
+
+// Checkpoints go only under a --keep that the run was given, now or before, or under the default
+// that it has always had. Where the manifest does not say, those so far all stay.
+static void recall_retention(Checkpoints *checkpoints) {
+  int64_t given = checkpoints->rank->job->options.keep;
+  checkpoints->retention =
+      given != NOT_GIVEN
+          ? (Retention){.newest = given}
+          : (Retention){larger(saved_number(checkpoints, "keep", DEFAULT_KEEP), 1),
+                        saved_number(checkpoints, "keep_through", checkpoints->step)};
+}
+
+// Losses on other examples do not compare, so the search then starts again. The old best stays.
+static void recall_best(Checkpoints *checkpoints) {
+  const Job *job = checkpoints->rank->job;
+  Best *best = &checkpoints->best;
+  if (checkpoints->step)
+    best_read(job->options.out, best, checkpoints->rank->failure);
+  if (best->step > checkpoints->step ||
+      !path_is_folder(checkpoint_path(job->options.out, best->step).text))
+    *best = (Best){0};
+  uint32_t held_out =
+      job->options.keep_best ? origin_checksum_data(&job->held_out) : best->held_out;
+  if (held_out != best->held_out) {
+    checkpoints->retention.through = larger(checkpoints->retention.through, best->step);
+    *best = (Best){.held_out = held_out};
   }
 }
 
-bool checkpoints_open(Checkpoints *checkpoints, Rank *rank) {
-  const TrainerOptions *options = &rank->job->options;
-  bool is_first = rank->team->rank == 0;
-  *checkpoints = (Checkpoints){.rank = rank, .lock = -1};
-  if (is_first && run_lock(options->out, &checkpoints->lock, rank->failure))
-    checkpoints->origin = origin_describe(rank->job);
-  if (!ranks_agree(rank->team, rank->failure) || !(options->fresh || pick_checkpoint(checkpoints)))
-    return false;
-  if (is_first && checkpoints->step) {
+static bool check_picked(const Checkpoints *checkpoints) {
+  const Rank *rank = checkpoints->rank;
+  if (rank->team->rank == 0 && checkpoints->step) {
     Contents contents;
     if (contents_open(&contents, checkpoints))
       check_same_run(checkpoints, &contents);
@@ -161,7 +182,42 @@ bool checkpoints_open(Checkpoints *checkpoints, Rank *rank) {
   return ranks_agree(rank->team, rank->failure);
 }
 
-bool checkpoints_load(const Checkpoints *checkpoints) {
+// A run that is past its last step has the weights of that step only in a checkpoint of it. Where
+// the cause is less data or a lower `steps`, the newest checkpoint is there to show that.
+static bool go_back_to_last_step(Checkpoints *checkpoints) {
+  const Rank *rank = checkpoints->rank;
+  checkpoints->only_reads = true;
+  return (rank->job->options.resume || check_picked(checkpoints)) &&
+         pick_step(checkpoints, rank->course.last_step);
+}
+
+bool checkpoints_open(Checkpoints *checkpoints, Rank *rank) {
+  const TrainerOptions *options = &rank->job->options;
+  bool is_first = rank->team->rank == 0;
+  *checkpoints = (Checkpoints){.rank = rank,
+                               .lock = -1,
+                               .hold = -1,
+                               .only_reads = trainer_only_reads(options) && !options->fresh};
+  if (is_first && !checkpoints->only_reads)
+    run_lock(options->out, &checkpoints->lock, rank->failure);
+  if (!ranks_agree(rank->team, rank->failure) || !(options->fresh || pick_wanted(checkpoints)) ||
+      !plan_course(checkpoints))
+    return false;
+  bool has_use_for_origin = checkpoints->step || will_train(checkpoints);
+  json_t *weights = has_use_for_origin ? init_checksums(rank) : json_object();
+  if (is_first)
+    checkpoints->origin = origin_describe(rank->job, json_incref(weights));
+  json_decref(weights);
+  if (rank->course.last_step < checkpoints->step && !go_back_to_last_step(checkpoints))
+    return false;
+  recall_retention(checkpoints);
+  if (is_first && !checkpoints->only_reads)
+    recall_best(checkpoints);
+  team_broadcast(rank->team, &checkpoints->best, sizeof checkpoints->best);
+  return check_picked(checkpoints);
+}
+
+static bool load_tensors(Checkpoints *checkpoints, const char *announcement) {
   Rank *rank = checkpoints->rank;
   Contents contents;
   bool ok = contents_open(&contents, checkpoints);
@@ -174,26 +230,42 @@ bool checkpoints_load(const Checkpoints *checkpoints) {
     rank->job->backend->finish(rank->device);
   ok = ranks_agree(rank->team, rank->failure);
   if (ok && rank->team->rank == 0) {
-    int64_t last = rank->job->options.steps;
-    printf("resumed from %s%s\n", contents.folder.text,
-           last && last < checkpoints->step ? ", which is already past the last step" : "");
+    printf("%s %s\n", announcement, contents.folder.text);
     fflush(stdout);
   }
   contents_close(&contents);
+  pick_release(checkpoints);
   return ok;
+}
+
+bool checkpoints_load(Checkpoints *checkpoints) {
+  return load_tensors(checkpoints, "resumed from");
+}
+
+bool checkpoints_return_to_best(Checkpoints *checkpoints) {
+  int64_t best = checkpoints->best.step;
+  return !checkpoints->rank->job->options.keep_best || !best || best == checkpoints->step ||
+         (pick_step(checkpoints, best) &&
+          load_tensors(checkpoints, "exporting the best checkpoint,"));
 }
 
 bool checkpoints_make_way(const Checkpoints *checkpoints) {
   const Rank *rank = checkpoints->rank;
   const TrainerOptions *options = &rank->job->options;
-  if (rank->team->rank == 0 && options->fresh)
+  bool is_first = rank->team->rank == 0;
+  if (is_first && options->fresh)
     run_move_aside(options->out, rank->failure);
-  else if (rank->team->rank == 0 && options->steps > checkpoints->step)
-    run_mark_damaged(options->out, checkpoints->step, rank->failure);
+  else if (is_first && will_train(checkpoints) &&
+           run_mark_damaged(options->out, checkpoints->step, rank->failure) &&
+           !checkpoints->best.step)
+    best_write(options->out, &checkpoints->best, rank->failure);
+  if (is_first && !checkpoints->step && !options->fresh && (options->resume || options->steps == 0))
+    printf("%s has no checkpoint, so the weights are the first ones\n", options->out);
   return ranks_agree(rank->team, rank->failure);
 }
 
 void checkpoints_close(Checkpoints *checkpoints) {
+  pick_release(checkpoints);
   if (checkpoints->lock >= 0)
     close(checkpoints->lock);
   json_decref(checkpoints->origin);

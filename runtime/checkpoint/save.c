@@ -3,7 +3,6 @@
 // checksums and a comparison of the copies. The files are read back before they count.
 #include "runtime/checkpoint/checkpoint.h"
 
-#include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/tensors/safetensors_header.h"
 #include "runtime/tensors/tensor_part.h"
@@ -36,6 +35,7 @@ typedef struct {
   int count;
   json_t *numbers; // of the entries, by name
   uint32_t *terms; // of the checksums: for each entry, that of this rank's part
+  bool is_not_finite;
 } Save;
 
 static void plan_files(Save *save) {
@@ -92,16 +92,21 @@ static void make_files(Save *save) {
 }
 
 typedef struct {
+  Save *save;
   int descriptor; // -1 for a copy, which is only summed
-  const char *path;
-  int64_t offset, element_bytes;
+  const char *path, *name;
+  Element element;
+  int64_t offset;
   Checksum checksum;
 } Destination;
 
 static bool take_run(void *context, const PartRun *run, Failure *failure) {
   Destination *to = context;
-  int64_t offset = to->offset + run->first * to->element_bytes;
-  int64_t bytes = run->count * to->element_bytes;
+  to->save->is_not_finite = !elements_are_finite(to->element, run->data, run->count);
+  if (to->save->is_not_finite)
+    return FAIL(failure, "'%s' has a number that is not finite", to->name);
+  int64_t offset = to->offset + run->first * element_bytes(to->element);
+  int64_t bytes = run->count * element_bytes(to->element);
   checksum_add(&to->checksum, offset, run->data, bytes);
   return to->descriptor < 0 ||
          file_write_at(to->descriptor, to->path, offset, run->data, bytes, failure);
@@ -117,10 +122,12 @@ static bool write_parts(Save *save, int file, int descriptor, const char *path) 
       continue;
     bool writes = entry->stage == rank->place.stage && part_is_first_copy(tensor, &rank->place);
     Element element = part_element(entry->tensor);
-    Destination to = {.descriptor = writes ? descriptor : -1,
+    Destination to = {.save = save,
+                      .descriptor = writes ? descriptor : -1,
                       .path = path,
-                      .offset = save->headers[file].size + entry->offset,
-                      .element_bytes = element_bytes(element)};
+                      .name = tensor->name,
+                      .element = element,
+                      .offset = save->headers[file].size + entry->offset};
     if (!part_visit(rank, tensor, element, take_run, &to))
       return false;
     save->terms[number] = checksum_term(&to.checksum, file_bytes(save, file));
@@ -199,8 +206,14 @@ static void compare_copies(const Save *save, const uint32_t *terms) {
     fprintf(stderr, "warning: %d more copies differ\n", differing - 1);
 }
 
-static void write_manifest(const Save *save, const uint32_t *terms, json_t *origin) {
-  json_t *optional = json_array(), *manifest = manifest_new(save->step, origin, optional);
+static void write_manifest(const Save *save, const uint32_t *terms,
+                           const Checkpoints *checkpoints) {
+  json_t *optional = json_array();
+  json_t *manifest = manifest_new(save->step, checkpoints->origin, optional);
+  json_object_set_new(manifest, "examples",
+                      json_integer(course_examples(&save->rank->course, save->step)));
+  json_object_set_new(manifest, "keep", json_integer(checkpoints->retention.newest));
+  json_object_set_new(manifest, "keep_through", json_integer(checkpoints->retention.through));
   for (int file = 0; file < FILE_COUNT; file++) {
     Checksum header = {0};
     checksum_add(&header, 0, save->headers[file].bytes, save->headers[file].size);
@@ -218,7 +231,7 @@ static void write_manifest(const Save *save, const uint32_t *terms, json_t *orig
   json_decref(optional);
 }
 
-static bool write_all(Save *save, json_t *origin) {
+static bool write_all(Save *save, const Checkpoints *checkpoints) {
   const Team *team = save->rank->team;
   Failure *failure = save->rank->failure;
   if (team->rank == 0 && !has_failed(failure))
@@ -233,7 +246,7 @@ static bool write_all(Save *save, json_t *origin) {
   if (terms) {
     join_parts(save, terms);
     compare_copies(save, terms);
-    write_manifest(save, terms, origin);
+    write_manifest(save, terms, checkpoints);
   }
   free(terms);
   return ranks_agree(team, failure);
@@ -248,13 +261,29 @@ static bool read_back(const Save *save) {
   return verdict == VERDICT_SOUND;
 }
 
-static void explain_failure(Failure *failure, int64_t step) {
+static void explain_failure(Failure *failure, int64_t step, bool is_not_finite) {
   Failure cause = *failure;
   *failure = (Failure){0};
-  failure_set(failure,
-              "cannot save step %" PRId64 ": %s; once the disk has room and works, the same "
-              "command goes on from the last checkpoint",
-              step, cause.message);
+  failure_set(
+      failure, "cannot save step %" PRId64 ": %s; %s", step, cause.message,
+      is_not_finite
+          ? "the earlier checkpoints stay. Try a lower learning rate, and check the optimizer"
+          : "once the disk has room and works, the same command goes on from the last checkpoint");
+}
+
+static void remove_old(const Checkpoints *checkpoints) {
+  Failure leftover = {0};
+  if (!run_keep(checkpoints->rank->job->options.out, checkpoints->retention, checkpoints->best.step,
+                &leftover))
+    fprintf(stderr, "warning: an old checkpoint stays: %s\n", leftover.message);
+}
+
+bool checkpoints_record_best(const Checkpoints *checkpoints) {
+  const Rank *rank = checkpoints->rank;
+  if (rank->team->rank == 0 &&
+      best_write(rank->job->options.out, &checkpoints->best, rank->failure))
+    remove_old(checkpoints);
+  return ranks_agree(rank->team, rank->failure);
 }
 
 bool checkpoints_save(Checkpoints *checkpoints, int64_t step) {
@@ -263,17 +292,16 @@ bool checkpoints_save(Checkpoints *checkpoints, int64_t step) {
   Save save = {.rank = rank, .step = step};
   whereabouts_enter(rank->team->whereabouts, PHASE_SAVE, step);
   plan_files(&save);
-  bool ok = write_all(&save, checkpoints->origin) && read_back(&save);
+  bool ok = write_all(&save, checkpoints) && read_back(&save);
   free_plan(&save);
   if (rank->team->rank == 0) {
-    Failure leftover = {0};
     if (!ok || !run_publish_checkpoint(options->out, step, save.folder.text, rank->failure))
       folder_remove(save.folder.text);
-    else if (!run_keep_newest(options->out, options->keep, &leftover))
-      fprintf(stderr, "warning: an old checkpoint stays: %s\n", leftover.message);
+    else
+      remove_old(checkpoints);
   }
   if (!ranks_agree(rank->team, rank->failure)) {
-    explain_failure(rank->failure, step);
+    explain_failure(rank->failure, step, team_any(rank->team, save.is_not_finite));
     return false;
   }
   checkpoints->step = step;

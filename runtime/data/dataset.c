@@ -1,6 +1,7 @@
 // Which example a rank takes depends on the seed and on its number in the run, never on the layout.
 #include "runtime/data/dataset.h"
 
+#include "runtime/data/mix.h"
 #include "runtime/data/shuffle.h"
 #include "runtime/support/numbers.h"
 #include "runtime/tensors/slice.h"
@@ -28,10 +29,14 @@ bool dataset_open(Dataset *dataset, const MlcProgram *program, const TrainerOpti
       continue;
     dataset->first_example[dataset->source_count] = dataset->examples;
     Source *source = &dataset->sources[dataset->source_count++];
-    if (!source_open(source, program, options->data[i], options->data_format, failure))
+    if (!source_open(source, program, options->data[i], options, failure))
       return false;
     dataset->examples += source->examples;
   }
+  if (options->mix && options->mix_count != dataset->source_count)
+    return FAIL(failure, "--mix needs a weight for each of the %d files of --data, and has %d",
+                dataset->source_count, options->mix_count);
+  dataset->mix = options->mix ? mix_bounds(options->mix, options->mix_count) : NULL;
   return true;
 }
 
@@ -40,6 +45,7 @@ void dataset_close(Dataset *dataset) {
     source_close(&dataset->sources[i]);
   free(dataset->sources);
   free(dataset->first_example);
+  free(dataset->mix);
 }
 
 static int64_t example_elements(const MlcInput *input) {
@@ -88,11 +94,22 @@ bool dataset_check_start(const Dataset *dataset, Failure *failure) {
   return true;
 }
 
+// Each `list` has an order of its own.
+static int64_t in_order(const Dataset *dataset, uint64_t list, int64_t position, int64_t count) {
+  return dataset->shuffle ? shuffled_example(dataset->program->seed ^ list << 48, position, count)
+                          : position % count;
+}
+
 // The source that holds example number `position` of the run, and the example's number there.
 static const Source *locate(const Dataset *dataset, int64_t position, int64_t *example) {
-  int64_t number = dataset->shuffle
-                       ? shuffled_example(dataset->program->seed, position, dataset->examples)
-                       : position % dataset->examples;
+  position += dataset->shift;
+  if (dataset->mix) {
+    int64_t drawn = 0;
+    int source = mix_draw(dataset->mix, dataset->source_count, position, &drawn);
+    *example = in_order(dataset, source, drawn, dataset->sources[source].examples);
+    return &dataset->sources[source];
+  }
+  int64_t number = in_order(dataset, 0, position, dataset->examples);
   int low = 0, high = dataset->source_count;
   while (high - low > 1) {
     int middle = (low + high) / 2;

@@ -12,6 +12,8 @@ typedef struct {
   int source_count;
   int64_t examples;
   bool shuffle;
+  int64_t *mix;  // the sources' bounds under --mix, or NULL
+  int64_t shift; // step n begins at example (n - 1) * batch + shift of the run
 } Dataset;
 
 // Close the dataset whatever the result.

@@ -2,9 +2,11 @@
 #include "runtime/data/source.h"
 
 #include "runtime/tensors/safetensors.h"
+#include "runtime/weights/name_globs.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 static bool check_shape(const Source *source, const MlcInput *input, const StoredTensor *tensor,
                         Failure *failure) {
@@ -42,14 +44,37 @@ static bool find_columns(Source *source, const MlcProgram *program, const Safete
   return source->examples > 0 || FAIL(failure, "%s holds no examples", source->path);
 }
 
-bool source_open(Source *source, const MlcProgram *program, const char *path, TokenFormat format,
-                 Failure *failure) {
+static bool has_input(const MlcProgram *program, const char *name) {
+  for (int i = 0; i < program->input_count; i++)
+    if (strcmp(program->inputs[i].name, name) == 0)
+      return true;
+  return false;
+}
+
+// A tensor such as a mask or the segments of packed examples changes what the others mean.
+static bool check_all_used(const MlcProgram *program, const Safetensors *file, const char *ignored,
+                           Failure *failure) {
+  for (int i = 0; i < file->count; i++) {
+    const char *name = file->tensors[i].name;
+    if (!has_input(program, name) && !(ignored && name_is_selected(ignored, name)))
+      return FAIL(failure,
+                  "%s has a tensor '%s', and the model has no such input; use a model that reads "
+                  "it, or train without it by adding --data-ignore '%s%s%s'",
+                  file->path, name, ignored ? ignored : "", ignored ? " " : "", name);
+  }
+  return true;
+}
+
+bool source_open(Source *source, const MlcProgram *program, const char *path,
+                 const TrainerOptions *options, Failure *failure) {
   *source = (Source){.path = allocate_text("%s", path),
                      .columns = allocate_zeroed(program->input_count, sizeof(Column))};
   if (!path_ends_with(path, ".safetensors"))
-    return token_stream_open(source, program, format, failure);
+    return token_stream_open(source, program, options->data_format, failure);
   Safetensors file;
-  bool ok = safetensors_open(&file, path, failure) && find_columns(source, program, &file, failure);
+  bool ok = safetensors_open(&file, path, failure) &&
+            find_columns(source, program, &file, failure) &&
+            check_all_used(program, &file, options->data_ignore, failure);
   source->file = file.file;
   file.file = (MappedFile){0};
   safetensors_close(&file);

@@ -21,12 +21,14 @@ typedef struct {
 } Source;
 
 // Close the source whatever the result.
-bool source_open(Source *source, const MlcProgram *program, const char *path, TokenFormat format,
-                 Failure *failure);
+bool source_open(Source *source, const MlcProgram *program, const char *path,
+                 const TrainerOptions *options, Failure *failure);
 void source_close(Source *source);
 
 // Whether the model's inputs are those that a token stream gives.
 bool takes_token_stream(const MlcProgram *program);
+// Whether it is a token stream of that format, which is not TOKENS_INFERRED.
+bool token_stream_has_format(const Source *source, TokenFormat format);
 // source_open for all that is not a .safetensors file.
 bool token_stream_open(Source *source, const MlcProgram *program, TokenFormat format,
                        Failure *failure);

@@ -20,6 +20,14 @@ enum {
   INDEX_LENGTHS = 34,
 };
 
+static const Element elements[] = {
+    [TOKENS_BYTES] = ELEMENT_U8, [TOKENS_U16] = ELEMENT_U16, [TOKENS_U32] = ELEMENT_U32};
+
+bool token_stream_has_format(const Source *source, TokenFormat format) {
+  return !path_ends_with(source->path, ".safetensors") &&
+         element_bytes(source->columns[0].element) == element_bytes(elements[format]);
+}
+
 bool takes_token_stream(const MlcProgram *program) {
   for (int i = 0; i < program->input_count; i++) {
     const MlcInput *input = &program->inputs[i];
@@ -147,8 +155,6 @@ static bool infer_format(const Source *source, int64_t vocabulary, TokenFormat *
 
 static bool read_bare(Source *source, int64_t vocabulary, TokenFormat format, Column *stream,
                       Failure *failure) {
-  static const Element elements[] = {
-      [TOKENS_BYTES] = ELEMENT_U8, [TOKENS_U16] = ELEMENT_U16, [TOKENS_U32] = ELEMENT_U32};
   if (format == TOKENS_INFERRED && !infer_format(source, vocabulary, &format, failure))
     return false;
   source->is_bare = true;

@@ -31,30 +31,44 @@ static uint32_t checksum_plan(const Job *job) {
   return (uint32_t)sum;
 }
 
+static int64_t checksum_bytes(const void *data, size_t bytes) {
+  return (int64_t)crc32_z(0, data, bytes);
+}
+
 static int64_t checksum_text(const char *text) {
-  return text ? (int64_t)crc32_z(0, (const Bytef *)text, strlen(text)) : -1;
+  return text ? checksum_bytes(text, strlen(text)) : -1;
+}
+
+static int64_t interval_number(Interval interval) {
+  return 2 * interval.steps + interval.by_epoch;
 }
 
 static bool check_same_settings(const Job *job, const Team *team, Failure *failure) {
   const TrainerOptions *options = &job->options;
-  const Setting settings[] = {{job->on_gpu, "the device, or whether it has an NVIDIA driver"},
-                              {options->steps, "--steps"},
-                              {options->save_every, "--save-every"},
-                              {options->eval_every, "--eval-every"},
-                              {options->shuffle, "--no-shuffle"},
-                              {options->fresh, "--fresh"},
-                              {options->resume, "--resume"},
-                              {options->init_count, "--init"},
-                              {options->export != NULL, "--export"},
-                              {options->export_adapter != NULL, "--export-adapter"},
-                              {options->export_shard_mb, "--export-shard-mb"},
-                              {checksum_text(options->init_ignore), "--init-ignore"},
-                              {options->export_dtype, "--export-dtype"},
-                              {checksum_text(options->export_only), "--export-only"},
-                              {options->deterministic, "--deterministic"},
-                              {options->trace != NULL, "--trace"},
-                              {job->dataset.examples, "the number of examples in --data"},
-                              {job->held_out.examples, "the number of examples in --eval-data"}};
+  const Setting settings[] = {
+      {job->on_gpu, "the device, or whether it has an NVIDIA driver"},
+      {options->steps, "--steps"},
+      {checksum_bytes(&options->epochs, sizeof(double)), "--epochs"},
+      {checksum_bytes(options->mix, options->mix_count * sizeof(double)), "--mix"},
+      {options->checkpoint, "--checkpoint"},
+      {options->keep_best, "--keep-best"},
+      {options->patience, "--patience"},
+      {interval_number(options->save_every), "--save-every"},
+      {interval_number(options->eval_every), "--eval-every"},
+      {options->shuffle, "--no-shuffle"},
+      {options->fresh, "--fresh"},
+      {options->resume, "--resume"},
+      {options->init_count, "--init"},
+      {options->export != NULL, "--export"},
+      {options->export_adapter != NULL, "--export-adapter"},
+      {options->export_shard_mb, "--export-shard-mb"},
+      {checksum_text(options->init_ignore), "--init-ignore"},
+      {options->export_dtype, "--export-dtype"},
+      {checksum_text(options->export_only), "--export-only"},
+      {options->deterministic, "--deterministic"},
+      {options->trace != NULL, "--trace"},
+      {job->dataset.examples, "the number of examples in --data"},
+      {job->held_out.examples, "the number of examples in --eval-data"}};
   enum { COUNT = sizeof settings / sizeof *settings };
   int64_t first[COUNT];
   for (int i = 0; i < COUNT; i++)

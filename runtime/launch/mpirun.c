@@ -153,6 +153,7 @@ static _Noreturn void become_mpirun(const Job *job, const char *folder) {
   sigemptyset(&stops);
   sigaddset(&stops, SIGTERM);
   sigaddset(&stops, SIGINT);
+  sigaddset(&stops, SIGPIPE); // or it would give up when nobody reads its output any more
   sigprocmask(SIG_BLOCK, &stops, NULL);
   setpgid(0, 0);
   signal(SIGTTOU, SIG_IGN);

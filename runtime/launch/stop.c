@@ -10,13 +10,21 @@
 #include <stdio.h>
 #include <unistd.h>
 
-enum { SIGNAL_COUNT = 2 };
-static const int signals[SIGNAL_COUNT] = {SIGTERM, SIGINT};
+enum { SIGNAL_COUNT = 4 };
+static const int signals[SIGNAL_COUNT] = {SIGTERM, SIGINT, SIGHUP, SIGPIPE};
+static const char *const names[SIGNAL_COUNT] = {"SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE"};
 
 static atomic_int caught;
 static _Atomic double caught_at;
 static int agreed;
 static const char *shared_folder;
+
+const char *stop_signal_name(int signal_number) {
+  for (int i = 0; i < SIGNAL_COUNT; i++)
+    if (signals[i] == signal_number)
+      return names[i];
+  return NULL;
+}
 
 bool stop_is_urgent(int signal_number, double seconds_since_first) {
   return signal_number == SIGINT && seconds_since_first > 1;
@@ -54,7 +62,9 @@ bool stop_agree(const Team *team) {
   bool keeps_notes = shared_folder && team->rank == 0;
   if (!mine && keeps_notes)
     mine = stop_read_note(shared_folder);
-  bool has_come[SIGNAL_COUNT] = {mine == signals[0], mine == signals[1]};
+  bool has_come[SIGNAL_COUNT];
+  for (int i = 0; i < SIGNAL_COUNT; i++)
+    has_come[i] = mine == signals[i];
   team_merge(team, has_come, sizeof has_come);
   for (int i = 0; i < SIGNAL_COUNT && !agreed; i++)
     agreed = has_come[i] ? signals[i] : 0;

@@ -1,5 +1,5 @@
-// SIGTERM and SIGINT ask a run to save and end. Any one rank may get the signal, and all of them
-// act on it together, between two steps.
+// SIGTERM and SIGINT ask a run to save and end, and so do SIGHUP and SIGPIPE, which come when a
+// connection drops. Any one rank may get the signal, and all act on it together, between two steps.
 #ifndef MLC_RUNTIME_LAUNCH_STOP_H
 #define MLC_RUNTIME_LAUNCH_STOP_H
 
@@ -13,6 +13,8 @@ void stop_release_signals(void);
 bool stop_agree(const Team *team);
 // The signal that they have agreed on, or 0.
 int stop_signal(void);
+// NULL for a signal that does not ask for a save.
+const char *stop_signal_name(int signal_number);
 
 // Whether a signal means "do not wait for the save". Schedulers and `timeout` repeat SIGTERM, and
 // one Ctrl-C may arrive by two ways, so only another Ctrl-C, some time later, does.

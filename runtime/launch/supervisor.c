@@ -99,7 +99,7 @@ static int take_signal(const Supervisor *supervisor, Ending *ending, double seco
 
 // Returns whether the children may go on, to save. `asked_at` is 0 until they have been told.
 static bool pass_on(const Supervisor *supervisor, int received, double *asked_at) {
-  if (received != SIGTERM && received != SIGINT)
+  if (!stop_signal_name(received))
     return !received;
   if (*asked_at > 0)
     return !stop_is_urgent(received, host_seconds() - *asked_at);

@@ -53,32 +53,51 @@ static bool move_aside(const char *path, const char *folder, Failure *failure) {
   return ok;
 }
 
-static bool line_survives(const char *text, int64_t step, bool keep_evaluation) {
-  json_t *line = json_loads(text, 0, NULL), *number = json_object_get(line, "step");
+typedef enum { LINE_BROKEN, LINE_EARLIER, LINE_LATER } LineKind;
+
+static LineKind classify_line(const char *text, size_t length, int64_t step, bool keep_evaluation) {
+  json_t *line = json_loadb(text, length, 0, NULL), *number = json_object_get(line, "step");
   bool counts_as_later = !keep_evaluation && json_object_get(line, "eval_loss");
-  bool survives = json_is_integer(number) && json_integer_value(number) <= step - counts_as_later;
+  LineKind kind = !json_is_integer(number)                               ? LINE_BROKEN
+                  : json_integer_value(number) <= step - counts_as_later ? LINE_EARLIER
+                                                                         : LINE_LATER;
   json_decref(line);
-  return survives;
+  return kind;
 }
 
-// Cuts both logs after the resumed step. A line that a crash left unfinished goes too.
-static bool rewind_logs(Metrics *metrics, bool keep_evaluation, Failure *failure) {
-  FILE *in = fopen(metrics->path, "re");
-  if (!in)
-    return FAIL(failure, "cannot read %s: %s", metrics->path, strerror(errno));
-  char *text = NULL;
-  size_t capacity = 0;
-  int64_t size = 0, kept = 0;
-  for (ssize_t length; (length = getline(&text, &capacity, in)) > 0;) {
-    size += length;
-    if (text[length - 1] == '\n' && line_survives(text, metrics->resumed_step, keep_evaluation))
-      kept = size;
+static bool keep_retaken(const char *folder, const char *text, size_t bytes, Failure *failure) {
+  char *path = allocate_text("%s/metrics.retaken.jsonl", folder);
+  FILE *out = fopen(path, "ae");
+  bool ok = out && fwrite(text, 1, bytes, out) == bytes && fflush(out) == 0
+                ? file_sync(fileno(out), path, failure)
+                : FAIL(failure, "cannot write %s: %s", path, strerror(errno));
+  if (out)
+    fclose(out);
+  free(path);
+  return ok;
+}
+
+// Cuts the log at its first line after `step`. A line that a crash left unfinished goes too.
+static bool cut_log(const Metrics *metrics, int64_t step, bool keep_evaluation, Failure *failure) {
+  size_t size = 0, kept = 0, retaken = 0; // the last two are where those lines end
+  char *text = file_read(metrics->path, &size, failure);
+  if (!text)
+    return false;
+  for (char *line = text, *end; (end = memchr(line, '\n', text + size - line)); line = end + 1) {
+    LineKind kind = classify_line(line, end - line, step, keep_evaluation);
+    if (kind != LINE_BROKEN)
+      *(retaken || kind == LINE_LATER ? &retaken : &kept) = end + 1 - text;
   }
-  bool ok = (!ferror(in) && (kept == size || truncate(metrics->path, kept) == 0)) ||
-            FAIL(failure, "cannot shorten %s: %s", metrics->path, strerror(errno));
+  bool ok =
+      (!retaken || keep_retaken(metrics->events.folder, text + kept, retaken - kept, failure)) &&
+      (kept == size || truncate(metrics->path, (off_t)kept) == 0 ||
+       FAIL(failure, "cannot shorten %s: %s", metrics->path, strerror(errno)));
   free(text);
-  fclose(in);
-  return ok &&
+  return ok;
+}
+
+static bool rewind_logs(Metrics *metrics, bool keep_evaluation, Failure *failure) {
+  return cut_log(metrics, metrics->resumed_step, keep_evaluation, failure) &&
          events_rewind(metrics->events.folder, metrics->resumed_step, keep_evaluation, failure);
 }
 
@@ -86,13 +105,14 @@ bool metrics_open(Metrics *metrics, const char *folder, int64_t resumed_step, bo
                   Failure *failure) {
   *metrics = (Metrics){.path = allocate_text("%s/metrics.jsonl", folder),
                        .events = {.folder = folder},
-                       .resumed_step = resumed_step};
+                       .resumed_step = resumed_step,
+                       .has_steps = has_steps};
   if (!resumed_step && has_steps && !move_aside(metrics->path, folder, failure))
     return false;
   metrics->file = fopen(metrics->path, "ae");
   if (!metrics->file)
     return FAIL(failure, "cannot create %s: %s", metrics->path, strerror(errno));
-  return !resumed_step || rewind_logs(metrics, true, failure);
+  return !resumed_step || !has_steps || rewind_logs(metrics, true, failure);
 }
 
 // JSON has no NaN and no infinity.
@@ -119,6 +139,20 @@ static bool append(Metrics *metrics, json_t *line, Failure *failure) {
   return ok;
 }
 
+// Frees the line.
+static bool append_if_new(Metrics *metrics, json_t *line, Failure *failure) {
+  size_t size = 0;
+  char *text = json_dumps(line, JSON_REAL_PRECISION(FLOAT_DIGITS));
+  char *log =
+      cut_log(metrics, INT64_MAX, true, failure) ? file_read(metrics->path, &size, failure) : NULL;
+  bool ok =
+      log && (memmem(log, size, text, strlen(text)) || append(metrics, json_incref(line), failure));
+  free(log);
+  free(text);
+  json_decref(line);
+  return ok;
+}
+
 bool metrics_write(Metrics *metrics, const MlcProgram *program, const StepResult *result,
                    Failure *failure) {
   json_t *line = json_object();
@@ -134,13 +168,15 @@ bool metrics_write(Metrics *metrics, const MlcProgram *program, const StepResult
     json_object_set_new(line, "loss_scale", json_real(loss_scale));
     json_object_set_new(line, "skipped", json_boolean(step_was_skipped(program, result)));
   }
+  if (result->epoch > 0)
+    json_object_set_new(line, "epoch", json_real(result->epoch));
   json_object_set_new(line, "seconds", json_real(result->seconds));
   return append(metrics, line, failure);
 }
 
 bool metrics_write_evaluation(Metrics *metrics, const MlcProgram *program, const StepResult *result,
                               Failure *failure) {
-  if (result->step && result->step == metrics->resumed_step &&
+  if (metrics->has_steps && result->step == metrics->resumed_step &&
       !rewind_logs(metrics, false, failure))
     return false;
   json_t *line = json_object();
@@ -149,7 +185,8 @@ bool metrics_write_evaluation(Metrics *metrics, const MlcProgram *program, const
                       number_or_null(step_report(program, result, MLC_REPORT_TOTAL)));
   json_object_set_new(line, "eval_losses", by_name(program, result, MLC_REPORT_LOSS));
   json_object_set_new(line, "eval_metrics", by_name(program, result, MLC_REPORT_METRIC));
-  return append(metrics, line, failure);
+  return metrics->has_steps ? append(metrics, line, failure)
+                            : append_if_new(metrics, line, failure);
 }
 
 bool metrics_sync(Metrics *metrics, Failure *failure) {

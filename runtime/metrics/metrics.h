@@ -13,6 +13,7 @@ typedef struct {
   int64_t step;
   const float *reports; // in the order of the program's
   double seconds;
+  double epoch; // 0 for a model without data
 } StepResult;
 
 // The first report of a kind; 0 where the program has none.
@@ -27,18 +28,21 @@ typedef struct {
   FILE *file;
   Events events;
   int64_t resumed_step;
+  bool has_steps;
 } Metrics;
 
 // Makes the run's folder, and checks that it can be written to.
 bool metrics_check_folder(const char *folder, Failure *failure);
-// A run that resumes drops what was logged after `resumed_step`. Where that is 0 and there will be
-// steps, an earlier run's metrics become metrics.1.jsonl and metrics.1/, or the next free number.
+// A run that has steps to take moves what was logged after `resumed_step` to metrics.retaken.jsonl.
+// Where that is 0, an earlier run's metrics become metrics.1.jsonl and metrics.1/, or the next free
+// number. A command without steps only adds to the logs.
 // `folder` must last until the metrics are closed.
 bool metrics_open(Metrics *metrics, const char *folder, int64_t resumed_step, bool has_steps,
                   Failure *failure);
 bool metrics_write(Metrics *metrics, const MlcProgram *program, const StepResult *result,
                    Failure *failure);
-// An evaluation of the step that the run resumed from replaces an earlier one.
+// An evaluation of the step that training goes on from replaces an earlier one. A command without
+// steps adds its evaluation, unless the log has the very same.
 bool metrics_write_evaluation(Metrics *metrics, const MlcProgram *program, const StepResult *result,
                               Failure *failure);
 // Puts all that has been written on the disk, so that no checkpoint is ahead of it.

@@ -20,12 +20,16 @@ Progress progress_begin(const MlcProgram *program, int64_t steps, int columns, F
   };
 }
 
-static void describe(const Progress *progress, int64_t step, float loss, char *text, size_t size) {
+static void describe(const Progress *progress, int64_t step, double epoch, float loss, char *text,
+                     size_t size) {
+  char epoch_text[48] = "";
+  if (epoch > 0)
+    snprintf(epoch_text, sizeof epoch_text, "  epoch %.2f", epoch);
   double speed = (double)progress->units_per_step / progress->step_seconds;
   int64_t left = (int64_t)((double)(progress->steps - step) * progress->step_seconds + 0.5);
   snprintf(text, size,
-           "step %" PRId64 "/%" PRId64 "  loss %.4f  %.*f %s/s  %" PRId64 ":%02d:%02d left", step,
-           progress->steps, loss, speed < 100, speed, progress->unit, left / 3600,
+           "step %" PRId64 "/%" PRId64 "  loss %.4f%s  %.*f %s/s  %" PRId64 ":%02d:%02d left", step,
+           progress->steps, loss, epoch_text, speed < 100, speed, progress->unit, left / 3600,
            (int)(left / 60 % 60), (int)(left % 60));
 }
 
@@ -44,7 +48,7 @@ static void draw_bar(Progress *progress, int64_t step, const char *text) {
   progress->line_is_open = true;
 }
 
-void progress_show(Progress *progress, int64_t step, float loss, double seconds) {
+void progress_show(Progress *progress, int64_t step, double epoch, float loss, double seconds) {
   // The first step pays for cold memory, so the average starts again at the second.
   int64_t averaged = smaller(larger(progress->steps_taken++, 1), STEPS_AVERAGED);
   progress->step_seconds += (seconds - progress->step_seconds) / (double)averaged;
@@ -54,7 +58,7 @@ void progress_show(Progress *progress, int64_t step, float loss, double seconds)
     return;
   progress->unshown_seconds = 0;
   char text[256];
-  describe(progress, step, loss, text, sizeof text);
+  describe(progress, step, epoch, loss, text, sizeof text);
   if (progress->columns)
     draw_bar(progress, step, text);
   else

@@ -19,8 +19,8 @@ typedef struct {
 } Progress;
 
 Progress progress_begin(const MlcProgram *program, int64_t steps, int columns, FILE *out);
-// After each step, with the time that it took.
-void progress_show(Progress *progress, int64_t step, float loss, double seconds);
+// After each step, with the time that it took. An epoch of 0 is not shown.
+void progress_show(Progress *progress, int64_t step, double epoch, float loss, double seconds);
 void progress_note_skip(Progress *progress, int64_t step, float loss_scale);
 void progress_show_evaluation(Progress *progress, int64_t step, float loss, int64_t examples);
 void progress_end(Progress *progress);

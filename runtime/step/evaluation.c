@@ -11,9 +11,11 @@ typedef struct {
   double sum, count;
 } Total;
 
-bool evaluation_is_due(const TrainerOptions *options, int64_t step) {
+bool evaluation_is_due(const Rank *rank, int64_t step) {
+  const TrainerOptions *options = &rank->job->options;
   return options->eval_data_count &&
-         (step >= options->steps || (options->eval_every && step % options->eval_every == 0));
+         (step >= rank->course.last_step ||
+          (step > 0 && course_ends_interval(&rank->course, options->eval_every, step)));
 }
 
 // Every rank of the scalar's stage has it, and the first of them speaks for all.
@@ -60,23 +62,13 @@ static void gather_reports(const Rank *rank, Total *totals, float *reports) {
   free(means);
 }
 
-bool evaluate(Timeline *timeline, int64_t step, Metrics *metrics, Progress *progress) {
+bool evaluate(Timeline *timeline, int64_t step, float *reports) {
   Rank *rank = timeline->rank;
-  const MlcProgram *program = rank->job->program;
-  Total *totals = allocate_zeroed(program->term_count, sizeof *totals);
-  float *reports = allocate_zeroed(program->report_count, sizeof *reports);
+  Total *totals = allocate_zeroed(rank->job->program->term_count, sizeof *totals);
   whereabouts_enter(rank->team->whereabouts, PHASE_EVALUATION, step);
   bool ok = add_up_batches(timeline, totals);
-  bool is_complete = ok && !stop_signal();
-  if (is_complete)
+  if (ok && !stop_signal())
     gather_reports(rank, totals, reports);
-  if (is_complete && rank->team->rank == 0) {
-    StepResult result = {.step = step, .reports = reports};
-    progress_show_evaluation(progress, step, step_report(program, &result, MLC_REPORT_TOTAL),
-                             rank->job->held_out.examples);
-    metrics_write_evaluation(metrics, program, &result, rank->failure);
-  }
-  free(reports);
   free(totals);
-  return ok && ranks_agree(rank->team, rank->failure);
+  return ok;
 }

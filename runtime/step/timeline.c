@@ -114,7 +114,9 @@ static bool play_load(Timeline *timeline, const MlcTask *task, void *destination
   void *source = timeline->inbox_next ? timeline->inbox_next : timeline->microbatch;
   if (timeline->inbox_next)
     timeline->inbox_next += inbox_room(bytes);
-  if (task->kind == MLC_TASK_STEP)
+  if (task->kind == MLC_TASK_STEP && task->format == MLC_F32)
+    memcpy(source, &(float){course_schedule_step(&rank->course, timeline->step)}, sizeof(float));
+  else if (task->kind == MLC_TASK_STEP)
     memcpy(source, &timeline->step, sizeof timeline->step);
   else
     dataset_read(timeline->dataset, task->index, timeline->batch, &timeline->place, source,
@@ -257,11 +259,11 @@ static bool issue_step(Timeline *timeline, int64_t step, Play play) {
 // A run's first step has its fill turns due, and so is never recorded: libraries connect, load and
 // allocate on first use.
 bool timeline_play_step(Timeline *timeline, int64_t step) {
-  const Job *job = timeline->rank->job;
+  const Course *course = &timeline->rank->course;
   const Play play =
-      (step != timeline->begun_step ? PLAY_FILL : 0) | (step < job->options.steps ? PLAY_AHEAD : 0);
+      (step != timeline->begun_step ? PLAY_FILL : 0) | (step < course->last_step ? PLAY_AHEAD : 0);
   timeline->begun_step = play & PLAY_AHEAD ? step + 1 : 0;
-  timeline->dataset = &job->dataset;
+  timeline->dataset = &course->data;
   timeline->is_traced = trace_covers(&timeline->trace, step);
   bool ok = issue_step(timeline, step, play);
   timeline->is_traced = false;

@@ -85,3 +85,16 @@ bool elements_from_floats(Element element, const float *floats, int64_t count,
   }
   return !overflows;
 }
+
+// Infinity and NaN have every bit of the exponent set, and it lies in the last two bytes.
+bool elements_are_finite(Element element, const unsigned char *data, int64_t count) {
+  const uint16_t exponent = element == ELEMENT_F16 ? 0x7c00 : 0x7f80;
+  const int bytes = element_bytes(element);
+  bool are_finite = true;
+  for (int64_t i = 1; i <= count; i++) {
+    uint16_t top;
+    memcpy(&top, data + i * bytes - sizeof top, sizeof top);
+    are_finite &= (top & exponent) != exponent;
+  }
+  return are_finite;
+}

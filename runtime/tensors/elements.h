@@ -36,6 +36,8 @@ int64_t element_integer(Element element, const unsigned char *data, int64_t inde
 // Converts `count` elements of any known type, from number `first` on.
 void elements_to_floats(Element element, const unsigned char *data, int64_t first, int64_t count,
                         float *floats);
+// Of F16, BF16 or F32.
+bool elements_are_finite(Element element, const unsigned char *data, int64_t count);
 // Rounds to F16 or BF16. Returns false if a finite number became infinite.
 bool elements_from_floats(Element element, const float *floats, int64_t count, unsigned char *data);
 

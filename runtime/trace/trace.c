@@ -16,8 +16,9 @@ enum {
 // A run's first step loads and connects, and is traced only if there is no other.
 Trace trace_make(Rank *rank, int64_t first_step) {
   const TrainerOptions *options = &rank->job->options;
-  Trace trace = {.rank = rank, .first_step = first_step + (first_step < options->steps)};
-  trace.last_step = smaller(trace.first_step + TRACED_STEPS - 1, options->steps);
+  const int64_t last_step = rank->course.last_step;
+  Trace trace = {.rank = rank, .first_step = first_step + (first_step < last_step)};
+  trace.last_step = smaller(trace.first_step + TRACED_STEPS - 1, last_step);
   trace.capacity = (int)smaller(divide_up(MOST_SPANS, rank->team->size), MOST_RANK_SPANS);
   trace.spans = options->trace ? allocate_zeroed(trace.capacity, sizeof(Span)) : NULL;
   return trace;

@@ -31,6 +31,17 @@ def train(trainer, out, *options, device="cpu", data=DATA, **how):
     return Run(out, result.stdout, result.stderr)
 
 
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def refusal(trainer, out, *options, **how):
+    before = snapshot(out)
+    errors = train(trainer, out, *options, status=1, **how).stderr
+    assert snapshot(out) == before
+    return errors
+
+
 def checkpoint(out, step):
     return out / "checkpoints" / f"step-{step:06}"
 

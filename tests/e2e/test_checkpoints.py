@@ -19,6 +19,7 @@ from saved_runs import (
     compiled,
     outcome,
     read_manifest,
+    refusal,
     saved,
     tensors,
     train,
@@ -41,17 +42,6 @@ def whole(shared_work, alone):
 def half(alone, out):
     train(alone, out, "--steps", 3)
     return out
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def refusal(trainer, out, *options, **how):
-    before = snapshot(out)
-    errors = train(trainer, out, *options, status=1, **how).stderr
-    assert snapshot(out) == before
-    return errors
 
 
 @pytest.mark.sanitized
@@ -161,9 +151,9 @@ def test_each_evaluation_is_logged_once(work, alone, out):
 def test_save_every_and_keep(alone, out):
     train(alone, out, "--save-every", 2, "--keep", 3, "--steps", 9)
     assert saved(out) == ["step-000006", "step-000008", "step-000009"]
-    train(alone, out, "--save-every", 0, "--steps", 12)
+    train(alone, out, "--save-every", 0, "--keep", 2, "--steps", 12)
     assert saved(out) == ["step-000009", "step-000012"]
-    assert "already past the last step" in train(alone, out, "--steps", 5).stdout
+    assert "no checkpoint of step 5" in refusal(alone, out, "--steps", 5)
     for wrong in (["--keep", 0], ["--save-every", "x"], ["--resume", "--fresh"]):
         assert wrong[0] in train(alone, out, *wrong, status=2).stderr
 

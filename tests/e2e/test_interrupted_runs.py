@@ -156,6 +156,7 @@ def test_sigkill_at_100_random_moments(work, shared_work, flags, device):
 SENDERS = {
     "trainer": lambda pid: send(signal.SIGTERM, [pid]),
     "ctrl-c": lambda pid: os.killpg(pid, signal.SIGINT),
+    "hang-up": lambda pid: os.killpg(pid, signal.SIGHUP),
     "last rank": lambda pid: send(signal.SIGTERM, family(pid)[-1:]),
     "every process": lambda pid: send(signal.SIGTERM, family(pid)),
 }
@@ -176,7 +177,7 @@ def test_a_signal_saves_and_exits(work, shared_work, flags, device, target):
         wait_for_a_step(process)
         SENDERS[target](process.pid)
         output, errors = process.communicate(timeout=120)
-    assert (process.returncode, errors) == (130 if target == "ctrl-c" else 143, "")
+    assert (process.returncode, errors) == ({"ctrl-c": 130, "hang-up": 129}.get(target, 143), "")
     step = len(Run(out, "", "").metrics)
     assert read_manifest(checkpoint(out, step))["step"] == step
     assert f"goes on from step {step}\n" in output and not export.exists()

@@ -96,6 +96,18 @@ def test_help_lists_every_option(alone):
         ("--data x --export-only a", "need --export"),
         ("--data x --init-partial a", "needs an --init"),
         ("--data x --init ref.=", "needs a path"),
+        ("--data x --epochs 0", "above 0"),
+        ("--data x --epochs nan", "above 0"),
+        ("--data x --save-minutes -1", "at least 0"),
+        ("--data x --save-every epochs", "or epoch"),
+        ("--data x y --mix 1,0", "as in 3,1"),
+        ("--data x y --mix 1,", "as in 3,1"),
+        ("--data x --eval-every 5", "--eval-every needs --eval-data"),
+        ("--data x --keep-best", "--keep-best needs --eval-data"),
+        ("--data x --patience 2", "--patience needs --eval-data"),
+        ("--data x --eval-data x --patience 2 --eval-every 0", "only the last"),
+        ("--checkpoint last", "best|latest"),
+        ("--checkpoint 3 --fresh", "leave out --fresh"),
     ],
 )
 def test_a_wrong_command_line(work, alone, options, cause):
@@ -107,14 +119,25 @@ def test_metrics_and_plain_progress(work, alone, data, stream):
     result = alone.train(data)
     assert [step["step"] for step in result.metrics] == [1, 2, 3, 4]
     first = result.metrics[0]
-    assert list(first) == ["step", "loss", "losses", "metrics", "grad_norm", "lr", "seconds"]
+    assert list(first) == [
+        "step",
+        "loss",
+        "losses",
+        "metrics",
+        "grad_norm",
+        "lr",
+        "epoch",
+        "seconds",
+    ]
     assert first["losses"] == {"next_token": first["loss"]}
     assert first["lr"] == 0.125
     assert first["grad_norm"] > 0
     # Seven examples, three to a step: the third step wraps.
     in_order = np.tile(examples_of(stream)["tokens"], (2, 1))[: 4 * BATCH].reshape(4, -1)
     assert_close([step["metrics"]["mean_token"] for step in result.metrics], in_order.mean(1), 1e-6)
-    assert re.search(r"^step 4/4  loss \d\.\d+  \S+ tokens/s  0:00:00 left$", result.stdout, re.M)
+    assert re.search(
+        r"^step 4/4  loss \d\.\d+  epoch 1.71  \S+ tokens/s  0:00:00 left$", result.stdout, re.M
+    )
     assert "\033" not in result.stdout
 
 
@@ -141,7 +164,9 @@ def test_a_terminal_gets_a_bar(work, split, data):
     shown = os.read(ours, 1 << 16).decode()
     os.close(ours)
     os.close(theirs)
-    assert re.search(r"\r\[#+\] step 4/4  loss \S+  \S+ tokens/s  0:00:00 left\033\[K\r\n", shown)
+    assert re.search(
+        r"\r\[#+\] step 4/4  loss \S+  epoch 1.71  \S+ tokens/s  0:00:00 left\033\[K\r\n", shown
+    )
 
 
 def test_an_earlier_run_without_a_checkpoint_keeps_its_metrics(work, alone, data):
@@ -174,7 +199,8 @@ def test_tensors_beyond_4_gib(work, alone, data, stream):
     far = work.folder / "far.safetensors"
     write_after_a_gap(far, examples_of(stream) | random_weights(), gap=(5 << 30) + 1)
     expected = alone.train(data, "--init", work.tensors(random_weights())).losses
-    assert np.array_equal(alone.train(far, "--init", far, "--init-ignore", "*").losses, expected)
+    rest = ["--init-ignore", "*", "--data-ignore", "*"]
+    assert np.array_equal(alone.train(far, "--init", far, *rest).losses, expected)
     far.unlink()
 
 
@@ -187,7 +213,7 @@ def test_weights_pass_through_split_ranks_unchanged(work, split, data, dtype, de
         np.testing.assert_array_equal(array, weights[name].astype(np.float32), strict=True)
     with safe_open(result.export, "np") as file:
         assert file.metadata() == {"format": "pt"}
-    assert {path.suffix for path in result.folder.iterdir()} == {".jsonl", ".lock", ".safetensors"}
+    assert list(result.folder.iterdir()) == [result.export]
 
 
 @pytest.mark.sanitized

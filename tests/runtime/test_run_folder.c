@@ -40,7 +40,7 @@ static void assert_run_has(const char *run, int first, int last) {
 static void one_listing_finds_the_newest_to_keep(void **state) {
   (void)state;
   make_run("kept");
-  assert_true(run_keep_newest("kept", 60, &(Failure){0}));
+  assert_true(run_keep("kept", (Retention){.newest = 60}, 0, &(Failure){0}));
   assert_int_equal(listings, 1);
   assert_run_has("kept", LAST - 59, LAST);
 }

@@ -147,8 +147,9 @@ static void trains_on_four_ranks(void **state) {
                       "of the hardware or of mlc; the checkpoint holds that of rank 0\n");
   assert_contains(read_text("stdout"), "4 ranks, arena 2048 bytes\n");
   const char *metrics = read_text("runs/sums/metrics.jsonl");
-  assert_contains(metrics, "{\"step\": 1, \"loss\": 55.0, \"losses\": {\"sum\": 55.0}, "
-                           "\"metrics\": {}, \"grad_norm\": 0.0, \"lr\": 1.0, \"seconds\": ");
+  assert_contains(
+      metrics, "{\"step\": 1, \"loss\": 55.0, \"losses\": {\"sum\": 55.0}, "
+               "\"metrics\": {}, \"grad_norm\": 0.0, \"lr\": 1.0, \"epoch\": 0.5, \"seconds\": ");
   assert_contains(metrics, "\n{\"step\": 2, \"loss\": 155.0");
   assert_exported((float[]){34, 39, 44, 49, 54, 10, 11, 12, 13, 14});
 }

@@ -1,0 +1,207 @@
+// A step is saved before it is evaluated, so that a long or failing evaluation cannot lose it. The
+// evaluation of a resumed step may therefore be missing, and is made again.
+#include "runtime/step/loop.h"
+
+#include "runtime/data/prefetch.h"
+#include "runtime/launch/stop.h"
+#include "runtime/metrics/metrics.h"
+#include "runtime/metrics/progress.h"
+#include "runtime/step/evaluation.h"
+#include "runtime/support/host.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+// What follows the reports in the exchange after each step.
+enum { FLAG_FAILED, FLAG_SAVE_BY_CLOCK, FLAG_COUNT };
+
+typedef struct {
+  Rank *rank;
+  Timeline *timeline;
+  Checkpoints *checkpoints;
+  Metrics metrics; // rank 0's
+  Progress progress;
+  float *reports, *flags;
+  double saved_at;
+} Loop;
+
+// Gives every rank the step's reports. One exchange serves for them and for the flags.
+static bool share_reports(Loop *loop) {
+  Rank *rank = loop->rank;
+  const MlcProgram *program = rank->job->program;
+  memset(loop->reports, 0, program->report_count * sizeof(float));
+  for (int i = 0; i < program->report_count; i++) {
+    const MlcReport *report = &program->reports[i];
+    if (rank->team->rank == grid_rank(program, (Place){.stage = report->stage}))
+      rank->is_lost |= !rank->job->backend->download(rank->device, &loop->reports[i],
+                                                     rank->arena + report->offset, sizeof(float));
+  }
+  if (rank->is_lost)
+    return false;
+  double minutes = rank->job->options.save_minutes;
+  loop->flags[FLAG_FAILED] = has_failed(rank->failure);
+  loop->flags[FLAG_SAVE_BY_CLOCK] = minutes > 0 && host_seconds() - loop->saved_at >= 60 * minutes;
+  team_merge(rank->team, loop->reports, (program->report_count + FLAG_COUNT) * sizeof(float));
+  return loop->flags[FLAG_FAILED] == 0 || ranks_agree(rank->team, rank->failure);
+}
+
+// All ranks have the same reports, so they all stop.
+static bool check_finite(const Rank *rank, const StepResult *result, MlcReportKind kind,
+                         const char *name) {
+  const MlcProgram *program = rank->job->program;
+  float value = step_report(program, result, kind);
+  bool is_fp16 = step_report(program, result, MLC_REPORT_LOSS_SCALE) > 0;
+  return isfinite(value) || step_was_skipped(program, result) ||
+         FAIL(rank->failure,
+              "the %s is not finite at step %" PRId64 " (%g); try a lower learning rate, and check "
+              "the data and the first weights%s",
+              name, result->step, isnan(value) ? NAN : value,
+              is_fp16 ? "; fp16 ends at 65504, and --precision bf16 reaches much further" : "");
+}
+
+static bool take_step(Loop *loop, Prefetch *prefetch, int64_t step) {
+  Rank *rank = loop->rank;
+  const MlcProgram *program = rank->job->program;
+  Trace *trace = &loop->timeline->trace;
+  bool ok = trace_begin_step(trace, step);
+  double start = host_seconds();
+  whereabouts_enter(rank->team->whereabouts, PHASE_STEP, step);
+  prefetch_begin(prefetch, step + 1);
+  ok = ok && timeline_play_step(loop->timeline, step) && share_reports(loop);
+  StepResult result = {.step = step,
+                       .reports = loop->reports,
+                       .seconds = host_seconds() - start,
+                       .epoch = course_epoch(&rank->course, step)};
+  ok = ok && trace_end_step(trace, step) && check_finite(rank, &result, MLC_REPORT_TOTAL, "loss") &&
+       check_finite(rank, &result, MLC_REPORT_GRAD_NORM, "gradient norm");
+  if (!ok || rank->team->rank != 0)
+    return ok;
+  // The others learn of a failure here at the end of the next step.
+  metrics_write(&loop->metrics, program, &result, rank->failure);
+  if (step_was_skipped(program, &result))
+    progress_note_skip(&loop->progress, step, step_report(program, &result, MLC_REPORT_LOSS_SCALE));
+  progress_show(&loop->progress, step, result.epoch,
+                step_report(program, &result, MLC_REPORT_TOTAL), result.seconds);
+  return true;
+}
+
+static bool save_is_due(const Loop *loop, int64_t step) {
+  const Rank *rank = loop->rank;
+  return stop_agree(rank->team) || step == rank->course.last_step ||
+         loop->flags[FLAG_SAVE_BY_CLOCK] != 0 ||
+         course_ends_interval(&rank->course, rank->job->options.save_every, step);
+}
+
+// The metrics reach the disk first, so that a resumed run finds every step before its own.
+static bool save(Loop *loop, int64_t step) {
+  if (loop->checkpoints->step == step)
+    return true;
+  if (loop->rank->team->rank == 0)
+    metrics_sync(&loop->metrics, loop->rank->failure);
+  bool ok = checkpoints_save(loop->checkpoints, step);
+  loop->saved_at = host_seconds();
+  return ok;
+}
+
+// A command without the run's lock takes it only to write. It leaves a live trainer's logs alone.
+static void log_evaluation(Loop *loop, const StepResult *result) {
+  const Rank *rank = loop->rank;
+  const char *run = rank->job->options.out;
+  int lock = loop->metrics.file ? -1 : run_try_lock(run);
+  if (lock >= 0)
+    metrics_open(&loop->metrics, run, result->step, false, rank->failure);
+  if (loop->metrics.file)
+    metrics_write_evaluation(&loop->metrics, rank->job->program, result, rank->failure);
+  if (lock >= 0)
+    close(lock);
+}
+
+static bool has_stalled(const Loop *loop, int64_t step) {
+  int64_t patience = loop->rank->job->options.patience;
+  const Best *best = &loop->checkpoints->best;
+  return patience != NOT_GIVEN && best->stalls >= patience && step >= best->evaluated_step;
+}
+
+// The record names only steps that have been saved.
+static bool judge(Loop *loop, int64_t step, float loss) {
+  Checkpoints *checkpoints = loop->checkpoints;
+  Best next = checkpoints->best;
+  if (best_consider(&next, step, loss) && !save(loop, step))
+    return false;
+  checkpoints->best = next;
+  return (!has_stalled(loop, step) || save(loop, step)) && checkpoints_record_best(checkpoints);
+}
+
+static bool evaluate_if_due(Loop *loop, int64_t step) {
+  Rank *rank = loop->rank;
+  if (stop_signal() || !evaluation_is_due(rank, step))
+    return true;
+  bool ok = evaluate(loop->timeline, step, loop->reports);
+  if (!ok || stop_signal())
+    return ok && save(loop, step);
+  StepResult result = {.step = step, .reports = loop->reports};
+  float loss = step_report(rank->job->program, &result, MLC_REPORT_TOTAL);
+  if (rank->team->rank == 0) {
+    progress_show_evaluation(&loop->progress, step, loss, rank->job->held_out.examples);
+    log_evaluation(loop, &result);
+  }
+  bool judges = rank->job->options.keep_best && !loop->checkpoints->only_reads && step > 0;
+  return ranks_agree(rank->team, rank->failure) && (!judges || judge(loop, step, loss));
+}
+
+static void conclude(const Loop *loop) {
+  const Team *team = loop->rank->team;
+  const Checkpoints *checkpoints = loop->checkpoints;
+  const Best *best = &checkpoints->best;
+  if (!stop_agree(team)) {
+    stop_release_signals();
+    stop_agree(team); // one may have come just before
+  }
+  if (team->rank != 0)
+    return;
+  if (stop_signal())
+    printf("stopped by %s; the same command goes on from step %" PRId64 "\n",
+           stop_signal_name(stop_signal()), checkpoints->step);
+  else if (has_stalled(loop, checkpoints->step))
+    printf("stopped at step %" PRId64 ", after %" PRId64 " evaluation%s with no better loss\n",
+           checkpoints->step, best->stalls, best->stalls == 1 ? "" : "s");
+  if (loop->rank->job->options.keep_best && best->step)
+    printf("the best is step %" PRId64 ", with eval_loss %.4f\n", best->step, best->loss);
+  fflush(stdout);
+}
+
+bool loop_run(Timeline *timeline, Checkpoints *checkpoints) {
+  Rank *rank = timeline->rank;
+  const Job *job = rank->job;
+  int64_t step = checkpoints->step, last_step = rank->course.last_step;
+  Loop loop = {rank,
+               timeline,
+               checkpoints,
+               .progress = progress_begin(job->program, last_step, job->terminal_columns, stdout),
+               .reports = allocate_zeroed(job->program->report_count + FLAG_COUNT, sizeof(float)),
+               .saved_at = host_seconds()};
+  loop.flags = loop.reports + job->program->report_count;
+  if (checkpoints->lock >= 0)
+    metrics_open(&loop.metrics, job->options.out, step,
+                 step < last_step && !has_stalled(&loop, step), rank->failure);
+  Prefetch prefetch = {&rank->course.data, rank->stage, .place = rank->place};
+  timeline->trace = trace_make(rank, step + 1);
+  stop_catch_signals();
+  bool ok = ranks_agree(rank->team, rank->failure) &&
+            (stop_agree(rank->team) || evaluate_if_due(&loop, step));
+  while (ok && !stop_signal() && step < last_step && !has_stalled(&loop, step)) {
+    step++;
+    ok = take_step(&loop, &prefetch, step) && (!save_is_due(&loop, step) || save(&loop, step)) &&
+         evaluate_if_due(&loop, step);
+  }
+  prefetch_wait(&prefetch);
+  progress_end(&loop.progress);
+  if (ok)
+    conclude(&loop);
+  metrics_close(&loop.metrics);
+  free(loop.reports);
+  return ok && ranks_agree(rank->team, rank->failure);
+}
