@@ -21,6 +21,7 @@ from saved_runs import (
     read_manifest,
     refusal,
     saved,
+    snapshot,
     tensors,
     train,
     write_manifest,
@@ -110,6 +111,23 @@ def test_version_1_resumes(alone, out):
     assert resumed.stderr == ""
     assert [line["step"] for line in resumed.metrics] == [1, 2, 3, 4, 5, 6]
     expected = load_file(VERSION_1 / "after_step_6.safetensors")
+    assert_tensors_close(tensors(checkpoint(out, 6)), expected, TOLERANCE)
+
+
+def test_a_run_of_release_0_1_0_resumes_and_loses_nothing(alone, out):
+    """Its command had these options, and --keep 100, which its checkpoints do not record."""
+    release = VERSION_1.with_name("release_0.1.0")
+    shutil.copytree(release / "run", out)
+    shutil.copy(checkpoint(VERSION_1 / "run", 3) / "weights.safetensors", out / "start.safetensors")
+    before = snapshot(out)
+    options = ["--init", "start.safetensors", "--eval-data", DATA, "--eval-every", 2]
+    train(alone, out, *options, "--save-every", 1, "--steps", 4, cwd=out)
+    resumed = train(alone, out, *options, "--save-every", 1, cwd=out)
+    assert resumed.stderr == ""
+    assert [line["step"] for line in resumed.metrics] == [1, 2, 3, 4, 5, 6]
+    assert all(path.read_bytes().startswith(content) for path, content in before.items())
+    assert saved(out) == [checkpoint(out, step).name for step in (1, 2, 3, 5, 6)]
+    expected = load_file(release / "after_step_6.safetensors")
     assert_tensors_close(tensors(checkpoint(out, 6)), expected, TOLERANCE)
 
 
