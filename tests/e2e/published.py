@@ -136,7 +136,7 @@ class Tuning:
     def start(self, *options, out=None, status=0):
         out = out or self.trainer.work.new_path("run")
         command = [self.trainer.folder / "train", "--device", "cpu", "--out", out, *options]
-        result = run(*command, status=status, env={"ASAN_OPTIONS": "detect_leaks=0"})
+        result = run(*command, status=status)
         return Run(out, result.stdout, result.stderr)
 
     def train(self, *options, **how):

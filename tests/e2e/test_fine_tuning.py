@@ -40,7 +40,10 @@ def packed_documents(lengths):
     return dict(zip(["tokens", "targets", "positions", "segments"], rows, strict=True)), documents
 
 
-def test_lora_on_packed_documents_has_the_gradients_of_peft_on_each_alone(work):
+@pytest.mark.parametrize(
+    "how", [dict(examples=["lora", "instruct"]), dict(options="--lora 8 --task conversations")]
+)
+def test_lora_on_packed_documents_has_the_gradients_of_peft_on_each_alone(work, how):
     model = random_model("qwen3")
     folder = saved(work, model)
     model.add_adapter(peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
@@ -49,7 +52,7 @@ def test_lora_on_packed_documents_has_the_gradients_of_peft_on_each_alone(work):
     start = work.tensors({name: p.numpy() for name, p in model.get_adapter_state_dict().items()})
     examples, documents = packed_documents([(3, 5), (2, 1, 3), (7,)])
 
-    source = imported(work, folder, GRADIENTS, examples=["lora", "instruct"])
+    source = imported(work, folder, GRADIENTS, **how)
     ours = work.compile(source, "--precision fp32", seq=LENGTH).train(
         work.tensors(examples), "--init", folder, "--init", start, "--export-only", "*.lora_*"
     )
