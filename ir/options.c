@@ -62,6 +62,8 @@ int64_t total_ranks(const Options *options) {
 }
 
 void print_offload(unsigned offload, FILE *out) {
+  if (!offload)
+    fputs("none", out);
   for (Offload choice = 0; choice < OFFLOAD_COUNT; choice++)
     if (offload >> choice & 1)
       fprintf(out, "%s%s", offload_names[choice], offload >> choice > 1 ? "," : "");

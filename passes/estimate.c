@@ -76,6 +76,13 @@ int64_t fullest_rank_bytes(const Module *module) {
   return module->plan->stages[fullest_stage(module)].arena_bytes;
 }
 
+int64_t most_host_bytes(const Module *module) {
+  int64_t most = 0;
+  for (int s = 0; s < module->plan->stage_count; s++)
+    most = greatest(most, module->plan->stages[s].host_bytes);
+  return most;
+}
+
 MemoryUse fullest_rank_memory(const Module *module) {
   return stage_memory(module, fullest_stage(module));
 }
@@ -87,8 +94,7 @@ MemoryUse stage_memory(const Module *module, int number) {
   const bool *persistent = find_persistent(module, storage, &arena);
   const bool *is_weight = find_weights(module, &arena);
   MemoryUse use = {.peak = stage->arena_bytes, .workspace = stage->workspace_bytes};
-  for (int s = 0; s < module->plan->stage_count; s++)
-    use.host = greatest(use.host, module->plan->stages[s].host_bytes);
+  use.host = most_host_bytes(module);
   for (int i = 0; i < stage->buffers.count; i++) {
     const Node *owner = stage->buffers.items[i].owner;
     int64_t *kind = NULL;
@@ -120,6 +126,22 @@ void print_bytes(FILE *out, int64_t bytes) {
   for (; value >= 1024 && unit + 1 < COUNT_OF(units); unit++)
     value /= 1024;
   fprintf(out, "%.1f %s", value, units[unit]);
+}
+
+void print_size(FILE *out, int64_t bytes) {
+  static const struct {
+    int64_t bytes;
+    const char *name;
+  } units[] = {{1 << 30, "GiB"}, {1000000000, "GB"}, {1 << 20, "MiB"}, {1000000, "MB"}, {1, ""}};
+  int i = 0;
+  while (bytes % units[i].bytes)
+    i++;
+  fprintf(out, "%lld%s", (long long)(bytes / units[i].bytes), units[i].name);
+}
+
+int64_t round_size_up(int64_t bytes) {
+  int64_t unit = bytes >> 30 >= 10 ? 1 << 30 : 1 << 20;
+  return divide_up(bytes, unit) * unit;
 }
 
 void print_memory_kinds(FILE *out, const MemoryUse *use) {

@@ -40,6 +40,7 @@ typedef struct {
 MemoryUse stage_memory(const Module *module, int number);
 MemoryUse fullest_rank_memory(const Module *module);
 int64_t fullest_rank_bytes(const Module *module); // its `peak` alone, at no cost
+int64_t most_host_bytes(const Module *module);    // its `host`
 int count_step_microbatches(const Module *module);
 StepTime predict_step(const Module *module);
 // The predicted time of what the backward pass computes again, as a share of the forward pass's.
@@ -47,6 +48,10 @@ double recomputed_share(const Module *module);
 
 // For people, as "1.5 GiB".
 void print_bytes(FILE *out, int64_t bytes);
+// As an option takes them, and exactly: "30GB", "135GiB".
+void print_size(FILE *out, int64_t bytes);
+// A size that is short to write, and at most a tenth or a MiB more.
+int64_t round_size_up(int64_t bytes);
 // As "parameters 1.5 GiB, gradients 1.0 GiB, ...".
 void print_memory_kinds(FILE *out, const MemoryUse *use);
 

@@ -1,13 +1,28 @@
 #include "passes/fit/fit.h"
 
 #include <assert.h>
+#include <math.h>
 
 #include "ir/numbers.h"
 #include "ir/verify.h"
 #include "passes/estimate.h"
 
-bool plan_fits(const Module *module) {
+bool fits_device(const Module *module) {
   return fullest_rank_bytes(module) <= module->options.memory;
+}
+
+bool fits_host(const Module *module) {
+  return (double)most_host_bytes(module) <= module->options.cluster.host_memory;
+}
+
+bool plan_fits(const Module *module) {
+  return fits_device(module) && fits_host(module);
+}
+
+// Whether keeping fewer activations could help where the plan is too large.
+static bool needs_fewer_activations(const Module *module) {
+  return !fits_device(module) ||
+         (!fits_host(module) && module->options.offload & 1U << OFFLOAD_ACTIVATIONS);
 }
 
 // The largest microbatch at which the activations should shrink enough, with an even share of the
@@ -17,6 +32,8 @@ static int64_t smaller_microbatch(const Module *module) {
   MemoryUse use = fullest_rank_memory(module);
   double room = (double)(options->memory - (use.peak - use.activations));
   double share = use.activations && room > 0 ? room / (double)use.activations : 0;
+  if (!fits_host(module) && module->options.offload & 1U << OFFLOAD_ACTIVATIONS)
+    share = fmin(use.activations ? share : 1, 0.5);
   int64_t affordable = (int64_t)((double)options->microbatch * share);
   int64_t largest = greatest(1, least(affordable, options->microbatch - 1));
   int64_t examples =
@@ -48,14 +65,15 @@ static Module *recompute_and_verify(const Module *elaborated, Module *plain, FIL
 static Module *fit_with_these_windows(const Module *elaborated, const Options *asked,
                                       FILE *errors) {
   Module *module = compile_exactly(elaborated, asked, NULL, NULL, errors);
-  while (module && !plan_fits(module) && !asked->microbatch && module->options.microbatch > 1) {
+  while (module && needs_fewer_activations(module) && !asked->microbatch &&
+         module->options.microbatch > 1) {
     Options options = module->options;
     options.microbatch = smaller_microbatch(module);
     Module *smaller = compile_exactly(elaborated, &options, NULL, NULL, errors);
     module_free(module);
     module = smaller;
   }
-  if (module && !plan_fits(module) && asked->recompute == RECOMPUTE_AUTO)
+  if (module && needs_fewer_activations(module) && asked->recompute == RECOMPUTE_AUTO)
     return recompute_and_verify(elaborated, module, errors);
   return module;
 }
@@ -75,14 +93,14 @@ static bool smaller_windows_may_fit(const Module *module) {
 // Smaller windows read the weight's gradient more often, so they are the last resort.
 Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors) {
   Module *module = fit_with_these_windows(elaborated, asked, errors);
-  if (!module || plan_fits(module) || !smaller_windows_may_fit(module))
+  if (!module || fits_device(module) || !smaller_windows_may_fit(module))
     return module;
   Options options = module->options;
   options.recompute = asked->recompute;
   options.shed = NULL;
   while (options.halvings++ < MAX_HALVINGS) {
     Module *trial = fit_with_these_windows(elaborated, &options, errors);
-    if (trial && plan_fits(trial)) {
+    if (trial && fits_device(trial)) {
       module_free(module);
       return trial;
     }

@@ -4,7 +4,9 @@
 
 #include "passes/compile.h"
 
-bool plan_fits(const Module *module);
+bool fits_device(const Module *module);
+bool fits_host(const Module *module);
+bool plan_fits(const Module *module); // both
 
 // Settles the choices that the options leave open: a smaller microbatch first, then recomputation,
 // then smaller windows. Returns the first plan that fits, or else the smallest whose windows are

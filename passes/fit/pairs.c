@@ -22,7 +22,7 @@ Module *pair_if_faster(const Module *elaborated, const Options *asked, Module *p
   options.overlap = OVERLAP_PAIRS;
   Module *local = compile_draft(elaborated, &options, "training", errors);
   Module *paired = local ? compile_exactly(local, &local->options, NULL, NULL, errors) : NULL;
-  if (paired && !plan_fits(paired) && asked->recompute == RECOMPUTE_AUTO)
+  if (paired && !fits_device(paired) && asked->recompute == RECOMPUTE_AUTO)
     paired = gather_again(local, paired, errors);
   module_free(local);
   if (!paired || !plan_fits(paired) ||

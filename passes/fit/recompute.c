@@ -47,6 +47,12 @@ static void note_sample(Bracket *brackets, const Module *module, const int *shed
   }
 }
 
+static bool is_smaller(const Module *a, const Module *b) {
+  if (fits_device(a) && fits_device(b))
+    return most_host_bytes(a) < most_host_bytes(b);
+  return fullest_rank_bytes(a) < fullest_rank_bytes(b);
+}
+
 // The cheaper that fits, or else the smaller: where recomputed values wait, as under zero-bubble,
 // more recomputation may take more memory. Frees the other. `challenger` may be NULL.
 static Module *better_plan(Module *best, Module *challenger) {
@@ -54,7 +60,7 @@ static Module *better_plan(Module *best, Module *challenger) {
     return best;
   bool wins = plan_fits(best)
                   ? plan_fits(challenger) && recomputed_share(challenger) <= recomputed_share(best)
-                  : fullest_rank_bytes(challenger) < fullest_rank_bytes(best);
+                  : plan_fits(challenger) || is_smaller(challenger, best);
   module_free(wins ? best : challenger);
   return wins ? challenger : best;
 }
@@ -111,7 +117,7 @@ Module *recompute_to_fit(const Module *elaborated, Module *plain, FILE *errors) 
     module_free(plain);
     return NULL;
   }
-  if (plan_fits(best))
+  if (plan_fits(best) && !fits_device(plain))
     best = close_in(elaborated, plain, best, errors);
   options.recompute = RECOMPUTE_SELECTIVE;
   best = better_plan(best, compile_exactly(elaborated, &options, NULL, NULL, errors));

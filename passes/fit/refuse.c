@@ -1,6 +1,7 @@
 // Finds the smallest changes to the options under which a refused plan would fit. Each one that is
 // named has been compiled.
 #include <assert.h>
+#include <math.h>
 
 #include "ir/reserve.h"
 #include "passes/estimate.h"
@@ -9,7 +10,7 @@
 typedef struct {
   const Module *draft; // through the passes that no change of options here concerns
   FILE *errors;
-  int64_t peak; // of the latest plan that fitted
+  int64_t peak, host; // of the latest plan that fitted
 } Adviser;
 
 // Tries the leanest of the choices that the options leave open, at which a compilation would end.
@@ -19,8 +20,10 @@ static bool would_fit(Adviser *adviser, Options options) {
     options.recompute = RECOMPUTE_FULL;
   Module *module = compile_exactly(adviser->draft, &options, NULL, NULL, adviser->errors);
   bool fits = module && plan_fits(module);
-  if (fits)
+  if (fits) {
     adviser->peak = fullest_rank_bytes(module);
+    adviser->host = most_host_bytes(module);
+  }
   module_free(module);
   return fits;
 }
@@ -68,6 +71,11 @@ static bool differ(const Options *a, const Options *b) {
          a->offload != b->offload;
 }
 
+static void print_host_memory(int64_t bytes, FILE *out) {
+  fputs(" --host-memory ", out);
+  print_size(out, round_size_up(bytes));
+}
+
 static void print_changes(const Adviser *adviser, const Options *options) {
   const Options *asked = &adviser->draft->options;
   FILE *out = adviser->errors;
@@ -94,6 +102,8 @@ static void print_changes(const Adviser *adviser, const Options *options) {
     fputs(" --offload ", out);
     print_offload(options->offload, out);
   }
+  if ((double)adviser->host > asked->cluster.host_memory)
+    print_host_memory(adviser->host, out);
   fputs(", in as little as ", out);
   print_bytes(out, adviser->peak);
   fputc('\n', out);
@@ -170,6 +180,30 @@ static void try_more_ranks(Adviser *adviser, Options options, Change *double_ran
   }
 }
 
+// Looks for a choice that fits the host too. Where there is none, it names the host that would do.
+static void try_offload(Adviser *adviser, Options options) {
+  enum { CHOICES = 1 << OFFLOAD_COUNT };
+  const unsigned asked = options.offload;
+  Options roomy = options;
+  roomy.cluster.host_memory = INFINITY;
+  bool fits = asked && would_fit(adviser, roomy);
+  while (!fits && offload_more(&roomy))
+    fits = would_fit(adviser, roomy);
+  if (!fits)
+    return;
+  // To offload all that this one does, and more, would take more of the host still.
+  bool is_over = (double)adviser->host > options.cluster.host_memory;
+  for (options.offload = 0; is_over && options.offload < CHOICES; options.offload++) {
+    if (options.offload != asked && roomy.offload & ~options.offload &&
+        would_fit(adviser, options)) {
+      name_needed_changes(adviser, options);
+      return;
+    }
+  }
+  if (differ(&adviser->draft->options, &roomy))
+    name_needed_changes(adviser, roomy);
+}
+
 // In order of what they cost in time. Offload costs so much that more ranks are named beside it.
 static void suggest_changes(Adviser *adviser, const MemoryUse *use) {
   int64_t state_bytes = use->parameters + use->gradients + use->optimizer;
@@ -184,26 +218,40 @@ static void suggest_changes(Adviser *adviser, const MemoryUse *use) {
                  state_bytes >= use->activations ? split_batch_more : split_context_more,
                  split_bytes);
   try_more_ranks(adviser, options, split_model_more, split_bytes);
-  try_change(adviser, &options, offload_more, 0);
+  try_offload(adviser, options);
 }
 
 // `chunk` takes larger windows under a larger budget, so the peak itself may not be enough.
 static void suggest_budget(const Module *draft, const Module *smallest, FILE *errors) {
   enum { MIB = 1 << 20 };
   Options options = smallest->options;
+  int64_t host = most_host_bytes(smallest);
   for (int64_t peak = fullest_rank_bytes(smallest); peak > options.memory;) {
     options.memory = peak < INT64_MAX - MIB ? (peak / MIB + 1) * MIB : INT64_MAX;
     Module *module = compile_exactly(draft, &options, NULL, NULL, errors);
     peak = module ? fullest_rank_bytes(module) : 0;
+    host = module ? most_host_bytes(module) : host;
     module_free(module);
   }
-  fprintf(errors, "  it fits with --memory %lldMiB\n", (long long)(options.memory / MIB));
+  fputs("  it fits with", errors);
+  if (!fits_device(smallest))
+    fprintf(errors, " --memory %lldMiB", (long long)(options.memory / MIB));
+  if ((double)host > options.cluster.host_memory)
+    print_host_memory(host, errors);
+  fputc('\n', errors);
 }
 
-void refuse_plan(const Module *elaborated, const Module *smallest, FILE *errors) {
-  MemoryUse use = fullest_rank_memory(smallest);
+static void print_host_shortage(const Module *smallest, FILE *errors) {
+  fputs("mlc: error: the plan does not fit: a rank offloads ", errors);
+  print_bytes(errors, most_host_bytes(smallest));
+  fputs(", and --host-memory allows ", errors);
+  print_bytes(errors, (int64_t)smallest->options.cluster.host_memory);
+}
+
+static void print_device_shortage(const Module *elaborated, const Module *smallest,
+                                  const MemoryUse *use, FILE *errors) {
   fputs("mlc: error: the plan does not fit: its fullest rank needs ", errors);
-  print_bytes(errors, use.peak);
+  print_bytes(errors, use->peak);
   fputs(", and --memory allows ", errors);
   print_bytes(errors, smallest->options.memory);
   if (smallest->options.memory < elaborated->options.memory) {
@@ -212,7 +260,15 @@ void refuse_plan(const Module *elaborated, const Module *smallest, FILE *errors)
     fputs(" of the GPU to CUDA's libraries and NCCL", errors);
   }
   fputs("\n  ", errors);
-  print_memory_kinds(errors, &use);
+  print_memory_kinds(errors, use);
+}
+
+void refuse_plan(const Module *elaborated, const Module *smallest, FILE *errors) {
+  MemoryUse use = fullest_rank_memory(smallest);
+  if (fits_device(smallest))
+    print_host_shortage(smallest, errors);
+  else
+    print_device_shortage(elaborated, smallest, &use, errors);
   fputc('\n', errors);
   Module *draft = compile_draft(elaborated, &elaborated->options, "microbatch", errors);
   assert(draft); // these passes have run for `smallest`

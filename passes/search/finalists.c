@@ -145,7 +145,7 @@ static void *run_job(void *context) {
   job->module = local ? compile_exactly(local, &local->options, NULL, NULL, errors) : NULL;
   if (job->module)
     job->plain = job->result = compiled_candidate(job->module);
-  if (job->module && job->may_recompute && !plan_fits(job->module)) {
+  if (job->module && job->may_recompute && !fits_device(job->module)) {
     job->module = recompute_to_fit(local, job->module, errors);
     if (job->module)
       job->result = compiled_candidate(job->module);

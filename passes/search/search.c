@@ -74,6 +74,50 @@ static void find_fewest_gpus(Inquiry *inquiry) {
   }
 }
 
+// For a plan that the search had missed, and that needs no larger host after all.
+static void adopt_plan(Search *search, Search *trial, double host_memory) {
+  Candidate plan = trial->candidates.items[0];
+  plan.options = options_copy(&plan.options, &search->arena);
+  plan.options.cluster.host_memory = trial->winner->options.cluster.host_memory = host_memory;
+  LIST_PUSH(&search->arena, search->candidates, plan);
+  rank_candidates(search);
+  search->plan_count = 1;
+  search->least_host_memory = 0;
+  search->winner = trial->winner;
+  trial->winner = NULL;
+}
+
+// Takes the limit off the host, and then lowers it to just below what the latest plan needed.
+static void find_least_host_memory(Inquiry *inquiry) {
+  enum { MOST_TRIALS = 3 };
+  static const double worthwhile_share = 0.95;
+  Search *search = inquiry->search;
+  const Space *space = &inquiry->estimator.space;
+  if (is_pinned(space->pins, CHOICE_OFFLOAD) && !space->asked.offload)
+    return;
+  double *limit = &inquiry->estimator.space.asked.cluster.host_memory;
+  const double given = *limit;
+  *limit = cluster_field("host_memory")->most;
+  for (int i = 0; i < MOST_TRIALS && given < *limit; i++) {
+    Search trial = {.gpus = search->gpus};
+    inquiry->failed |=
+        !find_lean_plan(&trial, &inquiry->estimator, inquiry->draft, inquiry->errors);
+    *limit = 0;
+    if (trial.plan_count && (double)trial.candidates.items[0].memory.host <= given) {
+      adopt_plan(search, &trial, given);
+    } else if (trial.plan_count) {
+      Candidate *plan = &search->on_larger_host;
+      *plan = trial.candidates.items[0];
+      plan->options = options_copy(&plan->options, &search->arena);
+      search->least_host_memory = round_size_up(plan->memory.host);
+      plan->options.cluster.host_memory = (double)search->least_host_memory;
+      *limit = worthwhile_share * (double)plan->memory.host;
+    }
+    search_free(&trial);
+  }
+  *limit = given;
+}
+
 // No candidate is left only if each would take too many microbatches, which the compiler explains.
 static bool explain_no_candidates(Inquiry *inquiry) {
   Search *search = inquiry->search;
@@ -96,6 +140,8 @@ bool search_plans(Search *search, const Module *elaborated, Pins pins, int gpus,
             (search->candidates.count || explain_no_candidates(&inquiry));
   for (int i = 0; ok && i < inquiry.draft->nodes.count; i++)
     search->step_flops += node_flops(&inquiry.draft->mesh, inquiry.draft->nodes.items[i]);
+  if (ok && !search->plan_count)
+    find_least_host_memory(&inquiry);
   if (ok && !search->plan_count)
     find_fewest_gpus(&inquiry);
   estimator_free(&inquiry.estimator);

@@ -66,6 +66,9 @@ typedef struct {
   // Where nothing fits: the fewest GPUs found to do under the same pins, or 0, and a plan for them.
   int fewest_gpus;
   Candidate on_fewest_gpus;
+  // Likewise the least host memory found to do on these GPUs, for each rank, or 0.
+  int64_t least_host_memory;
+  Candidate on_larger_host;
 } Search;
 
 // What is wrong with the pins, as a message that names their flags; NULL if they can all hold.

@@ -73,7 +73,7 @@ def suggestions(work, flags):
     changes = re.findall(r"it fits with (.*?)(?:, in .*)?\n", error)
     for change in changes:
         work.compile("gpt", f"{flags} {change}")
-    assert changes[0].startswith("--memory")
+    assert re.match("--(host-)?memory", changes[0])
     return changes[1:]
 
 
@@ -92,6 +92,25 @@ def suggestions(work, flags):
 )
 def test_a_refusal_names_the_smallest_change_that_fits(work, flags, expected):
     assert suggestions(work, flags) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--memory 11MiB --host-memory 1MB", "--offload optimizer --host-memory 7MiB"),
+        ("--offload optimizer --host-memory 1MB", "--offload none"),
+    ],
+)
+def test_a_refusal_advises_no_offload_that_the_host_cannot_hold(work, flags, expected):
+    assert suggestions(work, flags)[-1] == expected
+
+
+def test_fewer_activations_are_kept_where_the_host_is_full(work):
+    roomy = work.compile("gpt", "--offload activations").plan["memory"]["host"]
+    for flags in ("", "--microbatch 4"):
+        limit = roomy // (8 if flags else 2)
+        plan = work.compile("gpt", f"{flags} --offload activations --host-memory {limit}").plan
+        assert 0 < plan["memory"]["host"] <= limit
 
 
 def test_a_refusal_is_about_the_smallest_plan_where_recomputation_takes_more(work):

@@ -17,6 +17,7 @@ GPT = EXAMPLES / "gpt.dsl"
 WIDE = {"layers": 2, "embed": 1024, "seq": 1024, "batch": 8, "optimizer": "sgd()"}
 TINY = {"layers": 1, "embed": 16, "seq": 8, "batch": 4, "optimizer": "sgd()"}
 LLAMA_3 = {"vocab": 128256, "kv_heads": 8, "freq": 64, "tied": "false", "seq": 8192, "batch": 2048}
+LLAMA_3_8B = LLAMA_3 | dict(layers=32, embed=4096, hidden=14336, group=4, seq=2048, batch=16)
 
 
 def plan(flags, defines=WIDE, model=GPT, **how):
@@ -122,7 +123,7 @@ def test_where_nothing_fits_it_gives_the_fewest_gpus(work):
     assert answer["plans"] == [] and fewest > 2
     flags = re.search(rf"the fewest that would do is --gpus {fewest}: (.*)", result.stderr)[1]
     assert work.compile(GPT, flags, **defines).plan["ranks"] == fewest
-    assert "no plan fits" in plan(f"--gpus {fewest - 1} {limits}", defines, status=1).stderr
+    assert "found no plan" in plan(f"--gpus {fewest - 1} {limits}", defines, status=1).stderr
 
 
 def test_pins_that_no_number_of_gpus_can_help():
@@ -135,6 +136,23 @@ def test_the_hosts_memory_limits_offload(work):
     (path := work.folder / "small.json").write_text(json.dumps(cluster))
     result = plan(f"--gpus 1 --dp 1 --tp 1 --pp 1 --offload params --cluster {path}", status=1)
     assert "on the host, which has" in result.stderr
+
+
+def test_it_names_the_host_memory_that_would_do():
+    machine, model = "--gpus 1 --cluster rtx4090", EXAMPLES / "llama.dsl"
+    result = plan(f"{machine} --json", LLAMA_3_8B, model, status=1)
+    size = re.search(r"of host memory for each rank.* --host-memory (\d+)GiB", result.stderr)[1]
+    assert json.loads(result.stdout)["least_host_memory"] == int(size) * 2**30
+    answer = plan(f"--host-memory {size}GiB {machine} --json", LLAMA_3_8B, model)
+    best = json.loads(answer.stdout)["plans"][0]
+    assert 0.9 * int(size) <= best["memory"]["host"] / 2**30 <= int(size)
+    assert f"--host-memory {size}GiB" in best["flags"]
+
+
+def test_it_finds_the_one_way_to_fit_8_billion_parameters_on_three_small_gpus():
+    answer = plan("--gpus 3 --cluster rtx4090 --json", LLAMA_3_8B, EXAMPLES / "llama.dsl")
+    flags = json.loads(answer.stdout)["plans"][0]["flags"]
+    assert "--tp 3" in flags and "--offload params,activations" in flags
 
 
 def test_compile_and_verify_take_the_best_plan(work):

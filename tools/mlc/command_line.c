@@ -200,7 +200,7 @@ static double unit_bytes(const char *unit) {
   return 0;
 }
 
-static bool set_memory(Parser *parser) {
+static bool read_size(const Parser *parser, int64_t *size) {
   const char *value = parser->value;
   char *unit;
   double number = strtod(value, &unit);
@@ -208,10 +208,24 @@ static bool set_memory(Parser *parser) {
   // Rounded, since 4.1 * 1e9 falls just short of 4100000000.
   double bytes = number * unit_bytes(unit + (*unit == ' ')) + 0.5;
   if (!plain || !(bytes >= 1 && bytes < 0x1p62))
-    return complain("--memory takes a size such as 40GiB, 40GB, 40G or 512MB, not '%s'", value);
-  parser->line->options.memory = (int64_t)bytes;
-  parser->line->memory = value;
+    return complain("%s takes a size such as 40GiB, 40GB, 40G or 512MB, not '%s'", parser->option,
+                    value);
+  *size = (int64_t)bytes;
   return true;
+}
+
+static bool set_memory(Parser *parser) {
+  parser->line->memory = parser->value;
+  return read_size(parser, &parser->line->options.memory);
+}
+
+static bool set_host_memory(Parser *parser) {
+  CommandLine *line = parser->line;
+  const ClusterField *field = cluster_field("host_memory");
+  return read_size(parser, &line->host_memory) &&
+         (cluster_set(&line->options.cluster, field, (double)line->host_memory) ||
+          complain("--host-memory takes from %.0f MB to %.0f TB, not '%s'", field->least / 1e6,
+                   field->most / 1e12, parser->value));
 }
 
 static bool set_cluster(Parser *parser) {
@@ -304,6 +318,8 @@ static const Option option_table[] = {
      "lossy: keeps activations in 8 bits, and masks in 1 (default: none)"},
     {"--memory", "SIZE", FOR_MODELS, set_memory,
      "a rank's budget, as 40GiB, 40GB or 512MB (default: the cluster's)"},
+    {"--host-memory", "SIZE", FOR_MODELS, set_host_memory,
+     "what a rank may offload to its host (default: the cluster's)"},
     {"--cluster", "NAME|FILE.json", FOR_MODELS, set_cluster,
      "h100 (default), h200, a100, a100-40g, rtx4090 or a file"},
     {"--json", NULL, FOR_PLAN, set_json, "prints the plans as JSON"},
@@ -426,6 +442,8 @@ ParseOutcome parse_command_line(const Command *command, int count, char **words,
     return PARSED_WRONG;
   if (parser.cluster_path && !cluster_read(parser.cluster_path, &line->options.cluster))
     return PARSED_BAD_FILE;
+  if (line->host_memory)
+    line->options.cluster.host_memory = (double)line->host_memory;
   line->options.memory_is_open = !line->memory;
   if (!line->memory)
     line->options.memory = (int64_t)line->options.cluster.memory;

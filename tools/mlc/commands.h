@@ -16,6 +16,7 @@ typedef struct {
   Pins pins;           // which of the options were given
   int gpus;            // --gpus, or 0
   const char *memory;  // --memory as it was given, or NULL
+  int64_t host_memory; // --host-memory, or 0
   const char *output;  // -o, or out/<file stem>
   const char *cluster; // --cluster as it was given, or NULL
   bool cluster_is_this_machine;

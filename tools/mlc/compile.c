@@ -118,6 +118,8 @@ static bool adopt_machine(CommandLine *line, Arena *arena) {
     return true;
   describe_gpus(&line->options.cluster, survey, false);
   line->cluster_is_this_machine = true;
+  if (line->host_memory)
+    line->options.cluster.host_memory = (double)line->host_memory;
   if (!line->memory)
     line->options.memory = (int64_t)line->options.cluster.memory;
   return true;

@@ -35,8 +35,8 @@ static void print_mesh_flags(const Options *options, FILE *out) {
   }
 }
 
-// Those that the search leaves as they were given, and a budget that no flag would give again.
-static void print_given_flags(const CommandLine *line, int64_t budget, FILE *out) {
+// Those that the search leaves as they were given, and budgets that no flag would give again.
+static void print_given_flags(const CommandLine *line, const Options *chosen, FILE *out) {
   const Options *options = &line->options;
   if (options->precision != default_options().precision)
     fprintf(out, " --precision %s", precision_names[options->precision]);
@@ -46,7 +46,12 @@ static void print_given_flags(const CommandLine *line, int64_t budget, FILE *out
     fputs(" --memory ", out);
     print_shell_word(line->memory, out);
   } else if (line->cluster_is_this_machine) {
-    fprintf(out, " --memory %" PRId64 "MiB", budget >> 20);
+    fprintf(out, " --memory %" PRId64 "MiB", chosen->memory >> 20);
+  }
+  if (line->host_memory || chosen->cluster.host_memory != options->cluster.host_memory ||
+      (line->cluster_is_this_machine && chosen->offload)) {
+    fputs(" --host-memory ", out);
+    print_size(out, (int64_t)chosen->cluster.host_memory);
   }
   if (line->cluster) {
     fputs(" --cluster ", out);
@@ -75,7 +80,7 @@ const char *candidate_flags(const Answer *answer, const Candidate *candidate, Ar
     fputs(" --offload ", out);
     print_offload(options->offload, out);
   }
-  print_given_flags(answer->line, options->memory, out);
+  print_given_flags(answer->line, options, out);
   fclose(out);
   const char *flags = arena_strdup(arena, text);
   free(text);
@@ -99,7 +104,7 @@ static void say_nothing_fits(Answer *answer) {
   const Candidate *smallest = &search->candidates.items[0];
   bool on_host = smallest->verdict == VERDICT_TOO_LARGE_FOR_HOST;
   fflush(stdout);
-  fprintf(stderr, "mlc: error: no plan fits %d GPU%s of ", search->gpus,
+  fprintf(stderr, "mlc: error: found no plan that fits %d GPU%s of ", search->gpus,
           search->gpus == 1 ? "" : "s");
   print_bytes(stderr, smallest->options.memory);
   fprintf(stderr, "%s\n  the nearest needs %s", answer->line->pins ? ", with these pins" : "",
@@ -110,10 +115,18 @@ static void say_nothing_fits(Answer *answer) {
     print_bytes(stderr, (int64_t)smallest->options.cluster.host_memory);
   }
   fprintf(stderr, " for each rank: %s\n", candidate_flags(answer, smallest, &search->arena));
+  if (search->least_host_memory) {
+    fputs("  it fits with ", stderr);
+    print_bytes(stderr, search->least_host_memory);
+    fputs(" of host memory for each rank, where there is ", stderr);
+    print_bytes(stderr, (int64_t)smallest->options.cluster.host_memory);
+    fprintf(stderr, ": %s\n", candidate_flags(answer, &search->on_larger_host, &search->arena));
+  }
   if (search->fewest_gpus)
-    fprintf(stderr, "  the fewest that would do is --gpus %d: %s\n", search->fewest_gpus,
+    fprintf(stderr, "  %sthe fewest that would do is --gpus %d: %s\n",
+            search->least_host_memory ? "without that, " : "", search->fewest_gpus,
             candidate_flags(answer, &search->on_fewest_gpus, &search->arena));
-  else
+  else if (!search->least_host_memory)
     fprintf(stderr,
             "  no number of GPUs that was tried would do; %sraise --memory, or shrink the model\n",
             answer->line->pins ? "leave out a pin, " : "");

@@ -125,13 +125,15 @@ void answer_print_json(const Answer *answer, FILE *out) {
     json_array_append_new(estimates, candidate_json(answer, rows.items[i], &arena));
   if (search->fewest_gpus)
     fewest = json_integer(search->fewest_gpus);
+  json_t *host = search->least_host_memory ? json_integer(search->least_host_memory) : NULL;
   int compiled = count_compiled(search);
   // clang-format off
-  json_t *all = json_pack("{si so so so? s{si si sI}}",
+  json_t *all = json_pack("{si so so so? so? s{si si sI}}",
                           "gpus", search->gpus,
                           "plans", plans,
                           "estimates", estimates,
                           "fewest_gpus", fewest,
+                          "least_host_memory", host,
                           "candidates",
                           "compiled", compiled,
                           "estimated", search->candidates.count - compiled,

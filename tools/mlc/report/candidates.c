@@ -28,7 +28,7 @@ static json_t *listed_json(const Answer *answer, const Candidate *candidate, Are
 json_t *candidates_json(const Answer *answer) {
   const Search *search = &answer->search;
   Arena arena = {0};
-  json_t *listed = json_array(), *fewest = NULL;
+  json_t *listed = json_array(), *fewest = NULL, *host = NULL;
   int totals[2] = {0}, seen[2] = {0}, faster = 0; // the first two by whether they fit
   for (int i = 0; i < search->candidates.count; i++)
     totals[search->candidates.items[i].verdict == VERDICT_FITS]++;
@@ -46,12 +46,16 @@ json_t *candidates_json(const Answer *answer) {
   if (search->fewest_gpus)
     fewest = json_pack("{si so}", "gpus", search->fewest_gpus, "flags",
                        text_json(candidate_flags(answer, &search->on_fewest_gpus, &arena)));
+  if (search->least_host_memory)
+    host = json_pack("{sI so}", "bytes", (json_int_t)search->least_host_memory, "flags",
+                     text_json(candidate_flags(answer, &search->on_larger_host, &arena)));
   arena_free(&arena);
   // clang-format off
-  return json_pack("{so si sI so?}",
+  return json_pack("{so si sI so? so?}",
                    "listed", listed,
                    "count", search->candidates.count,
                    "ruled_out", (json_int_t)search->ruled_out,
-                   "fewest", fewest);
+                   "fewest", fewest,
+                   "larger_host", host);
   // clang-format on
 }

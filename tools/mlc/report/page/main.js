@@ -13,12 +13,14 @@ function showAnswer(header) {
 }
 
 function showRefusal(header) {
-  const {fewest} = data.candidates;
+  const {fewest, larger_host: host} = data.candidates;
   add(header,
-    html("p", html("b.bad", `No plan fits in ${bytes(data.budget)} a GPU. `),
+    html("p", html("b.bad", `No plan was found that fits in ${bytes(data.budget)} a GPU. `),
       fewest ? `The fewest GPUs that would do are ${whole(fewest.gpus)}:` :
                "No number of GPUs that was tried would do."),
-    fewest && commandBox(`${data.command} ${fewest.flags}`));
+    fewest && commandBox(`${data.command} ${fewest.flags}`),
+    host && html("p", `These GPUs would do with ${bytes(host.bytes)} of host memory each:`),
+    host && commandBox(`${data.command} ${host.flags}`));
 }
 
 function showOverview(header) {
