@@ -94,6 +94,7 @@ typedef struct {
   enum { GLOBAL_UNSEEN, GLOBAL_IN_PROGRESS, GLOBAL_KNOWN } progress;
   Dim *dim;
   Value value;
+  bool is_read;
 } Global;
 
 typedef struct {

@@ -20,6 +20,18 @@ static void elaborate_globals(Elaborator *e) {
       global_value(e, globals->items[i]);
 }
 
+// Under other values of the other constants it may be read, so this is no error.
+static void warn_of_unread_defines(const Elaborator *e) {
+  const Definitions *globals = &e->program->globals;
+  for (int i = 0; i < globals->count; i++) {
+    const Definition *global = globals->items[i];
+    if (global->kind != DEFINITION_SETTING && global->value->span.file->kind == SOURCE_DEFINE &&
+        !e->globals[i].is_read)
+      fprintf(e->diagnostics->stream, "mlc: warning: -D %s has no effect, since nothing reads it\n",
+              global->name.symbol->text);
+  }
+}
+
 static void elaborate(Diagnostics *diagnostics, const ModelRequest *request, Module *module) {
   Table empty = {.arena = diagnostics->arena};
   Program *program = load_program(diagnostics, request);
@@ -45,6 +57,7 @@ static void elaborate(Diagnostics *diagnostics, const ModelRequest *request, Mod
   report_objectives(&e);
   elaborate_optimizer(&e);
   note_parameters(&e);
+  warn_of_unread_defines(&e);
   module_finish(module);
 }
 

@@ -79,6 +79,7 @@ static Value use_global(Elaborator *e, const Definition *definition, Name use) {
   if (e->globals[definition->place].progress == GLOBAL_IN_PROGRESS)
     FAIL(e, use.span, "'%s' is defined in terms of itself\nits definition is at %s",
          use.symbol->text, span_place(e->arena, definition->value->span));
+  e->globals[definition->place].is_read = true;
   return global_value(e, definition);
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "tools/mlc/command_line.h"
+#include "tools/mlc/idle_options.h"
 #include "tools/mlc/report/report.h"
 #include "tools/mlc/slow_paths.h"
 #include "tools/mlc/summary.h"
@@ -174,6 +175,8 @@ int command_plan(const CommandLine *line) {
 
 Module *load_planned_model(const CommandLine *line, int *status) {
   Module *model = load_model(line, status);
+  if (model && !line->gpus)
+    warn_of_idle_options(line, model, stderr);
   if (!model || !line->gpus)
     return model;
   Answer answer;
@@ -182,6 +185,7 @@ Module *load_planned_model(const CommandLine *line, int *status) {
   if (found) {
     const Candidate *best = &answer.search.candidates.items[0];
     module_set_options(model, &best->options);
+    warn_of_idle_options(line, model, stderr);
     printf("plan        %s\n", candidate_flags(&answer, best, &answer.search.arena));
   } else if (outcome == STATUS_OK) {
     say_nothing_fits(&answer);
