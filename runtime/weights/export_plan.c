@@ -157,6 +157,11 @@ bool export_plan_make(ExportPlan *plan, const MlcProgram *program, const Trainer
                        .destination = is_adapter ? options->export_adapter : options->export,
                        .element = elements[options->export_dtype],
                        .file_of = json_object()};
+  // They give only frozen weights, and only those that are still what the checkpoint holds.
+  if (plan->kind == EXPORT_FILE && !options->init_count && !options->fresh) {
+    saved_inits_open(&plan->saved, options);
+    options = &plan->saved.options;
+  }
   inits_open(&plan->inits, program, options, &(Failure){0});
   list_parameters(plan, program);
   if (!selected_under(plan, ""))
@@ -181,6 +186,7 @@ void export_plan_free(ExportPlan *plan) {
   json_decref(plan->file_of);
   json_decref(plan->config);
   inits_close(&plan->inits);
+  saved_inits_close(&plan->saved);
 }
 
 ExportFileName export_file_name(const ExportPlan *plan, int file) {

@@ -4,6 +4,7 @@
 
 #include "runtime/tensors/safetensors_header.h"
 #include "runtime/weights/inits.h"
+#include "runtime/weights/saved_run.h"
 
 #include <limits.h>
 
@@ -20,8 +21,9 @@ typedef struct {
   ExportKind kind;
   const char *destination;
   Element element;
-  Inits inits; // those that can be read: a resumed run may have lost some
-  int origin;  // for a folder, the --init that gives its config and tokenizer
+  Inits inits;      // those that can be read: a resumed run may have lost some
+  SavedInits saved; // stand in for them where a single file is exported without any
+  int origin;       // for a folder, the --init that gives its config and tokenizer
   // All of the model's parameters, and those that are written.
   ExportEntry *parameters, *entries;
   int parameter_count, count;

@@ -1,9 +1,9 @@
-"""The `export` statement: what the trainer works out when it writes a file."""
+"""What the trainer works out when it writes a file: `export` statements, and frozen weights."""
 
 import pytest
 from safetensors.numpy import load_file
 
-from harness import assert_close, assert_tensors_close
+from harness import assert_close, assert_tensors_close, run
 from tiny_model import BATCH, MODEL, SEQ, SPLIT, VOCAB, random_weights
 
 # Between them, they use every operation that an export may.
@@ -64,3 +64,23 @@ def test_an_optimizer_exports_averaged_weights(work, flags, device):
         expected = {name: 0.75 * expected[name] + 0.25 * weights[name] for name in start}
     assert len(steps) == 4
     assert_tensors_close(trained.weights, expected, 1e-6)
+
+
+@pytest.mark.sanitized
+def test_a_checkpoints_frozen_weights_come_back_whole_from_the_init_that_it_names(work):
+    trainer, start = work.compile(work.model(MODEL), trainable='"gain"'), random_weights()
+    init = work.tensors(start)
+    trained = trainer.train(work.tokens(BATCH, SEQ, VOCAB), "--init", init)
+
+    def exported():
+        path = work.new_path("again", ".safetensors")
+        options = ["--device", "cpu", "--out", trained.folder, "--steps", 0, "--export", path]
+        run(trainer.folder / "train", *options)
+        return load_file(path)
+
+    expected = start | {"gain": trained.weights["gain"]}
+    assert_tensors_close(exported(), expected, 0)
+    work.tensors({name: -array for name, array in start.items()}).replace(init)
+    assert_tensors_close(exported(), expected, 2**-8)
+    init.unlink()
+    assert_tensors_close(exported(), expected, 2**-8)
