@@ -22,6 +22,9 @@ BUILD = Path(os.environ.get("MLC_BUILD", ROOT / "build")).resolve()
 MLC = BUILD / "bin" / "mlc"
 OFFLINE = ROOT / "tests" / "offline"
 SIMULATE_GPU = ROOT / "tools" / "simulate-gpu"
+STANDIN_FAULTS = [
+    f"MLC_STANDIN_{name}" for name in ("ALLOCATION", "BLAS", "CAPTURE", "GRAPH_NODES", "MEMORY")
+]
 
 # Tests run side by side on few cores, and share their compiled kernels.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MLC_CACHE_DIR": str(BUILD / "kernel-cache")}
@@ -128,6 +131,10 @@ class Trainer:
             # Open MPI leaks, from modules that are unloaded before a suppression could name them.
             how["env"] = {"ASAN_OPTIONS": "detect_leaks=0"} | (how.get("env") or {})
         result = run(*command, **how)
+        # A trial passes over what a library refuses, so a broken rule need not end the run.
+        settings = os.environ | (how.get("env") or {})
+        if not result.returncode and not any(name in settings for name in STANDIN_FAULTS):
+            assert "stand-in:" not in result.stderr
         return Run(out, result.stdout, result.stderr)
 
 

@@ -182,6 +182,35 @@ static size_t span_bytes(const Tensor *tensor) {
   return (last + 1) * element_bytes(tensor);
 }
 
+// Marks the tensor's bytes in `taken`, and says whether any was marked before.
+static bool take_bytes(const Tensor *tensor, bool *taken) {
+  const int64_t width = (int64_t)element_bytes(tensor);
+  int64_t elements = 1;
+  for (int axis = 0; axis < RANK; axis++)
+    elements *= tensor->sizes[axis];
+  bool clash = false;
+  for (int64_t i = 0; i < elements; i++) {
+    int64_t offset = 0, rest = i;
+    for (int axis = 0; axis < RANK; rest /= tensor->sizes[axis++])
+      offset += rest % tensor->sizes[axis] * tensor->strides[axis] * width;
+    clash |= memchr(taken + offset, true, width) != NULL;
+    memset(taken + offset, true, width);
+  }
+  return clash;
+}
+
+// Tensors may interleave, as the gradients of q, k and v do in one buffer.
+static bool share_bytes(const Tensor *a, const char *a_data, const Tensor *b, const char *b_data) {
+  if (!overlap(a_data, span_bytes(a), b_data, span_bytes(b)))
+    return false;
+  const char *start = a_data < b_data ? a_data : b_data;
+  bool *taken = calloc(span_bytes(a) + span_bytes(b), sizeof *taken);
+  take_bytes(a, taken + (a_data - start));
+  const bool shared = take_bytes(b, taken + (b_data - start));
+  free(taken);
+  return shared;
+}
+
 static cudnnStatus_t bind(Execution *execution, int index, const void *address) {
   const Tensor *tensors = execution->graph.tensors, *tensor = &tensors[index];
   const long long id = tensor->id;
@@ -201,7 +230,7 @@ static cudnnStatus_t bind(Execution *execution, int index, const void *address) 
     return INVALID("tensor %lld overlaps the workspace", id);
   for (int i = 0; i < index; i++)
     if ((tensor->is_written || tensors[i].is_written) && execution->data[i] &&
-        overlap(data, bytes, execution->data[i], span_bytes(&tensors[i])))
+        share_bytes(tensor, data, &tensors[i], execution->data[i]))
       return INVALID("tensor %lld overlaps another, and one of them is written", id);
   execution->data[index] = data;
   return CUDNN_STATUS_SUCCESS;
