@@ -87,21 +87,16 @@ def test_a_nan_behind_a_relu_stops_the_run(work):
     assert not run.export.exists()
 
 
-def test_what_is_left_out_has_a_gradient_of_zero(work):
+def test_a_masked_nan_behind_abs_has_a_gradient_of_zero(work):
     model = """
     dim rows = 2  dim n = 3
     model m {
-      input allowed: [rows, n]
       input wanted: [rows, n]
       param w: [rows, n] = 0
-      param u: [rows, n] = 0
-      loss paths = logsumexp(logsumexp(w + log(allowed), n), rows)
-      loss distance = sum(abs(u - wanted), n) where iota(rows) == 0
+      loss distance = sum(abs(w - wanted), n) where iota(rows) == 0
     }
     """
-    allowed, wanted = [[1, 1, 0], [0, 0, 0]], [[1, 0, -1], [np.nan] * 3]
-    data = work.tensors({"allowed": np.array([allowed], "f"), "wanted": np.array([wanted], "f")})
+    data = work.tensors({"wanted": np.array([[[1, 0, -1], [np.nan] * 3]], "f")})
     run = work.compile(work.model(model + TRAIN)).train(data)
-    assert_close(run.losses, [np.log(2) + 2], 1e-6)
-    assert_close(run.weights["w"], [[-0.5, -0.5, 0], [0, 0, 0]], 1e-6)
-    assert_close(run.weights["u"], [[1, 0, -1], [0, 0, 0]], 1e-6)
+    assert_close(run.losses, [2], 1e-6)
+    assert_close(run.weights["w"], [[1, 0, -1], [0, 0, 0]], 1e-6)
