@@ -117,6 +117,13 @@ static void configure_open_mpi(const char *folder) {
   setenv("PRTE_MCA_prte_tmpdir_base", folder, 1);
 }
 
+static void extend_variable(const char *name, const char *word) {
+  const char *others = getenv(name);
+  char *all = allocate_text("%s %s", others ? others : "", word);
+  setenv(name, all, 1);
+  free(all);
+}
+
 // LD_PRELOAD cannot hold a path with a space or a colon, so the library is named by a descriptor
 // of this process, which outlives mpirun and the ranks. Loading it here proves that mpirun can.
 static bool keep_to_loopback(const Job *job, Failure *failure) {
@@ -127,10 +134,11 @@ static bool keep_to_loopback(const Job *job, Failure *failure) {
   // In a PID namespace, /proc may know this process by another number than getpid's.
   bool ok = (descriptor >= 0 && readlink("/proc/self", process, sizeof process - 1) > 0) ||
             FAIL(failure, "cannot open %s for mpirun: %s", path, strerror(errno));
-  const char *others = getenv("LD_PRELOAD");
-  char *all = allocate_text("%s /proc/%s/fd/%d", others ? others : "", process, descriptor);
-  setenv("LD_PRELOAD", all, 1);
-  free(all);
+  char *library = allocate_text("/proc/%s/fd/%d", process, descriptor);
+  extend_variable("LD_PRELOAD", library);
+  // Or ranks that are built with ASan would not start behind a preloaded library.
+  extend_variable("ASAN_OPTIONS", "verify_asan_link_order=0");
+  free(library);
   free(path);
   return ok;
 }
