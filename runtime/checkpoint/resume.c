@@ -6,6 +6,7 @@
 #include "runtime/checkpoint/pick.h"
 #include "runtime/support/numbers.h"
 #include "runtime/tensors/tensor_part.h"
+#include "runtime/weights/generation.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -208,6 +209,10 @@ bool checkpoints_open(Checkpoints *checkpoints, Rank *rank) {
   if (is_first)
     checkpoints->origin = origin_describe(rank->job, json_incref(weights));
   json_decref(weights);
+  // Kept for an export that is given no --data, and never compared.
+  if (is_first && will_train(checkpoints))
+    json_object_set_new(checkpoints->origin, "generation",
+                        generation_of_run(rank->job, rank->failure));
   if (rank->course.last_step < checkpoints->step && !go_back_to_last_step(checkpoints))
     return false;
   recall_retention(checkpoints);

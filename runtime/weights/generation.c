@@ -3,12 +3,11 @@
 
 #include "runtime/weights/json_file.h"
 #include "runtime/weights/model_config.h"
+#include "runtime/weights/saved_run.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#define RUN_FILE "generation.json"
 #define GENERATION_CONFIG "generation_config.json"
 
 // `tokens` is one, or a list. Returns whether any was new.
@@ -60,27 +59,11 @@ static json_t *generation_of_data(const Dataset *dataset, Failure *failure) {
   return ok ? generation : NULL;
 }
 
-bool generation_remember(const Job *job, Failure *failure) {
-  if (job->options.steps == 0)
-    return true;
-  json_t *generation = generation_of_data(&job->dataset, failure);
-  bool ok = generation != NULL;
-  if (json_array_size(json_object_get(generation, "end_tokens")) ||
-      json_object_get(generation, "chat_template")) {
-    ok = json_file_write(job->options.out, RUN_FILE, generation, failure);
-  } else if (ok) {
-    char *path = allocate_text("%s/" RUN_FILE, job->options.out);
-    unlink(path);
-    free(path);
-  }
-  json_decref(generation);
-  return ok;
-}
-
 json_t *generation_of_run(const Job *job, Failure *failure) {
-  if (!job->dataset.source_count && job->resumes && folder_holds(job->options.out, RUN_FILE))
-    return json_file_read_in(job->options.out, RUN_FILE, failure);
-  return generation_of_data(&job->dataset, failure);
+  json_t *saved = !job->dataset.source_count && job->resumes
+                      ? saved_origin(job->options.out, "generation")
+                      : NULL;
+  return saved ? saved : generation_of_data(&job->dataset, failure);
 }
 
 // Without a file of its own, transformers takes these keys of config.json.

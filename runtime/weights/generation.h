@@ -5,10 +5,8 @@
 
 #include "runtime/job.h"
 
-// At the start of a run, keeps them in its folder, for an export that is given no --data.
-bool generation_remember(const Job *job, Failure *failure);
-// {"end_tokens": [...], "chat_template": "..."}, each only if known. The caller releases it. NULL
-// on failure.
+// {"end_tokens": [...], "chat_template": "..."}, each only if known: from --data, or without that
+// from the run's checkpoints. The caller releases it. NULL on failure.
 json_t *generation_of_run(const Job *job, Failure *failure);
 // Writes generation_config.json and chat_template.jinja into `folder`, where those of the model in
 // `origin` would not do. With no folder, it only checks that it could.

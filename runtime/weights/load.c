@@ -3,7 +3,6 @@
 #include "runtime/weights/weights.h"
 
 #include "runtime/tensors/tensor_part.h"
-#include "runtime/weights/generation.h"
 #include "runtime/weights/model_config.h"
 #include "runtime/weights/name_globs.h"
 #include "runtime/weights/peft.h"
@@ -170,7 +169,7 @@ static bool load_tensor(const Rank *rank, const MlcTensor *tensor) {
 }
 
 bool weights_load(Rank *rank) {
-  bool ok = rank->team->rank != 0 || generation_remember(rank->job, rank->failure);
+  bool ok = true;
   for (int i = 0; ok && i < rank->stage->tensor_count; i++)
     ok = load_tensor(rank, &rank->stage->tensors[i]);
   ok = ok && rank->job->backend->finish(rank->device);

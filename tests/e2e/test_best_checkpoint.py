@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import peft
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from harness import run
 from processes import started, wait_until
@@ -35,6 +35,11 @@ def walk(shared_work):
 @pytest.fixture(scope="module")
 def data(shared_work):
     return at(shared_work, 0)
+
+
+@pytest.fixture(scope="module")
+def lora(shared_work):
+    return Tuning.of(shared_work, random_model("llama"), "--lora 4", lr=0.2)
 
 
 def at(work, x):
@@ -151,8 +156,7 @@ def test_a_best_checkpoint_that_was_removed_is_forgotten(work, walk, data, out):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-def test_both_exports_of_an_adapter_are_the_best_and_survive_a_mistyped_out(work):
-    lora = Tuning.of(work, random_model("llama"), "--lora 4", lr=0.2)
+def test_both_exports_of_an_adapter_are_the_best_and_survive_a_mistyped_out(work, lora):
     merged, adapter = work.new_path("merged"), work.new_path("adapter")
     other, start = work.tokens(BATCH, LENGTH, VOCAB, seed=1), ["--init", lora.base]
     options = ["--data", other, "--eval-data", lora.data, "--eval-every", 1, "--keep-best"]
@@ -164,3 +168,20 @@ def test_both_exports_of_an_adapter_are_the_best_and_survive_a_mistyped_out(work
     assert min(losses) < 0.99 * losses[-1]
     lora.assert_loss(load_model(merged), min(losses))
     lora.assert_loss(peft.PeftModel.from_pretrained(load_model(lora.base), adapter), min(losses))
+
+
+def test_end_tokens_follow_a_run_through_resume_and_fresh(work, lora, out):
+    def train_to_end_with(token, *options):
+        data = work.new_path("chat", ".safetensors")
+        save_file(load_file(lora.data), data, {"end_tokens": f"[{token}]"})
+        lora.start("--data", data, "--init", lora.base, *options, out=out)
+
+    def end_tokens(run):
+        merged = work.new_path("merged")
+        lora.start("--init", lora.base, "--checkpoint", "latest", "--export", merged, out=run)
+        return json.loads((merged / "generation_config.json").read_text())["eos_token_id"]
+
+    train_to_end_with(5, "--steps", 1)
+    train_to_end_with(6, "--resume")
+    train_to_end_with(7, "--fresh")
+    assert (end_tokens(out / "old-1"), end_tokens(out)) == ([0, 6], [0, 7])
