@@ -37,7 +37,7 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 include(cmake/embed.cmake)
 
-foreach(folder ir frontend passes codegen runtime tools packaging)
+foreach(folder support ir frontend plan cost passes search codegen runtime cli tools packaging)
   add_subdirectory(${folder})
 endforeach()
 

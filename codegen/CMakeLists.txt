@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c host/*.c lower/*.c)
 add_library(mlc_codegen STATIC ${sources})
-target_link_libraries(mlc_codegen PUBLIC mlc_ir)
+target_link_libraries(mlc_codegen PUBLIC mlc_cost)
 
 mlc_embed(mlc_codegen sort_c_text text/sort_common.inc text/sort.c)
 mlc_embed(mlc_codegen sort_cuda_text text/sort_common.inc text/sort.cu)

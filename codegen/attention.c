@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "codegen/attention_problem.h"
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 // These three repeat what the fixed text assumes.
 enum { CPU_BLOCK = 64, GPU_THREADS = 256, GPU_SLICE = 128 };

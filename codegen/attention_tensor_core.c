@@ -5,7 +5,7 @@
 
 #include "codegen/attention_problem.h"
 #include "codegen/expression.h"
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 // sm_86 and sm_89 allow a block the least shared memory. The rest of a thread's 255 registers hold
 // addresses, and operands on their way; more of them in a busy kernel.

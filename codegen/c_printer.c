@@ -10,7 +10,7 @@
 #include "codegen/c_rows.h"
 #include "codegen/expression.h"
 #include "codegen/text.h"
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 enum {
   ITEM_POINTS = 4096,      // the least work for one item

@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 enum { PACK_BYTES = 16, MOST_LANES = 8 };
 

@@ -6,7 +6,7 @@
 
 #include "codegen/cuda_lanes.h"
 #include "codegen/text.h"
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 enum {
   WARP = 32,

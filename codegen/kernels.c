@@ -5,7 +5,7 @@
 
 #include "codegen/attention.h"
 #include "codegen/names.h"
-#include "ir/plan.h"
+#include "plan/plan.h"
 
 // A GPU kernel's parameters may take 32,764 bytes.
 enum { MOST_ARGUMENTS = 4095 };

@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-#include "ir/storage.h"
+#include "plan/storage.h"
 #include "runtime/mlc_program.h"
 
 typedef enum {

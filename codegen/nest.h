@@ -12,7 +12,7 @@
 #define MLC_CODEGEN_NEST_H
 
 #include "codegen/kernels.h"
-#include "ir/indexed.h"
+#include "plan/indexed.h"
 
 typedef enum {
   // No inner loops and no phases. The last outer loop is the one along memory.

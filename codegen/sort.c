@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "codegen/nest.h"
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 enum { BLOCK = 128, FEWEST_SLOTS = 64 };
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "frontend/checksums.h"
-#include "frontend/globs.h"
+#include "support/globs.h"
 
 enum { MOST_PRIMES = 32 };
 

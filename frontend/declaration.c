@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "frontend/elaborator.h"
-#include "frontend/globs.h"
+#include "support/globs.h"
 
 void require_model_phase(Elaborator *e, Span span, const char *what) {
   static const char *const places[] = {

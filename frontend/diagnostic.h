@@ -9,8 +9,8 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-#include "ir/arena.h"
-#include "ir/spelling.h"
+#include "support/arena.h"
+#include "support/spelling.h"
 
 typedef enum { SOURCE_MODEL, SOURCE_PRELUDE, SOURCE_DEFINE } SourceKind;
 

@@ -6,7 +6,7 @@
 #include "frontend/checksums.h"
 #include "frontend/elaborator.h"
 #include "frontend/written.h"
-#include "ir/file_text.h"
+#include "support/file_text.h"
 
 // All dimensions exist before any has a size, so that their ids give the order of declaration.
 static void elaborate_globals(Elaborator *e) {

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/file_text.h"
+#include "support/file_text.h"
 
 extern const char prelude_text[];
 

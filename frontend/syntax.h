@@ -6,7 +6,7 @@
 
 #include "frontend/diagnostic.h"
 #include "ir/ops.h"
-#include "ir/table.h"
+#include "support/table.h"
 
 typedef struct Definition Definition;
 typedef struct Expr Expr;

@@ -3,7 +3,7 @@
 #include <float.h>
 
 #include "frontend/elaborator.h"
-#include "frontend/globs.h"
+#include "support/globs.h"
 
 static double read_magnitude(Elaborator *e, const Definition *setting, const char *what) {
   Value value = global_value(e, setting);

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "ir/arena.h"
 #include "ir/cluster_fit.h"
+#include "support/arena.h"
 
 #define FIELD(field) #field, .offset = offsetof(Cluster, field)
 

@@ -5,8 +5,8 @@
 
 #include <stdint.h>
 
-#include "ir/arena.h"
 #include "ir/ops.h"
+#include "support/arena.h"
 
 enum { MOST_FORMULA_LOOPS = 24 };
 

@@ -6,12 +6,12 @@
 #ifndef MLC_IR_IR_H
 #define MLC_IR_IR_H
 
-#include "ir/arena.h"
 #include "ir/exports.h"
 #include "ir/ops.h"
 #include "ir/options.h"
-#include "ir/table.h"
 #include "ir/type.h"
+#include "support/arena.h"
+#include "support/table.h"
 
 // Until `microbatch`, what `autodiff` derives from a forward node is BACKWARD, and all else
 // FORWARD. A node may use earlier regions' values, except that only parameters and state outlive
@@ -146,7 +146,7 @@ typedef struct {
   const char *name, *tokens;
 } Written;
 
-typedef struct Plan Plan; // ir/plan.h
+typedef struct Plan Plan; // plan/plan.h
 
 typedef struct Module {
   Arena arena; // holds all of the below

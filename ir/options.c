@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 const char *const shard_names[SHARD_COUNT] = {"tp", "cp", "ep"};
 const char *const schedule_names[SCHEDULE_COUNT] = {"gpipe", "1f1b", "interleaved", "zero-bubble",

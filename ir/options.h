@@ -5,9 +5,9 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include "ir/arena.h"
 #include "ir/cluster.h"
 #include "ir/type.h"
+#include "support/arena.h"
 
 typedef enum {
   SCHEDULE_GPIPE,
@@ -79,7 +79,7 @@ typedef struct {
   const int *shed;
   int halvings;        // of the windows of `chunk`, where nothing else makes the plan fit
   int64_t memory;      // bytes that a rank's arena may take
-  bool memory_is_open; // then `comm` chooses it, by the cluster: see ir/reserve.h
+  bool memory_is_open; // then `comm` chooses it, by the cluster: see cost/reserve.h
   const char *shard[SHARD_COUNT]; // names of dimensions with commas between; NULL: chosen
   Cluster cluster;
 } Options;

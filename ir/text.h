@@ -1,19 +1,13 @@
-// The text form of a module. What is printed parses back to a module that prints the same.
+// The text form of a module's graph. plan/module.h has that of a whole module.
 #ifndef MLC_IR_TEXT_H
 #define MLC_IR_TEXT_H
 
-#include <stdio.h>
+#include "ir/syntax.h"
 
-#include "ir/ir.h"
-
-void module_print(const Module *module, FILE *out);
-// A dump: the same, under a comment that names the pass.
-void module_dump(const Module *module, const char *pass, FILE *out);
-// The pass that a dump names, or NULL.
-const char *dump_pass_name(const char *text, Arena *arena);
-
-// Returns NULL after saying what is wrong on `errors`. `path` is for messages.
-// The module is finished, but still has to be verified.
-Module *module_parse(const char *text, const char *path, FILE *errors);
+// `names` are those of module_value_names.
+void graph_print(const Module *module, const char *const *names, FILE *out);
+// `read_plan` reads what follows the nodes of a scheduled module.
+Module *graph_parse(const char *text, const char *path, void (*read_plan)(Reader *reader),
+                    FILE *errors);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 const char *const format_names[FORMAT_COUNT] = {"bool", "i32", "bf16", "f16", "f32", "q8", "bit"};
 const char *const axis_names[AXIS_COUNT] = {"micro", "dp", "ep", "cp", "tp", "tp_inner"};

@@ -1,4 +1,4 @@
-// Checks that a finished module keeps every rule of its form.
+// Checks that a finished module's graph keeps every rule of its form.
 #ifndef MLC_IR_VERIFY_H
 #define MLC_IR_VERIFY_H
 
@@ -7,6 +7,6 @@
 #include "ir/ir.h"
 
 // Names the first node at fault on `errors`, with what was expected and what was found.
-bool module_verify(const Module *module, FILE *errors);
+bool graph_verify(const Module *module, FILE *errors);
 
 #endif

@@ -6,10 +6,10 @@
 // one length share their kernels.
 #include <math.h>
 
+#include "cost/work.h"
+#include "ir/analysis.h"
 #include "ir/builder.h"
 #include "ir/layout.h"
-#include "ir/work.h"
-#include "passes/analysis.h"
 #include "passes/passes.h"
 
 enum { MAX_WINDOWS = 64, LEAST_GROWTH = 4, LEAST_WINDOW_BYTES = 32 << 20, BUDGET_SHARE = 16 };

@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-#include "ir/verify.h"
 #include "passes/memory/memory.h"
 #include "passes/passes.h"
+#include "plan/module.h"
 
 static bool compresses(const Options *options) {
   return options->compress;

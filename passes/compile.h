@@ -38,9 +38,4 @@ Module *compile_exactly(const Module *elaborated, const Options *options, Observ
 // same.
 Module *compile_draft(const Module *start, const Options *options, const char *until, FILE *errors);
 
-// Takes an elaborated module to a plan that fits, under its options, and returns it as a new
-// module. The observer, which may be NULL, sees only the attempt that fits. Returns NULL after
-// saying why on `errors`; for a plan that is too large, that includes what would fit.
-Module *compile_module(const Module *elaborated, Observer *observer, void *context, FILE *errors);
-
 #endif

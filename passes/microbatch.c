@@ -6,12 +6,12 @@
 // depends on the inputs alone, and gets an earlier loop of its own.
 #include <math.h>
 
+#include "cost/cost.h"
 #include "ir/builder.h"
 #include "ir/layout.h"
-#include "ir/numbers.h"
-#include "ir/timetable.h"
-#include "passes/cost.h"
 #include "passes/passes.h"
+#include "plan/timetable.h"
+#include "support/numbers.h"
 
 // A smaller microbatch needs less memory, so it wins unless it is slower by more than this.
 static const double worthwhile_gain = 1.04;

@@ -5,8 +5,8 @@
 // first and the second half of the turn. What is the same for both, such as a gather of weights,
 // runs once. Both halves add into the same sums. The list has a turn's first half before its
 // second, and `schedule` interleaves them.
-#include "ir/storage.h"
 #include "passes/passes.h"
+#include "plan/storage.h"
 
 typedef struct {
   Module *module;

@@ -6,8 +6,8 @@
 // gradients, the optimizer), what is summed (statistics, losses), or what is made from float32
 // values alone (angles). A frozen parameter that a product would round anyway is the exception: it
 // is stored narrow, and has no other copy.
+#include "ir/analysis.h"
 #include "ir/builder.h"
-#include "passes/analysis.h"
 #include "passes/passes.h"
 
 enum { LSE_OPERAND = 4 };

@@ -3,8 +3,8 @@
 #define MLC_CODEGEN_HOST_PRINTER_H
 
 #include "codegen/host/host.h"
-#include "ir/reserve.h"
-#include "ir/work.h"
+#include "cost/reserve.h"
+#include "cost/work.h"
 
 // One prints the training step, and another its evaluation. They add to the first one's tables.
 typedef struct HostPrinter {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "codegen/lower/lowering.h"
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 enum { MOST_INLINED = 4, ROW_RUN_MULTIPLE = 64 };
 

@@ -1,4 +1,4 @@
-// What the lowerings of scatter_add, cumsum and top_k share. ir/indexed.h has their plans.
+// What the lowerings of scatter_add, cumsum and top_k share. plan/indexed.h has their plans.
 #ifndef MLC_CODEGEN_LOWER_INDEXED_H
 #define MLC_CODEGEN_LOWER_INDEXED_H
 

@@ -7,7 +7,7 @@
 // Beside reductions of rows there may be sums of columns, which have an outline of their own.
 #include "codegen/lower/lowering.h"
 #include "codegen/names.h"
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 enum { MOST_UNROLLED = 16, SHORT_REDUCTION = 8 };
 

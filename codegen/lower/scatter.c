@@ -11,7 +11,7 @@
 // the entries before the next start of a chunk, and takes the rest from the head above. The heads
 // of level 0 add their sums to the table.
 #include "codegen/lower/indexed.h"
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 typedef struct {
   KernelNodes *kernel;

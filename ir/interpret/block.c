@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/numbers.h"
 #include "ir/scalar.h"
+#include "support/numbers.h"
 
 double poison(Format format) {
   // Positive, so that a test such as `targets >= 0` lets it through.

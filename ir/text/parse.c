@@ -2,7 +2,6 @@
 // `cluster` and `mesh` lines, each setting on them, and the first heading may be left out.
 #include <string.h>
 
-#include "ir/plan.h"
 #include "ir/text.h"
 #include "ir/text/fields.h"
 
@@ -321,7 +320,7 @@ static void check_line_count(Reader *reader) {
   }
 }
 
-static bool read_module(Reader *reader) {
+static bool read_module(Reader *reader, void (*read_plan)(Reader *reader)) {
   if (setjmp(reader->failure))
     return false;
   check_line_count(reader);
@@ -329,7 +328,7 @@ static bool read_module(Reader *reader) {
   read_dimensions(reader);
   read_nodes(reader);
   if (reader->module->form >= FORM_SCHEDULED)
-    plan_parse(reader);
+    read_plan(reader);
   if (reader_peek(reader)) {
     reader->last = reader->at;
     reader_fail(reader, "expected a node, a kernel or a heading");
@@ -337,7 +336,8 @@ static bool read_module(Reader *reader) {
   return true;
 }
 
-Module *module_parse(const char *text, const char *path, FILE *errors) {
+Module *graph_parse(const char *text, const char *path, void (*read_plan)(Reader *reader),
+                    FILE *errors) {
   Module *module = module_new("");
   Reader reader = {.path = path,
                    .text = text,
@@ -346,7 +346,7 @@ Module *module_parse(const char *text, const char *path, FILE *errors) {
                    .module = module,
                    .values = {.arena = &module->arena},
                    .errors = errors};
-  if (read_module(&reader))
+  if (read_module(&reader, read_plan))
     return module;
   module_free(module);
   return NULL;

@@ -1,12 +1,9 @@
-// Prints a module: its settings, its dimensions, its nodes under headings, and any plan.
+// Prints a module: its settings, its dimensions, and its nodes under headings.
 #include <inttypes.h>
 #include <string.h>
 
-#include "ir/plan.h"
 #include "ir/text.h"
 #include "ir/text/fields.h"
-
-static const char dump_heading[] = "# after ";
 
 // The default cluster has no line, and a preset only its name.
 static void print_cluster(const Cluster *cluster, Arena *scratch, FILE *out) {
@@ -129,9 +126,8 @@ static void print_headings(const Module *module, const Node *previous, const Nod
     fprintf(out, "  kernel %d {\n", node->kernel);
 }
 
-void module_print(const Module *module, FILE *out) {
+void graph_print(const Module *module, const char *const *names, FILE *out) {
   Arena scratch = {0};
-  const char **names = module_value_names(module, &scratch);
   print_settings(module, &scratch, out);
   print_dimensions(module, out);
   const Node *previous = NULL;
@@ -147,21 +143,5 @@ void module_print(const Module *module, FILE *out) {
   }
   if (previous && previous->kernel)
     fputs("  }\n", out);
-  if (module->plan)
-    plan_print(module, names, out);
   arena_free(&scratch);
-}
-
-void module_dump(const Module *module, const char *pass, FILE *out) {
-  fprintf(out, "%s%s\n", dump_heading, pass);
-  module_print(module, out);
-}
-
-const char *dump_pass_name(const char *text, Arena *arena) {
-  if (strncmp(text, dump_heading, strlen(dump_heading)) != 0)
-    return NULL;
-  const char *name = text + strlen(dump_heading), *end = name;
-  while (is_word_character(*end))
-    end++;
-  return end > name ? arena_strndup(arena, name, (size_t)(end - name)) : NULL;
 }

@@ -1,7 +1,7 @@
 // The rules for where a node stands: its region, its stage, its kernel, and the order of effects.
 #include <string.h>
 
-#include "ir/storage.h"
+#include "ir/analysis.h"
 #include "ir/verify/checker.h"
 
 struct Walk {

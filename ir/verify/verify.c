@@ -3,7 +3,6 @@
 
 #include <inttypes.h>
 
-#include "ir/plan.h"
 #include "ir/syntax.h"
 #include "ir/verify/checker.h"
 
@@ -123,10 +122,10 @@ static bool check_module(Checker *checker) {
     if (!check_operation(checker) || !check_layout(checker) || !check_structure(walk))
       return false;
   }
-  return walk_end(walk) && (module->form < FORM_SCHEDULED || plan_check(module, checker->errors));
+  return walk_end(walk);
 }
 
-bool module_verify(const Module *module, FILE *errors) {
+bool graph_verify(const Module *module, FILE *errors) {
   Checker checker = {.module = module, .errors = errors};
   bool valid = check_module(&checker);
   arena_free(&checker.arena);

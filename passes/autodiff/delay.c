@@ -16,10 +16,6 @@
 static const double step_cycle = 1 << 22;
 static const char marker[] = "@previous";
 
-bool is_delay_state(const Node *node) {
-  return node->op == OP_STATE && node->attr.stored.optional && strstr(node->attr.label, marker);
-}
-
 Node *without_delay(Node *value) {
   const Node *test = value->op == OP_SELECT ? value->operands[0] : NULL;
   bool chooses = test && test->op == OP_EQ &&

@@ -2,13 +2,11 @@
 #ifndef MLC_PASSES_AUTODIFF_DELAY_H
 #define MLC_PASSES_AUTODIFF_DELAY_H
 
-#include "ir/ir.h"
+#include "ir/analysis.h"
 
 // Takes a finished, differentiated module, and leaves one.
 void delay_gradients(Module *module);
 
-// One of the states that the delay adds.
-bool is_delay_state(const Node *node);
 // The newest version of a value that the delay chooses between versions; any other value itself.
 Node *without_delay(Node *value);
 

@@ -1,4 +1,4 @@
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/checkpoint/keep.h"
 
 // A value that is spread over this many elements is worth computing only once.

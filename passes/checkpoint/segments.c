@@ -3,9 +3,9 @@
 // sizes are tried from large to small, for the lowest such peak.
 #include <math.h>
 
-#include "ir/timetable.h"
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/checkpoint/keep.h"
+#include "plan/timetable.h"
 
 typedef struct {
   NodeList nodes;

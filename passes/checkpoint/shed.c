@@ -2,9 +2,9 @@
 // that this frees. The boundaries of the segments always stay, so no recomputation reaches far.
 #include <math.h>
 
-#include "passes/analysis.h"
+#include "cost/cost.h"
+#include "ir/analysis.h"
 #include "passes/checkpoint/keep.h"
-#include "passes/cost.h"
 
 // The bar for a value's price rises by this factor from round to round.
 static const double price_step = 1.25;

@@ -2,9 +2,9 @@
 // padding that the user would otherwise reduce.
 #include "passes/comm/comm.h"
 
+#include "cost/reserve.h"
+#include "ir/analysis.h"
 #include "ir/layout.h"
-#include "ir/reserve.h"
-#include "passes/analysis.h"
 #include "passes/passes.h"
 
 Builder builder_between(Module *module, const Node *value, const Node *user) {

@@ -1,7 +1,7 @@
 // A change of layout, in steps: finish partial values, undo the splits that must go, make the new
 // ones. Axes nest along a dimension, so it can only gain or lose splits at the inner end.
+#include "ir/analysis.h"
 #include "ir/layout.h"
-#include "passes/analysis.h"
 #include "passes/comm/comm.h"
 
 typedef struct {

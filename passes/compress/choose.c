@@ -1,6 +1,6 @@
 // An error of 1% in an activation should make an error of about 1% in a gradient. Values for which
 // it could make a far larger one stay as they are.
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/compress/compress.h"
 
 // By id: what is computed from products, lookups and data without a reduction. The rest, such as a

@@ -1,4 +1,4 @@
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/compress/compress.h"
 
 typedef struct {

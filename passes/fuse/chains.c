@@ -5,7 +5,7 @@
 // Each product then adds the sum so far (see sums.c). A short one waits for memory, so it is better
 // off with nothing to read, while a long one hides the reading. Small terms also reach the sum
 // before that is rounded. Other terms keep their place: a residual stream would swallow them.
-#include "ir/work.h"
+#include "cost/work.h"
 #include "passes/fuse/joint.h"
 
 enum { MOST_TERMS = 8, SHORTEST_LONG_SUM = 128 };

@@ -2,8 +2,8 @@
 #include "passes/fuse/fuse.h"
 
 #include "ir/layout.h"
-#include "ir/storage.h"
 #include "passes/passes.h"
+#include "plan/storage.h"
 
 bool is_generated(const Node *node) {
   switch (node_class(node)) {

@@ -3,7 +3,7 @@
 #define MLC_PASSES_FUSE_FUSE_H
 
 #include "ir/builder.h"
-#include "ir/storage.h"
+#include "plan/storage.h"
 
 // Whether the node is work for a generated kernel.
 bool is_generated(const Node *node);

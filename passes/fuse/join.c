@@ -8,7 +8,7 @@
 // them takes no memory, and the parameters stay as they are.
 #include <string.h>
 
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/fuse/joint.h"
 
 enum { ALIGNED_ELEMENTS = 8 };

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 
 // Joining holds every part from the first product to the last. An attention counts for all of
 // these.

@@ -5,10 +5,10 @@
 // passing, or where a library may go on to the sum's GELU. An addend never moves more bytes than a
 // kernel that read both terms, and fewer where the sum is stored or read twice. Libraries want both
 // in the result's format, so a bias may need a cast.
+#include "cost/work.h"
+#include "ir/analysis.h"
 #include "ir/builder.h"
 #include "ir/gelu.h"
-#include "ir/work.h"
-#include "passes/analysis.h"
 #include "passes/fuse/fuse.h"
 
 // A product that waits for its addend holds on to its operands.

@@ -7,8 +7,8 @@
 // The host's arena is laid out in the same way, and has no workspace.
 #include "passes/memory/memory.h"
 
-#include "ir/plan.h"
 #include "passes/passes.h"
+#include "plan/plan.h"
 
 typedef struct {
   const Module *module;
@@ -19,41 +19,6 @@ typedef struct {
   Lifetime *lifetimes;    // for the stage's buffers; `last` is 0 until the first access
   Arena arena;
 } Planner;
-
-bool buffer_lasts(const Buffer *buffer) {
-  return !buffer->is_staging && node_lasts(buffer->owner);
-}
-
-// Other microbatches' turns come after a bucket, and where two steps overlap, between the prologue
-// and what has moved out of it.
-static void keep_for_moved_tasks(const Module *module, const Storage *storage, const Stage *stage,
-                                 bool *persistent, Arena *arena) {
-  for (const TaskList *tasks = stage->parts; tasks < stage->parts + stage->part_count; tasks++) {
-    for (const Task *task = tasks->items; task < tasks->items + tasks->count; task++) {
-      if (!task->last_microbatch_only && !(task->first_microbatch_only && module->plan->runs_ahead))
-        continue;
-      AccessList accesses = task_accesses(module, storage, task, arena);
-      for (int i = 0; i < accesses.count; i++)
-        persistent[accesses.items[i].owner->id] = true;
-    }
-  }
-}
-
-const bool *find_persistent(const Module *module, const Storage *storage, Arena *arena) {
-  bool *persistent = ARENA_ARRAY(arena, bool, module->id_limit);
-  for (int id = 0; id < module->nodes.count; id++) {
-    const Node *node = module->nodes.items[id];
-    persistent[id] = node_lasts(node) || node->op == OP_ACCUMULATE || node->region == REGION_DERIVE;
-    for (int i = 0; node->region > REGION_PROLOGUE && i < node->operand_count; i++) {
-      const Node *owner = storage[node->operands[i]->id].owner;
-      if (owner && owner->region == REGION_PROLOGUE)
-        persistent[owner->id] = true;
-    }
-  }
-  for (int s = 0; s < module->plan->stage_count; s++)
-    keep_for_moved_tasks(module, storage, &module->plan->stages[s], persistent, arena);
-  return persistent;
-}
 
 static void keep(Planner *planner, ptrdiff_t buffer, int first, int last) {
   Lifetime *lifetime = &planner->lifetimes[buffer];

@@ -2,8 +2,8 @@
 //
 // A copy waits for all the computation that is listed before it, as a collective does, so it may
 // reuse any memory that is dead by then. Computation waits for every copy before the part ends.
-#include "ir/numbers.h"
 #include "passes/offload/offload.h"
+#include "support/numbers.h"
 
 typedef struct {
   const Visit *visit;

@@ -2,7 +2,7 @@
 // use it. It changes the plan and no node, so it works under any layout and any schedule.
 #include "passes/offload/offload.h"
 
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/passes.h"
 
 static bool lasts(const Node *owner) {

@@ -2,7 +2,7 @@
 #ifndef MLC_PASSES_OFFLOAD_OFFLOAD_H
 #define MLC_PASSES_OFFLOAD_OFFLOAD_H
 
-#include "ir/plan.h"
+#include "plan/plan.h"
 
 // Tasks of one part, close together, that use one buffer. Numbers are places in the part's list.
 typedef struct {

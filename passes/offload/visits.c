@@ -3,9 +3,9 @@
 //
 // Distance is counted in milestones: tasks long enough to hide a copy behind. In the loops these
 // are products and attention. Elsewhere the copies take longer than any task, and all count.
-#include "ir/numbers.h"
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/offload/offload.h"
+#include "support/numbers.h"
 
 enum {
   REACH = 3,          // milestones that a copy overlaps, and that a visit bridges

@@ -6,8 +6,8 @@
 #include <assert.h>
 #include <math.h>
 
-#include "passes/analysis.h"
-#include "passes/cost.h"
+#include "cost/cost.h"
+#include "ir/analysis.h"
 
 typedef struct {
   int before;          // the index of the first node after the cut

@@ -11,8 +11,8 @@
 // the stops fold onto the stages as it is emitted.
 #include <assert.h>
 
+#include "ir/analysis.h"
 #include "ir/builder.h"
-#include "passes/analysis.h"
 #include "passes/passes.h"
 #include "passes/pipeline/cuts.h"
 

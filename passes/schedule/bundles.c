@@ -1,9 +1,9 @@
 // Makes one task, and so one launch or two, of each run of generated kernels that do not depend on
 // each other. Outside the loops there is such a kernel for each parameter, and most are too small
 // to keep a GPU busy.
-#include "ir/indexed.h"
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/schedule/schedule.h"
+#include "plan/indexed.h"
 
 static bool is_all_nests(const Module *module, const Task *task) {
   return task->kind == TASK_KERNEL && !node_is_heavy(task->nodes.items[0]) &&

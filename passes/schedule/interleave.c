@@ -5,8 +5,8 @@
 // can go on, it goes to the one that is nearer to its next collective, which keeps the links busy.
 #include <math.h>
 
+#include "cost/time/time.h"
 #include "passes/schedule/schedule.h"
-#include "passes/time/time.h"
 
 // In products: how far one half may run ahead. What the halves share is held for that long.
 enum { LONGEST_LEAD = 6 };

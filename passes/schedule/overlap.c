@@ -2,9 +2,9 @@
 // and products, and need to know nothing of the hardware.
 #include <string.h>
 
-#include "ir/numbers.h"
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/schedule/schedule.h"
+#include "support/numbers.h"
 
 // In tasks: how far one is moved to meet a collective, which bounds the time and the memory taken.
 enum { FARTHEST = 16 };

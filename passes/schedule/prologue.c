@@ -1,7 +1,7 @@
 // Moves the prologue's gathers of weights into the first microbatch's forward turns, each to just
 // before its first user. What the prologue makes of their results goes along.
-#include "ir/numbers.h"
 #include "passes/schedule/schedule.h"
+#include "support/numbers.h"
 
 // A need is a place in the forward turns of all chunks, one after another, counted from 1.
 enum { UNNEEDED = 0, IN_PROLOGUE = -1 };

@@ -2,7 +2,7 @@
 #ifndef MLC_PASSES_SCHEDULE_SCHEDULE_H
 #define MLC_PASSES_SCHEDULE_SCHEDULE_H
 
-#include "ir/work.h"
+#include "cost/work.h"
 
 // The first event is the compute stream's, and is waited for as soon as it is recorded. The rest
 // are the communication stream's. None is open from one turn to the next.

@@ -1,6 +1,6 @@
 // Takes the weight gradients out of a backward turn, for zero-bubble to run later. The stage before
 // is then kept waiting only for what it needs.
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/schedule/schedule.h"
 
 // What is known of a buffer.

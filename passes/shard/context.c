@@ -1,8 +1,8 @@
 // Context parallelism shares out the work of one example, and leaves the weights whole. Its list
 // grows by the dimension that splits the most arithmetic of all that no earlier one splits.
+#include "cost/cost.h"
+#include "ir/analysis.h"
 #include "ir/layout.h"
-#include "passes/analysis.h"
-#include "passes/cost.h"
 #include "passes/shard/axes.h"
 
 // Whether ranks that split the node along `dim` would share all its weights, or all its keys.

@@ -1,8 +1,8 @@
 // Expert parallelism. The ranks of ep hold different examples, except around the products of
 // experts, where each holds some experts and the activations of all examples for those. `comm` puts
 // an all-to-all at each border.
+#include "ir/analysis.h"
 #include "ir/layout.h"
-#include "passes/analysis.h"
 #include "passes/shard/axes.h"
 #include "passes/shard/owners.h"
 

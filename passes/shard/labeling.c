@@ -6,9 +6,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "cost/cost.h"
+#include "ir/analysis.h"
 #include "ir/layout.h"
-#include "passes/analysis.h"
-#include "passes/cost.h"
 
 static const Placement replicated = {.kind = PLACE_REPLICATED};
 static const Placement partial_sum = {.kind = PLACE_PARTIAL, .reduction = REDUCE_SUM};

@@ -1,7 +1,7 @@
 #include "passes/shard/owners.h"
 
+#include "ir/analysis.h"
 #include "ir/layout.h"
-#include "passes/analysis.h"
 
 // The one owner of the tensors that the node reads. Scalars and ambient values have no say.
 static Node *owner_of_operands(const Node *node, Node *const *owners, const bool *ambient) {

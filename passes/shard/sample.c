@@ -1,6 +1,6 @@
 #include "passes/shard/sample.h"
 
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 
 // Forward nodes on each side of a new kind: a few layers, so that the cut ends count for little.
 enum { REACH = 300 };

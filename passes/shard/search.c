@@ -4,10 +4,10 @@
 
 #include <math.h>
 
-#include "ir/numbers.h"
-#include "passes/analysis.h"
-#include "passes/cost.h"
+#include "cost/cost.h"
+#include "ir/analysis.h"
 #include "passes/shard/sample.h"
+#include "support/numbers.h"
 
 enum { MAX_CANDIDATES = 12 };
 

@@ -1,9 +1,9 @@
 // Gives every value a placement on each axis of a stage, and pads the dimensions to suit.
 #include <string.h>
 
+#include "cost/cost.h"
+#include "ir/analysis.h"
 #include "ir/layout.h"
-#include "passes/analysis.h"
-#include "passes/cost.h"
 #include "passes/passes.h"
 #include "passes/shard/axes.h"
 #include "passes/shard/owners.h"

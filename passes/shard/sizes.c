@@ -1,6 +1,6 @@
 #include "passes/shard/sizes.h"
 
-#include "ir/numbers.h"
+#include "support/numbers.h"
 
 // Tensor cores want rows of a multiple of 16 bytes. Below these sizes, padding costs more than that
 // gains.

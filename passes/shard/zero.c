@@ -6,10 +6,10 @@
 // Where the dimension does not divide, only the shares are padded: see Dim.overhang.
 #include <stdlib.h>
 
-#include "ir/numbers.h"
 #include "passes/shard/axes.h"
 #include "passes/shard/owners.h"
 #include "passes/shard/sizes.h"
+#include "support/numbers.h"
 
 // The smallest parameters stay whole while they add less than this to a rank's share. Their
 // gradients then travel in one bucket, and not in a collective each.

@@ -124,10 +124,10 @@ static Verdict agree(const Team *team, Verdict verdict, Failure *why) {
 
 uint32_t checksum_file(const Team *team, const MappedFile *file) {
   int64_t share = divide_up(file->size, team->size);
-  int64_t end = smaller(share * (team->rank + 1), file->size);
+  int64_t end = least(share * (team->rank + 1), file->size);
   Checksum checksum = {0};
   for (int64_t at = share * team->rank; at < end; at += BYTES_AT_A_TIME) {
-    checksum_add(&checksum, at, file->bytes + at, smaller(BYTES_AT_A_TIME, end - at));
+    checksum_add(&checksum, at, file->bytes + at, least(BYTES_AT_A_TIME, end - at));
     file_release_pages(file);
   }
   uint32_t crc = 0, mine = checksum_term(&checksum, file->size);

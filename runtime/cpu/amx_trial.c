@@ -51,7 +51,7 @@ static bool has_nan(const char *arena, const View *view) {
 static bool hold(void *context, Verdict *verdict) {
   const AmxTrial *trial = context;
   MlcProduct product = *trial->product;
-  product.batch = smaller(product.batch, 2);
+  product.batch = least(product.batch, 2);
   product.m = shortened(product.m, trial->tiling->m);
   product.n = shortened(product.n, trial->tiling->n);
   const bool is_given[OPERANDS] = {true, true, true, product.has_bias, product.has_addend};

@@ -71,8 +71,8 @@ static View view_of(const Collective *collective, const Mailroom *mailroom) {
 // Up to `most` bytes of a member's block, from `skipped` on. The last blocks may be short or empty.
 static Range part_of_block(const View *view, int member, int64_t skipped, int64_t most) {
   int64_t start = view->is_small ? 0 : member * view->block;
-  int64_t end = smaller(start + view->block, view->whole), offset = smaller(start + skipped, end);
-  return (Range){offset, smaller(most, end - offset)};
+  int64_t end = least(start + view->block, view->whole), offset = least(start + skipped, end);
+  return (Range){offset, least(most, end - offset)};
 }
 
 static void post(const View *view, bool is_send, int member, char *data, int64_t bytes) {

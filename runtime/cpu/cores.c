@@ -31,12 +31,12 @@ Cores cores_share(const Team *team) {
   }
   free(claims);
   int count = CPU_COUNT(&mine.allowed);
-  int64_t share = is_known ? smaller(count / sharers, host_core_quota() / team->local_size)
+  int64_t share = is_known ? least(count / sharers, host_core_quota() / team->local_size)
                            : host_cores() / team->local_size;
   // OMP_NUM_THREADS can only lower the count: with more threads than cores, those that spin at a
   // barrier hold up those that work.
-  int64_t most = smaller(omp_get_max_threads(), omp_get_thread_limit());
-  int threads = (int)smaller(most, larger(share, 1));
+  int64_t most = least(omp_get_max_threads(), omp_get_thread_limit());
+  int threads = (int)least(most, greatest(share, 1));
   return (Cores){threads, mine.allowed,
                  is_known && threads * sharers == count ? earlier * threads : -1};
 }

@@ -146,7 +146,7 @@ static bool make_primitive(Products *products, Method *method,
   }
   size_t scratch_bytes = dnnl_memory_desc_get_size(
       dnnl_primitive_desc_query_md(description, dnnl_query_scratchpad_md, 0));
-  products->scratch_bytes = larger(products->scratch_bytes, (int64_t)scratch_bytes);
+  products->scratch_bytes = greatest(products->scratch_bytes, (int64_t)scratch_bytes);
   return dnnl_primitive_create(&method->primitive, description) == dnnl_success;
 }
 
@@ -166,11 +166,11 @@ static bool make_method(Products *products, const MlcTask *task) {
   } else {
     method->tiling = tiling_choose(product, products->instructions, products->threads);
     method->without_amx = tiling_choose(
-        product, (Instructions)smaller(products->instructions, INSTRUCTIONS_AVX512_BF16),
+        product, (Instructions)least(products->instructions, INSTRUCTIONS_AVX512_BF16),
         products->threads);
-    int64_t bytes = larger(method->tiling.scratch_floats, method->without_amx.scratch_floats) *
+    int64_t bytes = greatest(method->tiling.scratch_floats, method->without_amx.scratch_floats) *
                     products->threads * (int64_t)sizeof(float);
-    products->scratch_bytes = larger(products->scratch_bytes, bytes);
+    products->scratch_bytes = greatest(products->scratch_bytes, bytes);
   }
   dnnl_primitive_desc_destroy(description);
   return ok;

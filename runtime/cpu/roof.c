@@ -33,7 +33,7 @@ static double copy_rate(int64_t pieces, int threads) {
 }
 
 static bool product_rate(MlcFormat format, int threads, double *rate, Failure *failure) {
-  int64_t rows = (int64_t)ROWS_FOR_THREAD * threads, bytes = 4 * larger(rows, SIDE) * SIDE;
+  int64_t rows = (int64_t)ROWS_FOR_THREAD * threads, bytes = 4 * greatest(rows, SIDE) * SIDE;
   MlcMatrix matrix = {format, rows * SIDE, SIDE, 1};
   MlcProduct product = {
       1, rows, SIDE, SIDE, matrix, {format, (int64_t)SIDE * SIDE, SIDE, 1}, .c = matrix};

@@ -35,9 +35,9 @@ static Instructions instructions_for(MlcFormat format, Instructions best) {
 static int64_t most_columns(int64_t column_bytes) {
   int64_t bytes = LEAST_CACHE_BYTES;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  bytes = smaller(MOST_CACHE_BYTES, larger(bytes, sysconf(_SC_LEVEL2_CACHE_SIZE)));
+  bytes = least(MOST_CACHE_BYTES, greatest(bytes, sysconf(_SC_LEVEL2_CACHE_SIZE)));
 #endif
-  return smaller(MOST_COLUMNS, bytes * 5 / 8 / column_bytes / TILE_COLUMNS * TILE_COLUMNS);
+  return least(MOST_COLUMNS, bytes * 5 / 8 / column_bytes / TILE_COLUMNS * TILE_COLUMNS);
 }
 
 static int64_t tile_side(int64_t size, int64_t parts, int64_t multiple) {

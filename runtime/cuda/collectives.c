@@ -99,7 +99,7 @@ static bool interleave(Device *device, const MlcTask *task, void *to, void *from
                        int64_t inner) {
   enum { THREADS = 256, BLOCK_BYTES = 16 * THREADS, MOST_BLOCKS = 1 << 16 };
   int64_t width = task->count * format_bytes(task->format) / task->rows;
-  int64_t blocks = smaller(divide_up(outer * inner * width, BLOCK_BYTES), MOST_BLOCKS);
+  int64_t blocks = least(divide_up(outer * inner * width, BLOCK_BYTES), MOST_BLOCKS);
   return DRIVER(device, cuLaunchKernel, device->interleave, blocks, 1, 1, THREADS, 1, 1, 0,
                 device->streams[stream_of(task)], (void *[]){&to, &from, &outer, &inner, &width},
                 NULL);
@@ -127,7 +127,7 @@ static bool all_to_all(Device *device, const MlcTask *task, int ranks, char *sou
 
 static bool order_bits(Device *device, const MlcTask *task, void *to, void *from, int32_t nan) {
   enum { THREADS = 256, MOST_BLOCKS = 1 << 16 };
-  int64_t count = task->count, blocks = smaller(divide_up(count, THREADS), MOST_BLOCKS);
+  int64_t count = task->count, blocks = least(divide_up(count, THREADS), MOST_BLOCKS);
   return DRIVER(device, cuLaunchKernel, device->order_bits, blocks, 1, 1, THREADS, 1, 1, 0,
                 device->streams[stream_of(task)], (void *[]){&to, &from, &count, &nan}, NULL);
 }

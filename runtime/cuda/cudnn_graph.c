@@ -186,7 +186,7 @@ static int64_t suggest_engines(CudnnGraph *graph, cudnnBackendDescriptor_t whole
     graph->status = graph->nvidia->cudnnBackendGetAttribute(
         heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, MOST_ENGINES,
         &count, engines);
-  return graph->status ? 0 : smaller(count, MOST_ENGINES);
+  return graph->status ? 0 : least(count, MOST_ENGINES);
 }
 
 bool cudnn_find_engines(CudnnGraph *graph, const CudnnEngine *engine) {

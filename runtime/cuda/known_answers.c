@@ -98,7 +98,7 @@ static bool try_groups(const Rehearsal *rehearsal) {
       continue;
     tried[task->axes] |= 1U << task->kind;
     const Group group = grid_group(setup->program, setup->team->rank, task->axes);
-    const int64_t count = larger(1, smaller(task->count, rehearsal->room / group.size));
+    const int64_t count = greatest(1, least(task->count, rehearsal->room / group.size));
     const MlcTask small = {task->kind, .format = MLC_F32, .axes = task->axes, .count = count};
     ok = group.size == 1 || try_collective(rehearsal, small, group);
   }
@@ -113,7 +113,7 @@ static bool stage_sends(const MlcStage *stage, int to) {
 }
 
 static bool try_transfer(const Rehearsal *rehearsal, bool is_send, int other_stage) {
-  const int64_t count = smaller(rehearsal->room, 4096);
+  const int64_t count = least(rehearsal->room, 4096);
   Device *device = rehearsal->device;
   Place place = grid_place(device->setup.program, device->setup.team->rank);
   place.stage = other_stage;
@@ -147,8 +147,8 @@ static bool try_transfers(const Rehearsal *rehearsal) {
 static int64_t find_room(const DeviceSetup *setup) {
   int64_t room = MOST_ELEMENTS;
   for (int i = 0; i < setup->program->stage_count; i++)
-    room = smaller(room, setup->program->stages[i].arena_bytes / 2 / (int64_t)sizeof(float));
-  return larger(room, setup->team->size);
+    room = least(room, setup->program->stages[i].arena_bytes / 2 / (int64_t)sizeof(float));
+  return greatest(room, setup->team->size);
 }
 
 int64_t known_answers_bytes(const DeviceSetup *setup) {

@@ -118,7 +118,7 @@ bool trial_compare(Device *device, const Expectation *expectation, bool *is_righ
 
 // An arena that the cache can hold stays there in a step too.
 bool trial_evict(Device *device) {
-  const int64_t lines = smaller(device->setup.stage->arena_bytes, EVICTED_BYTES) / LINE_BYTES;
+  const int64_t lines = least(device->setup.stage->arena_bytes, EVICTED_BYTES) / LINE_BYTES;
   int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)device->arena, lines, LINE_BYTES,
                                               (intptr_t)mailbox(device)};
   return module_launch(device, device->trial_kernels, "sweep", divide_up(lines, 8), arguments);

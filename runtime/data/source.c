@@ -2,7 +2,7 @@
 #include "runtime/data/source.h"
 
 #include "runtime/tensors/safetensors.h"
-#include "runtime/weights/name_globs.h"
+#include "support/globs.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -56,7 +56,7 @@ static bool check_all_used(const MlcProgram *program, const Safetensors *file, c
                            Failure *failure) {
   for (int i = 0; i < file->count; i++) {
     const char *name = file->tensors[i].name;
-    if (!has_input(program, name) && !(ignored && name_is_selected(ignored, name)))
+    if (!has_input(program, name) && !(ignored && globs_select(ignored, name)))
       return FAIL(failure,
                   "%s has a tensor '%s', and the model has no such input; use a model that reads "
                   "it, or train without it by adding --data-ignore '%s%s%s'",

@@ -32,9 +32,9 @@ static void add_scalar(Rank *rank, const MlcScalar *scalar, double *total) {
 static bool add_up_batches(Timeline *timeline, Total *totals) {
   Rank *rank = timeline->rank;
   const MlcProgram *program = rank->job->program;
-  int64_t left = larger(rank->job->held_out.examples, 1);
+  int64_t left = greatest(rank->job->held_out.examples, 1);
   for (int64_t batch = 1; left > 0 && !stop_agree(rank->team); batch++, left -= program->batch) {
-    if (!timeline_play_evaluation(timeline, batch, smaller(left, program->batch)))
+    if (!timeline_play_evaluation(timeline, batch, least(left, program->batch)))
       return false;
     for (int i = 0; i < program->term_count; i++) {
       add_scalar(rank, &program->terms[i].sum, &totals[i].sum);

@@ -38,7 +38,7 @@ static bool runs_ahead(const MlcProgram *program) {
 static bool slots_come_round(const MlcProgram *program, const MlcStage *stage, int period) {
   int64_t microbatches = (int64_t)period * program->axis_size[MLC_AXIS_MICRO], end = 0;
   for (int i = 0; i < stage->turn_count; i++)
-    end = larger(end, stage->turns[i].first_task + stage->turns[i].task_count);
+    end = greatest(end, stage->turns[i].first_task + stage->turns[i].task_count);
   for (const MlcTask *task = stage->tasks; task < stage->tasks + end; task++) {
     for (int i = 0; i < task->argument_count; i++) {
       const MlcBuffer *buffer = &stage->arguments[task->first_argument + i].buffer;

@@ -21,8 +21,8 @@ Timeline timeline_make(Rank *rank) {
   int64_t arguments = FIXED_ARGUMENTS, bytes = 0, transfers = transfers_in(stage, &stage->init);
   for (int i = 0; i < stage->task_count; i++) {
     const MlcTask *task = &stage->tasks[i];
-    arguments = larger(arguments, task->argument_count);
-    bytes = larger(bytes, load_bytes(rank->job->program, task));
+    arguments = greatest(arguments, task->argument_count);
+    bytes = greatest(bytes, load_bytes(rank->job->program, task));
   }
   bool runs_ahead = false;
   for (int i = 0; i < stage->turn_count; i++) {

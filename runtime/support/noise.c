@@ -70,7 +70,7 @@ double float32_sum_bound(int64_t terms, double magnitude, double root) {
 }
 
 int pick_positions(int64_t size, int most, int64_t *positions) {
-  const int count = (int)smaller(size, most);
+  const int count = (int)least(size, most);
   for (int i = 0; i < count; i++) {
     const int64_t start = size * i / count, end = size * (i + 1) / count;
     positions[i] = i == count - 1 ? size - 1 : i ? start + noise_hash(end) % (end - start) : 0;

@@ -3,21 +3,10 @@
 #define MLC_RUNTIME_NUMBERS_H
 
 #include "runtime/mlc_program.h"
+#include "support/numbers.h"
 
 #include <stdint.h>
 #include <string.h>
-
-static inline int64_t smaller(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
-
-static inline int64_t larger(int64_t a, int64_t b) {
-  return a > b ? a : b;
-}
-
-static inline int64_t divide_up(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
 
 static inline uint32_t float_bits(float value) {
   uint32_t bits;

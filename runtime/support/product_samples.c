@@ -18,7 +18,7 @@ typedef struct {
 // All operands have this size, since they may share memory. A sum then has it too.
 static int noise_exponent(const MlcProduct *product) {
   enum { LEAST_IN_F16 = -11 };
-  return (int)larger(LEAST_IN_F16, -ilogb((double)product->k) / 2);
+  return (int)greatest(LEAST_IN_F16, -ilogb((double)product->k) / 2);
 }
 
 static View matrix_view(const MlcProduct *product, const MlcMatrix *matrix, int64_t offset,
@@ -65,7 +65,7 @@ static void add_run(const double *left, const double *right, double *sum, double
 static void sum_terms(const ProductViews *views, int64_t k, Grid *grid) {
   const View *a = &views->a, *b = &views->b;
   for (int64_t first = 0; first < k; first += RUN) {
-    const int64_t count = smaller(RUN, k - first);
+    const int64_t count = least(RUN, k - first);
     double left[RUN] = {0}, right[SIDE][RUN] = {0};
     for (int j = 0; j < grid->column_count; j++)
       noise_read(b, view_offset(b, (int64_t[VIEW_RANK]){grid->matrix, first, grid->columns[j]}),

@@ -18,7 +18,7 @@ typedef struct {
 
 static Window window_make(const Rank *rank, const MlcTensor *tensor) {
   Slice slice = {.dims = tensor->dims, .rank = tensor->rank, .place = rank->place};
-  int64_t count = smaller(slice_elements(&slice), WINDOW_ELEMENTS);
+  int64_t count = least(slice_elements(&slice), WINDOW_ELEMENTS);
   return (Window){.slice = slice,
                   .floats = allocate_zeroed(count, sizeof(float)),
                   .narrow = allocate_zeroed(count, sizeof(uint16_t))};
@@ -31,7 +31,7 @@ static void window_free(Window *window) {
 
 static bool window_advance(Window *window) {
   window->begin = window->end;
-  window->end = smaller(window->begin + WINDOW_ELEMENTS, slice_elements(&window->slice));
+  window->end = least(window->begin + WINDOW_ELEMENTS, slice_elements(&window->slice));
   return window->begin < window->end;
 }
 

@@ -18,8 +18,8 @@ Trace trace_make(Rank *rank, int64_t first_step) {
   const TrainerOptions *options = &rank->job->options;
   const int64_t last_step = rank->course.last_step;
   Trace trace = {.rank = rank, .first_step = first_step + (first_step < last_step)};
-  trace.last_step = smaller(trace.first_step + TRACED_STEPS - 1, last_step);
-  trace.capacity = (int)smaller(divide_up(MOST_SPANS, rank->team->size), MOST_RANK_SPANS);
+  trace.last_step = least(trace.first_step + TRACED_STEPS - 1, last_step);
+  trace.capacity = (int)least(divide_up(MOST_SPANS, rank->team->size), MOST_RANK_SPANS);
   trace.spans = options->trace ? allocate_zeroed(trace.capacity, sizeof(Span)) : NULL;
   return trace;
 }
@@ -34,7 +34,7 @@ static int stamp_count(const Trace *trace) {
   int64_t tasks = 0;
   for (int i = 0; i < stage->turn_count; i++)
     tasks += stage->turns[i].task_count;
-  return 1 + 2 * (int)smaller(tasks, trace->capacity);
+  return 1 + 2 * (int)least(tasks, trace->capacity);
 }
 
 // Ranks have no clock in common. They start the step together, at a time that rank 0 gives.
@@ -83,7 +83,7 @@ static bool report(Trace *trace) {
     return false;
   Tally own = {trace->count, trace->is_cut_short}, *tallies = team_gather(team, &own, sizeof own);
   for (int i = 0; tallies && i < team->size; i++)
-    report.stride = (int)larger(report.stride, tallies[i].count);
+    report.stride = (int)greatest(report.stride, tallies[i].count);
   team_broadcast(team, &report.stride, sizeof report.stride);
   Span *spans = team_gather(team, trace->spans, report.stride * sizeof *spans);
   report.tallies = tallies;

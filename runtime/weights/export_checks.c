@@ -4,7 +4,7 @@
 #include "runtime/weights/generation.h"
 #include "runtime/weights/json_file.h"
 #include "runtime/weights/model_folder.h"
-#include "runtime/weights/name_globs.h"
+#include "support/globs.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -21,7 +21,7 @@ static bool check_nothing_lost(const ExportPlan *plan, const WeightFiles *old, F
   const char *name = NULL;
   json_object_foreach(plan->file_of, name, unused) {
     const StoredTensor *stored = weight_files_find(old, name).stored;
-    if (!stored && name_is_selected("*embed_tokens.weight *wte.weight", name))
+    if (!stored && globs_select("*embed_tokens.weight *wte.weight", name))
       stored = weight_files_find(old, HEAD_WEIGHT).stored;
     if (stored)
       json_object_set_new(replaced, stored->name, json_true());

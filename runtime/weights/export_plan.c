@@ -4,8 +4,8 @@
 #include "runtime/support/host.h"
 #include "runtime/weights/json_file.h"
 #include "runtime/weights/model_config.h"
-#include "runtime/weights/name_globs.h"
 #include "runtime/weights/peft.h"
+#include "support/globs.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -33,11 +33,11 @@ static void list_parameters(ExportPlan *plan, const MlcProgram *program) {
 // What is merged into an exported parameter would count twice, and a copy is only for training.
 static bool is_selected(const ExportPlan *plan, const MlcTensor *tensor) {
   const char *globs = plan->kind == EXPORT_ADAPTER ? NULL : plan->inits.options->export_only;
-  if (tensor->merged_into && (!globs || name_is_selected(globs, tensor->merged_into)))
+  if (tensor->merged_into && (!globs || globs_select(globs, tensor->merged_into)))
     return false;
-  if (tensor->copy_of && (!globs || name_is_selected(globs, tensor->copy_of)))
+  if (tensor->copy_of && (!globs || globs_select(globs, tensor->copy_of)))
     return false;
-  return !globs || name_is_selected(globs, tensor->name);
+  return !globs || globs_select(globs, tensor->name);
 }
 
 static int selected_under(const ExportPlan *plan, const char *prefix) {

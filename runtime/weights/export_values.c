@@ -93,7 +93,7 @@ static bool compare_run(void *context, const PartRun *run, Failure *failure) {
   Element element = part_element(comparison->operand->tensor);
   int64_t bytes = element_bytes(element);
   for (int64_t at = 0; at < run->count; at += BUFFER_ELEMENTS) {
-    int64_t count = smaller(BUFFER_ELEMENTS, run->count - at);
+    int64_t count = least(BUFFER_ELEMENTS, run->count - at);
     view_read(&comparison->operand->view, run->first + at, count, writer->floats);
     if (element != ELEMENT_F32)
       elements_from_floats(element, writer->floats, count, writer->narrow);
@@ -222,7 +222,7 @@ static bool write_floats(const Output *output, int64_t first, const float *float
 static bool write_run(void *output, const PartRun *run, Failure *failure) {
   for (int64_t at = 0; at < run->count && !has_failed(failure); at += BUFFER_ELEMENTS)
     write_floats(output, run->first + at, (const float *)run->data + at,
-                 smaller(BUFFER_ELEMENTS, run->count - at));
+                 least(BUFFER_ELEMENTS, run->count - at));
   return !has_failed(failure);
 }
 
@@ -260,7 +260,7 @@ static void write_original(Output *output, const Operand *operand) {
   for (int i = 0; i < operand->tensor->stored_rank; i++)
     total *= operand->tensor->stored_shape[i];
   for (bool ok = true; ok && output->written < total; ok = flush(output)) {
-    output->buffered = smaller(BUFFER_ELEMENTS, total - output->written);
+    output->buffered = least(BUFFER_ELEMENTS, total - output->written);
     view_read(&operand->view, output->written, output->buffered, output->writer->floats);
     file_release_pages(&operand->view.found.file->file);
   }

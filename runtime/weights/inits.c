@@ -2,8 +2,8 @@
 #include "runtime/weights/inits.h"
 
 #include "runtime/weights/model_config.h"
-#include "runtime/weights/name_globs.h"
 #include "runtime/weights/peft.h"
+#include "support/globs.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -104,7 +104,7 @@ bool inits_check_fit(const Inits *inits, const MlcTensor *tensor, InitTensor sou
 
 bool inits_is_ignored(const Inits *inits, const char *tensor_or_key) {
   const char *globs = inits->options->init_ignore;
-  return globs && name_is_selected(globs, tensor_or_key);
+  return globs && globs_select(globs, tensor_or_key);
 }
 
 TensorView view_of_stored(FoundTensor found) {

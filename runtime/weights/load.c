@@ -4,8 +4,8 @@
 
 #include "runtime/tensors/tensor_part.h"
 #include "runtime/weights/model_config.h"
-#include "runtime/weights/name_globs.h"
 #include "runtime/weights/peft.h"
+#include "support/globs.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -21,7 +21,7 @@ static bool check_config(const Inits *inits, int init, Failure *failure) {
   json_object_foreach(differences, key, theirs) {
     const char *last = strrchr(key, '.');
     const char *name = after_prefix(key, "mlc.windows.") ? "sliding_window" : last ? last + 1 : key;
-    if (ok && !name_is_selected(counted_keys, key) && !inits_is_ignored(inits, name))
+    if (ok && !globs_select(counted_keys, key) && !inits_is_ignored(inits, name))
       ok = FAIL(failure,
                 "%s was made with a '%s' of %s, and the model has %s; run 'mlc import' on it for a "
                 "model that fits, or insist with --init-ignore %s",
@@ -70,7 +70,7 @@ static bool check_tensor(const Inits *inits, const MlcTensor *tensor, Failure *f
     return inits_check_fit(inits, tensor, source, failure);
   const char *excused = inits->options->init_partial;
   return tensor->is_state || tensor->merged_into || tensor->copy_of ||
-         (excused && name_is_selected(excused, tensor->name)) ||
+         (excused && globs_select(excused, tensor->name)) ||
          refuse_missing(inits, tensor->name, failure);
 }
 

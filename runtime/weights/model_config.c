@@ -1,4 +1,4 @@
-// tools/mlc/import reads the same keys, and must agree with this on what they mean.
+// cli/import reads the same keys, and must agree with this on what they mean.
 #include "runtime/weights/model_config.h"
 
 #include "runtime/support/files.h"

@@ -5,8 +5,8 @@
 
 #include "runtime/weights/generation.h"
 #include "runtime/weights/json_file.h"
-#include "runtime/weights/name_globs.h"
 #include "runtime/weights/weight_files.h"
+#include "support/globs.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -49,7 +49,7 @@ static bool act_on_each(FileAction *action, const char *globs, const char *from,
   int count = scandir(from, &entries, NULL, alphasort);
   bool ok = count >= 0 || FAIL(failure, "cannot list %s: %s", from, strerror(errno));
   for (int i = 0; i < count; i++) {
-    if (ok && name_is_selected(globs, entries[i]->d_name))
+    if (ok && globs_select(globs, entries[i]->d_name))
       ok = act_on(action, entries[i]->d_name, from, to, failure);
     free(entries[i]);
   }
@@ -140,7 +140,7 @@ static bool move_stale_aside(const ExportPlan *plan, const char *staging, Failur
   bool ok = count >= 0 || FAIL(failure, "cannot list %s: %s", folder, strerror(errno));
   for (int i = 0; i < count; i++) {
     const char *name = entries[i]->d_name;
-    if (ok && name_is_selected(globs, name) && !folder_holds(staging, name)) {
+    if (ok && globs_select(globs, name) && !folder_holds(staging, name)) {
       ok = folder_make(aside, 0777, failure) && act_on(move_file, name, folder, aside, failure);
       if (ok)
         printf("moved the old %s to %s, since it would overrule the export\n", name, aside);

@@ -2,7 +2,7 @@
 #include "runtime/weights/peft.h"
 
 #include "runtime/weights/model_config.h"
-#include "runtime/weights/name_globs.h"
+#include "support/globs.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -30,8 +30,8 @@ static bool is_honoured(const char *key, const json_t *value) {
     return !text || strcmp(text, "none") == 0;
   // The other ways to start an adapter also change the base model's weights.
   if (strcmp(key, "init_lora_weights") == 0)
-    return !text || name_is_selected("gaussian eva orthogonal", text);
-  return !is_set(value) || name_is_selected(understood, key);
+    return !text || globs_select("gaussian eva orthogonal", text);
+  return !is_set(value) || globs_select(understood, key);
 }
 
 static double number_at(const json_t *config, const char *prefix, const char *name) {

@@ -4,7 +4,7 @@
 
 #include "runtime/weights/json_file.h"
 #include "runtime/weights/model_config.h"
-#include "runtime/weights/name_globs.h"
+#include "support/globs.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -208,8 +208,8 @@ static bool have_same_bytes(FoundTensor a, FoundTensor b) {
 
 bool tensor_is_redundant(const WeightFiles *weights, FoundTensor found) {
   static const char buffers[] = "*.attn.bias *.attn.masked_bias *rotary_emb.inv_freq";
-  if (!name_is_selected("lm_head.weight " PEFT_PREFIX "lm_head.weight", found.stored->name))
-    return name_is_selected(buffers, found.stored->name);
+  if (!globs_select("lm_head.weight " PEFT_PREFIX "lm_head.weight", found.stored->name))
+    return globs_select(buffers, found.stored->name);
   bool is_adapters = after_prefix(found.stored->name, PEFT_PREFIX);
   for (const Safetensors *file = weights->files; file < weights->files + weights->count; file++)
     for (const StoredTensor *other = file->tensors; other < file->tensors + file->count; other++)

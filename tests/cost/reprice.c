@@ -8,11 +8,11 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "cli/cluster_file.h"
+#include "cli/command_line.h"
+#include "cost/cost.h"
+#include "cost/estimate.h"
 #include "passes/compile.h"
-#include "passes/cost.h"
-#include "passes/estimate.h"
-#include "tools/mlc/cluster_file.h"
-#include "tools/mlc/command_line.h"
 
 static double recomputed_products(const Module *module) {
   double forward = 0, again = 0;

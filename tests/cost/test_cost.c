@@ -7,11 +7,11 @@
 
 #include <cmocka.h>
 
+#include "cli/doctor/doctor.h"
+#include "cost/cost.h"
+#include "cost/time/time.h"
 #include "frontend/frontend.h"
 #include "passes/compile.h"
-#include "passes/cost.h"
-#include "passes/time/time.h"
-#include "tools/mlc/doctor/doctor.h"
 
 extern const char probe_model[];
 

@@ -62,7 +62,7 @@ def test_the_options_beside_those_of_other_trainers_exist():
 
 
 def test_the_messages_to_troubleshoot_are_in_the_source():
-    folders = ["ir", "frontend", "passes", "runtime", "tools"]
+    folders = ["ir", "frontend", "plan", "cost", "passes", "search", "runtime", "cli", "tools"]
     source = run("grep", "-rh", '"', "--include=*.[cl]", *folders, cwd=ROOT).stdout
     source = re.sub(r'"\s*\n\s*"', "", source)  # joins literals, as C does
     page = (DOCS / "troubleshooting.md").read_text()

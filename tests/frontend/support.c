@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/verify.h"
+#include "plan/module.h"
 
 int bench_open(void **state) {
   *state = calloc(1, sizeof(Bench));

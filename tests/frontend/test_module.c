@@ -1,7 +1,7 @@
 // What elaboration leaves in the module besides values: names, shapes, state, files and options.
 #include <string.h>
 
-#include "frontend/globs.h"
+#include "support/globs.h"
 #include "tests/frontend/support.h"
 
 static void labels_build_stored_names(void **state) {

@@ -1,1 +1,1 @@
-mlc_unit_tests(mlc_frontend mlc_passes mlc_codegen ${CMAKE_DL_LIBS})
+mlc_unit_tests(mlc_frontend mlc_search mlc_codegen ${CMAKE_DL_LIBS})

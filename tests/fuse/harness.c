@@ -8,9 +8,8 @@
 #include <unistd.h>
 
 #include "frontend/frontend.h"
-#include "ir/text.h"
-#include "ir/verify.h"
 #include "passes/compile.h"
+#include "plan/module.h"
 
 Options plain_options(void) {
   Options options = default_options();

@@ -1,7 +1,7 @@
 // Launches and bytes moved in the full-size examples, against what their arithmetic needs.
-#include "ir/plan.h"
-#include "passes/analysis.h"
+#include "ir/analysis.h"
 #include "passes/compile.h"
+#include "plan/plan.h"
 #include "tests/fuse/harness.h"
 
 // For statistics, gains, biases and tables of angles, none of which is as large as an activation.

@@ -1,6 +1,6 @@
 // The file that --cluster reads.
+#include "cli/cluster_file.h"
 #include "tests/fuzz/support.h"
-#include "tools/mlc/cluster_file.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   Cluster cluster = {0};

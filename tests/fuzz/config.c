@@ -1,6 +1,6 @@
 // The config.json that `mlc import` reads.
+#include "cli/command_line.h"
 #include "tests/fuzz/support.h"
-#include "tools/mlc/command_line.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   scratch_file("config.json", data, size);

@@ -1,6 +1,5 @@
 // The parser of dumps, and the verifier, which must be safe on all that the parser accepts.
-#include "ir/text.h"
-#include "ir/verify.h"
+#include "plan/module.h"
 #include "tests/fuzz/round_trip.h"
 #include "tests/fuzz/support.h"
 

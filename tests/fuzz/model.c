@@ -1,6 +1,6 @@
 // The model parser and the elaborator. What they accept must be valid IR.
 #include "frontend/frontend.h"
-#include "ir/verify.h"
+#include "plan/module.h"
 #include "tests/fuzz/round_trip.h"
 #include "tests/fuzz/support.h"
 

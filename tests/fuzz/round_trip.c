@@ -1,8 +1,7 @@
 // Prints a module, parses it, and prints it again.
 #include "tests/fuzz/round_trip.h"
 
-#include "ir/text.h"
-#include "ir/verify.h"
+#include "plan/module.h"
 #include "tests/fuzz/support.h"
 
 #include <stdlib.h>

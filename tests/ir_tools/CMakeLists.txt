@@ -1,1 +1,1 @@
-mlc_unit_tests(mlc_commands)
+mlc_unit_tests(mlc_cli)

@@ -4,8 +4,7 @@
 #include <string.h>
 
 #include "frontend/frontend.h"
-#include "ir/text.h"
-#include "ir/verify.h"
+#include "plan/module.h"
 
 FILE *capture_open(Capture *capture) {
   capture->file = open_memstream(&capture->text, &capture->length);

@@ -4,7 +4,7 @@
 
 #include "ir/interpret.h"
 #include "ir/philox.h"
-#include "ir/text.h"
+#include "plan/module.h"
 #include "tests/ir_tools/support.h"
 
 enum { MOST_ELEMENTS = 40 };

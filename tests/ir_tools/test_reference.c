@@ -1,11 +1,9 @@
 // Plants faults in what the passes leave, and expects `mlc verify`'s checks to find each one.
 #include <string.h>
 
-#include "ir/text.h"
-#include "ir/verify.h"
+#include "cli/verify/reference.h"
 #include "passes/compile.h"
 #include "tests/ir_tools/support.h"
-#include "tools/mlc/verify/reference.h"
 
 // The key's bias has a true gradient of zero, and the optimizer makes the most of its rounding
 // noise. Every reduction in that has an effect.

@@ -2,8 +2,7 @@
 #include <string.h>
 
 #include "ir/builder.h"
-#include "ir/text.h"
-#include "ir/verify.h"
+#include "plan/module.h"
 #include "tests/ir_tools/support.h"
 
 // Frees the module, and returns what its text parses to.

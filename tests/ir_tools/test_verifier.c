@@ -1,6 +1,5 @@
 // Each case breaks one rule in a valid module: old text, new text, and the message.
-#include "ir/text.h"
-#include "ir/verify.h"
+#include "plan/module.h"
 #include "tests/ir_tools/support.h"
 
 typedef const char *const Case[3];

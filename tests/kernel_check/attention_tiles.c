@@ -2,7 +2,7 @@
 // are the compiler's own, with tile_counter.cu in place of their arithmetic.
 #include <string.h>
 
-#include "ir/numbers.h"
+#include "support/numbers.h"
 #include "tests/kernel_check/attention_trial.h"
 #include "tests/kernel_check/checks.h"
 

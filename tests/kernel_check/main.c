@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes/compile.h"
+#include "cli/command_line.h"
+#include "search/fit.h"
 #include "tests/kernel_check/checks.h"
-#include "tools/mlc/command_line.h"
 
 static int check_model_file(const Target *target, int count, char **words, Arena *arena) {
   const Command command = {.name = "compile", .bit = FOR_COMPILE, .input_kind = "model file"};

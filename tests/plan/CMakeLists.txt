@@ -1,1 +1,1 @@
-mlc_unit_tests(mlc_passes)
+mlc_unit_tests(mlc_search)

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/text.h"
 #include "passes/passes.h"
+#include "plan/module.h"
 
 typedef struct {
   Module *module;

@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "ir/plan.h"
+#include "plan/plan.h"
 
 typedef struct {
   int stages, microbatches;

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/text.h"
 #include "passes/passes.h"
+#include "plan/module.h"
 #include "tests/plan/support.h"
 
 static const Toy pipeline = {3, 200, SCHEDULE_1F1B, .layers = 2};

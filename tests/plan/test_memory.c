@@ -1,5 +1,5 @@
 // The `memory` pass, its packer, and memory by kind.
-#include "passes/estimate.h"
+#include "cost/estimate.h"
 #include "passes/memory/memory.h"
 #include "tests/plan/support.h"
 

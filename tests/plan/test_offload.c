@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/text.h"
 #include "passes/passes.h"
 #include "tests/plan/support.h"
 

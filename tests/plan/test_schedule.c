@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/text.h"
+#include "cost/time/time.h"
 #include "passes/passes.h"
-#include "passes/time/time.h"
+#include "plan/module.h"
 #include "tests/plan/support.h"
 
 static void every_pipeline_is_sound(void **state) {

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "ir/numbers.h"
-#include "passes/fit/fit.h"
+#include "search/fit/fit.h"
+#include "support/numbers.h"
 
 typedef struct {
   const Module *draft;

@@ -1,1 +1,1 @@
-mlc_unit_tests(mlc_frontend mlc_passes)
+mlc_unit_tests(mlc_frontend mlc_search)

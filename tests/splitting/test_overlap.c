@@ -3,10 +3,10 @@
 
 #include <string.h>
 
-#include "ir/plan.h"
-#include "passes/analysis.h"
+#include "cost/estimate.h"
+#include "ir/analysis.h"
 #include "passes/compile.h"
-#include "passes/estimate.h"
+#include "plan/plan.h"
 
 #include "tests/splitting/models.h"
 

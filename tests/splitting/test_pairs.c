@@ -3,10 +3,10 @@
 
 #include <string.h>
 
-#include "ir/plan.h"
-#include "ir/verify.h"
-#include "passes/compile.h"
-#include "passes/estimate.h"
+#include "cost/estimate.h"
+#include "plan/module.h"
+#include "plan/plan.h"
+#include "search/fit.h"
 
 #include "tests/splitting/models.h"
 

@@ -1,8 +1,8 @@
 #include "tests/splitting/support.h"
 
-#include "ir/plan.h"
-#include "passes/estimate.h"
-#include "passes/fit/fit.h"
+#include "cost/estimate.h"
+#include "plan/plan.h"
+#include "search/fit/fit.h"
 #include "tests/splitting/models.h"
 
 typedef struct {

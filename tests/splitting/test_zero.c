@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "passes/estimate.h"
-#include "passes/fit/fit.h"
+#include "cost/estimate.h"
+#include "search/fit/fit.h"
 #include "tests/splitting/models.h"
 
 typedef struct {

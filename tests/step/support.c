@@ -1,8 +1,8 @@
 #include "tests/step/support.h"
 
 #include "frontend/frontend.h"
-#include "ir/verify.h"
 #include "passes/passes.h"
+#include "plan/module.h"
 
 static Module *elaborate(const char *path, const char *text, const char *define) {
   ModelRequest request = {path, text, &define, define != NULL};

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "ir/interpret.h"
-#include "ir/text.h"
 #include "passes/passes.h"
+#include "plan/module.h"
 #include "tests/step/support.h"
 
 typedef struct {

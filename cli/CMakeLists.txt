@@ -1,0 +1,26 @@
+# All but main.c is a library, which the tests link too.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/main\\.c$")
+add_library(mlc_cli STATIC ${sources} ../runtime/support/host.c
+            ../runtime/support/failure.c)
+target_link_libraries(mlc_cli PUBLIC mlc_frontend mlc_search mlc_codegen
+                      ${JANSSON_ARCHIVE} ${CMAKE_DL_LIBS})
+foreach(family gpt2 llama)
+  mlc_embed(mlc_cli ${family}_template
+            import/header.dsl.in import/${family}.dsl.in import/footer.dsl.in)
+endforeach()
+mlc_embed(mlc_cli probe_model doctor/probe.dsl)
+mlc_embed(mlc_cli report_page report/page/page.html)
+mlc_embed(mlc_cli report_style report/page/style.css)
+set(scripts elements charts candidates timeline memory time parameters passes main)
+list(TRANSFORM scripts REPLACE ".+" "report/page/\\0.js")
+mlc_embed(mlc_cli report_script ${scripts})
+# A trainer links the sanitizers if its runtime was built with them.
+target_compile_definitions(mlc_cli PRIVATE $<$<BOOL:${MLC_SANITIZE}>:MLC_SANITIZE>)
+
+add_executable(mlc main.c)
+target_link_libraries(mlc mlc_cli mlc_runtime) # for `mlc help train`
+add_dependencies(mlc mlc_runtime_files)
+target_compile_definitions(mlc PRIVATE MLC_VERSION="${PROJECT_VERSION}")
+set_target_properties(mlc PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${MLC_BIN_DIR})
+install(TARGETS mlc RUNTIME DESTINATION bin)

@@ -1,0 +1,451 @@
+// One table of options feeds both the parser and the help.
+#include "cli/command_line.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "cli/cluster_file.h"
+#include "passes/compile.h"
+#include "support/file_text.h"
+
+enum { FOR_TRAINERS = FOR_COMPILE | FOR_RUN, FOR_MODELS = FOR_TRAINERS | FOR_VERIFY | FOR_PLAN };
+
+typedef struct {
+  const Command *command;
+  CommandLine *line;
+  Arena *arena;
+  const char *option, *value; // the one being read
+  const char *cluster_path;
+} Parser;
+
+static bool read_count(const Parser *parser, int64_t most, int64_t *count) {
+  const char *value = parser->value;
+  errno = 0;
+  *count = strtoll(value, NULL, 10);
+  if (value[strspn(value, "0123456789")] || errno || *count < 1 || *count > most)
+    return complain("%s takes a whole number from 1 to %" PRId64 ", not '%s'", parser->option, most,
+                    value);
+  return true;
+}
+
+static bool read_ways(Parser *parser, int *ways) {
+  int64_t count;
+  if (!read_count(parser, MAX_RANKS, &count))
+    return false;
+  *ways = (int)count;
+  return true;
+}
+
+// -1 after complaining.
+static int read_choice(const Parser *parser, const char *const *names, int count) {
+  for (int i = 0; i < count; i++)
+    if (strcmp(parser->value, names[i]) == 0)
+      return i;
+  complain("%s takes %s, not '%s'%s", parser->option, joined(names, count, parser->arena),
+           parser->value, suggestion(parser->value, names, count, parser->arena));
+  return -1;
+}
+
+static bool set_define(Parser *parser) {
+  const char *equals = strchr(parser->value, '=');
+  if (!equals || equals == parser->value || !equals[1])
+    return complain("-D takes name=expr, as in -D layers=4, not '%s'", parser->value);
+  LIST_PUSH(parser->arena, parser->line->defines, parser->value);
+  return true;
+}
+
+static bool set_output(Parser *parser) {
+  parser->line->output = parser->value;
+  return true;
+}
+
+static bool set_dump_ir(Parser *parser) {
+  parser->line->dump_ir = true;
+  return true;
+}
+
+static bool set_json(Parser *parser) {
+  parser->line->json = true;
+  return true;
+}
+
+static bool set_report(Parser *parser) {
+  parser->line->report = parser->value;
+  return true;
+}
+
+static bool set_gpus(Parser *parser) {
+  return read_ways(parser, &parser->line->gpus);
+}
+
+static bool set_dp(Parser *parser) {
+  return read_ways(parser, &parser->line->options.dp);
+}
+
+static bool set_tp(Parser *parser) {
+  return read_ways(parser, &parser->line->options.tp);
+}
+
+static bool set_pp(Parser *parser) {
+  return read_ways(parser, &parser->line->options.pp);
+}
+
+static bool set_cp(Parser *parser) {
+  return read_ways(parser, &parser->line->options.cp);
+}
+
+static bool set_ep(Parser *parser) {
+  return read_ways(parser, &parser->line->options.ep);
+}
+
+static bool set_zero(Parser *parser) {
+  static const char *const stages[] = {"0", "1", "2", "3"};
+  parser->line->options.zero = read_choice(parser, stages, COUNT_OF(stages));
+  return parser->line->options.zero >= 0;
+}
+
+static bool set_shard(Parser *parser) {
+  const char *value = parser->value;
+  bool has_gap =
+      strstr(value, "=,") || strstr(value, ",,") || strchr("=,", value[strlen(value) - 1]);
+  for (ShardList list = 0; list < SHARD_COUNT && !has_gap; list++) {
+    size_t length = strlen(shard_names[list]);
+    if (strncmp(value, shard_names[list], length) == 0 && value[length] == '=') {
+      parser->line->options.shard[list] = value + length + 1;
+      return true;
+    }
+  }
+  return complain("--shard takes tp=, cp= or ep= and a list of dimensions, as in tp=heads,hidden, "
+                  "not '%s'",
+                  value);
+}
+
+static bool set_microbatch(Parser *parser) {
+  return read_count(parser, INT32_MAX, &parser->line->options.microbatch);
+}
+
+static bool set_schedule(Parser *parser) {
+  int choice = read_choice(parser, schedule_names, SCHEDULE_COUNT);
+  parser->line->options.schedule = choice;
+  if (!is_pinned(parser->line->pins, CHOICE_CHUNKS))
+    parser->line->options.chunks = choice == SCHEDULE_INTERLEAVED ? 2 : 1;
+  return choice >= 0;
+}
+
+static bool set_chunks(Parser *parser) {
+  int64_t count = 0;
+  bool ok = read_count(parser, MAX_CHUNKS, &count);
+  parser->line->options.chunks = (int)count;
+  return ok;
+}
+
+static bool set_precision(Parser *parser) {
+  int choice = read_choice(parser, precision_names, PRECISION_COUNT);
+  parser->line->options.precision = choice;
+  return choice >= 0;
+}
+
+static bool set_recompute(Parser *parser) {
+  int choice = read_choice(parser, recompute_names, RECOMPUTE_COUNT);
+  parser->line->options.recompute = choice;
+  return choice >= 0;
+}
+
+static bool set_overlap(Parser *parser) {
+  int choice = read_choice(parser, overlap_names, OVERLAP_COUNT);
+  parser->line->options.overlap = choice;
+  return choice >= 0;
+}
+
+static bool set_offload(Parser *parser) {
+  unsigned *offload = &parser->line->options.offload;
+  if (strcmp(parser->value, "none") == 0) {
+    *offload = 0;
+    return true;
+  }
+  char *rest = arena_strdup(parser->arena, parser->value);
+  while (rest) {
+    parser->value = strsep(&rest, ",");
+    int choice = read_choice(parser, offload_names, OFFLOAD_COUNT);
+    if (choice < 0)
+      return false;
+    *offload |= 1U << choice;
+  }
+  return true;
+}
+
+static bool set_compress(Parser *parser) {
+  static const char *const choices[] = {"none", "activations"};
+  int choice = read_choice(parser, choices, COUNT_OF(choices));
+  parser->line->options.compress = choice > 0;
+  return choice >= 0;
+}
+
+// 0 for what is no unit.
+static double unit_bytes(const char *unit) {
+  if (!*unit || strcasecmp(unit, "B") == 0)
+    return 1;
+  bool binary = strcasecmp(unit + 1, "iB") == 0;
+  if (!binary && unit[1] && strcasecmp(unit + 1, "B") != 0)
+    return 0;
+  double bytes = 1;
+  for (const char *prefix = "KMGTP"; *prefix; prefix++) {
+    bytes *= binary ? 1024 : 1000;
+    if (strncasecmp(unit, prefix, 1) == 0)
+      return bytes;
+  }
+  return 0;
+}
+
+static bool read_size(const Parser *parser, int64_t *size) {
+  const char *value = parser->value;
+  char *unit;
+  double number = strtod(value, &unit);
+  bool plain = unit == value + strspn(value, "0123456789.");
+  // Rounded, since 4.1 * 1e9 falls just short of 4100000000.
+  double bytes = number * unit_bytes(unit + (*unit == ' ')) + 0.5;
+  if (!plain || !(bytes >= 1 && bytes < 0x1p62))
+    return complain("%s takes a size such as 40GiB, 40GB, 40G or 512MB, not '%s'", parser->option,
+                    value);
+  *size = (int64_t)bytes;
+  return true;
+}
+
+static bool set_memory(Parser *parser) {
+  parser->line->memory = parser->value;
+  return read_size(parser, &parser->line->options.memory);
+}
+
+static bool set_host_memory(Parser *parser) {
+  CommandLine *line = parser->line;
+  const ClusterField *field = cluster_field("host_memory");
+  return read_size(parser, &line->host_memory) &&
+         (cluster_set(&line->options.cluster, field, (double)line->host_memory) ||
+          complain("--host-memory takes from %.0f MB to %.0f TB, not '%s'", field->least / 1e6,
+                   field->most / 1e12, parser->value));
+}
+
+static bool set_cluster(Parser *parser) {
+  bool is_file = !cluster_preset(parser->value) && names_cluster_file(parser->value);
+  parser->cluster_path = is_file ? parser->value : NULL;
+  parser->line->cluster = parser->value;
+  if (is_file)
+    return true;
+  int choice = read_choice(parser, cluster_preset_names(parser->arena), cluster_preset_count);
+  if (choice >= 0)
+    parser->line->options.cluster = cluster_presets[choice];
+  return choice >= 0;
+}
+
+static bool set_measure(Parser *parser) {
+  parser->line->measure = true;
+  return true;
+}
+
+static bool set_device(Parser *parser) {
+  static const char *const devices[] = {"auto", "cuda", "cpu"};
+  parser->line->device = parser->value;
+  return read_choice(parser, devices, COUNT_OF(devices)) >= 0;
+}
+
+static bool set_task(Parser *parser) {
+  static const char *const tasks[] = {"text", "conversations", "preferences"};
+  parser->line->task = parser->value;
+  return read_choice(parser, tasks, COUNT_OF(tasks)) >= 0;
+}
+
+static bool set_lora(Parser *parser) {
+  enum { MOST_RANK = 1 << 16 };
+  return read_count(parser, MOST_RANK, &parser->line->lora);
+}
+
+static bool set_ir(Parser *parser) {
+  parser->line->ir_path = parser->value;
+  return true;
+}
+
+static bool set_pass(Parser *parser) {
+  WordList names = {0};
+  for (int i = 0; i < pipeline_length; i++)
+    if (find_pass(pipeline[i].name, FORM_ELABORATED) == &pipeline[i])
+      LIST_PUSH(parser->arena, names, pipeline[i].name);
+  LIST_PUSH(parser->arena, names, evaluation_pass.name);
+  parser->option = "--pass";
+  LIST_PUSH(parser->arena, parser->line->passes, parser->value);
+  return read_choice(parser, names.items, names.count) >= 0;
+}
+
+typedef struct {
+  const char *name, *value; // `value` is NULL for a switch
+  unsigned commands;
+  bool (*set)(Parser *parser);
+  const char *help;
+} Option;
+
+static const Option option_table[] = {
+    {"-o", "DIR", FOR_TRAINERS, set_output, "where the trainer goes (default: out/<file stem>)"},
+    {"--dump-ir", NULL, FOR_TRAINERS, set_dump_ir, "writes the IR after each pass to DIR/ir/"},
+    {"-D", "name=expr", FOR_MODELS, set_define, "replaces a top-level const, dim or train setting"},
+    {"--gpus", "N", FOR_MODELS, set_gpus,
+     "searches for each choice below that is not given, unless lossy"},
+    {"--dp", "N", FOR_MODELS, set_dp, "data parallelism (default: 1)"},
+    {"--tp", "N", FOR_MODELS, set_tp, "tensor parallelism (default: 1)"},
+    {"--pp", "N", FOR_MODELS, set_pp, "pipeline stages (default: 1)"},
+    {"--cp", "N", FOR_MODELS, set_cp, "context parallelism (default: 1)"},
+    {"--ep", "N", FOR_MODELS, set_ep, "expert parallelism (default: 1)"},
+    {"--shard", "AXIS=dim,dim", FOR_MODELS, set_shard,
+     "what tp, cp or ep splits, best first (default: searched)"},
+    {"--zero", "0..3", FOR_MODELS, set_zero,
+     "splits state (1, the default), gradients (2) and weights (3)"},
+    {"--microbatch", "N", FOR_MODELS, set_microbatch,
+     "examples that a rank takes in one pass (default: chosen)"},
+    {"--schedule", "NAME", FOR_MODELS, set_schedule,
+     "gpipe, 1f1b (default), interleaved, zero-bubble or 2bw"},
+    {"--chunks", "N", FOR_MODELS, set_chunks,
+     "parts of the model a stage (default: 1, or 2 if interleaved)"},
+    {"--overlap", "NAME", FOR_MODELS, set_overlap,
+     "none, weights, backward, pairs or auto (default: the fastest)"},
+    {"--precision", "NAME", FOR_MODELS, set_precision,
+     "of products and activations: bf16 (default), fp16, fp32 or tf32"},
+    {"--recompute", "NAME", FOR_MODELS, set_recompute,
+     "none, selective, full or auto (default: the least that fits)"},
+    {"--offload", "LIST", FOR_MODELS, set_offload,
+     "keeps any of optimizer,params,activations in host memory, or none"},
+    {"--compress", "none|activations", FOR_MODELS, set_compress,
+     "lossy: keeps activations in 8 bits, and masks in 1 (default: none)"},
+    {"--memory", "SIZE", FOR_MODELS, set_memory,
+     "a rank's budget, as 40GiB, 40GB or 512MB (default: the cluster's)"},
+    {"--host-memory", "SIZE", FOR_MODELS, set_host_memory,
+     "what a rank may offload to its host (default: the cluster's)"},
+    {"--cluster", "NAME|FILE.json", FOR_MODELS, set_cluster,
+     "h100 (default), h200, a100, a100-40g, rtx4090 or a file"},
+    {"--json", NULL, FOR_PLAN, set_json, "prints the plans as JSON"},
+    {"--report", "FILE.html", FOR_PLAN, set_report,
+     "writes a page that shows the best plan, and why the others lost"},
+    {"--ir", "FILE.ir", FOR_VERIFY, set_ir, "checks this dump against the model, and no passes"},
+    {"--pass", "NAME...", FOR_OPT, set_pass, "the passes to run, in order"},
+    {"--task", "NAME", FOR_IMPORT, set_task, "text (default), conversations or preferences"},
+    {"--lora", "RANK", FOR_IMPORT, set_lora, "freezes the model, and trains an adapter"},
+    {"--measure", NULL, FOR_DOCTOR, set_measure,
+     "times this machine, and prints a cluster file for it"},
+    {"--device", "auto|cuda|cpu", FOR_DOCTOR, set_device, "what to measure (default: auto)"},
+    {"--cluster", "NAME|FILE.json", FOR_DOCTOR, set_cluster,
+     "prints this cluster; --measure starts from it"},
+    {"-o", "FILE.json", FOR_DOCTOR, set_output,
+     "where the cluster goes (default: standard output)"},
+    {"--help", NULL, FOR_DOCTOR | FOR_MODELS | FOR_OPT | FOR_IMPORT, NULL, "prints this"},
+};
+
+void print_options(const Command *command, FILE *out) {
+  for (int i = 0; i < COUNT_OF(option_table); i++) {
+    const Option *option = &option_table[i];
+    if (option->commands & command->bit)
+      fprintf(out, "  %s %-*s %s\n", option->name, 26 - (int)strlen(option->name),
+              option->value ? option->value : "", option->help);
+  }
+}
+
+static const Option *find_option(const Parser *parser, const char *name) {
+  const Command *command = parser->command;
+  WordList names = {0};
+  for (int i = 0; i < COUNT_OF(option_table); i++) {
+    if (!(option_table[i].commands & command->bit))
+      continue;
+    if (strcmp(option_table[i].name, name) == 0)
+      return &option_table[i];
+    LIST_PUSH(parser->arena, names, option_table[i].name);
+  }
+  const char *hint = suggestion(name, names.items, names.count, parser->arena);
+  if (!*hint && command->bit == FOR_RUN)
+    hint = "; the trainer's options go after '--'";
+  complain("'mlc %s' has no option '%s'%s", command->name, name, hint);
+  return NULL;
+}
+
+// Reads "--name value", "--name=value", "-x value" or "-xvalue". `next` is NULL at the end.
+// Returns how many words it took; 0 after complaining.
+static int read_option(Parser *parser, const char *word, const char *next) {
+  bool is_long = word[1] == '-' || !strchr("Do", word[1]);
+  size_t length = is_long ? strcspn(word, "=") : 2;
+  parser->option = arena_strndup(parser->arena, word, length);
+  const Option *option = find_option(parser, parser->option);
+  if (!option)
+    return 0;
+  bool attached = word[length];
+  if (!option->value)
+    return attached ? complain("%s takes no value", option->name) : option->set(parser);
+  parser->value = attached ? word + length + (word[length] == '=') : next;
+  if (!parser->value || !*parser->value || (!attached && strncmp(next, "--", 2) == 0))
+    return complain("%s needs a value: %s %s", option->name, option->name, option->value);
+  for (Choice choice = 0; choice < CHOICE_COUNT; choice++)
+    parser->line->pins |= (Pins)(strcmp(option->name, choice_flags[choice]) == 0) << choice;
+  return option->set(parser) ? 2 - attached : 0;
+}
+
+static bool read_operand(Parser *parser, const char *word) {
+  CommandLine *line = parser->line;
+  parser->value = word;
+  if (!parser->command->input_kind)
+    return complain("'mlc %s' takes only options, and was given '%s'", parser->command->name, word);
+  if (line->passes.count && (line->input || find_pass(word, FORM_ELABORATED)))
+    return set_pass(parser);
+  if (line->input)
+    return complain("'mlc %s' takes one %s, and was given '%s' and '%s'", parser->command->name,
+                    parser->command->input_kind, line->input, word);
+  line->input = word;
+  return true;
+}
+
+static bool finish_line(const Parser *parser) {
+  CommandLine *line = parser->line;
+  const Options *options = &line->options;
+  if (!parser->command->input_kind)
+    return true;
+  if (!line->input)
+    return complain("'mlc %s' needs a %s", parser->command->name, parser->command->input_kind);
+  if (parser->command->bit == FOR_PLAN && !line->gpus)
+    return complain("'mlc plan' needs --gpus N");
+  int64_t ranks = total_ranks(options);
+  if (ranks > MAX_RANKS)
+    return complain("--dp, --tp, --pp, --cp and --ep make %" PRId64 " ranks, and the most is %d",
+                    ranks, MAX_RANKS);
+  if (!line->output)
+    line->output = arena_printf(parser->arena, "out/%s", path_stem(line->input, parser->arena));
+  return true;
+}
+
+ParseOutcome parse_command_line(const Command *command, int count, char **words, Arena *arena,
+                                CommandLine *line) {
+  *line = (CommandLine){.options = default_options()};
+  Parser parser = {.command = command, .line = line, .arena = arena};
+  int end = 0;
+  for (; end < count && strcmp(words[end], "--") != 0; end++)
+    if (strcmp(words[end], "--help") == 0 || strcmp(words[end], "-h") == 0)
+      return PARSED_HELP;
+  for (int i = 0, taken; i < end; i += taken) {
+    bool is_option = words[i][0] == '-' && words[i][1];
+    taken = is_option ? read_option(&parser, words[i], i + 1 < end ? words[i + 1] : NULL)
+                      : read_operand(&parser, words[i]);
+    if (!taken)
+      return PARSED_WRONG;
+  }
+  for (int i = end + 1; i < count; i++) {
+    if (command->bit == FOR_RUN)
+      LIST_PUSH(arena, line->trainer_arguments, words[i]);
+    else if (!read_operand(&parser, words[i]))
+      return PARSED_WRONG;
+  }
+  if (!finish_line(&parser))
+    return PARSED_WRONG;
+  if (parser.cluster_path && !cluster_read(parser.cluster_path, &line->options.cluster))
+    return PARSED_BAD_FILE;
+  if (line->host_memory)
+    line->options.cluster.host_memory = (double)line->host_memory;
+  line->options.memory_is_open = !line->memory;
+  if (!line->memory)
+    line->options.memory = (int64_t)line->options.cluster.memory;
+  return PARSED;
+}

@@ -1,0 +1,156 @@
+// `mlc compile`, and `mlc run`, which then becomes the trainer.
+#include <errno.h>
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/commands.h"
+#include "cli/doctor/doctor.h"
+#include "cli/output.h"
+#include "cli/plan.h"
+#include "cli/slow_paths.h"
+#include "cli/summary.h"
+#include "codegen/host/host.h"
+#include "plan/module.h"
+#include "search/fit.h"
+
+// Dumps are the output's first files, so their count numbers them.
+static bool add_dump(void *context, const char *pass, const Module *module) {
+  Output *output = context;
+  FILE *out = output_open(output, dump_file_name(output->files.count, &output->arena));
+  module_dump(module, pass, out);
+  return fclose(out) == 0;
+}
+
+static void add_sources(Output *output, const Summary *summary) {
+  const Module *module = summary->module;
+  Arena arena = {0};
+  const Storage *storage = module_storage(module, &arena);
+  KernelSet kernels = kernels_generate(module, storage, &arena);
+  FILE *files[] = {output_open(output, "kernels.c"), output_open(output, "kernels.cu"),
+                   output_open(output, "train.c"), output_open(output, "plan.json")};
+  kernels_print_c(&kernels, files[0]);
+  kernels_print_cuda(&kernels, files[1]);
+  host_print(module, storage, &kernels, files[2]);
+  summary_print_json(summary, files[3]);
+  for (int i = 0; i < COUNT_OF(files); i++)
+    fclose(files[i]);
+  arena_free(&arena);
+}
+
+// Returns the summary for people, which the caller frees.
+static char *add_plan(Output *output, const Module *module) {
+  Summary summary = summarise(module);
+  add_sources(output, &summary);
+  char *text = NULL;
+  size_t length = 0;
+  FILE *out = open_text(&text, &length);
+  summary_print(&summary, out);
+  fclose(out);
+  return text;
+}
+
+static int write_trainer(const CommandLine *line, Target target) {
+  int status = STATUS_FAILED;
+  Module *model = load_planned_model(line, &status);
+  if (!model)
+    return status;
+  Output output = {0};
+  Module *module = compile_module(model, line->dump_ir ? add_dump : NULL, &output, stderr);
+  char *description = module ? add_plan(&output, module) : NULL;
+  if (module)
+    warn_of_slow_paths(module, target, stderr);
+  module_free(module);
+  module_free(model);
+  malloc_trim(0); // on a large model, cc needs about as much memory as the passes did
+  bool written = description && output_write(&output, line->output);
+  if (written)
+    fputs(description, stdout);
+  free(description);
+  output_free(&output);
+  return written ? STATUS_OK : STATUS_FAILED;
+}
+
+static const char *trainer_path(const CommandLine *line, Arena *arena) {
+  const char *folder = line->output;
+  return arena_printf(arena, "%s%s%strain", *folder == '-' ? "./" : "", folder,
+                      folder[strlen(folder) - 1] == '/' ? "" : "/");
+}
+
+static Target named_target(const CommandLine *line) {
+  return line->gpus || line->cluster ? TARGET_GPU : TARGET_UNKNOWN;
+}
+
+int command_compile(const CommandLine *line) {
+  int status = write_trainer(line, named_target(line));
+  if (status != STATUS_OK)
+    return status;
+  Arena arena = {0};
+  fputs("train with  ", stdout);
+  print_shell_word(trainer_path(line, &arena), stdout);
+  fputs(" --data PATH\n", stdout);
+  arena_free(&arena);
+  return STATUS_OK;
+}
+
+static bool asks_for_device(const WordList *arguments, const char *device) {
+  for (int i = 0; i < arguments->count; i++) {
+    const char *word = arguments->items[i], *joined = "--device=";
+    const char *next = i + 1 < arguments->count ? arguments->items[i + 1] : "";
+    if ((strncmp(word, joined, strlen(joined)) == 0 &&
+         strcmp(word + strlen(joined), device) == 0) ||
+        (strcmp(word, "--device") == 0 && strcmp(next, device) == 0))
+      return true;
+  }
+  return false;
+}
+
+// Sets --gpus to those of this machine, if it has any, and the cluster too unless one was given.
+static bool adopt_machine(CommandLine *line, Arena *arena) {
+  Runtime runtime;
+  CudaSurvey *survey = ARENA_NEW(arena, CudaSurvey);
+  if (!find_runtime(&runtime, arena))
+    return false;
+  survey_cuda(&runtime, survey, arena);
+  line->gpus = usable_gpus(survey);
+  if (!line->gpus || line->cluster)
+    return true;
+  describe_gpus(&line->options.cluster, survey, false);
+  line->cluster_is_this_machine = true;
+  if (line->host_memory)
+    line->options.cluster.host_memory = (double)line->host_memory;
+  if (!line->memory)
+    line->options.memory = (int64_t)line->options.cluster.memory;
+  return true;
+}
+
+int command_run(const CommandLine *line) {
+  Arena arena = {0};
+  CommandLine planned = *line;
+  bool has_layout = line->gpus || line->pins & MESH_PINS;
+  bool on_cpu = asks_for_device(&line->trainer_arguments, "cpu");
+  bool ready = has_layout || on_cpu || adopt_machine(&planned, &arena);
+  Target target = named_target(&planned);
+  if (on_cpu || (!has_layout && !planned.gpus))
+    target = TARGET_CPU;
+  else if (asks_for_device(&line->trainer_arguments, "cuda"))
+    target = TARGET_GPU;
+  int status = ready ? write_trainer(&planned, target) : STATUS_FAILED;
+  if (status != STATUS_OK) {
+    arena_free(&arena);
+    return status;
+  }
+
+  WordList arguments = {0};
+  const char *trainer = trainer_path(line, &arena);
+  LIST_PUSH(&arena, arguments, trainer);
+  for (int i = 0; i < line->trainer_arguments.count; i++)
+    LIST_PUSH(&arena, arguments, line->trainer_arguments.items[i]);
+  LIST_PUSH(&arena, arguments, NULL);
+  fflush(stdout);
+  execv(trainer, (char *const *)arguments.items);
+  fprintf(stderr, "mlc: error: cannot run '%s': %s\n", trainer, strerror(errno));
+  arena_free(&arena);
+  return STATUS_FAILED;
+}

@@ -1,0 +1,89 @@
+// Reads what a command works on: a model, or a dump.
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/commands.h"
+#include "frontend/frontend.h"
+#include "plan/module.h"
+#include "support/file_text.h"
+
+enum { MOST_DUMP_MIB = 1024 };
+
+static bool check_shard_names(const Module *module, const char *list) {
+  Arena scratch = {0};
+  const char **names = ARENA_ARRAY(&scratch, const char *, module->dims.count);
+  int count = 0;
+  for (int i = 0; i < module->dims.count; i++)
+    if (module->dims.items[i] != module->batch)
+      names[count++] = module->dims.items[i]->name;
+  bool known = true;
+  for (char *rest = arena_strdup(&scratch, list); known && rest;) {
+    const char *name = strsep(&rest, ",");
+    const Dim *dim = module_find_dim(module, name);
+    known = (dim && dim != module->batch) ||
+            complain("--shard names '%s', and the model has no such dimension%s", name,
+                     suggestion(name, names, count, &scratch));
+  }
+  arena_free(&scratch);
+  return known;
+}
+
+Module *load_model(const CommandLine *line, int *status) {
+  ModelRequest request = {line->input, NULL, line->defines.items, line->defines.count};
+  bool define_at_fault = false;
+  Module *module = frontend_elaborate(&request, stderr, &define_at_fault);
+  if (!module) {
+    *status = define_at_fault ? STATUS_USAGE : STATUS_FAILED;
+    return NULL;
+  }
+  for (ShardList list = 0; list < SHARD_COUNT; list++) {
+    if (line->options.shard[list] && !check_shard_names(module, line->options.shard[list])) {
+      module_free(module);
+      *status = STATUS_USAGE;
+      return NULL;
+    }
+  }
+  module_set_options(module, &line->options);
+  return module;
+}
+
+// The caller frees it. NULL after complaining.
+static char *read_text(const char *path) {
+  FILE *file = fopen(path, "r");
+  if (!file) {
+    complain("cannot open %s: %s", path, strerror(errno));
+    return NULL;
+  }
+  size_t length;
+  char *text = read_file_text(file, (size_t)MOST_DUMP_MIB << 20, &length);
+  if (!text && errno == EFBIG) {
+    complain("%s is larger than %d MiB; dump a model of fewer layers", path, MOST_DUMP_MIB);
+    return NULL;
+  }
+  const char *problem = !text                   ? strerror(errno)
+                        : !length               ? "it is empty"
+                        : is_utf16(text)        ? "it is UTF-16; save it as UTF-8"
+                        : strlen(text) < length ? "it is not text"
+                                                : NULL;
+  if (!problem)
+    return text;
+  complain("cannot read %s: %s", path, problem);
+  free(text);
+  return NULL;
+}
+
+Module *load_dump(const char *path, const char **pass) {
+  char *whole = read_text(path);
+  const char *text = whole ? past_byte_order_mark(whole) : NULL;
+  Module *module = text ? module_parse(text, path, stderr) : NULL;
+  Arena scratch = {0};
+  const char *named = text ? dump_pass_name(text, module ? &module->arena : &scratch) : NULL;
+  if (module)
+    *pass = named;
+  else if (named)
+    complain("after the pass '%s', the IR in %s cannot be read", named, path);
+  arena_free(&scratch);
+  free(whole);
+  return module;
+}

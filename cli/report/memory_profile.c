@@ -1,0 +1,146 @@
+// What each stage holds as its step goes on. The `memory` pass knows when one microbatch uses each
+// buffer, and the cost model when each turn runs. At any time a stage holds what the turn in hand
+// uses, and what every other microbatch left behind at the end of its latest turn.
+#include <math.h>
+
+#include "cli/report/sections.h"
+#include "passes/memory/memory.h"
+#include "support/numbers.h"
+
+// A step is cut into slices, and each shows its fullest moment.
+enum { SLICES = 600 };
+
+typedef struct {
+  int64_t kept;      // activations that wait for a later turn of their microbatch
+  int64_t temporary; // all else that comes and goes
+} Held;
+
+typedef struct {
+  const Played *played;
+  const Stage *stage;
+  const StageUses *uses;
+  Held *at_moment;     // for one microbatch
+  int64_t *after_part; // what it keeps beyond that part
+  int64_t unmoving;    // the bytes of the buffers that have their memory to themselves
+  Held slices[SLICES];
+} Profile;
+
+static void sum_uses(Profile *profile, Arena *arena) {
+  const Module *module = profile->played->module;
+  const Stage *stage = profile->stage;
+  const StageUses *uses = profile->uses;
+  Held *held = profile->at_moment = ARENA_ARRAY(arena, Held, uses->end + 2);
+  profile->after_part = ARENA_ARRAY(arena, int64_t, stage->part_count);
+  for (int i = 0; i < stage->buffers.count; i++) {
+    const Buffer *buffer = &stage->buffers.items[i];
+    Lifetime use = uses->buffers[i];
+    if (buffer->on_host)
+      continue;
+    profile->unmoving += buffer->twinned ? buffer_bytes(module, buffer) : 0;
+    if (!use.bytes) {
+      profile->unmoving += buffer_bytes(module, buffer);
+      continue;
+    }
+    bool is_kept = false;
+    for (Part part = 0; is_microbatch_value(buffer->owner) && part < stage->part_count; part++) {
+      int next = uses->starts[part] + stage->parts[part].count;
+      if (part_in_body(part) && use.first < next && next <= use.last) {
+        profile->after_part[part] += use.bytes;
+        is_kept = true;
+      }
+    }
+    *(is_kept ? &held[use.first].kept : &held[use.first].temporary) += use.bytes;
+    *(is_kept ? &held[use.last + 1].kept : &held[use.last + 1].temporary) -= use.bytes;
+  }
+  for (int moment = 1; moment <= uses->end; moment++) {
+    held[moment].kept += held[moment - 1].kept;
+    held[moment].temporary += held[moment - 1].temporary;
+  }
+}
+
+static void hold(Profile *profile, double from, double until, Held held) {
+  double scale = SLICES / profile->played->seconds;
+  int last = (int)fmin(until * scale, SLICES - 1);
+  for (int i = (int)fmin(from * scale, last); i <= last; i++)
+    if (held.kept + held.temporary > profile->slices[i].kept + profile->slices[i].temporary)
+      profile->slices[i] = held;
+}
+
+// The turn's waits are spread evenly over its kernels.
+static void hold_during(Profile *profile, const TurnSpan *span, int64_t kept_by_others) {
+  Turn turn = span->turn;
+  double now = span->start;
+  double stretch = (span->end - span->start) / turn_busy_seconds(profile->played, span);
+  for (int i = 0; i < profile->stage->parts[turn.part].count; i++) {
+    double next = now + stretch * task_busy_seconds(profile->played, span, i);
+    Held held = profile->at_moment[profile->uses->starts[turn.part] + i];
+    hold(profile, now, next, (Held){held.kept + kept_by_others, held.temporary});
+    now = next;
+  }
+}
+
+static bool same_turn(Turn a, Turn b) {
+  return a.part == b.part && a.microbatch == b.microbatch && a.timing == b.timing;
+}
+
+static void play_turns(Profile *profile, const SpanList *spans, Arena *arena) {
+  int microbatches = profile->played->module->mesh.size[AXIS_MICRO], next_span = 0;
+  int64_t *kept = ARENA_ARRAY(arena, int64_t, 2 * microbatches); // the next step's follow
+  int64_t kept_by_all = 0;
+  double now = 0;
+  for (int i = 0; i < profile->stage->timeline.count; i++) {
+    Turn turn = profile->stage->timeline.items[i];
+    int64_t *own = &kept[turn.microbatch + (turn.timing == TIMING_AHEAD ? microbatches : 0)];
+    int64_t by_others = kept_by_all - (part_in_body(turn.part) ? *own : 0);
+    if (next_span < spans->count && same_turn(spans->items[next_span].turn, turn)) {
+      const TurnSpan *span = &spans->items[next_span++];
+      hold(profile, now, span->start, (Held){kept_by_all, 0});
+      hold_during(profile, span, by_others);
+      now = span->end;
+    }
+    if (part_in_body(turn.part)) {
+      *own = profile->after_part[turn.part];
+      kept_by_all = by_others + *own;
+    }
+  }
+  hold(profile, now, profile->played->seconds, (Held){kept_by_all, 0});
+}
+
+static json_t *profile_json(const Profile *profile, int number) {
+  MemoryUse use = stage_memory(profile->played->module, number);
+  const Stage *stage = profile->stage;
+  int64_t other = profile->unmoving - use.parameters - use.optimizer - use.gradients;
+  json_t *kept = json_array(), *temporary = json_array();
+  for (int i = 0; i < SLICES; i++) {
+    json_array_append_new(kept, json_integer(profile->slices[i].kept));
+    json_array_append_new(temporary, json_integer(profile->slices[i].temporary));
+  }
+  // clang-format off
+  return json_pack("{si sI sI sI sI sI sI so so}",
+                   "number", number,
+                   "arena", (json_int_t)stage->arena_bytes,
+                   "host", (json_int_t)stage->host_bytes,
+                   "parameters", (json_int_t)use.parameters,
+                   "optimizer", (json_int_t)use.optimizer,
+                   "gradients", (json_int_t)use.gradients,
+                   "workspace", (json_int_t)stage->workspace_bytes + other,
+                   "kept", kept,
+                   "temporary", temporary);
+  // clang-format on
+}
+
+json_t *memory_profile_json(const Played *played) {
+  Arena arena = {0};
+  const StageUses *uses = plan_uses(played->module, &arena);
+  json_t *stages = json_array();
+  for (int i = 0; i < played->shown.count; i++) {
+    int s = played->shown.items[i];
+    Profile profile = {
+        .played = played, .stage = &played->module->plan->stages[s], .uses = &uses[s]};
+    sum_uses(&profile, &arena);
+    play_turns(&profile, &played->spans[s], &arena);
+    json_array_append_new(stages, profile_json(&profile, s));
+  }
+  arena_free(&arena);
+  return stages;
+}

@@ -1,0 +1,200 @@
+// The best plan's step: its turns in time, and its time by source line and by collective.
+#include "cli/report/sections.h"
+#include "support/numbers.h"
+
+// A timeline with too many turns first shows fewer stages, and then joins turns.
+enum { MOST_BLOCKS = 24000, MOST_STAGES = 32, FEWEST_STAGES = 4 };
+
+// Evenly spaced ones from the first to the last, and the fullest.
+static void choose_stages(Played *played, int turns, Arena *arena) {
+  const Plan *plan = played->module->plan;
+  int count = plan->stage_count, fullest = 0;
+  int64_t room = least(MOST_STAGES, (int64_t)MOST_BLOCKS * count / greatest(turns, 1));
+  int64_t stride = count <= greatest(room, FEWEST_STAGES)
+                       ? 1
+                       : divide_up(count - 1, greatest(room, FEWEST_STAGES) - 2);
+  for (int s = 1; s < count; s++)
+    if (plan->stages[s].arena_bytes > plan->stages[fullest].arena_bytes)
+      fullest = s;
+  for (int s = 0; s < count; s++)
+    if (s % stride == 0 || s == count - 1 || s == fullest)
+      LIST_PUSH(arena, played->shown, s);
+}
+
+Played play_winner(const Module *module, Arena *arena) {
+  Played played = {.module = module,
+                   .times = time_tasks(module, arena),
+                   .spans = ARENA_ARRAY(arena, SpanList, module->plan->stage_count)};
+  SpanList spans = {0};
+  played.seconds = play_step(module, played.times, &spans, arena).step_seconds;
+  for (int i = 0; i < spans.count; i++)
+    LIST_PUSH(arena, played.spans[spans.items[i].stage], spans.items[i]);
+  choose_stages(&played, spans.count, arena);
+  return played;
+}
+
+double task_busy_seconds(const Played *played, const TurnSpan *span, int task) {
+  Part part = span->turn.part;
+  const Task *listed = &played->module->plan->stages[span->stage].parts[part].items[task];
+  bool computes = listed->stream == STREAM_COMPUTE &&
+                  task_runs_in(listed, turn_position(played->module, span->turn));
+  return computes ? played->times[span->stage].parts[part][task].seconds : 0;
+}
+
+double turn_busy_seconds(const Played *played, const TurnSpan *span) {
+  double seconds = 0;
+  for (int i = 0; i < played->module->plan->stages[span->stage].parts[span->turn.part].count; i++)
+    seconds += task_busy_seconds(played, span, i);
+  return seconds;
+}
+
+// Turns that follow each other become one block, of the kind "several", where they are too many.
+static json_t *blocks_json(const Played *played, const SpanList *spans, int together,
+                           Arena *arena) {
+  json_t *blocks = json_array();
+  for (int i = 0; i < spans->count; i += together) {
+    const TurnSpan *first = &spans->items[i];
+    const TurnSpan *last = &spans->items[least(i + together, spans->count) - 1];
+    Part part = first->turn.part;
+    double busy = 0;
+    for (const TurnSpan *span = first; span <= last; span++)
+      busy += turn_busy_seconds(played, span);
+    // clang-format off
+    json_array_append_new(blocks, json_pack("[s i i b f f f]",
+        first == last ? part_name(part_kind(part), arena) : "several",
+        part / PART_KINDS,
+        part_is_loop(part) ? first->turn.microbatch : -1,
+        first->turn.timing == TIMING_AHEAD,
+        first->start, last->end, busy));
+    // clang-format on
+  }
+  return blocks;
+}
+
+json_t *timeline_json(const Played *played) {
+  int64_t turns = 0;
+  for (int i = 0; i < played->shown.count; i++)
+    turns += played->spans[played->shown.items[i]].count;
+  int together = (int)greatest(1, divide_up(turns, MOST_BLOCKS));
+  Arena arena = {0};
+  json_t *stages = json_array();
+  for (int i = 0; i < played->shown.count; i++) {
+    int number = played->shown.items[i];
+    json_t *blocks = blocks_json(played, &played->spans[number], together, &arena);
+    json_array_append_new(stages, json_pack("{si so}", "number", number, "blocks", blocks));
+  }
+  arena_free(&arena);
+  return json_pack("{so si}", "stages", stages, "together", together);
+}
+
+// `calls` is for a step of the average stage.
+typedef void TaskVisitor(void *context, const Task *task, TaskTime time, double calls);
+
+static void visit_tasks(const Played *played, TaskVisitor *visit, void *context, Arena *arena) {
+  const Plan *plan = played->module->plan;
+  for (int s = 0; s < plan->stage_count; s++) {
+    const Stage *stage = &plan->stages[s];
+    int(*turns)[TURN_POSITIONS] = arena_alloc(arena, sizeof *turns * (size_t)stage->part_count);
+    for (int i = 0; i < stage->timeline.count; i++) {
+      Turn turn = stage->timeline.items[i];
+      turns[turn.part][turn_position(played->module, turn)] += turn.timing != TIMING_FILL;
+    }
+    for (Part part = 0; part < stage->part_count; part++) {
+      for (int i = 0; i < stage->parts[part].count; i++) {
+        const Task *task = &stage->parts[part].items[i];
+        double calls = 0;
+        for (TurnPosition position = 0; position < TURN_POSITIONS; position++)
+          calls += task_runs_in(task, position) ? turns[part][position] : 0;
+        if (calls > 0 && task->nodes.count)
+          visit(context, task, played->times[s].parts[part][i], calls / plan->stage_count);
+      }
+    }
+  }
+}
+
+typedef struct {
+  const Module *module;
+  Files *files;
+  Table rows;
+  json_t *list;
+} Totals;
+
+static void add_to(json_t *row, const char *field, double amount) {
+  json_object_set_new(row, field, json_real(json_real_value(json_object_get(row, field)) + amount));
+}
+
+// That of the first of its nodes that has one.
+static Source kernel_source(const Module *module, int id) {
+  for (int end = kernel_end(module, id); id < end; id++)
+    if (module->nodes.items[id]->source.file)
+      return module->nodes.items[id]->source;
+  return (Source){0};
+}
+
+static json_t *line_row(Totals *totals, Source source) {
+  int key[] = {file_number(totals->files, source), source.line};
+  void **row = table_slot(&totals->rows, key, sizeof key);
+  if (!*row) {
+    *row = json_pack("{si si s{}}", "file", key[0], "line", key[1], "seconds");
+    json_array_append_new(totals->list, *row);
+  }
+  return *row;
+}
+
+// Kernels that are launched as one share its time by their sizes.
+static void add_to_lines(void *context, const Task *task, TaskTime time, double calls) {
+  Totals *totals = context;
+  const Module *module = totals->module;
+  if (task->stream != STREAM_COMPUTE)
+    return;
+  double bytes = 0;
+  for (int i = 0; i < task->nodes.count; i++)
+    bytes += (double)slot_bytes(module, task->nodes.items[i]);
+  for (int i = 0; i < task->nodes.count; i++) {
+    const Node *node = task->nodes.items[i];
+    json_t *row = line_row(totals, kernel_source(module, node->id));
+    add_to(json_object_get(row, "seconds"), time_kind_names[time.kind],
+           calls * time.seconds * (double)slot_bytes(module, node) / bytes);
+  }
+}
+
+static void add_to_collective(void *context, const Task *task, TaskTime time, double calls) {
+  Totals *totals = context;
+  if (task->kind != TASK_COLLECTIVE && task->kind != TASK_SEND && !task_is_copy(task))
+    return;
+  const Node *node = task->nodes.items[0];
+  const char *name = task->kind == TASK_FETCH   ? "fetch from the host"
+                     : task->kind == TASK_STORE ? "store to the host"
+                     : task->kind == TASK_SEND  ? "send to a stage"
+                                                : op_table[node->op].name;
+  AxisSet axes = task->kind == TASK_COLLECTIVE ? node->attr.axes : 0;
+  uintptr_t key[] = {(uintptr_t)name, axes};
+  void **row = table_slot(&totals->rows, key, sizeof key);
+  if (!*row) {
+    json_t *names = json_array();
+    for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+      if (axes & AXIS_BIT(axis))
+        json_array_append_new(names, json_string(axis_names[axis]));
+    *row = json_pack("{ss so si}", "name", name, "axes", names, "ranks",
+                     mesh_ranks(&totals->module->mesh, axes));
+    json_array_append_new(totals->list, *row);
+  }
+  add_to(*row, "calls", calls);
+  add_to(*row, "seconds", calls * time.seconds);
+}
+
+static json_t *totals_json(const Played *played, TaskVisitor *add, Files *files) {
+  Arena arena = {0};
+  Totals totals = {played->module, files, {.arena = &arena}, json_array()};
+  visit_tasks(played, add, &totals, &arena);
+  arena_free(&arena);
+  return totals.list;
+}
+
+json_t *line_times_json(const Played *played, Files *files) {
+  return totals_json(played, add_to_lines, files);
+}
+
+json_t *collectives_json(const Played *played) {
+  return totals_json(played, add_to_collective, NULL);
+}

@@ -1,0 +1,37 @@
+// The unsplit program, and the checks that `mlc verify` makes against it.
+#ifndef MLC_CLI_VERIFY_REFERENCE_H
+#define MLC_CLI_VERIFY_REFERENCE_H
+
+#include "ir/interpret.h"
+
+typedef struct {
+  Arena arena;
+  const Module *elaborated;
+  Module *program; // `autodiff` alone has run on it
+  int steps;
+  ResultList *results;
+} Reference;
+
+// These say on `errors` why they fail. A reference is freed whether or not it could be made.
+bool reference_make(Reference *reference, const Module *elaborated, FILE *errors);
+void reference_free(Reference *reference);
+
+typedef struct {
+  int values;     // tensors compared
+  double largest; // difference, relative to its tensor's size
+} Agreement;
+
+// Interprets what a pass left, and names the pass and the first value that differs.
+bool reference_matches(const Reference *reference, const Module *module, const char *pass,
+                       Agreement *agreement, FILE *errors);
+
+typedef enum {
+  SLOPE_AGREES,
+  SLOPE_UNKNOWN, // the loss is not smooth, or not finite, where it was tried
+  SLOPE_DIFFERS,
+} SlopeVerdict;
+
+// Holds the program's gradients against finite differences of the elaborated module's loss.
+SlopeVerdict reference_check_slopes(const Reference *reference, FILE *errors);
+
+#endif

@@ -1,0 +1,112 @@
+// `mlc verify`: holds the module after every pass, or one dump, against the unsplit program.
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/commands.h"
+#include "cli/plan.h"
+#include "cli/summary.h"
+#include "cli/verify/reference.h"
+#include "plan/module.h"
+#include "search/fit.h"
+
+// The caller frees it.
+static char *text_of(const Module *module) {
+  char *text = NULL;
+  size_t length = 0;
+  FILE *out = open_text(&text, &length);
+  module_print(module, out);
+  fclose(out);
+  return text;
+}
+
+static bool check_round_trip(const Module *module, const char *pass) {
+  char *text = text_of(module);
+  Module *parsed = module_parse(text, pass, stderr);
+  char *again = parsed && module_verify(parsed, stderr) ? text_of(parsed) : NULL;
+  bool same = again && strcmp(text, again) == 0;
+  free(again);
+  module_free(parsed);
+  free(text);
+  return same || complain("after the pass '%s', the IR's text does not read back the same", pass);
+}
+
+static bool check_pass(const Reference *reference, const Module *module, const char *pass,
+                       const char *remark) {
+  Agreement agreement;
+  if (!reference_matches(reference, module, pass, &agreement, stderr))
+    return false;
+  printf("%-11s ok  %d values agree ", pass, agreement.values);
+  if (agreement.largest == 0)
+    printf("exactly%s\n", remark);
+  else
+    printf("to %.0e%s\n", agreement.largest, remark);
+  fflush(stdout);
+  return true;
+}
+
+// The reference comes from `autodiff`, so that pass answers to the elaborated module instead.
+static bool check_autodiff(const Reference *reference, const Module *module, const char *pass) {
+  Agreement forward;
+  if (!reference_matches(reference, reference->elaborated, pass, &forward, stderr))
+    return false;
+  SlopeVerdict verdict = reference_check_slopes(reference, stderr);
+  return verdict != SLOPE_DIFFERS &&
+         check_pass(reference, module, pass,
+                    verdict == SLOPE_AGREES
+                        ? "; finite differences agree"
+                        : "; no finite differences, as the loss is not smooth here");
+}
+
+static bool observe_pass(void *context, const char *pass, const Module *module) {
+  const Reference *reference = context;
+  if (!check_round_trip(module, pass))
+    return false;
+  if (strcmp(pass, "elaborate") == 0) {
+    printf("%-11s ok  the unsplit program\n", pass);
+    return true;
+  }
+  if (strcmp(pass, "autodiff") == 0)
+    return check_autodiff(reference, module, pass);
+  return check_pass(reference, module, pass, "");
+}
+
+static bool verify_passes(Reference *reference) {
+  Module *compiled = compile_module(reference->elaborated, observe_pass, reference, stderr);
+  if (!compiled)
+    return false;
+  module_free(compiled);
+  puts("Every pass preserves the program's value.");
+  return true;
+}
+
+static bool verify_dump(Reference *reference, Module *elaborated, const char *path) {
+  const char *pass = NULL;
+  Module *module = load_dump(path, &pass);
+  if (!module)
+    return false;
+  pass = pass ? pass : "unknown";
+  // These two decide whether the loss is scaled, and whether updates are delayed.
+  elaborated->options.precision = module->options.precision;
+  elaborated->options.schedule = module->options.schedule;
+  bool ok = reference_make(reference, elaborated, stderr) &&
+            (module_verify(module, stderr) ||
+             complain("after the pass '%s', the IR in %s is not valid", pass, path)) &&
+            check_pass(reference, module, pass, "");
+  module_free(module);
+  return ok;
+}
+
+int command_verify(const CommandLine *line) {
+  int status = STATUS_FAILED;
+  Module *elaborated = load_planned_model(line, &status);
+  if (!elaborated)
+    return status;
+  Reference reference = {0};
+  bool ok = line->ir_path
+                ? verify_dump(&reference, elaborated, line->ir_path)
+                : reference_make(&reference, elaborated, stderr) && verify_passes(&reference);
+  reference_free(&reference);
+  module_free(elaborated);
+  return ok ? STATUS_OK : STATUS_FAILED;
+}

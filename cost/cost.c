@@ -1,0 +1,296 @@
+#include "cost/cost.h"
+
+#include <math.h>
+
+#include "ir/analysis.h"
+#include "plan/storage.h"
+#include "support/numbers.h"
+
+enum {
+  // A library cuts a longer sum into parts where that fills the last wave.
+  LONGEST_UNSPLIT_SUM = 4096,
+  // Attention works on blocks of keys, so on a mask's edge each query meets some that it cannot
+  // see.
+  MASKED_KEYS = 64,
+  // The softmax of one score takes as long as this many more elements in each of its products.
+  SOFTMAX_DEPTH = 32,
+  ATTENTION_BLOCK_ROWS = 64, // the fewest queries that a GPU's block takes
+  WAVE_TILE = 128 * 128,     // what each multiprocessor adds to `wave_elements`
+};
+
+// GPUs from Hopper on, which have a higher rate than this, reach it only with instructions that
+// libraries use and mlc does not. FlashAttention-2, on mma.sync as mlc is, reports 35% of an H100's
+// peak, which is this share of the rate that attention is fitted to.
+static const double hopper_flops = 500e12, mma_sync_share = 0.8;
+
+// Of the 16-bit rate, on paper, for every preset.
+static const double tf32_share = 0.5;
+
+// To add in a fixed order, mlc's backward pass works out the scores and their gradients twice.
+static const double own_backward_products = 7.0 / 5;
+
+// The share of an unfused graph's bytes that still reach memory once kernels are formed.
+static const double unfused_traffic = 0.5;
+
+// A GPU runs other warps while one waits for memory. A CPU's core has one thread, so this share of
+// the shorter of a kernel's arithmetic and its traffic does not hide behind the longer.
+static const double unhidden_on_cpu = 0.5;
+
+static const Cluster *cluster_of(const Module *module) {
+  return &module->options.cluster;
+}
+
+bool on_a_cpu(const Module *module) {
+  return cluster_of(module)->ranks_share_device;
+}
+
+double gpu_processors(const Module *module) {
+  return fmax(cluster_of(module)->wave_elements / WAVE_TILE, 1);
+}
+
+// How many ranks divide a device's rates between them.
+static double sharers(const Module *module) {
+  const Cluster *cluster = cluster_of(module);
+  return cluster->ranks_share_device
+             ? fmin((double)total_ranks(&module->options), cluster->gpus_per_node)
+             : 1;
+}
+
+static double flop_seconds(const Module *module, const Node *node) {
+  const Cluster *cluster = cluster_of(module);
+  Format format = node->operands[0]->type.format;
+  bool narrow = format_is_narrow(format);
+  // A CPU widens the products of f16. It attends as fast in any format, and is measured in bf16.
+  if (cluster->ranks_share_device)
+    narrow = node->op != OP_DOT || format == FORMAT_BF16;
+  else if (node->op == OP_DOT && module->options.precision == PRECISION_TF32)
+    return 1 / fmax(tf32_share * cluster->flops_16_bit, cluster->flops_32_bit);
+  return sharers(module) / (narrow ? cluster->flops_16_bit : cluster->flops_32_bit);
+}
+
+// Each short side costs its share of loading and storing tiles, and the last wave of tiles is half
+// empty on average.
+static double product_seconds(const Module *module, const Node *dot, int ways) {
+  const Cluster *cluster = cluster_of(module);
+  ProductSize size = product_size(&module->mesh, dot);
+  double *longest = size.m > size.n ? &size.m : &size.n;
+  longest = size.k > *longest ? &size.k : longest;
+  *(size.batch >= ways ? &size.batch : longest) /= ways;
+  double ramp = 1 + cluster->product_ramp * (1 / size.m + 1 / size.n + 1 / size.k);
+  double idle = cluster->wave_elements / 2 * fmin(size.k, LONGEST_UNSPLIT_SUM);
+  return 2 * (size.batch * size.m * size.n * size.k * ramp + idle) * flop_seconds(module, dot);
+}
+
+static double attention_size(const Module *module, const Node *node, bool of_values) {
+  const AttentionDims dims = attention_dims(node);
+  const Shape *columns = of_values ? &dims.value : &dims.depth;
+  double size = 1;
+  for (int i = 0; i < columns->rank; i++)
+    size *= (double)type_extent(&module->mesh, &node->operands[of_values ? 2 : 0]->type,
+                                columns->dims[i]);
+  return size;
+}
+
+static bool has_hopper_rate(const Module *module) {
+  return cluster_of(module)->peak_flops > hopper_flops;
+}
+
+// As far as the compiler can tell: docs/gpu.md has the list.
+static bool library_attends(const Module *module, const Node *node) {
+  enum { WIDEST_BEFORE_HOPPER = 128 };
+  const Mesh *mesh = &module->mesh;
+  const Node *q = node->operands[0];
+  const bool segmented = node->operand_count > attention_real_operands(node);
+  if (!attention_may_use_library(mesh, node))
+    return false;
+  if (segmented && type_extent(mesh, &q->type, node->attr.attention.positions) % 4 &&
+      node_has(q, module->batch) && type_extent(mesh, &q->type, module->batch) > 1)
+    return false;
+  if (!attention_is_backward(node))
+    return true;
+  if ((node->kernel && attention_is_repeated(mesh, node)) ||
+      attention_window_is_shifted(mesh, node))
+    return false;
+  const double widest =
+      fmax(attention_size(module, node, false), attention_size(module, node, true));
+  return has_hopper_rate(module) || (!segmented && widest <= WIDEST_BEFORE_HOPPER);
+}
+
+// At the rate of products, where each query meets `more` keys than it sees.
+static double scores_seconds(const Module *module, const Node *node, double more) {
+  const Attention *attention = &node->attr.attention;
+  // Where ranks take a causal attention's queries in blocks, the last sees nearly all keys.
+  const Type *q = &node->operands[0]->type;
+  const double blocks =
+      (double)mesh_ranks(&module->mesh, type_axes_splitting(q, attention->positions)) /
+      type_stride(&module->mesh, q, attention->positions);
+  const double uneven = attention->causal && !attention->window ? 2 - 1 / blocks : 1;
+  const double keys = fmin(visible_keys(attention) * uneven + more, (double)attention->keys->size);
+  return attention_flops(&module->mesh, node, keys, SOFTMAX_DEPTH) * flop_seconds(module, node) /
+         cluster_of(module)->attention_efficiency;
+}
+
+// A GPU's trainer takes the quickest kernel that there is. `segments` may hold one document, and so
+// skips nothing here.
+static double attention_seconds(const Module *module, const Node *node) {
+  const Cluster *cluster = cluster_of(module);
+  if (on_a_cpu(module))
+    return scores_seconds(module, node, MASKED_KEYS);
+  // Dealt queries lie further apart, so a block of them has a wider edge. cuDNN then skips no tile.
+  const int stride =
+      type_stride(&module->mesh, &node->operands[0]->type, node->attr.attention.positions);
+  double own = scores_seconds(module, node, (double)MASKED_KEYS * stride);
+  own *= attention_is_backward(node) ? own_backward_products : 1;
+  if (attention_has_tensor_cores(&module->mesh, node))
+    own /= has_hopper_rate(module) ? mma_sync_share : 1;
+  else if (format_is_narrow(node->operands[0]->type.format))
+    own *= cluster->flops_16_bit / cluster->flops_32_bit;
+  if (!library_attends(module, node))
+    return own;
+  return fmin(own, scores_seconds(module, node, stride > 1 ? INFINITY : MASKED_KEYS));
+}
+
+double attention_waves(const Module *module, const Node *node) {
+  const double rows = (double)type_elements(&module->mesh, &node->operands[0]->type) /
+                      attention_size(module, node, false);
+  return ceil(rows / ATTENTION_BLOCK_ROWS) / gpu_processors(module);
+}
+
+// About how many instructions an element takes.
+static double operation_weight(const Cluster *cluster, const Node *node) {
+  switch (node->op) {
+  case OP_RANDOM: return cluster->random_cost;
+  case OP_ERF: // both are an exponential and more
+  case OP_POW: return 24;
+  case OP_DIV:
+  case OP_FLOOR_DIV:
+  case OP_MOD:
+  case OP_SQRT:
+  case OP_RSQRT: return 4;
+  default: return op_is_transcendental(node->op) ? 12 : node_class(node) != CLASS_MOVE;
+  }
+}
+
+static double element_operations(const Module *module, const Node *node) {
+  const Mesh *mesh = &module->mesh;
+  bool reads_more =
+      node_class(node) == CLASS_REDUCE || node->op == OP_SCATTER_ADD || node->op == OP_TOP_K;
+  const Type *type = reads_more ? &node->operands[0]->type : &node->type;
+  return node_is_heavy(node)
+             ? 0
+             : operation_weight(cluster_of(module), node) * (double)type_elements(mesh, type);
+}
+
+double operation_seconds(const Module *module, double operations) {
+  return operations * sharers(module) / cluster_of(module)->element_rate;
+}
+
+double arithmetic_seconds(const Module *module, const Node *node, int ways) {
+  if (node->op == OP_DOT)
+    return product_seconds(module, node, ways);
+  if (node_class(node) == CLASS_ATTENTION)
+    return attention_seconds(module, node) / ways;
+  return operation_seconds(module, element_operations(module, node) / ways);
+}
+
+static double memory_seconds(const Module *module, double bytes) {
+  return bytes * sharers(module) / cluster_of(module)->memory_bandwidth;
+}
+
+double kernel_seconds(const Module *module, double arithmetic, double bytes) {
+  const Cluster *cluster = cluster_of(module);
+  double memory = memory_seconds(module, bytes);
+  double stalled = cluster->ranks_share_device ? unhidden_on_cpu * fmin(arithmetic, memory) : 0;
+  return cluster->launch_seconds + fmax(arithmetic, memory) + stalled;
+}
+
+double node_seconds(const Module *module, const Node *node, int ways) {
+  const Mesh *mesh = &module->mesh;
+  double bytes = (double)type_bytes(mesh, &node->type);
+  switch (node_class(node)) {
+  case CLASS_DOT:
+  case CLASS_ATTENTION:
+    if (node->op == OP_ATTENTION_LSE)
+      return 0;
+    for (int i = 0; i < node->operand_count && i < 2; i++)
+      bytes += (double)type_bytes(mesh, &node->operands[i]->type);
+    return kernel_seconds(module, arithmetic_seconds(module, node, ways), bytes / ways);
+  case CLASS_LEAF: return 0;
+  case CLASS_TRANSFER: return bytes / ways / cluster_of(module)->network_bandwidth;
+  case CLASS_REDUCE:
+  case CLASS_INDEXED: bytes += (double)type_bytes(mesh, &node->operands[0]->type); break;
+  default: break;
+  }
+  return memory_seconds(module, unfused_traffic * bytes / ways);
+}
+
+// A group of ranks, as so many in each of so many nodes.
+typedef struct {
+  double local, nodes;
+} Spread;
+
+// Of the groups over `axes`, the one that is worst placed.
+static Spread spread_of(const Module *module, AxisSet axes) {
+  const Mesh *mesh = &module->mesh;
+  double ranks = mesh_ranks(mesh, axes), in_node = cluster_of(module)->gpus_per_node;
+  if ((double)total_ranks(&module->options) <= in_node)
+    return (Spread){ranks, 1};
+  double local = 1, stride = 1, span = 1;
+  for (int axis = AXIS_COUNT - 1; axis > AXIS_MICRO; stride *= mesh->size[axis--]) {
+    if (!(axes & AXIS_BIT(axis)) || mesh->size[axis] == 1)
+      continue;
+    local *= fmin(mesh->size[axis], fmax(floor(in_node / stride), 1));
+    span = stride * mesh->size[axis];
+  }
+  // Where groups and nodes do not line up, some group is cut in two.
+  if (fmod(in_node, span) != 0 && fmod(span, in_node) != 0)
+    local = fmax(floor(local / 2), 1);
+  return (Spread){local, ranks / local};
+}
+
+// A ring leaves a node by the ports of all its members there at once.
+static double ring_seconds_per_byte(const Module *module, Spread spread) {
+  const Cluster *cluster = cluster_of(module);
+  return fmax(spread.local > 1 || spread.nodes == 1 ? 1 / cluster->node_bandwidth : 0,
+              spread.nodes > 1 ? 1 / (spread.local * cluster->network_bandwidth) : 0);
+}
+
+double collective_seconds(const Module *module, Op op, AxisSet axes, double bytes) {
+  const Cluster *cluster = cluster_of(module);
+  double ranks = mesh_ranks(&module->mesh, axes);
+  if (ranks == 1)
+    return 0;
+  Spread spread = spread_of(module, axes);
+  double latency = cluster->node_latency + cluster->network_latency * log2(spread.nodes);
+  if (op == OP_ALL_TO_ALL)
+    return latency + bytes / ranks *
+                         fmax((spread.local - 1) / cluster->node_bandwidth,
+                              (ranks - spread.local) / cluster->network_bandwidth);
+  double rounds = op == OP_ALL_REDUCE ? 2 : 1;
+  return rounds * (latency + bytes * (ranks - 1) / ranks * ring_seconds_per_byte(module, spread));
+}
+
+double link_seconds_per_byte(const Module *module, AxisSet axes) {
+  return ring_seconds_per_byte(module, spread_of(module, axes));
+}
+
+double transfer_seconds(const Module *module, int from, int to, double bytes) {
+  const Cluster *cluster = cluster_of(module);
+  int64_t ranks = stage_ranks(&module->options), in_node = (int64_t)cluster->gpus_per_node;
+  if (least(from, to) * ranks / in_node == ((greatest(from, to) + 1) * ranks - 1) / in_node)
+    return cluster->node_latency + bytes / cluster->node_bandwidth;
+  return cluster->network_latency + bytes / cluster->network_bandwidth;
+}
+
+double host_copy_seconds(const Module *module, double bytes) {
+  return cluster_of(module)->host_latency + bytes / cluster_of(module)->host_bandwidth;
+}
+
+double repetition_seconds(const Module *module, const Node *node) {
+  const Mesh *mesh = &module->mesh;
+  if (node_class(node) != CLASS_COLLECTIVE)
+    return node_is_elementwise(node) ? 0 : node_seconds(module, node, 1);
+  int64_t bytes =
+      greatest(type_bytes(mesh, &node->type), type_bytes(mesh, &node->operands[0]->type));
+  return collective_seconds(module, node->op, node->attr.axes, (double)bytes);
+}

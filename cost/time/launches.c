@@ -1,0 +1,234 @@
+// The launches of generated kernels. Each takes its roofline's time, unless a GPU has too little to
+// do at once: then it takes as long as one thread's trips to memory, or one block's arithmetic.
+#include <math.h>
+
+#include "cost/cost.h"
+#include "cost/time/time.h"
+#include "plan/indexed.h"
+#include "support/numbers.h"
+
+enum {
+  ROW_BYTES_IN_FLIGHT = 512 * 64, // a block has four loads of 16 bytes for each thread
+  EXCHANGE_OPERATIONS = 40,       // for a sort to put two entries in order
+  RANK_OPERATIONS = 4,            // for an element of top_k to meet one rival
+  WORD_BYTES = 4,
+  ENTRY_BYTES = 8,
+};
+
+// From a load to its use, where the data is in memory, and where the launch before left it in L2.
+static const double memory_trip_seconds = 0.8e-6, cache_trip_seconds = 0.3e-6;
+
+// Adds to launch `number`, which the kernels of a bundle share.
+static void add_to(Launches *launches, int number, LaunchWork work) {
+  LaunchWork *sum = &launches->items[number];
+  launches->count = (int)greatest(launches->count, number + 1);
+  sum->arithmetic += work.arithmetic;
+  sum->bytes += work.bytes;
+  sum->serial_seconds = fmax(sum->serial_seconds, work.serial_seconds);
+}
+
+// `launch_seconds` covers the first.
+static double waiting(double trips, double each) {
+  return fmax(trips - 1, 0) * each;
+}
+
+static double bytes_of(const Module *module, const Node *node) {
+  return (double)type_bytes(&module->mesh, &node->type);
+}
+
+static bool is_read_before(const Module *module, int first, const Node *user, int operand) {
+  for (int id = first; id <= user->id; id++) {
+    const Node *node = module->nodes.items[id];
+    for (int i = 0; i < (node == user ? operand : node->operand_count); i++)
+      if (node->operands[i] == user->operands[operand])
+        return true;
+  }
+  return false;
+}
+
+// What a kernel reads from other kernels, short of tables that it only looks things up in.
+static double bytes_read(const Module *module, int first, int end, double elements) {
+  double bytes = 0;
+  for (int id = first; id < end; id++) {
+    const Node *node = module->nodes.items[id];
+    for (int i = 0; i < node->operand_count; i++)
+      if (node->operands[i]->kernel != node->kernel && !is_read_before(module, first, node, i))
+        bytes += fmin(bytes_of(module, node->operands[i]),
+                      elements * format_bytes(node->operands[i]->type.format));
+  }
+  return bytes;
+}
+
+// Returns the next launch's number, as does add_levels.
+static int add_sort(const Module *module, const Sort *sort, Launches *launches, int next) {
+  const double rows = (double)sort->rows, keys = rows * (double)sort->length;
+  const double depth = log2((double)sort->first_span);
+  const double exchanges = on_a_cpu(module) ? depth : depth * (depth + 1) / 4;
+  double entries = rows * (double)sort_row_entries(sort, sort->first_span);
+  add_to(launches, next++, (LaunchWork){.bytes = 2 * keys * WORD_BYTES});
+  add_to(launches, next++,
+         (LaunchWork){operation_seconds(module, keys * exchanges * EXCHANGE_OPERATIONS),
+                      keys * WORD_BYTES + entries * ENTRY_BYTES, 0});
+  for (int i = 1; i <= sort->merges; i++) {
+    const int64_t span = sort->first_span << i;
+    const double trips = log2((double)least(span, sort->kept)) + MERGED_PIECE;
+    entries = rows * (double)sort_row_entries(sort, span);
+    add_to(launches, next++,
+           (LaunchWork){operation_seconds(module, entries * EXCHANGE_OPERATIONS),
+                        2 * entries * ENTRY_BYTES, waiting(trips, cache_trip_seconds)});
+  }
+  return next;
+}
+
+// The launches that only have to do with the workspace's levels, up and down.
+static int add_levels(const Levels *levels, Launches *launches, int next) {
+  for (int level = 1; level < levels->count; level++) {
+    const double entries = (double)levels->entries[level];
+    const LaunchWork work = {0, 2 * entries * (double)levels->columns * WORD_BYTES,
+                             waiting(fmin(entries, CHUNK), cache_trip_seconds)};
+    add_to(launches, next++, work);
+    if (level + 1 < levels->count)
+      add_to(launches, next++, work);
+  }
+  return next;
+}
+
+// Trips are those of the worst indices, and bytes those of even ones.
+static void add_indexed(const Module *module, const Node *node, int first, double arithmetic,
+                        Launches *launches) {
+  const IndexedPlan plan = indexed_plan(&module->mesh, node);
+  const int end = kernel_end(module, first);
+  const double length = (double)plan.levels.entries[0];
+  const double elements = length * (double)plan.levels.columns;
+  const double read = bytes_read(module, first, node->id + 1, elements);
+  const double chunk = waiting(CHUNK, memory_trip_seconds);
+  LaunchWork last = {.arithmetic = arithmetic};
+  if (plan.in_order_on_cpu && on_a_cpu(module)) {
+    add_to(launches, 0, last);
+    return;
+  }
+  int next = 1;
+  if (node->op == OP_SCATTER_ADD && node->id + 1 == end) // it clears its table
+    add_to(launches, next++, (LaunchWork){.bytes = bytes_of(module, node)});
+  if (plan.sort.rows)
+    next = add_sort(module, &plan.sort, launches, next);
+  next = add_levels(&plan.levels, launches, next);
+  switch (plan.method) {
+  case METHOD_IN_ORDER: last.serial_seconds = waiting(length, memory_trip_seconds); break;
+  case METHOD_CHUNKS:
+  case METHOD_SEGMENTS: {
+    const double again = plan.method == METHOD_CHUNKS ? 1 : 1.0 / CHUNK;
+    add_to(launches, next, (LaunchWork){again * arithmetic, again * read, chunk});
+    last.serial_seconds = chunk;
+    break;
+  }
+  case METHOD_RANKS:
+    last.arithmetic += operation_seconds(module, elements * length * RANK_OPERATIONS);
+    break;
+  case METHOD_PICKS: {
+    const double passes = 2 * read / (double)plan.levels.columns / ROW_BYTES_IN_FLIGHT;
+    const LaunchWork pick = {operation_seconds(module, 2 * elements * RANK_OPERATIONS), read,
+                             waiting(passes, memory_trip_seconds)};
+    for (int64_t i = 1; i < node->attr.dim->size; i++)
+      add_to(launches, next++, pick);
+    last = (LaunchWork){pick.arithmetic, 0, pick.serial_seconds};
+    break;
+  }
+  case METHOD_DISTINCT:
+  case METHOD_SORT: break;
+  }
+  add_to(launches, 0, last);
+}
+
+// Whether work on the whole of a row waits for one of the kernel's reductions.
+static bool passes_again(const Module *module, int first, int end, int64_t rows) {
+  Arena scratch = {0};
+  bool *follows = ARENA_ARRAY(&scratch, bool, end - first), again = false;
+  for (int id = first; id < end && !again; id++) {
+    const Node *node = module->nodes.items[id];
+    for (int i = 0; i < node->operand_count; i++)
+      if (node->operands[i]->kernel == node->kernel)
+        follows[id - first] |= follows[node->operands[i]->id - first];
+    const bool is_whole = type_elements(&module->mesh, &node->type) > rows;
+    again = follows[id - first] && is_whole;
+    follows[id - first] |= node_class(node) == CLASS_REDUCE && !is_whole;
+  }
+  arena_free(&scratch);
+  return again;
+}
+
+// A row that is passed over again has one block, however few rows there are. Other reductions are
+// cut into enough parts to fill a GPU, which a second launch joins.
+static void add_reduction(const Module *module, const Node *node, int first, double arithmetic,
+                          Launches *launches) {
+  const Mesh *mesh = &module->mesh;
+  const int end = kernel_end(module, first);
+  const Strided whole = strided_of(mesh, &node->operands[0]->type, NULL);
+  const int64_t rows = type_elements(mesh, &node->type);
+  const int64_t elements = type_elements(mesh, &node->operands[0]->type);
+  LaunchWork work = {.arithmetic = arithmetic};
+  if (passes_again(module, first, end, rows)) {
+    const double row_bytes = bytes_read(module, first, end, (double)elements) / (double)rows;
+    work.serial_seconds = fmax(waiting(row_bytes / ROW_BYTES_IN_FLIGHT, memory_trip_seconds),
+                               arithmetic * gpu_processors(module) / (double)rows);
+  } else {
+    const bool along_memory = !node_has(node, whole.shape.dims[whole.shape.rank - 1]);
+    const int64_t parts = reduction_parts(rows, elements / rows, along_memory);
+    if (parts > 1)
+      add_to(launches, 1, (LaunchWork){.bytes = 2 * (double)(parts * rows) * WORD_BYTES});
+  }
+  add_to(launches, 0, work);
+}
+
+// A block takes its part's rows a few at a time. A second launch joins the parts' sums.
+static void add_rows_and_columns(const Module *module, int first, double arithmetic,
+                                 Launches *launches) {
+  const Mesh *mesh = &module->mesh;
+  const int end = kernel_end(module, first);
+  double elements = 0, part = 0, bytes = 0;
+  for (int id = first; id < end; id++) {
+    const Node *node = module->nodes.items[id];
+    if (!reduces_columns(mesh, node))
+      continue;
+    const int64_t length = type_elements(mesh, &node->type);
+    const int64_t rows = type_elements(mesh, &node->operands[0]->type) / length;
+    elements = (double)(rows * length);
+    part = (double)rows_in_part(rows) / (double)rows;
+    bytes += 2 * (double)(divide_up(rows, rows_in_part(rows)) * length) * WORD_BYTES;
+  }
+  const double trips = part * bytes_read(module, first, end, elements) / ROW_BYTES_IN_FLIGHT;
+  add_to(launches, 0, (LaunchWork){arithmetic, 0, waiting(trips, memory_trip_seconds)});
+  add_to(launches, 1, (LaunchWork){.bytes = bytes});
+}
+
+void add_kernel_launches(const Module *module, int first, double arithmetic, Launches *launches) {
+  const Mesh *mesh = &module->mesh;
+  if (kernel_sums_columns_too(module, first)) {
+    add_rows_and_columns(module, first, arithmetic, launches);
+    return;
+  }
+  for (int id = first, end = kernel_end(module, first); id < end; id++) {
+    const Node *node = module->nodes.items[id];
+    if (has_indexed_plan(node)) {
+      add_indexed(module, node, first, arithmetic, launches);
+      return;
+    }
+    if (node_class(node) == CLASS_REDUCE &&
+        type_elements(mesh, &node->operands[0]->type) > type_elements(mesh, &node->type)) {
+      add_reduction(module, node, first, arithmetic, launches);
+      return;
+    }
+  }
+  const Node *head = module->nodes.items[first];
+  const double serial =
+      node_class(head) == CLASS_ATTENTION ? arithmetic / attention_waves(module, head) : 0;
+  add_to(launches, 0, (LaunchWork){arithmetic, 0, serial});
+}
+
+double launches_seconds(const Module *module, const Launches *launches) {
+  double seconds = 0;
+  for (const LaunchWork *work = launches->items; work < launches->items + launches->count; work++)
+    seconds += fmax(kernel_seconds(module, work->arithmetic, work->bytes),
+                    on_a_cpu(module) ? 0 : kernel_seconds(module, work->serial_seconds, 0));
+  return seconds;
+}

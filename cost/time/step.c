@@ -1,0 +1,176 @@
+// Plays a step with a clock for each stream and each event of each stage. The time is divided up as
+// the compute stream sees it: what it does, and what it waits for.
+#include <assert.h>
+#include <math.h>
+
+#include "cost/time/time.h"
+
+const char *const time_kind_names[TIME_KINDS] = {
+    "products", "attention", "kernels", "communication", "contention", "copies", "idle"};
+
+typedef struct {
+  double now;
+  TimeKind cause;       // what last moved it on
+  double blocked_until; // by another stage, it or a clock that it has waited for
+} Clock;
+
+typedef struct {
+  Clock streams[STREAM_COUNT], *events;
+  double last_collective; // its start: they start in order, whatever their streams
+  double posted_at;
+  int span; // of the turn in hand, counted from 1
+} Clocks;
+
+typedef struct {
+  const Module *module;
+  const StageTimes *times;
+  bool hides_all; // as if nothing ever had to wait for a collective
+  Clocks *stages;
+  double link_free_at; // between the two stages that are meeting
+  double seconds[TIME_KINDS];
+  SpanList *spans;
+  Arena *arena;
+} Player;
+
+static void compute_until(Player *player, Clocks *clocks, Clock later) {
+  Clock *compute = &clocks->streams[STREAM_COMPUTE];
+  if (later.now <= compute->now)
+    return;
+  double idle = fmax(later.blocked_until - compute->now, 0);
+  player->seconds[TIME_IDLE] += idle;
+  player->seconds[later.cause] += later.now - compute->now - idle;
+  *compute = later;
+}
+
+static void note_span(Player *player, int stage, Turn turn, double start, double end) {
+  int *number = &player->stages[stage].span;
+  const Turn *open = *number ? &player->spans->items[*number - 1].turn : NULL;
+  if (!open || open->part != turn.part || open->microbatch != turn.microbatch ||
+      open->timing != turn.timing) {
+    LIST_PUSH(player->arena, *player->spans, (TurnSpan){stage, turn, start, end});
+    *number = player->spans->count;
+  }
+  TurnSpan *span = &player->spans->items[*number - 1];
+  // A turn may load its inputs, and only then wait for another stage.
+  if (player->stages[stage].streams[STREAM_COMPUTE].blocked_until - span->end >
+      span->end - span->start)
+    span->start = start;
+  span->end = end;
+}
+
+static void play_task(Player *player, Clocks *clocks, const Task *task, TaskTime time) {
+  Clock *stream = &clocks->streams[task->stream];
+  if (task->kind == TASK_RECORD) {
+    clocks->events[task->event] = *stream;
+    return;
+  }
+  if (task->kind == TASK_COLLECTIVE) {
+    clocks->last_collective = stream->now = fmax(stream->now, clocks->last_collective);
+    // It takes some of the device from whatever is computed meanwhile.
+    double taken = player->module->options.cluster.overlap_cost * time.seconds;
+    compute_until(player, clocks,
+                  (Clock){clocks->streams[STREAM_COMPUTE].now + taken, TIME_CONTENTION, 0});
+    if (player->hides_all)
+      return;
+  }
+  Clock later = task->kind == TASK_WAIT
+                    ? clocks->events[task->event]
+                    : (Clock){stream->now + time.seconds, time.kind, stream->blocked_until};
+  if (task->stream == STREAM_COMPUTE)
+    compute_until(player, clocks, later);
+  else if (later.now > stream->now)
+    *stream = later;
+}
+
+static void work(void *context, int stage, Turn turn, int first, int end) {
+  Player *player = context;
+  Clocks *clocks = &player->stages[stage];
+  const Task *tasks = player->module->plan->stages[stage].parts[turn.part].items;
+  const TaskTime *times = player->times[stage].parts[turn.part];
+  TurnPosition position = turn_position(player->module, turn);
+  for (int i = first; i < end; i++) {
+    if (!task_runs_in(&tasks[i], position))
+      continue;
+    double start = clocks->streams[STREAM_COMPUTE].now;
+    play_task(player, clocks, &tasks[i], times[i]);
+    if (player->spans && tasks[i].stream == STREAM_COMPUTE && times[i].seconds > 0)
+      note_span(player, stage, turn, start, start + times[i].seconds);
+  }
+}
+
+static void post(void *context, int stage) {
+  Clocks *clocks = &((Player *)context)->stages[stage];
+  clocks->posted_at = clocks->streams[STREAM_COMMUNICATION].now;
+}
+
+static void meet(void *context, int from, int to, Part part, int send, bool follows) {
+  Player *player = context;
+  Clocks *ends[] = {&player->stages[from], &player->stages[to]};
+  if (!follows)
+    player->link_free_at = fmax(ends[0]->posted_at, ends[1]->posted_at);
+  player->link_free_at += player->times[from].parts[part][send].seconds;
+  for (int i = 0; i < COUNT_OF(ends); i++)
+    if (player->link_free_at > ends[i]->streams[STREAM_COMMUNICATION].now)
+      ends[i]->streams[STREAM_COMMUNICATION] =
+          (Clock){player->link_free_at, TIME_IDLE, player->link_free_at};
+}
+
+static StepTime play(Player player) {
+  const Module *module = player.module;
+  int count = module->plan->stage_count;
+  player.stages = ARENA_ARRAY(player.arena, Clocks, count);
+  for (int s = 0; s < count; s++)
+    player.stages[s].events = ARENA_ARRAY(player.arena, Clock, module->plan->stages[s].event_count);
+  bool sound = plan_play(module, &(Spectator){&player, work, post, meet}, stderr);
+  assert(sound);
+  StepTime step = {0};
+  for (int s = 0; s < count; s++) {
+    Clocks *clocks = &player.stages[s];
+    for (Stream stream = 0; stream < STREAM_COUNT; stream++)
+      compute_until(&player, clocks, clocks->streams[stream]);
+    step.step_seconds = fmax(step.step_seconds, clocks->streams[STREAM_COMPUTE].now);
+  }
+  for (int s = 0; s < count; s++)
+    compute_until(&player, &player.stages[s], (Clock){step.step_seconds, TIME_IDLE, 0});
+  for (TimeKind kind = 0; kind < TIME_KINDS; kind++)
+    step.seconds[kind] = player.seconds[kind] / count;
+  return step;
+}
+
+// A collective is charged its contention at its start, whether or not anything is computed
+// meanwhile. So a second in which it runs alone is `overlap_cost` of that charge, and a wait for
+// the rest. This gives the charge that goes with a wait.
+static double charge_for_wait(const StepTime *step, double waited, double overlap_cost) {
+  double all = step->seconds[TIME_CONTENTION];
+  return overlap_cost < 1 ? fmin(all, waited * overlap_cost / (1 - overlap_cost)) : all;
+}
+
+StepTime play_step(const Module *module, const StageTimes *times, SpanList *spans, Arena *arena) {
+  StepTime step = play((Player){module, times, .spans = spans, .arena = arena});
+  if (step.step_seconds <= 0)
+    return step;
+  const double overlap_cost = module->options.cluster.overlap_cost;
+  double waited = step.seconds[TIME_COMMUNICATION], held_up = waited;
+  if (module->plan->stage_count > 1 && waited > 0) {
+    StepTime hidden = play((Player){module, times, .hides_all = true, .arena = arena});
+    held_up = fmax(step.step_seconds - hidden.step_seconds, 0);
+  }
+  step.exposed_communication =
+      (held_up + charge_for_wait(&step, held_up, overlap_cost)) / step.step_seconds;
+  step.bubble = step.seconds[TIME_IDLE] / step.step_seconds;
+  double alone = charge_for_wait(&step, waited, overlap_cost);
+  step.seconds[TIME_COMMUNICATION] += alone;
+  step.seconds[TIME_CONTENTION] -= alone;
+  return step;
+}
+
+StepTime predict_turns(const Module *module, SpanList *spans, Arena *arena) {
+  return play_step(module, time_tasks(module, arena), spans, arena);
+}
+
+StepTime predict_step(const Module *module) {
+  Arena arena = {0};
+  StepTime step = predict_turns(module, NULL, &arena);
+  arena_free(&arena);
+  return step;
+}

@@ -1,0 +1,55 @@
+// A step's time: what each task takes alone, and then all of them played on their streams.
+#ifndef MLC_COST_TIME_TIME_H
+#define MLC_COST_TIME_TIME_H
+
+#include "cost/estimate.h"
+#include "cost/work.h"
+
+// From the start of a turn's first kernel to the end of its last. Kernels that come before a longer
+// wait for another stage are left out.
+typedef struct {
+  int stage;
+  Turn turn;
+  double start, end;
+} TurnSpan;
+
+typedef LIST(TurnSpan) SpanList;
+
+// As predict_step, with the turns that compute added to `spans`, each stage's in order.
+StepTime predict_turns(const Module *module, SpanList *spans, Arena *arena);
+
+typedef struct {
+  double seconds;
+  TimeKind kind;
+} TaskTime;
+
+TaskTime time_task(Meter *meter, const Task *task);
+
+typedef struct {
+  TaskTime **parts; // each by task
+} StageTimes;
+
+typedef struct {
+  double arithmetic, bytes; // the first in seconds, with the whole device at work
+  double serial_seconds;    // what one thread or block of a GPU takes
+} LaunchWork;
+
+enum { MOST_PRICED_LAUNCHES = 48 }; // the longest sort, and every level of a scatter
+
+// Those of one task, in no order. The first is the one that reads its operands and writes its
+// results.
+typedef struct {
+  int count;
+  LaunchWork items[MOST_PRICED_LAUNCHES];
+} Launches;
+
+// Adds those of the kernel that starts at node `first`, but for the bytes of the task's own values.
+void add_kernel_launches(const Module *module, int first, double arithmetic, Launches *launches);
+double launches_seconds(const Module *module, const Launches *launches);
+
+// By stage, for a scheduled module.
+StageTimes *time_tasks(const Module *module, Arena *arena);
+// For a plan that has been checked. `spans` may be NULL.
+StepTime play_step(const Module *module, const StageTimes *times, SpanList *spans, Arena *arena);
+
+#endif

@@ -1,0 +1,122 @@
+#include "cost/work.h"
+
+#include <math.h>
+
+static double extents(const Mesh *mesh, const Type *type, const Shape *dims) {
+  double product = 1;
+  for (int i = 0; i < dims->rank; i++) {
+    Dim *dim = dims->dims[i];
+    product *= (double)(type->window.dim == dim ? type->window.length : type_span(type, dim));
+    for (Axis axis = 0; axis < AXIS_COUNT && type->window.dim != dim; axis++)
+      if (type->on[axis].dim == dim)
+        product /= mesh->size[axis] * (axis == AXIS_MICRO && type->half ? 2 : 1);
+  }
+  return product;
+}
+
+ProductSize product_size(const Mesh *mesh, const Node *dot) {
+  const Type *a = &dot->operands[0]->type, *b = &dot->operands[1]->type;
+  Shape rows = shape_minus(&dot->type.shape, &b->shape);
+  Shape columns = shape_minus(&dot->type.shape, &a->shape);
+  ProductSize size = {.m = extents(mesh, &dot->type, &rows),
+                      .n = extents(mesh, &dot->type, &columns),
+                      .k = extents(mesh, a->window.dim ? a : &dot->type, &dot->attr.over)};
+  size.batch = (double)type_elements(mesh, &dot->type) / size.m / size.n;
+  return size;
+}
+
+double visible_keys(const Attention *attention) {
+  double keys = (double)attention->keys->size * (attention->causal ? 0.5 : 1);
+  return attention->window ? fmin(keys, (double)attention->window * (attention->causal ? 1 : 2))
+                           : keys;
+}
+
+// The five products of the backward pass are shared out between its three nodes.
+double attention_flops(const Mesh *mesh, const Node *node, double keys, double extra_depth) {
+  AttentionDims dims = attention_dims(node);
+  Shape rows = shape_minus(&node->operands[0]->type.shape, &dims.depth);
+  double scores = extents(mesh, &node->type, &rows) * keys;
+  double depth = (double)shape_elements(&dims.depth) + extra_depth;
+  double value = (double)shape_elements(&dims.value) + extra_depth;
+  switch (node->op) {
+  case OP_ATTENTION:
+  case OP_ATTENTION_DQ:
+  case OP_ATTENTION_DV: return 2 * scores * (depth + value);
+  case OP_ATTENTION_DK: return 2 * scores * depth;
+  default: return 0;
+  }
+}
+
+double node_flops(const Mesh *mesh, const Node *node) {
+  if (node_class(node) == CLASS_ATTENTION)
+    return attention_flops(mesh, node, visible_keys(&node->attr.attention), 0);
+  if (node->op != OP_DOT)
+    return 0;
+  ProductSize size = product_size(mesh, node);
+  return 2 * size.batch * size.m * size.n * size.k;
+}
+
+Meter meter_make(const Module *module, const Storage *storage, Arena *arena) {
+  return (Meter){module,
+                 storage,
+                 plan_buffers(module, arena),
+                 ARENA_ARRAY(arena, const Task *, module->id_limit),
+                 ARENA_ARRAY(arena, double, module->id_limit),
+                 arena};
+}
+
+static double value_bytes(const Meter *meter, const Node *value) {
+  return (double)type_bytes(&meter->module->mesh, &value->type);
+}
+
+// A lookup touches only the rows that it takes, and a scatter those that it adds to.
+static void note_lookup(Meter *meter, const Node *node) {
+  const Mesh *mesh = &meter->module->mesh;
+  if (node->op == OP_TAKE)
+    meter->touched[node->operands[0]->id] =
+        (double)type_elements(mesh, &node->type) * format_bytes(node->operands[0]->type.format);
+  if (node->op == OP_ACCUMULATE && node->operands[0]->op == OP_SCATTER_ADD)
+    meter->touched[node->id] = (double)type_elements(mesh, &node->operands[0]->operands[0]->type) *
+                               format_bytes(node->type.format);
+}
+
+static void count_bytes(Meter *meter, const Task *task, TaskWork *work) {
+  AccessList accesses = task_accesses(meter->module, meter->storage, task, meter->arena);
+  for (const Access *access = accesses.items; access < accesses.items + accesses.count; access++) {
+    int id = access->value->id;
+    if (meter->counted_by[id] == task)
+      continue;
+    double bytes = value_bytes(meter, access->value);
+    bytes = meter->touched[id] > 0 ? fmin(bytes, meter->touched[id]) : bytes;
+    meter->counted_by[id] = task;
+    meter->touched[id] = 0;
+    bool adds = task->kind == TASK_KERNEL && access->writes && access->value->op == OP_ACCUMULATE &&
+                !meter->storage[id].is_only_term;
+    work->bytes += adds ? 2 * bytes : bytes;
+    const Stage *stage = &meter->module->plan->stages[access->owner->stage];
+    const Buffer *home = meter->buffers[access->owner->id]; // none until `schedule` lists them
+    if (home && task_buffer(stage, task, home)->on_host)
+      work->host_bytes[access->writes] += bytes;
+  }
+}
+
+TaskWork task_work(Meter *meter, const Task *task) {
+  const Module *module = meter->module;
+  TaskWork work = {.format = FORMAT_F32};
+  for (int i = 0; i < task->nodes.count; i++) {
+    const Node *first = task->nodes.items[i];
+    if (task->kind == TASK_COLLECTIVE || task_is_transfer(task))
+      work.bytes += fmax(value_bytes(meter, first), value_bytes(meter, first->operands[0]));
+    int end = task->kind == TASK_KERNEL ? kernel_end(module, first->id) : 0;
+    for (int id = first->id; id < end; id++) {
+      const Node *node = module->nodes.items[id];
+      double flops = node_flops(&module->mesh, node);
+      work.flops += flops;
+      work.format = flops > 0 ? node->operands[0]->type.format : work.format;
+      note_lookup(meter, node);
+    }
+  }
+  if (task->kind != TASK_COLLECTIVE && !task_is_transfer(task))
+    count_bytes(meter, task, &work);
+  return work;
+}

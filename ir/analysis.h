@@ -1,0 +1,31 @@
+// Facts about a graph that several passes ask for.
+#ifndef MLC_IR_ANALYSIS_H
+#define MLC_IR_ANALYSIS_H
+
+#include "ir/ir.h"
+
+// Each element comes from one element of each operand, so a kernel computes it in passing.
+bool node_is_elementwise(const Node *node);
+// By id: the values that any rank can make on the spot, element by element, from positions, inputs
+// and the step's scalars. They are computed where they are needed, and never sent or kept.
+bool *find_ambient(const Module *module, Arena *arena);
+
+// By id: parameters, and what the prologue derives from them, such as their 16-bit copies.
+const bool *find_weights(const Module *module, Arena *arena);
+
+// For each gap before one of `nodes`, and the one after the last: the bytes of those nodes that
+// are made before the gap, and used after it by another of them.
+double *bytes_crossing(const Module *module, const NodeList *nodes, Arena *arena);
+
+// Whether the node is a stack that its operands' kernel writes in place.
+static inline bool is_stacked_in_place(const Node *node) {
+  return node->op == OP_STACK && !node->kernel;
+}
+// Whether it can be: its operands are results of one attention, perhaps renamed, that nothing else
+// reads, and their rows stay whole.
+bool can_stack_in_place(const Node *stack, const NodeList *users);
+
+// One of the states that the 2bw schedule's delay adds.
+bool is_delay_state(const Node *node);
+
+#endif

@@ -1,0 +1,250 @@
+// What follows from a plan: the memory that a task touches, the sizes of buffers, and the repeats
+// in a timeline.
+#include "plan/plan.h"
+
+#include "support/numbers.h"
+
+const char *const stream_names[STREAM_COUNT] = {"compute", "communication", "fetch", "store",
+                                                "buckets"};
+
+enum { PARTS_BEFORE_BODY = PART_FORWARD, FORWARD_PARTS = 2, BACKWARD_PARTS = 4 };
+
+Stage stage_new(Module *module) {
+  int count = PART_KINDS * module->options.chunks;
+  return (Stage){.parts = ARENA_ARRAY(&module->arena, TaskList, count), .part_count = count};
+}
+
+bool part_in_body(Part part) {
+  return part_kind(part) >= PART_FORWARD && part_kind(part) < PART_EPILOGUE;
+}
+
+bool part_is_loop(Part part) {
+  return part == PART_COUNT || part_in_body(part);
+}
+
+bool part_is_sends(Part part) {
+  return part_kind(part) == PART_FORWARD_SENDS || part_kind(part) == PART_BACKWARD_SENDS;
+}
+
+bool part_is_transfers(Part part) {
+  return part_is_sends(part) || part_kind(part) == PART_BACKWARD_RECEIVES;
+}
+
+Part node_part(const Node *node) {
+  static const PartKind kinds[REGION_KINDS] = {PART_INIT,     PART_DERIVE,  PART_COUNT,
+                                               PART_PROLOGUE, PART_FORWARD, PART_BACKWARD,
+                                               PART_EPILOGUE};
+  return part_of(kinds[node->region], node->chunk);
+}
+
+const char *part_name(Part part, Arena *arena) {
+  static const char *const names[PART_KINDS] = {
+      "init",     "zero",          "derive",       "count",
+      "prologue", "forward",       "send_forward", "receive_backward",
+      "backward", "send_backward", "weights",      "epilogue"};
+  const char *name = names[part_kind(part)];
+  return part < PART_KINDS ? name : arena_printf(arena, "%s_%d", name, part / PART_KINDS);
+}
+
+int stage_places(const Stage *stage) {
+  return PARTS_BEFORE_BODY + stage->part_count / PART_KINDS * (FORWARD_PARTS + BACKWARD_PARTS) + 1;
+}
+
+Part part_at(const Stage *stage, int place) {
+  int chunks = stage->part_count / PART_KINDS;
+  int forward = place - PARTS_BEFORE_BODY, backward = forward - chunks * FORWARD_PARTS;
+  if (forward < 0)
+    return place;
+  if (backward < 0)
+    return part_of(PART_FORWARD + forward % FORWARD_PARTS, forward / FORWARD_PARTS);
+  if (backward == chunks * BACKWARD_PARTS)
+    return PART_EPILOGUE;
+  return part_of(PART_BACKWARD_RECEIVES + backward % BACKWARD_PARTS,
+                 chunks - 1 - backward / BACKWARD_PARTS);
+}
+
+int part_place(const Stage *stage, Part part) {
+  int chunk = part / PART_KINDS, kind = (int)part_kind(part);
+  if (kind < PART_BACKWARD_RECEIVES)
+    return kind + chunk * FORWARD_PARTS;
+  return stage_places(stage) - 1 - (PART_EPILOGUE - kind) - chunk * BACKWARD_PARTS;
+}
+
+Stream work_stream(TaskKind kind) {
+  if (kind == TASK_FETCH || kind == TASK_STORE)
+    return kind == TASK_FETCH ? STREAM_FETCH : STREAM_STORE;
+  bool communicates = kind == TASK_COLLECTIVE || kind == TASK_SEND || kind == TASK_RECEIVE;
+  return communicates ? STREAM_COMMUNICATION : STREAM_COMPUTE;
+}
+
+Stream task_stream(const Task *task) {
+  bool is_bucket = task->kind == TASK_COLLECTIVE && task->last_microbatch_only;
+  return is_bucket ? STREAM_BUCKETS : work_stream(task->kind);
+}
+
+TaskKind node_task_kind(const Module *module, const NodeList *users, const Node *node) {
+  if (node->kernel) {
+    bool first = node->id == 0 || module->nodes.items[node->id - 1]->kernel != node->kernel;
+    return first ? TASK_KERNEL : TASK_KINDS;
+  }
+  switch (node->op) {
+  case OP_INPUT:
+  case OP_STEP: return users[node->id].count ? TASK_LOAD : TASK_KINDS;
+  case OP_SEND: return TASK_SEND;
+  case OP_RECEIVE: return TASK_RECEIVE;
+  default: return node_class(node) == CLASS_COLLECTIVE ? TASK_COLLECTIVE : TASK_KINDS;
+  }
+}
+
+int64_t add_bytes(int64_t a, int64_t b) {
+  int64_t sum;
+  return __builtin_add_overflow(a, b, &sum) ? INT64_MAX : sum;
+}
+
+int64_t align_bytes(int64_t bytes) {
+  return add_bytes(bytes, -bytes & (BUFFER_ALIGNMENT - 1));
+}
+
+int64_t slot_bytes(const Module *module, const Node *owner) {
+  return align_bytes(node_has(owner, module->batch)
+                         ? type_bytes(&module->mesh, &owner->type)
+                         : type_bytes_with_overhang(&module->mesh, &owner->type));
+}
+
+int64_t buffer_bytes(const Module *module, const Buffer *buffer) {
+  return saturating_product(slot_bytes(module, buffer->owner), buffer->slots);
+}
+
+bool is_microbatch_value(const Node *owner) {
+  return node_in_body(owner) && owner->op != OP_ACCUMULATE;
+}
+
+const Buffer **plan_buffers(const Module *module, Arena *arena) {
+  const Buffer **buffers = ARENA_ARRAY(arena, const Buffer *, module->id_limit);
+  for (int s = 0; s < module->plan->stage_count; s++) {
+    const Stage *stage = &module->plan->stages[s];
+    for (int i = 0; i < stage->buffers.count; i++)
+      if (!stage->buffers.items[i].is_staging)
+        buffers[stage->buffers.items[i].owner->id] = &stage->buffers.items[i];
+  }
+  return buffers;
+}
+
+const Buffer *task_buffer(const Stage *stage, const Task *task, const Buffer *home) {
+  for (int i = 0; i < task->staged.count; i++)
+    if (stage->buffers.items[task->staged.items[i]].owner == home->owner)
+      return &stage->buffers.items[task->staged.items[i]];
+  return home;
+}
+
+typedef struct {
+  const Storage *storage;
+  Arena *arena;
+  AccessList list;
+} Accesses;
+
+static void note(Accesses *accesses, const Node *value, bool writes) {
+  const Node *owner = accesses->storage[value->id].owner;
+  if (owner)
+    LIST_PUSH(accesses->arena, accesses->list, (Access){value, owner, writes});
+}
+
+// A sink's target and the rest of an accumulate's chain only say which buffer is written.
+static bool reads_operand(const Node *node, int operand) {
+  if (node_writes_target(node))
+    return operand == 1;
+  return node->op != OP_ACCUMULATE || operand == 0;
+}
+
+static void note_kernel(Accesses *accesses, const Module *module, const Node *first, bool writes) {
+  for (int id = first->id, end = kernel_end(module, id); id < end; id++) {
+    const Node *node = module->nodes.items[id];
+    for (int i = 0; !writes && i < node->operand_count; i++)
+      if (node->operands[i]->kernel != first->kernel && reads_operand(node, i))
+        note(accesses, node->operands[i], false);
+    if (writes)
+      note(accesses, node, true);
+  }
+}
+
+AccessList task_accesses(const Module *module, const Storage *storage, const Task *task,
+                         Arena *arena) {
+  Accesses accesses = {.storage = storage, .arena = arena};
+  if (task->kind == TASK_KERNEL) {
+    for (int writes = 0; writes < 2; writes++)
+      for (int i = 0; i < task->nodes.count; i++)
+        note_kernel(&accesses, module, task->nodes.items[i], writes);
+    return accesses.list;
+  }
+  if (task_is_copy(task)) {
+    note(&accesses, task->nodes.items[0], task->kind == TASK_FETCH);
+    return accesses.list;
+  }
+  bool reads = task->kind == TASK_COLLECTIVE || task->kind == TASK_SEND;
+  for (int i = 0; reads && i < task->nodes.count; i++)
+    note(&accesses, task->nodes.items[i]->operands[0], false);
+  for (int i = 0; task->kind != TASK_SEND && i < task->nodes.count; i++)
+    note(&accesses, task->nodes.items[i], true);
+  return accesses.list;
+}
+
+bool task_uses_workspace(const Module *module, const Task *task) {
+  return task->kind == TASK_KERNEL ||
+         (task->kind == TASK_COLLECTIVE &&
+          collective_needs_scratch(&module->mesh, task->nodes.items[0]));
+}
+
+bool task_reaches_host(const Module *module, const Task *task) {
+  if (task->kind != TASK_KERNEL)
+    return false;
+  for (int id = task->nodes.items[0]->id, end = kernel_end(module, id); id < end; id++) {
+    const Node *node = module->nodes.items[id];
+    if (node_is_heavy(node) || is_alone_in_kernel(node))
+      return false;
+  }
+  return true;
+}
+
+TurnList stage_run(const Module *module, const Stage *stage, Arena *arena) {
+  if (!module->plan->runs_ahead)
+    return stage->timeline;
+  TurnList run = {0};
+  for (int step = 0; step < 2; step++) {
+    for (int i = 0; i < stage->timeline.count; i++) {
+      Turn turn = stage->timeline.items[i];
+      if (step || turn.timing == TIMING_AHEAD)
+        turn.microbatch += module->mesh.size[AXIS_MICRO];
+      if (!step || turn.timing == TIMING_OWN)
+        LIST_PUSH(arena, run, turn);
+    }
+  }
+  return run;
+}
+
+static bool follows(Turn earlier, Turn later, int stride) {
+  return later.part == earlier.part && later.timing == earlier.timing && stride > 0 &&
+         later.microbatch == earlier.microbatch + stride;
+}
+
+// A group of microbatches that goes through every chunk makes a long period. That is harder to read
+// than the short ones inside it, so it takes many repeats to be worth it.
+Repeat timeline_repeat(const Stage *stage, int first) {
+  enum { LONGEST_PERIOD = 1 << 12, FEWEST_GROUPS = 8 };
+  const Turn *turns = stage->timeline.items + first;
+  int left = stage->timeline.count - first;
+  Repeat best = {1, 1, 1};
+  for (int period = 1; period <= LONGEST_PERIOD && 2 * period <= left; period++) {
+    int stride = turns[period].microbatch - turns[0].microbatch, end = period;
+    while (end < left && follows(turns[end - period], turns[end], stride))
+      end++;
+    Repeat repeat = {period, end / period, stride};
+    if (repeat.count >= (stride == 1 ? 2 : FEWEST_GROUPS) &&
+        period * repeat.count > best.period * best.count)
+      best = repeat;
+    bool may_be_in_group = stage->part_count > PART_KINDS && best.stride == 1 &&
+                           best.period * best.count < LONGEST_PERIOD;
+    if (best.count >= FEWEST_GROUPS && !may_be_in_group)
+      break;
+  }
+  return best;
+}

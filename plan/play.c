@@ -1,0 +1,195 @@
+// Plays one rank of each stage against the others. A stage works until it comes to a run of sends
+// and receives, and stays there until each of them has met its partner. Between two stages, sends
+// meet receives in the order in which they were posted.
+//
+// Collectives need no playing: the ranks of a stage share one list of tasks. That list is also an
+// order in which both streams of communication could run as one, and so it is played.
+#include "plan/plan.h"
+
+// A transfer, and the work between it and the one before.
+typedef struct {
+  const Task *transfer; // NULL for the work at the end of a part
+  int first, end;       // the tasks of the work; the transfer is at `end`
+  bool after_work;      // which ends a run
+} Leg;
+
+typedef LIST(Leg) LegList;
+
+typedef struct {
+  const Leg *leg;
+  Turn turn;
+  bool met;
+} Posting;
+
+typedef struct {
+  TurnList turns;
+  LegList (*legs)[TURN_POSITIONS]; // by part
+  int turn, leg;                   // the next to take
+  LIST(Posting) run;               // what it waits at; empty once it has ended
+  int unmet;
+} Rank;
+
+typedef struct {
+  const Module *module;
+  const Spectator *spectator;
+  Rank *ranks;
+  LIST(int) newly_posted; // stages whose run has yet to look for its partners
+  Arena arena;
+  FILE *errors;
+} Game;
+
+static LegList find_legs(const TaskList *tasks, TurnPosition position, Arena *arena) {
+  LegList legs = {0};
+  Leg leg = {0};
+  for (int i = 0; i < tasks->count; i++) {
+    const Task *task = &tasks->items[i];
+    if (!task_runs_in(task, position))
+      continue;
+    if (task_is_transfer(task)) {
+      LIST_PUSH(arena, legs, (Leg){task, leg.first, i, leg.after_work});
+      leg = (Leg){.first = i + 1};
+    } else {
+      leg.after_work = true;
+    }
+  }
+  if (leg.after_work)
+    LIST_PUSH(arena, legs, (Leg){NULL, leg.first, tasks->count, true});
+  return legs;
+}
+
+// Works up to the next run, and posts all of it.
+static void advance(Game *game, int stage) {
+  const Spectator *spectator = game->spectator;
+  Rank *rank = &game->ranks[stage];
+  rank->run.count = 0;
+  while (rank->turn < rank->turns.count) {
+    Turn turn = rank->turns.items[rank->turn];
+    const LegList *legs = &rank->legs[turn.part][turn_position(game->module, turn)];
+    if (rank->leg == legs->count) {
+      rank->turn++;
+      rank->leg = 0;
+      continue;
+    }
+    const Leg *leg = &legs->items[rank->leg];
+    if (leg->after_work && rank->run.count)
+      break;
+    if (spectator && leg->after_work)
+      spectator->work(spectator->context, stage, turn, leg->first, leg->end);
+    if (leg->transfer)
+      LIST_PUSH(&game->arena, rank->run, (Posting){leg, turn, false});
+    rank->leg++;
+  }
+  rank->unmet = rank->run.count;
+  if (spectator && rank->unmet)
+    spectator->post(spectator->context, stage);
+  if (rank->unmet)
+    LIST_PUSH(&game->arena, game->newly_posted, stage);
+}
+
+static Posting *first_unmet(const Rank *rank, TaskKind kind, int peer) {
+  for (int i = 0; i < rank->run.count; i++) {
+    Posting *posting = &rank->run.items[i];
+    const Task *task = posting->leg->transfer;
+    if (!posting->met && task->kind == kind && task->peer == peer)
+      return posting;
+  }
+  return NULL;
+}
+
+static void describe(Game *game, int stage, const Posting *posting, const char *const *names) {
+  const Task *task = posting->leg->transfer;
+  bool sends = task->kind == TASK_SEND;
+  fprintf(game->errors, "  stage %d, in %s", stage, part_name(posting->turn.part, &game->arena));
+  if (part_is_loop(posting->turn.part))
+    fprintf(game->errors, " %d", posting->turn.microbatch);
+  fprintf(game->errors, ", %s %s %s stage %d\n", sends ? "sends" : "receives",
+          names[task->nodes.items[0]->id], sends ? "to" : "from", task->peer);
+}
+
+static bool meet_sends(Game *game, int from, int to) {
+  Rank *sender = &game->ranks[from], *receiver = &game->ranks[to];
+  bool follows = false;
+  Posting *send, *receive;
+  while ((send = first_unmet(sender, TASK_SEND, to)) &&
+         (receive = first_unmet(receiver, TASK_RECEIVE, from))) {
+    const Node *expected = receive->leg->transfer->nodes.items[0]->operands[0];
+    if (send->leg->transfer->nodes.items[0] != expected ||
+        send->turn.microbatch != receive->turn.microbatch) {
+      const char *const *names = module_value_names(game->module, &game->arena);
+      fputs("error: in the plan, a send meets the wrong receive\n", game->errors);
+      describe(game, from, send, names);
+      describe(game, to, receive, names);
+      return false;
+    }
+    if (game->spectator)
+      game->spectator->meet(game->spectator->context, from, to, send->turn.part, send->leg->end,
+                            follows);
+    follows = true;
+    send->met = receive->met = true;
+    sender->unmet--;
+    receiver->unmet--;
+  }
+  return true;
+}
+
+static bool find_partners(Game *game, int stage) {
+  Rank *rank = &game->ranks[stage];
+  for (int i = 0; i < rank->run.count; i++) {
+    const Task *task = rank->run.items[i].leg->transfer;
+    int peer = task->peer;
+    if (rank->run.items[i].met)
+      continue;
+    if (!(task->kind == TASK_SEND ? meet_sends(game, stage, peer) : meet_sends(game, peer, stage)))
+      return false;
+    if (peer != stage && !game->ranks[peer].unmet)
+      advance(game, peer);
+  }
+  if (!rank->unmet)
+    advance(game, stage);
+  return true;
+}
+
+static bool all_have_ended(Game *game) {
+  const char *const *names = NULL;
+  for (int stage = 0; stage < game->module->plan->stage_count; stage++) {
+    const Rank *rank = &game->ranks[stage];
+    if (rank->unmet && !names) {
+      names = module_value_names(game->module, &game->arena);
+      fputs("error: the plan deadlocks, where\n", game->errors);
+    }
+    for (int i = 0; rank->unmet && i < rank->run.count; i++)
+      if (!rank->run.items[i].met)
+        describe(game, stage, &rank->run.items[i], names);
+  }
+  return !names;
+}
+
+static TurnList steady_turns(const Stage *stage, Arena *arena) {
+  TurnList turns = {0};
+  for (int i = 0; i < stage->timeline.count; i++)
+    if (stage->timeline.items[i].timing != TIMING_FILL)
+      LIST_PUSH(arena, turns, stage->timeline.items[i]);
+  return turns;
+}
+
+bool plan_play(const Module *module, const Spectator *spectator, FILE *errors) {
+  Game game = {.module = module, .spectator = spectator, .errors = errors};
+  game.ranks = ARENA_ARRAY(&game.arena, Rank, module->plan->stage_count);
+  for (int stage = 0; stage < module->plan->stage_count; stage++) {
+    Rank *rank = &game.ranks[stage];
+    const Stage *plan = &module->plan->stages[stage];
+    rank->turns =
+        spectator ? steady_turns(plan, &game.arena) : stage_run(module, plan, &game.arena);
+    rank->legs = arena_alloc(&game.arena, sizeof *rank->legs * (size_t)plan->part_count);
+    for (Part part = 0; part < plan->part_count; part++)
+      for (TurnPosition position = 0; position < TURN_POSITIONS; position++)
+        rank->legs[part][position] = find_legs(&plan->parts[part], position, &game.arena);
+    advance(&game, stage);
+  }
+  bool sound = true;
+  while (sound && game.newly_posted.count)
+    sound = find_partners(&game, game.newly_posted.items[--game.newly_posted.count]);
+  sound = sound && all_have_ended(&game);
+  arena_free(&game.arena);
+  return sound;
+}

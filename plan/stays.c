@@ -1,0 +1,65 @@
+// How long the values of a microbatch stay, going by the timeline.
+#include "plan/plan.h"
+#include "support/numbers.h"
+
+// From each microbatch's turn of one part to its turn of another.
+static Stay measure(const Stage *stage, const TurnList *run, Part first, Part last) {
+  Stay stay = {.slots = 1};
+  int from = part_place(stage, first), to = part_place(stage, last), waiting = 0;
+  for (const Turn *turn = run->items; turn < run->items + run->count; turn++) {
+    waiting += (turn->part == first) - (turn->part == last);
+    int place = part_place(stage, turn->part);
+    stay.slots = (int)greatest(stay.slots, waiting);
+    stay.interrupted |= waiting > 1 || (waiting && (place < from || place > to));
+  }
+  return stay;
+}
+
+typedef struct {
+  const Module *module;
+  const Storage *storage;
+  Arena scratch;
+  Stay *stays;     // by the owner's id
+  Part *made_in;   // likewise; PART_INIT until it is made
+  bool *passed_on; // likewise: sent from the buffer that it was received into
+} Survey;
+
+static void survey_stage(Survey *survey, const Stage *stage) {
+  TurnList run = stage_run(survey->module, stage, &survey->scratch);
+  for (int place = 0; place < stage_places(stage); place++) {
+    Part part = part_at(stage, place);
+    const TaskList *tasks = &stage->parts[part];
+    Stay *since = ARENA_ARRAY(&survey->scratch, Stay, stage->part_count);
+    for (int i = 0; part_in_body(part) && i < tasks->count; i++) {
+      const Task *task = &tasks->items[i];
+      AccessList accesses = task_accesses(survey->module, survey->storage, task, &survey->scratch);
+      for (int j = 0; j < accesses.count; j++) {
+        const Node *owner = accesses.items[j].owner;
+        if (!is_microbatch_value(owner))
+          continue;
+        Part *first = &survey->made_in[owner->id];
+        *first = *first ? *first : part;
+        if (!since[*first].slots)
+          since[*first] = measure(stage, &run, *first, part);
+        Stay *stay = &survey->stays[owner->id];
+        stay->slots = (int)greatest(stay->slots, since[*first].slots);
+        stay->interrupted |= since[*first].interrupted || task_is_transfer(task);
+        survey->passed_on[owner->id] |= task->kind == TASK_SEND && owner->op == OP_RECEIVE;
+      }
+    }
+  }
+}
+
+const Stay *plan_stays(const Module *module, const Storage *storage, Arena *arena) {
+  Survey survey = {module, storage, .stays = ARENA_ARRAY(arena, Stay, module->id_limit)};
+  survey.made_in = ARENA_ARRAY(&survey.scratch, Part, module->id_limit);
+  survey.passed_on = ARENA_ARRAY(&survey.scratch, bool, module->id_limit);
+  for (int s = 0; s < module->plan->stage_count; s++)
+    survey_stage(&survey, &module->plan->stages[s]);
+  // Such a value is still on its way out while the next one comes in.
+  for (int id = 0; id < module->id_limit; id++)
+    if (module->plan->runs_ahead || survey.stays[id].slots < module->mesh.size[AXIS_MICRO])
+      survey.stays[id].slots += survey.passed_on[id];
+  arena_free(&survey.scratch);
+  return survey.stays;
+}

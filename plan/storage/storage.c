@@ -1,0 +1,171 @@
+// Which buffer holds each value, and where in it.
+#include "plan/storage.h"
+
+#include "ir/layout.h"
+
+Storage dense_storage(const Mesh *mesh, Node *node) {
+  Storage storage = {.owner = node};
+  int64_t stride = 1;
+  for (int i = node->type.shape.rank - 1; i >= 0; i--) {
+    storage.strides[i] = stride;
+    stride *= type_extent(mesh, &node->type, node->type.shape.dims[i]);
+  }
+  return storage;
+}
+
+Position narrow_start(const Mesh *mesh, const Node *narrow) {
+  Position start = type_start(mesh, &narrow->type, narrow->attr.dim);
+  Position whole = type_start(mesh, &narrow->operands[0]->type, narrow->attr.dim);
+  int stride = type_stride(mesh, &narrow->operands[0]->type, narrow->attr.dim);
+  start.base = (start.base - whole.base) / stride;
+  for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+    start.step[axis] = (start.step[axis] - whole.step[axis]) / stride;
+  return start;
+}
+
+bool narrow_deals(const Node *narrow) {
+  const Dim *dim = narrow->attr.dim;
+  return dim->dealt && narrow->type.on[AXIS_CP].dim == dim &&
+         narrow->operands[0]->type.on[AXIS_CP].kind == PLACE_REPLICATED;
+}
+
+// `node` in the buffer of `source`, whose dimensions it has.
+static Storage shared_storage(const Node *node, const Node *source, const Storage *storage) {
+  Storage shared = {.owner = storage->owner, .offset = storage->offset};
+  for (int i = 0; i < node->type.shape.rank; i++) {
+    const Dim *dim = node->type.shape.dims[i];
+    int renamed = node->op == OP_RENAME ? shape_find(&node->attr.onto, dim) : -1;
+    int place = shape_find(&source->type.shape, renamed < 0 ? dim : node->attr.over.dims[renamed]);
+    shared.strides[i] = place < 0 ? 0 : storage->strides[place];
+  }
+  return shared;
+}
+
+Storage storage_of_view(const Mesh *mesh, const Node *view, const Storage *operand) {
+  const Node *source = view->operands[0];
+  Storage storage = shared_storage(view, source, operand);
+  if (view->op == OP_UNFLATTEN) {
+    int64_t stride = operand->strides[shape_find(&source->type.shape, view->attr.dim)];
+    for (int i = view->attr.over.rank - 1; i >= 0; i--) {
+      storage.strides[shape_find(&view->type.shape, view->attr.over.dims[i])] = stride;
+      stride *= type_extent(mesh, &view->type, view->attr.over.dims[i]);
+    }
+  }
+  if (view->op != OP_SLICE && view->op != OP_NARROW)
+    return storage;
+  Position start =
+      view->op == OP_SLICE ? (Position){.base = view->attr.index} : narrow_start(mesh, view);
+  int64_t stride = operand->strides[shape_find(&source->type.shape, view->attr.dim)];
+  storage.offset.base += start.base * stride;
+  for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+    storage.offset.step[axis] += start.step[axis] * stride;
+  return storage;
+}
+
+// The operand whose buffer the node writes or sends; -1 if there is none.
+static int in_place_operand(const Node *node) {
+  switch (node->op) {
+  case OP_ALL_REDUCE:
+  case OP_SEND:
+  case OP_INITIALIZE:
+  case OP_UPDATE: return 0;
+  case OP_ACCUMULATE: return node->operand_count == 2 ? 1 : -1;
+  default: return -1;
+  }
+}
+
+static bool is_view(const Node *node) {
+  return !node->kernel && (node_class(node) == CLASS_MOVE || node_class(node) == CLASS_POINTWISE);
+}
+
+// A sum that nothing else reads is scattered into this rank's own block of it. On the host, that
+// block would have to travel with all the rest.
+static bool scatters_in_place(const Module *module, const Node *node, const int *uses) {
+  return node->op == OP_REDUCE_SCATTER && node->region == REGION_EPILOGUE &&
+         node->operands[0]->op == OP_ACCUMULATE && uses[node->operands[0]->id] == 1 &&
+         collective_scattered_dim(node) && !collective_needs_scratch(&module->mesh, node) &&
+         !(module->options.offload & 1U << OFFLOAD_PARAMS);
+}
+
+static Storage own_block(const Mesh *mesh, const Node *scatter, const Storage *whole) {
+  Node narrow = *scatter;
+  narrow.op = OP_NARROW;
+  narrow.attr.dim = collective_scattered_dim(scatter);
+  return storage_of_view(mesh, &narrow, whole);
+}
+
+// Each operand is a slice of the stack, and so is what it renames.
+static void place_parts(const Mesh *mesh, Node *stack, Storage *storage) {
+  storage[stack->id] = dense_storage(mesh, stack);
+  for (int i = 0; i < stack->operand_count; i++) {
+    const Node *part = stack->operands[i];
+    Node view = {.op = OP_SLICE, .operands = &stack, .type = part->type};
+    view.attr = (Attributes){.dim = stack->attr.dim, .index = i};
+    storage[part->id] = storage_of_view(mesh, &view, &storage[stack->id]);
+    for (; part->op == OP_RENAME; part = part->operands[0]) {
+      view = (Node){.op = OP_RENAME, .type = part->operands[0]->type};
+      view.attr = (Attributes){.over = part->attr.onto, .onto = part->attr.over};
+      storage[part->operands[0]->id] = shared_storage(&view, part, &storage[part->id]);
+    }
+  }
+}
+
+Storage *module_storage(const Module *module, Arena *arena) {
+  Arena scratch = {0};
+  int *uses = ARENA_ARRAY(&scratch, int, module->id_limit);
+  bool *read_outside = ARENA_ARRAY(&scratch, bool, module->id_limit);
+  for (int i = 0; i < module->nodes.count; i++) {
+    const Node *node = walk_to(&module->nodes, i, 1);
+    for (int j = 0; j < node->operand_count; j++) {
+      read_outside[node->operands[j]->id] |= node->operands[j]->kernel != node->kernel;
+      uses[node->operands[j]->id]++;
+    }
+  }
+  Storage *storage = ARENA_ARRAY(arena, Storage, module->id_limit);
+  for (int i = 0; i < module->nodes.count; i++) {
+    Node *node = walk_to(&module->nodes, i, 1);
+    int shared = in_place_operand(node);
+    OpClass op_class = node_class(node);
+    if (shared >= 0)
+      storage[node->id] =
+          shared_storage(node, node->operands[shared], &storage[node->operands[shared]->id]);
+    else if (scatters_in_place(module, node, uses))
+      storage[node->id] = own_block(&module->mesh, node, &storage[node->operands[0]->id]);
+    else if (is_stacked_in_place(node))
+      place_parts(&module->mesh, node, storage);
+    else if (is_view(node))
+      storage[node->id] = storage_of_view(&module->mesh, node, &storage[node->operands[0]->id]);
+    else if (node->kernel
+                 ? read_outside[node->id] || op_class == CLASS_SINK || op_class == CLASS_ACCUMULATE
+                 : node->op != OP_CONST)
+      storage[node->id] = dense_storage(&module->mesh, node);
+    if (node->op == OP_ACCUMULATE && node->operand_count == 2)
+      storage[node->operands[1]->id].is_only_term = false;
+    else if (node->op == OP_ACCUMULATE)
+      storage[node->id].is_only_term =
+          node->operands[0]->op == OP_DOT && node->operands[0]->kernel == node->kernel &&
+          module->mesh.size[AXIS_MICRO] == 1 && !(module->options.offload & 1U << OFFLOAD_PARAMS);
+  }
+  arena_free(&scratch);
+  return storage;
+}
+
+int kernel_end(const Module *module, int first) {
+  int kernel = module->nodes.items[first]->kernel, end = first + 1;
+  while (kernel && end < module->nodes.count && walk_to(&module->nodes, end, 1)->kernel == kernel)
+    end++;
+  return end;
+}
+
+bool is_bit_cast(const Node *node) {
+  return node->op == OP_CAST &&
+         (node->type.format == FORMAT_BIT || node->operands[0]->type.format == FORMAT_BIT);
+}
+
+bool is_alone_in_kernel(const Node *node) {
+  enum { LONGEST_FUSED_STACK = 8 };
+  if (node->op == OP_STACK)
+    return node->operand_count > LONGEST_FUSED_STACK;
+  return node->op == OP_CONCAT || is_bit_cast(node) ||
+         (node_class(node) == CLASS_INDEXED && node->op != OP_TAKE);
+}

@@ -1,0 +1,268 @@
+#include "plan/timetable.h"
+
+#include <assert.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "plan/plan.h"
+#include "support/numbers.h"
+
+// The chunks of all stages, in the order in which a microbatch visits them, are its stops.
+typedef struct {
+  Schedule schedule;
+  int stages, chunks, microbatches;
+  bool runs_ahead;
+  Arena *arena;
+  int *starts[2]; // of the backward and the forward turns, by stop and microbatch, from 1
+} Timetable;
+
+bool schedule_may_run_ahead(const Module *module) {
+  const Options *options = &module->options;
+  return options->schedule == SCHEDULE_2BW && options->pp > 1 && options->chunks == 1 &&
+         module->mesh.size[AXIS_MICRO] >= options->pp;
+}
+
+int most_microbatches(const Options *options) {
+  enum { TURNS_IN_CHUNK = PART_EPILOGUE - PART_FORWARD };
+  int turns = (1 + TURNS_IN_CHUNK * options->chunks) * (options->schedule == SCHEDULE_2BW ? 2 : 1);
+  return MAX_TURNS / turns / options->pp - 1;
+}
+
+double idle_microbatches(const Options *options) {
+  double later_stages = options->pp - 1;
+  if (options->schedule == SCHEDULE_ZERO_BUBBLE)
+    return later_stages * (options->chunks > 1 ? 2 : 1) / 3 / options->chunks;
+  if (options->schedule == SCHEDULE_2BW && options->chunks == 1)
+    return later_stages ? 1.0 / 3 : 0;
+  return later_stages / options->chunks;
+}
+
+static Timetable new_table(const Module *module, bool runs_ahead, Arena *arena) {
+  return (Timetable){.schedule = module->options.schedule,
+                     .stages = module->options.pp,
+                     .chunks = module->options.chunks,
+                     .microbatches = module->mesh.size[AXIS_MICRO] * (runs_ahead ? 2 : 1),
+                     .runs_ahead = runs_ahead,
+                     .arena = arena};
+}
+
+// Microbatches go through the chunks in groups. A group has one for each stage at the least, so
+// that its first is back at stage 0 by the time that its last has left.
+static int group_count(const Timetable *table) {
+  return table->schedule == SCHEDULE_GPIPE ? 1
+                                           : (int)greatest(table->microbatches / table->stages, 1);
+}
+
+// The turn of that kind that a stage takes after `taken` others.
+static Entry nth_turn(const Timetable *table, PartKind kind, int taken) {
+  int groups = group_count(table), size = table->microbatches / groups;
+  int in_larger_groups = table->microbatches % groups * (size + 1), first = 0;
+  if (taken < in_larger_groups * table->chunks)
+    size++;
+  else
+    first = in_larger_groups;
+  taken -= first * table->chunks;
+  int visit = taken / size % table->chunks;
+  return (Entry){.kind = kind,
+                 .chunk = kind == PART_FORWARD ? visit : table->chunks - 1 - visit,
+                 .microbatch = first + taken / (size * table->chunks) * size + taken % size};
+}
+
+// With chunks the stages form a ring, and one that waits holds up all. So all take their forward
+// turns at the same ticks, and their backward turns too, which needs twice the lead on each other.
+static bool in_lockstep(const Timetable *table) {
+  return table->chunks > 1 && table->schedule != SCHEDULE_GPIPE;
+}
+
+// In lockstep, a round has a tick for each kind of turn.
+static int ticks_in_round(const Timetable *table) {
+  return table->schedule == SCHEDULE_ZERO_BUBBLE ? 3 : 2;
+}
+
+// How many forward turns a stage takes before forward and backward turns alternate.
+static int warm_up_turns(const Timetable *table, int stage) {
+  int turns = table->microbatches * table->chunks, later_stages = table->stages - 1 - stage;
+  if (table->schedule == SCHEDULE_GPIPE)
+    return turns;
+  int64_t group = divide_up(table->microbatches, group_count(table));
+  return (int)least(turns, (table->chunks - 1) * group + later_stages * (1 + in_lockstep(table)));
+}
+
+// Under zero-bubble, stage s would idle for s turns at the end, so its weight gradients lag by s.
+static EntryList order_turns(const Timetable *table, int stage) {
+  int turns = table->microbatches * table->chunks, warm_up = warm_up_turns(table, stage);
+  const struct {
+    PartKind kind;
+    int lag;
+  } round[] = {{PART_FORWARD, 0}, {PART_BACKWARD, warm_up}, {PART_WEIGHTS, warm_up + stage}};
+  int kinds = ticks_in_round(table);
+  EntryList order = {0};
+  for (int i = 0; i < turns + round[kinds - 1].lag; i++)
+    for (int k = 0; k < kinds; k++)
+      if (i >= round[k].lag && i - round[k].lag < turns)
+        LIST_PUSH(table->arena, order, nth_turn(table, round[k].kind, i - round[k].lag));
+  return order;
+}
+
+// Lengths matter only to where a step that runs ahead is cut off.
+static int ticks_taken(const Timetable *table, PartKind kind) {
+  return table->runs_ahead && kind == PART_BACKWARD ? 2 : 1;
+}
+
+// Of the same turn `distance` stops further along its way. NULL beyond either end.
+static int *start_along(const Timetable *table, const Entry *turn, int stage, int distance) {
+  bool forward = turn->kind == PART_FORWARD;
+  int stop = turn->chunk * table->stages + stage + (forward ? distance : -distance);
+  if (turn->kind == PART_WEIGHTS || stop < 0 || stop >= table->stages * table->chunks)
+    return NULL;
+  return &table->starts[forward][(size_t)stop * (size_t)table->microbatches + turn->microbatch];
+}
+
+// False if the turn needs one that has no tick yet.
+static bool set_tick(const Timetable *table, Entry *turn, int stage, int free_from) {
+  const int *source = start_along(table, turn, stage, -1);
+  if (source && !*source)
+    return false;
+  turn->tick = (int)greatest(free_from, source ? *source + ticks_taken(table, turn->kind) : 0);
+  int phase = turn->kind == PART_FORWARD ? 0 : turn->kind == PART_BACKWARD ? 1 : 2;
+  while (in_lockstep(table) && (turn->tick - 1) % ticks_in_round(table) != phase)
+    turn->tick++;
+  if (turn->kind != PART_WEIGHTS)
+    *start_along(table, turn, stage, 0) = turn->tick;
+  return true;
+}
+
+// Each turn starts as soon as its stage is free and the turn that feeds it has ended.
+static void set_ticks(const Timetable *table, EntryList *lists) {
+  int *next = ARENA_ARRAY(table->arena, int, table->stages);
+  int *last_end = ARENA_ARRAY(table->arena, int, table->stages);
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (int stage = 0; stage < table->stages; stage++) {
+      for (; next[stage] < lists[stage].count; next[stage]++, moved = true) {
+        Entry *turn = &lists[stage].items[next[stage]];
+        assert(turn);
+        if (!set_tick(table, turn, stage, (int)greatest(last_end[stage], 1)))
+          break;
+        last_end[stage] = turn->tick + ticks_taken(table, turn->kind);
+      }
+    }
+  }
+  for (int stage = 0; stage < table->stages; stage++)
+    assert(next[stage] == lists[stage].count);
+}
+
+// The transfers of a tick join the receives of its turn, and those between two stages match in
+// order.
+static int by_tick(const void *left, const void *right) {
+  static const int earliness[PART_KINDS] = {
+      [PART_BACKWARD_SENDS] = 3, [PART_FORWARD_SENDS] = 2, [PART_BACKWARD_RECEIVES] = 1};
+  const Entry *a = left, *b = right;
+  return a->tick != b->tick ? a->tick - b->tick : earliness[b->kind] - earliness[a->kind];
+}
+
+// Stages in lockstep meet once a round, so that a long turn and a short one can even out.
+static int meeting_before(const Timetable *table, int tick) {
+  return in_lockstep(table) ? tick - (tick - 1) % ticks_in_round(table) : tick;
+}
+
+static void add_transfers(const Timetable *table, EntryList *list, int stage) {
+  for (int i = 0, count = list->count; i < count; i++) {
+    Entry turn = list->items[i];
+    const int *needed = start_along(table, &turn, stage, 1);
+    if (needed)
+      LIST_PUSH(table->arena, *list,
+                (Entry){sends_of(turn.kind), turn.chunk, turn.microbatch,
+                        meeting_before(table, *needed)});
+    if (meeting_before(table, turn.tick) < turn.tick && start_along(table, &turn, stage, -1))
+      LIST_PUSH(table->arena, *list,
+                (Entry){PART_BACKWARD_RECEIVES, turn.chunk, turn.microbatch,
+                        meeting_before(table, turn.tick)});
+  }
+  assert(list->items);
+  qsort(list->items, (size_t)list->count, sizeof *list->items, by_tick);
+}
+
+EntryList *timetable_make(const Module *module, bool runs_ahead, Arena *arena) {
+  Timetable table = new_table(module, runs_ahead, arena);
+  size_t turns = (size_t)table.stages * (size_t)table.chunks * (size_t)table.microbatches;
+  for (int i = 0; i < COUNT_OF(table.starts); i++)
+    table.starts[i] = ARENA_ARRAY(arena, int, turns);
+  EntryList *lists = ARENA_ARRAY(arena, EntryList, table.stages);
+  for (int stage = 0; stage < table.stages; stage++)
+    lists[stage] = order_turns(&table, stage);
+  set_ticks(&table, lists);
+  Entry last = {.kind = PART_BACKWARD, .microbatch = module->mesh.size[AXIS_MICRO] - 1};
+  int end =
+      runs_ahead ? *start_along(&table, &last, 0, 0) + ticks_taken(&table, last.kind) : INT_MAX;
+  for (int stage = 0; stage < table.stages; stage++) {
+    EntryList *list = &lists[stage];
+    add_transfers(&table, list, stage);
+    while (list->items[list->count - 1].tick >= end)
+      list->count--;
+  }
+  return lists;
+}
+
+int microbatches_in_flight(const Module *module, int stage, int chunk) {
+  Arena arena = {0};
+  Timetable table = new_table(module, false, &arena);
+  EntryList order = order_turns(&table, stage);
+  int now = 0, most = 0;
+  for (const Entry *turn = order.items; turn < order.items + order.count; turn++) {
+    if (turn->chunk == chunk)
+      now += (turn->kind == PART_FORWARD) - (turn->kind == PART_BACKWARD);
+    most = (int)greatest(most, now);
+  }
+  arena_free(&arena);
+  return most;
+}
+
+enum { MOST_TICKS_SHOWN = 96 };
+
+typedef const char *Row[MOST_TICKS_SHOWN];
+
+// Returns whether the row was cut short.
+static bool fill_row(const Module *module, const Timetable *table, const EntryList *list, Row row) {
+  int microbatches = module->mesh.size[AXIS_MICRO];
+  for (const Entry *turn = list->items; turn < list->items + list->count; turn++) {
+    if (part_is_transfers(turn->kind))
+      continue;
+    if (turn->tick + 1 >= MOST_TICKS_SHOWN)
+      return true;
+    const char *letter = turn->kind == PART_FORWARD ? "F" : turn->kind == PART_BACKWARD ? "B" : "W";
+    const char *suffix = turn->microbatch >= microbatches ? "'" : "";
+    if (table->chunks > 1)
+      suffix = arena_printf(table->arena, ".%d", turn->chunk);
+    row[turn->tick] =
+        arena_printf(table->arena, "%s%d%s", letter, turn->microbatch % microbatches, suffix);
+    if (ticks_taken(table, turn->kind) > 1)
+      row[turn->tick + 1] = "-";
+  }
+  return false;
+}
+
+void timetable_print(const Module *module, bool runs_ahead, FILE *out) {
+  Arena arena = {0};
+  Timetable table = new_table(module, runs_ahead, &arena);
+  const EntryList *lists = timetable_make(module, runs_ahead, &arena);
+  Row *rows = ARENA_ARRAY(&arena, Row, table.stages);
+  int widths[MOST_TICKS_SHOWN] = {0}; // 0 where every stage is idle
+  bool goes_on = false;
+  for (int stage = 0; stage < table.stages; stage++) {
+    goes_on |= fill_row(module, &table, &lists[stage], rows[stage]);
+    for (int tick = 0; tick < MOST_TICKS_SHOWN; tick++)
+      if (rows[stage][tick])
+        widths[tick] = (int)greatest(widths[tick], (int64_t)strlen(rows[stage][tick]));
+  }
+  for (int stage = 0; stage < table.stages; stage++) {
+    fprintf(out, "# stage %-2d", stage);
+    for (int tick = 0, owed = 0; tick < MOST_TICKS_SHOWN; tick++)
+      if (widths[tick])
+        owed += widths[tick] + 1 -
+                fprintf(out, " %*s%s", owed, "", rows[stage][tick] ? rows[stage][tick] : ".");
+    fputs(goes_on ? " ...\n" : "\n", out);
+  }
+  arena_free(&arena);
+}

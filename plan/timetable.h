@@ -1,0 +1,58 @@
+// A pipeline schedule as a list: each stage's forward and backward turns, in order, with the tick
+// at which each would start if all stages cost the same.
+//
+// Sends have entries of their own, at the tick at which they are received. So all stages meet
+// their transfers in one order, the ticks', and whatever the real costs are none waits for ever.
+#ifndef MLC_PLAN_TIMETABLE_H
+#define MLC_PLAN_TIMETABLE_H
+
+#include <stdio.h>
+
+#include "ir/ir.h"
+
+// The kinds of parts that a stage's tasks come in, in the order in which one microbatch meets them.
+typedef enum {
+  PART_INIT, // in no timeline
+  PART_ZERO,
+  PART_DERIVE, // always with TIMING_FILL
+  PART_COUNT,
+  PART_PROLOGUE,
+  PART_FORWARD,
+  PART_FORWARD_SENDS,     // those that a turn would end with, where the timeline takes them later
+  PART_BACKWARD_RECEIVES, // those that it would start with, where the timeline takes them earlier
+  PART_BACKWARD,
+  PART_BACKWARD_SENDS,
+  PART_WEIGHTS, // the weight gradients that zero-bubble takes out of the backward turn
+  PART_EPILOGUE,
+  PART_KINDS
+} PartKind;
+
+typedef struct {
+  PartKind kind;
+  int chunk;
+  int microbatch; // those of the next step count on from this step's
+  int tick;
+} Entry;
+
+typedef LIST(Entry) EntryList;
+
+// Whether the options let a step begin before the one before it has ended.
+bool schedule_may_run_ahead(const Module *module);
+
+// The most microbatches that a step can have, if its timelines are to stay within MAX_TURNS.
+int most_microbatches(const Options *options);
+
+// For about how many microbatches' time each stage idles in a step, if all cost the same.
+double idle_microbatches(const Options *options);
+
+// A list for each stage. One that runs ahead starts from an empty pipeline, and ends at the moment
+// when the first stage finishes the step, with the others well into the next.
+EntryList *timetable_make(const Module *module, bool runs_ahead, Arena *arena);
+
+// As comment lines: a row for each stage, and a column for each of the first ticks.
+void timetable_print(const Module *module, bool runs_ahead, FILE *out);
+
+// The most microbatches that have been through a chunk's forward turn and not its backward turn.
+int microbatches_in_flight(const Module *module, int stage, int chunk);
+
+#endif

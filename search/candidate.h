@@ -1,0 +1,19 @@
+// What is done with a candidate's figures, whether they were estimated or compiled.
+#ifndef MLC_SEARCH_CANDIDATE_H
+#define MLC_SEARCH_CANDIDATE_H
+
+#include "search/search.h"
+
+// Its options are the module's own, and last only as long.
+Candidate compiled_candidate(const Module *module);
+
+Verdict judge_memory(const Candidate *candidate, double budget);
+// How many times its budget the candidate needs, on the device or on the host.
+double overflow(const Candidate *candidate);
+// The activations take up the difference.
+void scale_memory(MemoryUse *use, double factor);
+
+// Puts them in the order that Search describes.
+void rank_candidates(Search *search);
+
+#endif

@@ -1,0 +1,125 @@
+// `--recompute auto`. What a stage's arena gains from shedding a share of its kept values is known
+// only once the plan is packed, so each stage closes in on its own share, from both sides.
+#include "cost/estimate.h"
+#include "passes/checkpoint/keep.h"
+#include "plan/plan.h"
+#include "search/fit/fit.h"
+#include "support/numbers.h"
+
+enum { MOST_TRIALS = 6, CLOSE_ENOUGH = SHED_ALL / 100, LITTLE_TO_GAIN = SHED_ALL / 40 };
+
+typedef struct {
+  int shed;
+  int64_t bytes;
+} Sample;
+
+typedef struct {
+  Sample too_little, enough;
+  Sample more; // the one before `enough`, if there was one
+} Bracket;
+
+// Whether the line through the last two that were enough meets the budget just beyond them.
+static bool is_nearly_full(const Bracket *bracket, int64_t budget) {
+  double step = bracket->more.shed - bracket->enough.shed;
+  double rise = (double)(bracket->enough.bytes - bracket->more.bytes);
+  return step > 0 && (double)(budget - bracket->enough.bytes) * step < LITTLE_TO_GAIN * rise;
+}
+
+// Where the line between the two meets the budget. Later trials keep away from the ends, in case
+// the arena shrinks in steps.
+static int next_shed(const Bracket *bracket, int64_t budget, int trial) {
+  Sample low = bracket->too_little, high = bracket->enough;
+  int width = high.shed - low.shed, margin = trial < 2 ? 1 : width / 4;
+  if (width <= CLOSE_ENOUGH || is_nearly_full(bracket, budget))
+    return high.shed;
+  double along = (double)(low.bytes - budget) / (double)(low.bytes - high.bytes);
+  return low.shed + (int)greatest(margin, least((int)(along * width) + 1, width - margin));
+}
+
+static void note_sample(Bracket *brackets, const Module *module, const int *shed, int common) {
+  for (int s = 0; s < module->plan->stage_count; s++) {
+    Sample sample = {shed ? shed[s] : common, module->plan->stages[s].arena_bytes};
+    Bracket *bracket = &brackets[s];
+    bool fits = sample.bytes <= module->options.memory;
+    if (fits && sample.shed < bracket->enough.shed)
+      bracket->more = bracket->enough;
+    *(fits ? &bracket->enough : &bracket->too_little) = sample;
+  }
+}
+
+static bool is_smaller(const Module *a, const Module *b) {
+  if (fits_device(a) && fits_device(b))
+    return most_host_bytes(a) < most_host_bytes(b);
+  return fullest_rank_bytes(a) < fullest_rank_bytes(b);
+}
+
+// The cheaper that fits, or else the smaller: where recomputed values wait, as under zero-bubble,
+// more recomputation may take more memory. Frees the other. `challenger` may be NULL.
+static Module *better_plan(Module *best, Module *challenger) {
+  if (!challenger)
+    return best;
+  bool wins = plan_fits(best)
+                  ? plan_fits(challenger) && recomputed_share(challenger) <= recomputed_share(best)
+                  : plan_fits(challenger) || is_smaller(challenger, best);
+  module_free(wins ? best : challenger);
+  return wins ? challenger : best;
+}
+
+static Module *close_in(const Module *elaborated, const Module *plain, Module *best, FILE *errors) {
+  Arena scratch = {0};
+  Options options = plain->options;
+  Bracket *brackets = ARENA_ARRAY(&scratch, Bracket, options.pp);
+  int *shed = ARENA_ARRAY(&scratch, int, options.pp);
+  note_sample(brackets, best, NULL, SHED_ALL);
+  note_sample(brackets, plain, NULL, 0);
+  options.recompute = RECOMPUTE_AUTO;
+  options.shed = shed;
+  // The last trial takes what is known to be enough on each stage.
+  for (int trial = 0; trial <= MOST_TRIALS; trial++) {
+    bool is_new = false;
+    for (int s = 0; s < options.pp; s++) {
+      shed[s] = trial < MOST_TRIALS ? next_shed(&brackets[s], options.memory, trial)
+                                    : brackets[s].enough.shed;
+      is_new |= shed[s] != (best->options.shed ? best->options.shed[s] : SHED_ALL);
+    }
+    Module *module = is_new ? compile_exactly(elaborated, &options, NULL, NULL, errors) : NULL;
+    if (!module)
+      break;
+    note_sample(brackets, module, shed, 0);
+    best = better_plan(best, module);
+  }
+  arena_free(&scratch);
+  return best;
+}
+
+Module *gather_again(const Module *elaborated, Module *plain, FILE *errors) {
+  if (!keeps_gathered_values(&plain->options))
+    return plain;
+  Arena scratch = {0};
+  Options options = plain->options;
+  options.recompute = RECOMPUTE_AUTO;
+  options.shed = ARENA_ARRAY(&scratch, int, options.pp);
+  Module *module = compile_exactly(elaborated, &options, NULL, NULL, errors);
+  arena_free(&scratch);
+  module_free(plain);
+  return module;
+}
+
+Module *recompute_to_fit(const Module *elaborated, Module *plain, FILE *errors) {
+  plain = gather_again(elaborated, plain, errors);
+  if (!plain || plan_fits(plain))
+    return plain;
+  Options options = plain->options;
+  options.recompute = RECOMPUTE_FULL;
+  options.shed = NULL;
+  Module *best = compile_exactly(elaborated, &options, NULL, NULL, errors);
+  if (!best) {
+    module_free(plain);
+    return NULL;
+  }
+  if (plan_fits(best) && !fits_device(plain))
+    best = close_in(elaborated, plain, best, errors);
+  options.recompute = RECOMPUTE_SELECTIVE;
+  best = better_plan(best, compile_exactly(elaborated, &options, NULL, NULL, errors));
+  return better_plan(best, plain);
+}

@@ -1,0 +1,396 @@
+#include "search/quick.h"
+
+#include <math.h>
+
+#include "cost/cost.h"
+#include "passes/compile.h"
+#include "passes/shard/axes.h"
+#include "plan/timetable.h"
+#include "search/candidate.h"
+#include "support/numbers.h"
+
+enum { MOST_TP = 64, REFERENCE_MICROBATCH = 32, PROFILE_MICROBATCH = 4 };
+enum { MOST_NODES_TO_SEARCH_AGAIN = 6000 }; // for tp's dimensions
+
+// Of a microbatch's time. Weight gradients take as much again.
+static const double forward_share = 1.0 / 3;
+// A late weight gradient's operands are about as large as what a microbatch keeps. This share of
+// them is gradients, and the rest is kept anyway.
+static const double gradients_among_operands = 0.6;
+// Copies that must end within their turn never hide entirely.
+static const double copies_in_turn_loss = 1.04;
+static const double least_kept_by_selective = 0.2;
+
+Options reference_options(const Estimator *estimator, const Options *mesh) {
+  const Space *space = &estimator->space;
+  Options options = *mesh;
+  options.dp = options.pp = options.chunks = 1;
+  options.zero = ZERO_NONE;
+  options.offload = 0;
+  options.recompute = RECOMPUTE_NONE;
+  options.microbatch = is_pinned(space->pins, CHOICE_MICROBATCH)
+                           ? space->asked.microbatch
+                           : least(space->batch, REFERENCE_MICROBATCH);
+  return options;
+}
+
+Options unsplit_reference_options(const Estimator *estimator) {
+  Options options = reference_options(estimator, &estimator->space.asked);
+  options.tp = options.cp = options.ep = 1;
+  return options;
+}
+
+const Sample *sample_setting(Estimator *estimator, const Options *options) {
+  bool padded = estimator->space.batch % (data_ranks(options) * turn_examples(options));
+  return take_sample(&estimator->sampler, options, padded);
+}
+
+Options finalist_options(const Options *options, const Sample *sample, const Module *draft) {
+  Options finalist = *options;
+  // No flag pins an empty list.
+  if (sample->tp_list && *sample->tp_list && draft->nodes.count > MOST_NODES_TO_SEARCH_AGAIN)
+    finalist.shard[SHARD_TP] = sample->tp_list;
+  return finalist;
+}
+
+static int64_t largest_size(DimList list) {
+  int64_t size = 1;
+  for (int i = 0; i < list.count; i++)
+    size = greatest(size, list.items[i]->size);
+  return size;
+}
+
+static bool start_profile(Estimator *estimator, const Module *draft, int gpus, FILE *errors) {
+  Options options = estimator->space.asked;
+  options.tp = options.cp = options.ep = 1;
+  options.pp = 2;
+  options.dp = (int)least(divide_up(gpus, options.pp), draft->batch->size);
+  options.microbatch = greatest(PROFILE_MICROBATCH, divide_up(draft->batch->size, MAX_RANKS));
+  Module *module = compile_draft(draft, &options, "pipeline", errors);
+  if (!module)
+    return false;
+  Profile *profile = &estimator->profile;
+  profile_start(profile, module);
+  int64_t *most = estimator->space.most_ways;
+  most[CHOICE_DP] = MAX_RANKS;
+  most[CHOICE_TP] = MOST_TP;
+  most[CHOICE_PP] = greatest(profile->products, 1);
+  most[CHOICE_CP] = largest_size(find_context_dims(module, &profile->arena));
+  most[CHOICE_EP] = largest_size(find_expert_dims(module, &profile->arena));
+  return true;
+}
+
+static bool find_slowdowns(Estimator *estimator) {
+  Options options = unsplit_reference_options(estimator);
+  double plain = 0;
+  for (int i = 0; i < SHED_POINTS; i++) {
+    int shed = i * SHED_ALL / (SHED_POINTS - 1);
+    options.shed = i ? &shed : NULL;
+    options.recompute = RECOMPUTE_AUTO;
+    const Sample *sample = take_sample(&estimator->sampler, &options, false);
+    if (!sample)
+      return false;
+    plain = i ? plain : sample->body_seconds;
+    estimator->slowdown[i] = i ? fmax(sample->body_seconds / plain, estimator->slowdown[i - 1]) : 1;
+  }
+  return true;
+}
+
+bool estimator_start(Estimator *estimator, const Module *elaborated, const Module *draft, Pins pins,
+                     int gpus, FILE *errors) {
+  *estimator = (Estimator){.space = {elaborated->options, pins, elaborated->batch->size, {0}}};
+  return sampler_start(&estimator->sampler, elaborated, errors) && find_slowdowns(estimator) &&
+         start_profile(estimator, draft, gpus, errors);
+}
+
+void estimator_free(Estimator *estimator) {
+  sampler_free(&estimator->sampler);
+  profile_free(&estimator->profile);
+}
+
+static double slowdown_at(const Estimator *estimator, double shed) {
+  double place = fmin(fmax(shed, 0), 1) * (SHED_POINTS - 1);
+  int below = (int)fmin(place, SHED_POINTS - 2);
+  const double *at = &estimator->slowdown[below];
+  return at[0] + (place - below) * (at[1] - at[0]);
+}
+
+// The cost model reads nothing else of a module.
+static Module outline_of(const Options *options) {
+  return (Module){.options = *options,
+                  .mesh = {{[AXIS_MICRO] = 1,
+                            [AXIS_DP] = options->dp,
+                            [AXIS_EP] = options->ep,
+                            [AXIS_CP] = options->cp,
+                            [AXIS_TP] = options->tp,
+                            [AXIS_TP_INNER] = 1}}};
+}
+
+// A rank's part of a microbatch, where an example has these bytes.
+static double rank_bytes(const Options *options, double example_bytes) {
+  return example_bytes * (double)turn_examples(options) / options->tp / options->cp;
+}
+
+// The least that recomputation leaves of `held`, which is `kept` for each microbatch in flight: the
+// boundaries of all, and the inside of one segment, at the segments' best length.
+static double least_held(const Estimator *estimator, const Options *options, double held) {
+  return fmin(held, 2 * sqrt(held * rank_bytes(options, estimator->profile.narrow_bytes)));
+}
+
+typedef struct {
+  double weights; // the share of the model's
+  double state, held, host, peak;
+  double slowdown;
+} Load;
+
+static double state_bytes(const double *bytes) {
+  return bytes[BYTES_WEIGHTS] + bytes[BYTES_COPIES] + bytes[BYTES_GRADIENTS] +
+         bytes[BYTES_OPTIMIZER];
+}
+
+static Load stage_load(const Estimator *estimator, const Options *options, const Sample *sample,
+                       const Stop *stops, const Slots *slots, int stage, double budget) {
+  double along = options->pp > 1 ? (double)stage / (options->pp - 1) : 0;
+  double kept = 0, in_flight = 0, transfers = 0;
+  Load load = {.slowdown = 1};
+  for (int chunk = 0; chunk < options->chunks; chunk++) {
+    const Stop *stop = &stops[chunk * options->pp + stage];
+    double count = slots[chunk].first + along * (slots[chunk].last - slots[chunk].first);
+    load.weights = fmin(load.weights + stop->weights, 1);
+    kept += stop->kept;
+    in_flight += count * stop->kept;
+    transfers += (count + 2) * rank_bytes(options, stop->sent_bytes);
+  }
+  double waiting = 0;
+  if (options->schedule == SCHEDULE_ZERO_BUBBLE && (stage || options->chunks > 1))
+    waiting = sample->bytes[BYTES_KEPT] * kept *
+              (fmin(stage, slots->first - 1) + gradients_among_operands);
+  load.state = load.weights * state_bytes(sample->bytes);
+  load.host =
+      load.weights * sample->bytes[BYTES_HOST_STATE] + in_flight * sample->bytes[BYTES_HOST_KEPT];
+  double held = in_flight * sample->bytes[BYTES_KEPT];
+  double fixed = load.state + sample->passing_bytes + transfers + waiting;
+  load.held = held;
+  if (options->recompute == RECOMPUTE_AUTO && fixed + held > budget && held > 0) {
+    double lowest = least_held(estimator, options, held);
+    load.held = fmax(budget - fixed - 1, lowest);
+    load.slowdown =
+        slowdown_at(estimator, lowest < held ? (held - load.held) / (held - lowest) : 0);
+  }
+  load.peak = fixed + load.held;
+  load.held += transfers + waiting;
+  return load;
+}
+
+static int64_t whole_bytes(double bytes) {
+  return bytes < 0x1p62 ? (int64_t)bytes : (int64_t)1 << 62;
+}
+
+static MemoryUse memory_of(const Sample *sample, const Load *load, double host) {
+  const double *bytes = sample->bytes;
+  return (MemoryUse){.peak = whole_bytes(load->peak),
+                     .parameters =
+                         whole_bytes(load->weights * (bytes[BYTES_WEIGHTS] + bytes[BYTES_COPIES])),
+                     .gradients = whole_bytes(load->weights * bytes[BYTES_GRADIENTS]),
+                     .optimizer = whole_bytes(load->weights * bytes[BYTES_OPTIMIZER]),
+                     .activations = whole_bytes(load->held),
+                     .workspace = whole_bytes(sample->passing_bytes),
+                     .host = whole_bytes(host)};
+}
+
+// `pace` is the time from one microbatch to the next in a full pipeline, and `journey` the time of
+// one through all the stages.
+static double pipeline_seconds(const Options *options, int microbatches, double pace,
+                               double journey) {
+  double full = microbatches * pace + idle_microbatches(options) * journey / options->pp;
+  if (options->schedule == SCHEDULE_2BW && options->chunks == 1 && microbatches >= options->pp)
+    return full;
+  bool hurries = options->schedule == SCHEDULE_ZERO_BUBBLE && options->chunks == 1;
+  double late = hurries ? forward_share : 0;
+  double one = journey * (1 - late) + late * journey / options->pp / options->chunks;
+  return fmax(full, one + (microbatches - 1) * pace / options->chunks);
+}
+
+static double send_seconds(const Module *outline, const Stop *stop) {
+  const Options *options = &outline->options;
+  if (options->pp == 1)
+    return 0;
+  return transfer_seconds(outline, 0, options->pp - 1, rank_bytes(options, stop->sent_bytes));
+}
+
+// What a stop's offloaded activations take beyond its share of the sample. A turn waits for the
+// copy at its end, and late weight gradients fetch their operands a second time.
+static double exposed_copy_seconds(const Estimator *estimator, const Module *outline,
+                                   const Sample *sample, const Stop *stop) {
+  const Options *options = &outline->options;
+  double kept = sample->bytes[BYTES_HOST_KEPT];
+  if (options->pp == 1 || !(options->offload & 1U << OFFLOAD_ACTIVATIONS))
+    return 0;
+  double bytes = kept * fmin(stop->kept, 1.0 / greatest(estimator->profile.products, 1));
+  if (options->schedule == SCHEDULE_ZERO_BUBBLE)
+    bytes += kept * stop->kept * (1 - gradients_among_operands);
+  return host_copy_seconds(outline, bytes);
+}
+
+// A stage that borrows weights sends their gradients once a step, and receives their new values.
+static double exchange_seconds(const Module *outline, const Sample *sample, const Stop *stops) {
+  const Options *options = &outline->options;
+  double borrowed = 0;
+  for (int i = 0; i < options->pp * options->chunks; i++)
+    borrowed += stops[i].borrowed;
+  double bytes = 2 * fmin(borrowed, 1) * sample->bytes[BYTES_WEIGHTS];
+  return bytes > 0 ? transfer_seconds(outline, 0, options->pp - 1, bytes) : 0;
+}
+
+Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,
+                             double budget) {
+  int microbatches = count_turns(&estimator->space, options);
+  const Stop *stops = profile_stops(&estimator->profile, options);
+  const Slots *slots = profile_slots(&estimator->profile, options, microbatches);
+  Module outline = outline_of(options);
+  Load fullest = {0};
+  // With chunks all stages keep in step, so each chunk goes at the pace of its slowest stop.
+  double paces[MAX_CHUNKS] = {0}, busy = 0, again = 0, journey = 0, host = 0, most_weights = 0;
+  for (int stage = 0; stage < options->pp; stage++) {
+    Load load = stage_load(estimator, options, sample, stops, slots, stage, budget);
+    fullest = load.peak > fullest.peak ? load : fullest;
+    host = fmax(host, load.host);
+    most_weights = fmax(most_weights, load.weights);
+    for (int chunk = 0; chunk < options->chunks; chunk++) {
+      const Stop *stop = &stops[chunk * options->pp + stage];
+      double work = stop->work * sample->body_seconds * load.slowdown +
+                    exposed_copy_seconds(estimator, &outline, sample, stop);
+      double sends = send_seconds(&outline, stop) + send_seconds(&outline, stop - (stop > stops));
+      paces[chunk] = fmax(paces[chunk], work + sends);
+      busy += work;
+      again += stop->work * (load.slowdown - 1);
+      journey += work + sends;
+    }
+  }
+  double pace = 0, once = most_weights * sample->once_seconds;
+  for (int chunk = 0; chunk < options->chunks; chunk++)
+    pace += paces[chunk];
+  double seconds = once + exchange_seconds(&outline, sample, stops) +
+                   pipeline_seconds(options, microbatches, pace, journey);
+  Candidate candidate = {.options = *options,
+                         .microbatches = microbatches * microbatches_in_turn(options),
+                         .time.step_seconds = seconds,
+                         .time.bubble =
+                             fmax(1 - (once + microbatches * busy / options->pp) / seconds, 0),
+                         .memory = memory_of(sample, &fullest, host),
+                         .recomputed = fmin(again / forward_share, 1)};
+  candidate.verdict = judge_memory(&candidate, budget);
+  return candidate;
+}
+
+// The reference's bytes under the options, if everything splits evenly. The experts are split over
+// ep already.
+static void split_state(const Options *options, const Options *taken, const Sample *reference,
+                        double *bytes) {
+  static const int first_zero[] = {[BYTES_WEIGHTS] = ZERO_STATE,
+                                   [BYTES_COPIES] = ZERO_PARAMETERS,
+                                   [BYTES_GRADIENTS] = ZERO_GRADIENTS,
+                                   [BYTES_OPTIMIZER] = ZERO_STATE};
+  double ways = (double)options->tp / taken->tp * options->ep / taken->ep;
+  for (BytesKind kind = 0; kind <= BYTES_OPTIMIZER; kind++) {
+    double copies = options->zero >= first_zero[kind] ? options->dp * options->cp : 1;
+    bytes[kind] = reference->bytes[kind] / ways / copies;
+  }
+}
+
+// What collectives add to the computation that they run beside.
+static double overlap_loss(const Module *outline, double computing, double communicating) {
+  return fmax(outline->options.cluster.overlap_cost * communicating, communicating - computing);
+}
+
+// Gradients cross the links once a step, or under ZeRO 2 once a microbatch, as the weights do twice
+// under ZeRO 3.
+static void hope_for_reductions(const Module *outline, Sample *sample) {
+  const Options *options = &outline->options;
+  bool each_turn = options->zero >= ZERO_GRADIENTS;
+  double bytes = sample->bytes[BYTES_GRADIENTS] * (each_turn ? options->dp * options->cp : 1);
+  AxisSet axes = AXIS_BIT(AXIS_DP) | AXIS_BIT(AXIS_CP);
+  double scatter = collective_seconds(outline, OP_REDUCE_SCATTER, axes, bytes), gather = 0;
+  if (options->zero == ZERO_PARAMETERS)
+    gather = collective_seconds(outline, OP_ALL_GATHER, axes,
+                                sample->bytes[BYTES_COPIES] * options->dp * options->cp);
+  double forward = forward_share * sample->body_seconds;
+  double added = overlap_loss(outline, forward, gather) +
+                 overlap_loss(outline, sample->body_seconds - forward, gather + scatter);
+  *(each_turn ? &sample->body_seconds : &sample->once_seconds) += added;
+}
+
+static void move_to_host(Sample *sample, BytesKind from, BytesKind to) {
+  sample->bytes[to] += sample->bytes[from];
+  sample->bytes[from] = 0;
+}
+
+static void hope_for_offload(const Module *outline, Sample *sample) {
+  const double *bytes = sample->bytes;
+  unsigned offload = outline->options.offload;
+  double each_turn = 0, once = 0;
+  if (offload & 1U << OFFLOAD_OPTIMIZER) {
+    once += bytes[BYTES_OPTIMIZER];
+    move_to_host(sample, BYTES_OPTIMIZER, BYTES_HOST_STATE);
+  }
+  if (offload & 1U << OFFLOAD_PARAMS) {
+    each_turn += 2 * bytes[BYTES_COPIES] + bytes[BYTES_GRADIENTS];
+    once += bytes[BYTES_WEIGHTS];
+    for (BytesKind kind = BYTES_WEIGHTS; kind <= BYTES_GRADIENTS; kind++)
+      move_to_host(sample, kind, BYTES_HOST_STATE);
+  }
+  if (offload & 1U << OFFLOAD_ACTIVATIONS) {
+    each_turn = fmax(each_turn, 2 * bytes[BYTES_KEPT]);
+    move_to_host(sample, BYTES_KEPT, BYTES_HOST_KEPT);
+  }
+  if (offload) {
+    sample->body_seconds = fmax(sample->body_seconds, host_copy_seconds(outline, each_turn));
+    sample->body_seconds *= each_turn > 0 ? copies_in_turn_loss : 1;
+    sample->once_seconds += host_copy_seconds(outline, once);
+  }
+}
+
+Sample hoped_sample(const Estimator *estimator, const Options *options, const Options *taken,
+                    const Sample *reference) {
+  Module outline = outline_of(options);
+  double share = (double)turn_examples(options) / (double)turn_examples(taken) * taken->tp /
+                 options->tp * taken->cp / options->cp;
+  double hidden = options->overlap == OVERLAP_PAIRS ? reference->waiting_seconds : 0;
+  Sample sample = {.body_seconds = share * (reference->body_seconds - hidden),
+                   .bytes[BYTES_KEPT] = share * reference->bytes[BYTES_KEPT]};
+  sample.body_seconds = fmax(sample.body_seconds, least_body_seconds(&estimator->sampler, options));
+  if (options->recompute == RECOMPUTE_FULL) {
+    sample.body_seconds *= estimator->slowdown[SHED_POINTS - 1];
+    sample.bytes[BYTES_KEPT] = least_held(estimator, options, sample.bytes[BYTES_KEPT]) / 2;
+  } else if (options->recompute == RECOMPUTE_SELECTIVE) {
+    sample.bytes[BYTES_KEPT] *= least_kept_by_selective;
+  }
+  split_state(options, taken, reference, sample.bytes);
+  hope_for_reductions(&outline, &sample);
+  hope_for_offload(&outline, &sample);
+  return sample;
+}
+
+Bound bound_candidate(const Estimator *estimator, const Options *options, const Sample *sample) {
+  int microbatches = count_turns(&estimator->space, options);
+  double in_flight = fmin((double)microbatches / options->pp, 1);
+  double state = state_bytes(sample->bytes) / options->pp;
+  double held = in_flight * sample->bytes[BYTES_KEPT], journey = sample->body_seconds;
+  Bound bound = {.bytes = state + held,
+                 .plain_bytes = state + held,
+                 .host_bytes = sample->bytes[BYTES_HOST_STATE] / options->pp +
+                               in_flight * sample->bytes[BYTES_HOST_KEPT]};
+  if (options->recompute == RECOMPUTE_AUTO && held > 0) {
+    bound.bytes = state + least_held(estimator, options, held);
+    journey *= slowdown_at(estimator, (state + held - (double)options->memory) / held);
+  }
+  Options best = *options;
+  if (!is_pinned(estimator->space.pins, CHOICE_SCHEDULE))
+    best.schedule = SCHEDULE_ZERO_BUBBLE;
+  if (!is_pinned(estimator->space.pins, CHOICE_CHUNKS) && options->pp > 1)
+    best.chunks = best.schedule == SCHEDULE_2BW ? 1 : MOST_CHUNKS_TRIED;
+  double pace = journey * fmax(1.0 / options->pp, estimator->profile.largest_work);
+  bound.seconds =
+      sample->once_seconds / options->pp + pipeline_seconds(&best, microbatches, pace, journey);
+  return bound;
+}

@@ -1,0 +1,272 @@
+#include "search/sample.h"
+
+#include <math.h>
+
+#include "cost/estimate.h"
+#include "passes/compile.h"
+#include "plan/lifetimes.h"
+#include "plan/plan.h"
+#include "search/threads.h"
+
+// A plan for some --dp is played again with that halved, this many times at the most. It then
+// stands for the meshes with more stages.
+enum { MOST_HALVINGS = 3, SAMPLED_MICROBATCHES = 2 };
+
+typedef struct {
+  int64_t numbers[11];
+} Key;
+
+static OverlapLevel overlap_of(const Options *options) {
+  return options->overlap == OVERLAP_AUTO ? OVERLAP_BACKWARD : options->overlap;
+}
+
+static Key key_of(const Options *options, bool padded) {
+  Recompute recompute = options->recompute;
+  if (recompute == RECOMPUTE_AUTO && !options->shed)
+    recompute = RECOMPUTE_NONE;
+  return (Key){{options->dp, options->tp, options->cp, options->ep, options->zero,
+                options->microbatch, recompute, options->shed ? *options->shed : 0,
+                options->offload, padded, overlap_of(options)}};
+}
+
+static bool make_drafts(ShortModels *models, FILE *errors) {
+  bool ok = true;
+  for (int i = 0; i < models->count && ok; i++) {
+    Module *model = models->modules[i];
+    models->modules[i] = compile_draft(model, &model->options, "microbatch", errors);
+    ok = models->modules[i] != NULL;
+    module_free(model);
+  }
+  return ok;
+}
+
+bool sampler_start(Sampler *sampler, const Module *elaborated, FILE *errors) {
+  *sampler =
+      (Sampler){.drafts = {shorten(elaborated, 1), shorten(elaborated, 2)}, .errors = errors};
+  sampler->samples.arena = sampler->bodies.arena = sampler->tp_lists.arena = &sampler->arena;
+  return make_drafts(&sampler->drafts[0], errors) && make_drafts(&sampler->drafts[1], errors);
+}
+
+void sampler_free(Sampler *sampler) {
+  for (int length = 0; length < COUNT_OF(sampler->drafts); length++)
+    for (int i = 0; i < sampler->drafts[length].count; i++)
+      module_free(sampler->drafts[length].modules[i]);
+  arena_free(&sampler->arena);
+}
+
+static void resize(Module *module, int dp, int microbatches) {
+  module->options.dp = module->mesh.size[AXIS_DP] = dp;
+  module->mesh.size[AXIS_MICRO] = microbatches;
+  module->batch->padded =
+      microbatches * data_ranks(&module->options) * turn_examples(&module->options);
+}
+
+// Plays the step as it is, and without its second microbatch.
+static void measure_time(Module *module, int dp, Sample *sample, Arena *scratch) {
+  Stage *stage = module->plan->stages;
+  TurnList both = stage->timeline, first = {0};
+  for (int i = 0; i < both.count; i++)
+    if (!both.items[i].microbatch)
+      LIST_PUSH(scratch, first, both.items[i]);
+  stage->timeline = first;
+  resize(module, dp, 1);
+  StepTime one = predict_step(module);
+  stage->timeline = both;
+  resize(module, dp, SAMPLED_MICROBATCHES);
+  StepTime two = predict_step(module);
+  sample->body_seconds = two.step_seconds - one.step_seconds;
+  sample->waiting_seconds = (two.seconds[TIME_COMMUNICATION] - one.seconds[TIME_COMMUNICATION]) *
+                            (1 - module->options.cluster.overlap_cost);
+  sample->once_seconds = one.step_seconds - sample->body_seconds;
+}
+
+// For each of the stage's buffers; BYTES_KINDS for one that soon passes.
+static BytesKind *sort_buffers(const Module *module, Arena *scratch) {
+  const Storage *storage = module_storage(module, scratch);
+  const bool *persistent = find_persistent(module, storage, scratch);
+  bool *kept = ARENA_ARRAY(scratch, bool, module->id_limit);
+  for (int i = 0; i < module->nodes.count; i++) {
+    const Node *node = module->nodes.items[i];
+    for (int j = 0; j < node->operand_count && node->region == REGION_BACKWARD; j++) {
+      const Node *owner = storage[node->operands[j]->id].owner;
+      if (owner && owner->region == REGION_FORWARD)
+        kept[owner->id] = true;
+    }
+  }
+  const Stage *stage = module->plan->stages;
+  BytesKind *kinds = ARENA_ARRAY(scratch, BytesKind, stage->buffers.count);
+  for (int i = 0; i < stage->buffers.count; i++) {
+    const Buffer *buffer = &stage->buffers.items[i];
+    Op op = buffer->owner->op;
+    if (buffer->is_staging || !(persistent[buffer->owner->id] || kept[buffer->owner->id]))
+      kinds[i] = BYTES_KINDS;
+    else if (!persistent[buffer->owner->id])
+      kinds[i] = buffer->on_host ? BYTES_HOST_KEPT : BYTES_KEPT;
+    else
+      kinds[i] = buffer->on_host       ? BYTES_HOST_STATE
+                 : op == OP_PARAM      ? BYTES_WEIGHTS
+                 : op == OP_STATE      ? BYTES_OPTIMIZER
+                 : op == OP_ACCUMULATE ? BYTES_GRADIENTS
+                                       : BYTES_COPIES;
+  }
+  return kinds;
+}
+
+// Returns the bytes that it has found on the device, with all their slots.
+static double measure_bytes(const Module *module, const BytesKind *kinds, Sample *sample) {
+  const Stage *stage = module->plan->stages;
+  double on_device = 0;
+  for (int i = 0; i < stage->buffers.count; i++) {
+    const Buffer *buffer = &stage->buffers.items[i];
+    if (kinds[i] == BYTES_KINDS)
+      continue;
+    sample->bytes[kinds[i]] += (double)slot_bytes(module, buffer->owner);
+    on_device += buffer->on_host ? 0 : (double)buffer_bytes(module, buffer);
+  }
+  return on_device;
+}
+
+// One short model's part of the sample for each halving of --dp.
+typedef struct {
+  Module *draft;
+  Options options;
+  int count;
+  FILE *errors;
+  Sample parts[MOST_HALVINGS + 1];
+  Module *module; // NULL after an error
+} Probe;
+
+static void *run_probe(void *context) {
+  Probe *probe = context;
+  Module *module = probe->module =
+      compile_draft(probe->draft, &probe->options, NULL, probe->errors);
+  if (!module)
+    return NULL;
+  Arena scratch = {0};
+  const BytesKind *kinds = sort_buffers(module, &scratch);
+  for (int i = 0, dp = module->options.dp; i < probe->count; i++, dp /= 2) {
+    Sample *part = &probe->parts[i];
+    measure_time(module, dp, part, &scratch);
+    double sorted = measure_bytes(module, kinds, part);
+    part->passing_bytes =
+        i ? probe->parts[0].passing_bytes : (double)module->plan->stages->arena_bytes - sorted;
+  }
+  arena_free(&scratch);
+  return NULL;
+}
+
+static void add_part(Sample *sum, const Sample *part, double weight) {
+  sum->passing_bytes = fmax(sum->passing_bytes, part->passing_bytes);
+  sum->body_seconds += weight * part->body_seconds;
+  sum->waiting_seconds += weight * part->waiting_seconds;
+  sum->once_seconds += weight * part->once_seconds;
+  for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
+    sum->bytes[kind] += weight * part->bytes[kind];
+}
+
+static Probe make_probe(Sampler *sampler, Module *draft, const Options *options, bool padded,
+                        int count) {
+  Probe probe = {draft, *options, count, .errors = sampler->errors};
+  probe.options.pp = probe.options.chunks = 1;
+  int64_t examples = SAMPLED_MICROBATCHES * data_ranks(options) * turn_examples(options);
+  draft->batch->size = draft->batch->padded = examples - (padded && examples > 2);
+  sampler->work += draft->nodes.count;
+  return probe;
+}
+
+// Finding tp's dimensions takes longer than all the rest, so it is done once for each kind of mesh,
+// on a model with three periods. False after an error.
+static bool settle_tp_list(Sampler *sampler, Options *options) {
+  if (options->tp == 1 || options->shard[SHARD_TP])
+    return true;
+  int key[] = {options->tp, options->ep > 1};
+  void **known = table_slot(&sampler->tp_lists, key, sizeof key);
+  if (!*known) {
+    const ShortModels *drafts = &sampler->drafts[1];
+    Probe probe = make_probe(sampler, drafts->modules[drafts->count > 1], options, false, 0);
+    Module *module = compile_draft(probe.draft, &probe.options, "comm", sampler->errors);
+    *known = module ? arena_strdup(&sampler->arena, module->options.shard[SHARD_TP]) : NULL;
+    module_free(module);
+  }
+  options->shard[SHARD_TP] = *known;
+  return *known;
+}
+
+static bool add_probes(Sampler *sampler, const Options *options, bool padded, Sample *samples,
+                       int count) {
+  // Where weights or gradients travel in every turn, the model's ends hide a period's worth.
+  const ShortModels *drafts = &sampler->drafts[options->zero > ZERO_STATE || options->offload];
+  Probe probes[MOST_RUNS + 1];
+  for (int i = 0; i < drafts->count; i++)
+    probes[i] = make_probe(sampler, drafts->modules[i], options, padded, count);
+  run_together(run_probe, probes, sizeof *probes, drafts->count);
+  bool ok = true;
+  for (int i = 0; i < drafts->count; i++) {
+    for (int j = 0; j < count; j++)
+      add_part(&samples[j], &probes[i].parts[j], drafts->weights[i]);
+    ok &= probes[i].module != NULL;
+    module_free(probes[i].module);
+  }
+  return ok;
+}
+
+// The differences between short models may be out by enough to turn a small figure negative.
+static void finish_sample(Sample *sample, const char *tp_list) {
+  static const double least_seconds = 1e-9;
+  sample->body_seconds = fmax(sample->body_seconds, least_seconds);
+  sample->waiting_seconds =
+      fmin(fmax(sample->waiting_seconds, 0), sample->body_seconds - least_seconds);
+  sample->once_seconds = fmax(sample->once_seconds, 0);
+  for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
+    sample->bytes[kind] = fmax(sample->bytes[kind], 0);
+  sample->tp_list = tp_list;
+}
+
+const Sample *known_sample(const Sampler *sampler, const Options *options, bool padded) {
+  Key key = key_of(options, padded);
+  return table_find(&sampler->samples, &key, sizeof key);
+}
+
+static Key body_key(const Options *options) {
+  return (Key){{options->tp, options->cp, options->ep, options->microbatch, overlap_of(options)}};
+}
+
+double least_body_seconds(const Sampler *sampler, const Options *options) {
+  Key key = body_key(options);
+  const Sample *sample = table_find(&sampler->bodies, &key, sizeof key);
+  return sample ? sample->body_seconds : 0;
+}
+
+// ZeRO's later stages, offload and recomputation only add to a body.
+static void note_body(Sampler *sampler, const Options *options, bool padded, Sample *sample) {
+  if (padded || options->zero > ZERO_STATE || options->offload || options->shed ||
+      (options->recompute != RECOMPUTE_AUTO && options->recompute != RECOMPUTE_NONE))
+    return;
+  Key key = body_key(options);
+  Sample **known = (Sample **)table_slot(&sampler->bodies, &key, sizeof key);
+  if (!*known || sample->body_seconds < (*known)->body_seconds)
+    *known = sample;
+}
+
+const Sample *take_sample(Sampler *sampler, const Options *options, bool padded) {
+  const Sample *known = known_sample(sampler, options, padded);
+  if (known)
+    return known;
+  int count = 1;
+  for (Options halved = *options; count <= MOST_HALVINGS && halved.dp % 2 == 0; count++) {
+    halved.dp /= 2;
+    if (halved.dp == 1 || known_sample(sampler, &halved, padded))
+      break;
+  }
+  Sample *samples = ARENA_ARRAY(&sampler->arena, Sample, count);
+  Options halved = *options;
+  if (!settle_tp_list(sampler, &halved) || !add_probes(sampler, &halved, padded, samples, count))
+    return NULL;
+  for (int i = 0; i < count; i++, halved.dp /= 2) {
+    finish_sample(&samples[i], halved.shard[SHARD_TP]);
+    Key key = key_of(&halved, padded);
+    *table_slot(&sampler->samples, &key, sizeof key) = &samples[i];
+  }
+  note_body(sampler, options, padded, samples);
+  return samples;
+}

@@ -1,0 +1,49 @@
+// What the whole model would take on a single stage, found by compiling short copies of it.
+#ifndef MLC_SEARCH_SAMPLE_H
+#define MLC_SEARCH_SAMPLE_H
+
+#include <stdio.h>
+
+#include "search/shorten.h"
+
+typedef enum {
+  BYTES_WEIGHTS, // as they are stored
+  BYTES_COPIES,  // all else that lasts for a step, which is mostly their 16-bit copies
+  BYTES_GRADIENTS,
+  BYTES_OPTIMIZER,
+  BYTES_HOST_STATE, // of those four, what is on the host instead
+  BYTES_KEPT,       // by one microbatch for its backward pass
+  BYTES_HOST_KEPT,
+  BYTES_KINDS
+} BytesKind;
+
+// For one rank.
+typedef struct {
+  double body_seconds;    // of one microbatch
+  double waiting_seconds; // of those, for collectives: the most that pairs could save
+  double once_seconds;    // the rest of a step
+  double bytes[BYTES_KINDS];
+  double passing_bytes; // the rest of the arena, which does not grow with the model's depth
+  const char *tp_list;
+} Sample;
+
+typedef struct {
+  Arena arena;
+  ShortModels drafts[2]; // with one period of each run in the shortest, and with two
+  Table samples, bodies, tp_lists;
+  int64_t work; // the nodes compiled so far
+  FILE *errors;
+} Sampler;
+
+// Like take_sample, it fails after saying why. Free the sampler anyway.
+bool sampler_start(Sampler *sampler, const Module *elaborated, FILE *errors);
+void sampler_free(Sampler *sampler);
+
+// Reads no option of the pipeline. With `padded`, the step's last microbatch is not full.
+const Sample *take_sample(Sampler *sampler, const Options *options, bool padded);
+// NULL unless take_sample would find it ready.
+const Sample *known_sample(const Sampler *sampler, const Options *options, bool padded);
+// The shortest body of the samples so far with that tp, cp, ep and microbatch, or 0.
+double least_body_seconds(const Sampler *sampler, const Options *options);
+
+#endif

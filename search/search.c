@@ -1,0 +1,155 @@
+#include "search/search.h"
+
+#include "cost/cost.h"
+#include "passes/compile.h"
+#include "search/candidate.h"
+#include "search/finalists.h"
+#include "search/lean.h"
+
+typedef struct {
+  Search *search;
+  Estimator estimator;
+  const Module *elaborated;
+  Module *draft;
+  Table tried; // numbers of GPUs
+  FILE *errors;
+  bool failed;
+  double nearest_overflow; // in the latest trial that found no plan
+} Inquiry;
+
+// Notes the number as the fewest so far, if a plan fits it.
+static bool would_do(Inquiry *inquiry, int gpus) {
+  void **tried = table_slot(&inquiry->tried, &gpus, sizeof gpus);
+  if (*tried || gpus == inquiry->search->gpus)
+    return false;
+  *tried = inquiry;
+  Search trial = {.gpus = gpus};
+  if (!pins_contradiction(inquiry->elaborated, inquiry->estimator.space.pins, gpus, &trial.arena))
+    inquiry->failed |=
+        !find_lean_plan(&trial, &inquiry->estimator, inquiry->draft, inquiry->errors);
+  bool fits = trial.plan_count > 0;
+  if (fits) {
+    Search *search = inquiry->search;
+    search->fewest_gpus = gpus;
+    search->on_fewest_gpus = trial.candidates.items[0];
+    search->on_fewest_gpus.options =
+        options_copy(&trial.candidates.items[0].options, &search->arena);
+  } else if (trial.candidates.count) {
+    inquiry->nearest_overflow = overflow(trial.candidates.items);
+  }
+  search_free(&trial);
+  return fits;
+}
+
+// Larger searches take longer, so they end once doubling the GPUs no longer frees a quarter of the
+// memory, while far more is missing.
+static bool is_stalled(double overflow_before, double overflow_now) {
+  return overflow_now > 2 && overflow_now > 0.75 * overflow_before;
+}
+
+// Doubles and then bisects, in multiples of what the pins take. More GPUs are not always better,
+// since a prime splits badly, so the rounder numbers below the result are tried too.
+static void find_fewest_gpus(Inquiry *inquiry) {
+  int unit = (int)total_ranks(&inquiry->elaborated->options), most = MAX_RANKS / unit;
+  int low = inquiry->search->gpus / unit, high = 1;
+  while (high <= low)
+    high *= 2;
+  enum { PATIENCE = 3 };
+  for (int stalls = 0; high <= most && stalls < PATIENCE; high *= 2) {
+    double before = inquiry->nearest_overflow;
+    if (would_do(inquiry, high * unit) || inquiry->failed)
+      break;
+    stalls = is_stalled(before, inquiry->nearest_overflow) ? stalls + 1 : 0;
+    low = high;
+  }
+  if (!inquiry->search->fewest_gpus)
+    return;
+  while (high - low > 1) {
+    int middle = (low + high) / 2;
+    *(would_do(inquiry, middle * unit) ? &high : &low) = middle;
+  }
+  for (int step = 2; step < high && step <= 8; step *= 2) {
+    int rounder = (high - 1) / step * step;
+    high = would_do(inquiry, rounder * unit) ? rounder : high;
+  }
+}
+
+// For a plan that the search had missed, and that needs no larger host after all.
+static void adopt_plan(Search *search, Search *trial, double host_memory) {
+  Candidate plan = trial->candidates.items[0];
+  plan.options = options_copy(&plan.options, &search->arena);
+  plan.options.cluster.host_memory = trial->winner->options.cluster.host_memory = host_memory;
+  LIST_PUSH(&search->arena, search->candidates, plan);
+  rank_candidates(search);
+  search->plan_count = 1;
+  search->least_host_memory = 0;
+  search->winner = trial->winner;
+  trial->winner = NULL;
+}
+
+// Takes the limit off the host, and then lowers it to just below what the latest plan needed.
+static void find_least_host_memory(Inquiry *inquiry) {
+  enum { MOST_TRIALS = 3 };
+  static const double worthwhile_share = 0.95;
+  Search *search = inquiry->search;
+  const Space *space = &inquiry->estimator.space;
+  if (is_pinned(space->pins, CHOICE_OFFLOAD) && !space->asked.offload)
+    return;
+  double *limit = &inquiry->estimator.space.asked.cluster.host_memory;
+  const double given = *limit;
+  *limit = cluster_field("host_memory")->most;
+  for (int i = 0; i < MOST_TRIALS && given < *limit; i++) {
+    Search trial = {.gpus = search->gpus};
+    inquiry->failed |=
+        !find_lean_plan(&trial, &inquiry->estimator, inquiry->draft, inquiry->errors);
+    *limit = 0;
+    if (trial.plan_count && (double)trial.candidates.items[0].memory.host <= given) {
+      adopt_plan(search, &trial, given);
+    } else if (trial.plan_count) {
+      Candidate *plan = &search->on_larger_host;
+      *plan = trial.candidates.items[0];
+      plan->options = options_copy(&plan->options, &search->arena);
+      search->least_host_memory = round_size_up(plan->memory.host);
+      plan->options.cluster.host_memory = (double)search->least_host_memory;
+      *limit = worthwhile_share * (double)plan->memory.host;
+    }
+    search_free(&trial);
+  }
+  *limit = given;
+}
+
+// No candidate is left only if each would take too many microbatches, which the compiler explains.
+static bool explain_no_candidates(Inquiry *inquiry) {
+  Search *search = inquiry->search;
+  OptionsList meshes = list_meshes(&inquiry->estimator.space, search->gpus, &search->arena);
+  if (meshes.count)
+    module_free(compile_exactly(inquiry->draft, meshes.items, NULL, NULL, inquiry->errors));
+  fprintf(inquiry->errors, "mlc: error: no layout of %d GPUs compiles with these options\n",
+          search->gpus);
+  return false;
+}
+
+bool search_plans(Search *search, const Module *elaborated, Pins pins, int gpus, FILE *errors) {
+  *search = (Search){.gpus = gpus};
+  Inquiry inquiry = {search, .elaborated = elaborated, .tried.arena = &search->arena,
+                     .errors = errors};
+  inquiry.draft = compile_draft(elaborated, &elaborated->options, "microbatch", errors);
+  bool ok = inquiry.draft &&
+            estimator_start(&inquiry.estimator, elaborated, inquiry.draft, pins, gpus, errors) &&
+            find_plans(search, &inquiry.estimator, inquiry.draft, errors) &&
+            (search->candidates.count || explain_no_candidates(&inquiry));
+  for (int i = 0; ok && i < inquiry.draft->nodes.count; i++)
+    search->step_flops += node_flops(&inquiry.draft->mesh, inquiry.draft->nodes.items[i]);
+  if (ok && !search->plan_count)
+    find_least_host_memory(&inquiry);
+  if (ok && !search->plan_count)
+    find_fewest_gpus(&inquiry);
+  estimator_free(&inquiry.estimator);
+  module_free(inquiry.draft);
+  return ok && !inquiry.failed;
+}
+
+void search_free(Search *search) {
+  module_free(search->winner);
+  arena_free(&search->arena);
+}
