@@ -38,9 +38,9 @@ typedef struct {
 // The dimension along the value's memory, if that is what keeps its rows from being aligned.
 static const char *advise_on_rows(Review *review, const Node *value, const char *what) {
   const Storage *storage = &review->storage[value->id];
-  if (!storage->owner || !format_is_narrow(value->type.format))
+  if (!storage->owner || !format_is_narrow(value->type->format))
     return NULL;
-  const Strided strided = strided_of(&review->module->mesh, &value->type, storage->strides);
+  const Strided strided = strided_of(&review->module->mesh, value->type, storage->strides);
   const int last = strided.shape.rank - 1;
   if (last < 0 || strided.extents[last] % PACK == 0)
     return NULL;
@@ -93,7 +93,7 @@ static Slowness review_attention(Review *review, int first, int end) {
   for (int id = first; id < end; id++)
     seconds += arithmetic_seconds(module, module->nodes.items[id], 1);
   const char *advice =
-      format_is_narrow(node->operands[0]->type.format)
+      format_is_narrow(node->operands[0]->type->format)
           ? arena_printf(&review->arena,
                          "this attention runs without tensor cores, since its heads are wider than "
                          "%d; use more and narrower heads",
@@ -128,10 +128,10 @@ static Slowness review_kernel(Review *review, int first, int end) {
     for (int i = -1; i < node->operand_count; i++) {
       const Node *value = i < 0 ? node : node->operands[i];
       const bool is_moved = i < 0 || (value->kernel != head->kernel && node->op != OP_TAKE);
-      if (!is_moved || type_elements(&module->mesh, &value->type) < SMALLEST_KERNEL)
+      if (!is_moved || type_elements(&module->mesh, value->type) < SMALLEST_KERNEL)
         continue;
       const char *own = advise_on_rows(review, value, "this line moves one element at a time");
-      bytes += own ? (double)type_bytes(&module->mesh, &value->type) : 0;
+      bytes += own ? (double)type_bytes(&module->mesh, value->type) : 0;
       advice = advice ? advice : own;
     }
   }

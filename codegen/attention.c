@@ -21,7 +21,7 @@ const char *const attention_role_names[ROLES] = {
     "q", "k", "v", "output", "lse", "d_output", "dq", "dk", "dv", "query_segments", "key_segments"};
 
 static int64_t stride_along(const Storage *storage, const Node *node, const Dim *dim) {
-  int at = shape_find(&node->type.shape, dim);
+  int at = shape_find(&node->type->shape, dim);
   return at < 0 ? 0 : storage[node->id].strides[at];
 }
 
@@ -30,11 +30,11 @@ static void describe_operand(Operand *operand, const Mesh *mesh, const Storage *
   const Node *node = operand->node;
   operand->size = 1;
   for (int i = 0; i < columns->rank; i++)
-    operand->size *= type_extent(mesh, &node->type, columns->dims[i]);
+    operand->size *= type_extent(mesh, node->type, columns->dims[i]);
   operand->row_stride = stride_along(storage, node, rows);
 
   const Position *offset = &storage[node->id].offset;
-  const int64_t widest = 16 / format_bytes(node->type.format);
+  const int64_t widest = 16 / format_bytes(node->type->format);
   int64_t bits = widest | offset->base;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     bits |= offset->step[axis];
@@ -48,7 +48,7 @@ static void describe_operand(Operand *operand, const Mesh *mesh, const Storage *
 }
 
 static void add_start(Problem *problem, const Mesh *mesh, const Dim *dim, Arena *arena) {
-  Position start = type_start(mesh, &problem->operands[Q].node->type, dim);
+  Position start = type_start(mesh, problem->operands[Q].node->type, dim);
   LIST_PUSH(arena, problem->launch.arguments,
             (KernelArgument){.kind = ARGUMENT_NUMBER, .number = start});
 }
@@ -62,7 +62,7 @@ static Shape describe_heads(Problem *problem, const Mesh *mesh, const AttentionD
     Dim *dim = all.dims[i];
     bool in_group = shape_has(&dims->group, dim);
     // Padding stays in its own head, except where a group's heads are summed.
-    HeadDim head = {type_extent(mesh, &problem->operands[Q].node->type, dim),
+    HeadDim head = {type_extent(mesh, problem->operands[Q].node->type, dim),
                     problem->backward && in_group && dim->padded > dim->size ? dim->size : 0};
     if (head.extent == 1 && !head.size)
       continue;
@@ -98,7 +98,7 @@ static Problem describe(const Module *module, const Storage *storage, int first,
                         Arena *arena) {
   const Mesh *mesh = &module->mesh;
   const Node *node = module->nodes.items[first];
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   Problem problem = {
       .backward = attention_is_backward(node),
       .causal = attention->causal,
@@ -106,9 +106,9 @@ static Problem describe(const Module *module, const Storage *storage, int first,
       .splits_groups = attention_splits_groups(mesh, node),
       .head_scratch_bytes = attention_head_scratch_bytes(mesh, node),
       .positions = attention->positions->size,
-      .queries = type_extent(mesh, &node->operands[0]->type, attention->positions),
-      .stride = type_stride(mesh, &node->operands[0]->type, attention->positions),
-      .keys = type_extent(mesh, &node->operands[1]->type, attention->keys),
+      .queries = type_extent(mesh, node->operands[0]->type, attention->positions),
+      .stride = type_stride(mesh, node->operands[0]->type, attention->positions),
+      .keys = type_extent(mesh, node->operands[1]->type, attention->keys),
       .real_keys = attention->keys->size,
       .scale = (float)attention->scale,
       .softcap = (float)attention->softcap,
@@ -137,7 +137,7 @@ static Problem describe(const Module *module, const Storage *storage, int first,
 }
 
 static const char *element_of(const Operand *operand) {
-  return element_type(operand->node->type.format);
+  return element_type(operand->node->type->format);
 }
 
 static void print_real(FILE *out, float real) {

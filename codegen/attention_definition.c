@@ -22,7 +22,7 @@ static void print_heads(FILE *out, const Problem *problem, int last_argument) {
 static void print_operand(FILE *out, const Problem *problem, Role role, int argument) {
   const Operand *operand = &problem->operands[role];
   fprintf(out, "       [%d] = {%d, %s, %" PRId64 ", {%s", role, argument,
-          host_formats[operand->node->type.format], operand->row_stride, problem->rank ? "" : "0");
+          host_formats[operand->node->type->format], operand->row_stride, problem->rank ? "" : "0");
   for (int i = 0; i < problem->rank; i++)
     fprintf(out, "%s%" PRId64, i ? ", " : "", operand->head_strides[i]);
   fprintf(out, "}}, // %s\n", attention_role_names[role]);

@@ -36,12 +36,12 @@ static bool suits_role(const MlcAttention *attention, const Operand *operand, Ro
   const MlcAttentionTensor *tensor = &attention->tensors[role];
   const int64_t queries = attention->queries;
   if (role == LSE)
-    return operand->node->type.format == FORMAT_F32 && (queries == 1 || tensor->row_stride == 1) &&
+    return operand->node->type->format == FORMAT_F32 && (queries == 1 || tensor->row_stride == 1) &&
            (attention->heads == 1 || tensor->head_stride == queries) &&
            (attention->batch == 1 || tensor->batch_stride == attention->heads * queries);
   if (role > DV)
     return tensor->row_stride == 1 && tensor->head_stride == 0 && tensor->batch_stride % 4 == 0;
-  return (int)operand->node->type.format == (int)attention->format && operand->pack == 8;
+  return (int)operand->node->type->format == (int)attention->format && operand->pack == 8;
 }
 
 // Takes the first `split` of the `shared` dimensions for the batch, and the others for the heads.
@@ -82,7 +82,7 @@ int attention_shared_rank(const Problem *problem) {
 const MlcAttention *attention_for_library(const Problem *problem, const Mesh *mesh,
                                           const Node *node, Arena *arena) {
   const Node *q = problem->operands[Q].node;
-  const int64_t window = node->attr.attention.window;
+  const int64_t window = node->attr->attention.window;
   // A query that sees no key would give NaN.
   bool all_see_keys = !window || problem->positions - window < problem->real_keys;
   if (!attention_may_use_library(mesh, node) || !all_see_keys || !isfinite(problem->scale) ||
@@ -91,13 +91,13 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
     return NULL;
   MlcAttention attention = {
       .backward = problem->backward,
-      .format = (MlcFormat)q->type.format,
+      .format = (MlcFormat)q->type->format,
       .queries = problem->queries,
       .keys = problem->real_keys,
       .depth = problem->operands[Q].size,
       .value = problem->operands[V].size,
       .stride = problem->stride,
-      .causal = node->attr.attention.causal,
+      .causal = node->attr->attention.causal,
       .window = window ? problem->before + 1 : 0,
       .scale = problem->scale,
       .softcap = problem->softcap,

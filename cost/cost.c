@@ -58,7 +58,7 @@ static double sharers(const Module *module) {
 
 static double flop_seconds(const Module *module, const Node *node) {
   const Cluster *cluster = cluster_of(module);
-  Format format = node->operands[0]->type.format;
+  Format format = node->operands[0]->type->format;
   bool narrow = format_is_narrow(format);
   // A CPU widens the products of f16. It attends as fast in any format, and is measured in bf16.
   if (cluster->ranks_share_device)
@@ -86,7 +86,7 @@ static double attention_size(const Module *module, const Node *node, bool of_val
   const Shape *columns = of_values ? &dims.value : &dims.depth;
   double size = 1;
   for (int i = 0; i < columns->rank; i++)
-    size *= (double)type_extent(&module->mesh, &node->operands[of_values ? 2 : 0]->type,
+    size *= (double)type_extent(&module->mesh, node->operands[of_values ? 2 : 0]->type,
                                 columns->dims[i]);
   return size;
 }
@@ -103,8 +103,8 @@ static bool library_attends(const Module *module, const Node *node) {
   const bool segmented = node->operand_count > attention_real_operands(node);
   if (!attention_may_use_library(mesh, node))
     return false;
-  if (segmented && type_extent(mesh, &q->type, node->attr.attention.positions) % 4 &&
-      node_has(q, module->batch) && type_extent(mesh, &q->type, module->batch) > 1)
+  if (segmented && type_extent(mesh, q->type, node->attr->attention.positions) % 4 &&
+      node_has(q, module->batch) && type_extent(mesh, q->type, module->batch) > 1)
     return false;
   if (!attention_is_backward(node))
     return true;
@@ -118,9 +118,9 @@ static bool library_attends(const Module *module, const Node *node) {
 
 // At the rate of products, where each query meets `more` keys than it sees.
 static double scores_seconds(const Module *module, const Node *node, double more) {
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   // Where ranks take a causal attention's queries in blocks, the last sees nearly all keys.
-  const Type *q = &node->operands[0]->type;
+  const Type *q = node->operands[0]->type;
   const double blocks =
       (double)mesh_ranks(&module->mesh, type_axes_splitting(q, attention->positions)) /
       type_stride(&module->mesh, q, attention->positions);
@@ -138,12 +138,12 @@ static double attention_seconds(const Module *module, const Node *node) {
     return scores_seconds(module, node, MASKED_KEYS);
   // Dealt queries lie further apart, so a block of them has a wider edge. cuDNN then skips no tile.
   const int stride =
-      type_stride(&module->mesh, &node->operands[0]->type, node->attr.attention.positions);
+      type_stride(&module->mesh, node->operands[0]->type, node->attr->attention.positions);
   double own = scores_seconds(module, node, (double)MASKED_KEYS * stride);
   own *= attention_is_backward(node) ? own_backward_products : 1;
   if (attention_has_tensor_cores(&module->mesh, node))
     own /= has_hopper_rate(module) ? mma_sync_share : 1;
-  else if (format_is_narrow(node->operands[0]->type.format))
+  else if (format_is_narrow(node->operands[0]->type->format))
     own *= cluster->flops_16_bit / cluster->flops_32_bit;
   if (!library_attends(module, node))
     return own;
@@ -151,7 +151,7 @@ static double attention_seconds(const Module *module, const Node *node) {
 }
 
 double attention_waves(const Module *module, const Node *node) {
-  const double rows = (double)type_elements(&module->mesh, &node->operands[0]->type) /
+  const double rows = (double)type_elements(&module->mesh, node->operands[0]->type) /
                       attention_size(module, node, false);
   return ceil(rows / ATTENTION_BLOCK_ROWS) / gpu_processors(module);
 }
@@ -175,7 +175,7 @@ static double element_operations(const Module *module, const Node *node) {
   const Mesh *mesh = &module->mesh;
   bool reads_more =
       node_class(node) == CLASS_REDUCE || node->op == OP_SCATTER_ADD || node->op == OP_TOP_K;
-  const Type *type = reads_more ? &node->operands[0]->type : &node->type;
+  const Type *type = reads_more ? node->operands[0]->type : node->type;
   return node_is_heavy(node)
              ? 0
              : operation_weight(cluster_of(module), node) * (double)type_elements(mesh, type);
@@ -206,19 +206,19 @@ double kernel_seconds(const Module *module, double arithmetic, double bytes) {
 
 double node_seconds(const Module *module, const Node *node, int ways) {
   const Mesh *mesh = &module->mesh;
-  double bytes = (double)type_bytes(mesh, &node->type);
+  double bytes = (double)type_bytes(mesh, node->type);
   switch (node_class(node)) {
   case CLASS_DOT:
   case CLASS_ATTENTION:
     if (node->op == OP_ATTENTION_LSE)
       return 0;
     for (int i = 0; i < node->operand_count && i < 2; i++)
-      bytes += (double)type_bytes(mesh, &node->operands[i]->type);
+      bytes += (double)type_bytes(mesh, node->operands[i]->type);
     return kernel_seconds(module, arithmetic_seconds(module, node, ways), bytes / ways);
   case CLASS_LEAF: return 0;
   case CLASS_TRANSFER: return bytes / ways / cluster_of(module)->network_bandwidth;
   case CLASS_REDUCE:
-  case CLASS_INDEXED: bytes += (double)type_bytes(mesh, &node->operands[0]->type); break;
+  case CLASS_INDEXED: bytes += (double)type_bytes(mesh, node->operands[0]->type); break;
   default: break;
   }
   return memory_seconds(module, unfused_traffic * bytes / ways);
@@ -290,7 +290,6 @@ double repetition_seconds(const Module *module, const Node *node) {
   const Mesh *mesh = &module->mesh;
   if (node_class(node) != CLASS_COLLECTIVE)
     return node_is_elementwise(node) ? 0 : node_seconds(module, node, 1);
-  int64_t bytes =
-      greatest(type_bytes(mesh, &node->type), type_bytes(mesh, &node->operands[0]->type));
-  return collective_seconds(module, node->op, node->attr.axes, (double)bytes);
+  int64_t bytes = greatest(type_bytes(mesh, node->type), type_bytes(mesh, node->operands[0]->type));
+  return collective_seconds(module, node->op, node->attr->axes, (double)bytes);
 }

@@ -39,7 +39,7 @@ static int64_t gathered_state_bytes(const Module *module, const Stage *stage,
   int *numbers = ARENA_ARRAY(arena, int, module->id_limit), count = 0; // by the owner's id, from 1
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (node_in_body(node) && !node_has(node, module->batch) && node->attr.axes & ZERO_AXES &&
+    if (node_in_body(node) && !node_has(node, module->batch) && node->attr->axes & ZERO_AXES &&
         (node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER))
       numbers[storage[node->op == OP_ALL_GATHER ? i : node->operands[0]->id].owner->id] = ++count;
   }
@@ -167,7 +167,7 @@ double recomputed_share(const Module *module) {
     const Node *node = module->nodes.items[i];
     double seconds = repetition_seconds(module, node);
     if (node_is_elementwise(node) && storage[i].owner == node)
-      seconds = kernel_seconds(module, 0, 2 * (double)type_bytes(&module->mesh, &node->type));
+      seconds = kernel_seconds(module, 0, 2 * (double)type_bytes(&module->mesh, node->type));
     if (node->region == REGION_FORWARD || node->recomputed)
       *(node->recomputed ? &again : &forward) += seconds;
   }

@@ -59,9 +59,9 @@ static void note_traffic(Traffic *traffic, const Module *module) {
   for (int i = 0; module && i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (op_table[node->op].op_class == CLASS_COLLECTIVE)
-      traffic->collectives |= (uint64_t)1 << node->attr.axes;
+      traffic->collectives |= (uint64_t)1 << node->attr->axes;
     if (node->op == OP_ALL_TO_ALL)
-      traffic->all_to_alls |= (uint64_t)1 << node->attr.axes;
+      traffic->all_to_alls |= (uint64_t)1 << node->attr->axes;
   }
 }
 

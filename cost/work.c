@@ -15,13 +15,13 @@ static double extents(const Mesh *mesh, const Type *type, const Shape *dims) {
 }
 
 ProductSize product_size(const Mesh *mesh, const Node *dot) {
-  const Type *a = &dot->operands[0]->type, *b = &dot->operands[1]->type;
-  Shape rows = shape_minus(&dot->type.shape, &b->shape);
-  Shape columns = shape_minus(&dot->type.shape, &a->shape);
-  ProductSize size = {.m = extents(mesh, &dot->type, &rows),
-                      .n = extents(mesh, &dot->type, &columns),
-                      .k = extents(mesh, a->window.dim ? a : &dot->type, &dot->attr.over)};
-  size.batch = (double)type_elements(mesh, &dot->type) / size.m / size.n;
+  const Type *a = dot->operands[0]->type, *b = dot->operands[1]->type;
+  Shape rows = shape_minus(&dot->type->shape, &b->shape);
+  Shape columns = shape_minus(&dot->type->shape, &a->shape);
+  ProductSize size = {.m = extents(mesh, dot->type, &rows),
+                      .n = extents(mesh, dot->type, &columns),
+                      .k = extents(mesh, a->window.dim ? a : dot->type, &dot->attr->over)};
+  size.batch = (double)type_elements(mesh, dot->type) / size.m / size.n;
   return size;
 }
 
@@ -34,8 +34,8 @@ double visible_keys(const Attention *attention) {
 // The five products of the backward pass are shared out between its three nodes.
 double attention_flops(const Mesh *mesh, const Node *node, double keys, double extra_depth) {
   AttentionDims dims = attention_dims(node);
-  Shape rows = shape_minus(&node->operands[0]->type.shape, &dims.depth);
-  double scores = extents(mesh, &node->type, &rows) * keys;
+  Shape rows = shape_minus(&node->operands[0]->type->shape, &dims.depth);
+  double scores = extents(mesh, node->type, &rows) * keys;
   double depth = (double)shape_elements(&dims.depth) + extra_depth;
   double value = (double)shape_elements(&dims.value) + extra_depth;
   switch (node->op) {
@@ -49,7 +49,7 @@ double attention_flops(const Mesh *mesh, const Node *node, double keys, double e
 
 double node_flops(const Mesh *mesh, const Node *node) {
   if (node_class(node) == CLASS_ATTENTION)
-    return attention_flops(mesh, node, visible_keys(&node->attr.attention), 0);
+    return attention_flops(mesh, node, visible_keys(&node->attr->attention), 0);
   if (node->op != OP_DOT)
     return 0;
   ProductSize size = product_size(mesh, node);
@@ -66,7 +66,7 @@ Meter meter_make(const Module *module, const Storage *storage, Arena *arena) {
 }
 
 static double value_bytes(const Meter *meter, const Node *value) {
-  return (double)type_bytes(&meter->module->mesh, &value->type);
+  return (double)type_bytes(&meter->module->mesh, value->type);
 }
 
 // A lookup touches only the rows that it takes, and a scatter those that it adds to.
@@ -74,10 +74,10 @@ static void note_lookup(Meter *meter, const Node *node) {
   const Mesh *mesh = &meter->module->mesh;
   if (node->op == OP_TAKE)
     meter->touched[node->operands[0]->id] =
-        (double)type_elements(mesh, &node->type) * format_bytes(node->operands[0]->type.format);
+        (double)type_elements(mesh, node->type) * format_bytes(node->operands[0]->type->format);
   if (node->op == OP_ACCUMULATE && node->operands[0]->op == OP_SCATTER_ADD)
-    meter->touched[node->id] = (double)type_elements(mesh, &node->operands[0]->operands[0]->type) *
-                               format_bytes(node->type.format);
+    meter->touched[node->id] = (double)type_elements(mesh, node->operands[0]->operands[0]->type) *
+                               format_bytes(node->type->format);
 }
 
 static void count_bytes(Meter *meter, const Task *task, TaskWork *work) {
@@ -112,7 +112,7 @@ TaskWork task_work(Meter *meter, const Task *task) {
       const Node *node = module->nodes.items[id];
       double flops = node_flops(&module->mesh, node);
       work.flops += flops;
-      work.format = flops > 0 ? node->operands[0]->type.format : work.format;
+      work.format = flops > 0 ? node->operands[0]->type->format : work.format;
       note_lookup(meter, node);
     }
   }

@@ -29,7 +29,7 @@ static Value builtin_twin(Elaborator *e, const BuiltinCall *call) {
 
 static Value builtin_dims(Elaborator *e, const BuiltinCall *call) {
   const Node *x = as_node(e, call->arguments[0], FORMAT_BOOL);
-  Shape dims = x->op == OP_PARAM ? x->type.shape : declared_order(e, &x->type.shape);
+  Shape dims = x->op == OP_PARAM ? x->type->shape : declared_order(e, &x->type->shape);
   return dims_value(e, &dims, call->span);
 }
 
@@ -44,28 +44,28 @@ static const Node *parameter_argument(Elaborator *e, const BuiltinCall *call) {
 }
 
 static Value builtin_rank(Elaborator *e, const BuiltinCall *call) {
-  return integer_value(parameter_argument(e, call)->attr.stored.axis_count, call->span);
+  return integer_value(parameter_argument(e, call)->attr->stored.axis_count, call->span);
 }
 
 static Value builtin_axis(Elaborator *e, const BuiltinCall *call) {
   const Node *w = parameter_argument(e, call);
-  const Stored *stored = &w->attr.stored;
+  const Stored *stored = &w->attr->stored;
   int64_t asked = as_whole(e, call->arguments[1], "'i'");
   int64_t axis = asked < 0 ? asked + stored->axis_count : asked;
   if (axis < 0 || axis >= stored->axis_count)
     FAIL(e, call->arguments[1].span, "\"%s\" has no axis %" PRId64 ": its rank is %d",
-         w->attr.label, asked, stored->axis_count);
+         w->attr->label, asked, stored->axis_count);
   int first = 0;
   for (int i = 0; i < axis; i++)
     first += stored->dims_in_axis[i];
   Shape dims = {0};
   for (int i = 0; i < stored->dims_in_axis[axis]; i++)
-    shape_add(&dims, w->type.shape.dims[first + i]);
+    shape_add(&dims, w->type->shape.dims[first + i]);
   return dims_value(e, &dims, call->span);
 }
 
 static Value builtin_named(Elaborator *e, const BuiltinCall *call) {
-  const char *name = parameter_argument(e, call)->attr.label;
+  const char *name = parameter_argument(e, call)->attr->label;
   const char *globs = as_string(e, call->arguments[1], "'globs'");
   spend(e, glob_work(globs, name), call->span);
   return boolean_value(globs_select(globs, name), call->span);

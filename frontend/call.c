@@ -158,7 +158,7 @@ Value call_function(Elaborator *e, const Expr *call, const Value *leading, int l
   Call record = {.caller = e->diagnostics->call,
                  .function = callee.name,
                  .label = call->label.text ? enter_label(e, call->label) : NULL,
-                 .parameter = leading_count ? e->parameter->attr.label : NULL,
+                 .parameter = leading_count ? e->parameter->attr->label : NULL,
                  .site = call->name.span};
   locate(e, call->name.span);
   Value result;

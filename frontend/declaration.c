@@ -100,28 +100,29 @@ static void check_sharing(Elaborator *e, const Statement *statement, const Decla
          "the parameter \"%s\" is declared twice\nthe first is at %s\n"
          "give each call a label of its own, as in f(x) as \"layer.{i}\",\n"
          "or share the weights with f(x) as shared \"layer\"",
-         first->attr.label, place);
-  if (!shape_same_order(shape, &first->type.shape))
+         first->attr->label, place);
+  if (!shape_same_order(shape, &first->type->shape))
     FAIL(e, statement->name.span, "the shared parameter \"%s\" is %s here, but %s at %s",
-         first->attr.label, describe_shape(e, shape), describe_shape(e, &first->type.shape), place);
-  if (stored->axis_count != first->attr.stored.axis_count ||
-      memcmp(stored->dims_in_axis, first->attr.stored.dims_in_axis, MAX_RANK) != 0)
+         first->attr->label, describe_shape(e, shape), describe_shape(e, &first->type->shape),
+         place);
+  if (stored->axis_count != first->attr->stored.axis_count ||
+      memcmp(stored->dims_in_axis, first->attr->stored.dims_in_axis, MAX_RANK) != 0)
     FAIL(e, statement->name.span,
          "the shared parameter \"%s\" groups its dimensions into other axes than at %s",
-         first->attr.label, place);
+         first->attr->label, place);
 }
 
 static void initialize(Elaborator *e, Node *parameter, const Expr *initializer) {
   e->phase = PHASE_INITIALIZER;
   e->parameter = parameter;
   e->draws = 0;
-  e->builder.name = arena_printf(&e->module->arena, "%s.init", parameter->attr.label);
+  e->builder.name = arena_printf(&e->module->arena, "%s.init", parameter->attr->label);
   Value value = evaluate(e, initializer);
   unsigned origins = value.kind == VALUE_TENSOR ? origins_of(e, value.node) : 0;
   if (origins)
     FAIL(e, value.span,
          "the initial value of \"%s\" depends on %s\nit may use numbers, iota, normal and uniform",
-         parameter->attr.label,
+         parameter->attr->label,
          origins & FROM_INPUT       ? "an input"
          : origins & FROM_PARAMETER ? "a parameter"
                                     : "dropout");
@@ -162,10 +163,10 @@ void declare_state(Elaborator *e, const Statement *statement) {
   Attributes attributes = {.label =
                                arena_printf(e->arena, "%s%s", e->frame.prefix, name.symbol->text)};
   Shape shape = evaluate_shape(e, statement, &attributes.stored);
-  attributes.stored.owner = e->parameter->attr.label;
+  attributes.stored.owner = e->parameter->attr->label;
   // A checkpoint holds parameters and state side by side, and "a.m" may be a parameter already.
   for (const Declared *earlier; (earlier = table_get(&e->stored_by_name, attributes.label));) {
-    if (earlier->node->attr.stored.owner == attributes.stored.owner)
+    if (earlier->node->attr->stored.owner == attributes.stored.owner)
       FAIL(e, name.span,
            "the state '%s' is declared twice\nthe first is at %s\n"
            "give each call a label of its own, as in f(g) as \"first\"",

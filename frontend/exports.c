@@ -13,7 +13,7 @@ static Declared *exported_parameter(Elaborator *e, Name name) {
          "'export' takes a parameter, but '%s' is %s\n"
          "what is computed from a parameter is no longer one",
          name.symbol->text, describe(e, target));
-  return table_get(&e->stored_by_name, target.node->attr.label);
+  return table_get(&e->stored_by_name, target.node->attr->label);
 }
 
 void run_export(Elaborator *e, const Statement *statement) {
@@ -28,11 +28,11 @@ void run_export(Elaborator *e, const Statement *statement) {
   value = tensor_value(e, node, value.span);
   unsigned origins = origins_of(e, node) & ~FROM_PARAMETER;
   if (origins)
-    FAIL(e, value.span, "the exported value of \"%s\" depends on %s", parameter->node->attr.label,
+    FAIL(e, value.span, "the exported value of \"%s\" depends on %s", parameter->node->attr->label,
          origins & FROM_INPUT ? "an input" : "dropout");
   Value *slot = e->phase == PHASE_MODEL ? &parameter->by_model : &parameter->by_optimizer;
   if (slot->node && !e->frame.shared)
-    FAIL(e, span, "\"%s\" is exported twice\nthe first is at %s", parameter->node->attr.label,
+    FAIL(e, span, "\"%s\" is exported twice\nthe first is at %s", parameter->node->attr->label,
          span_place(e->arena, slot->span));
   if (!slot->node)
     *slot = value;
@@ -87,7 +87,7 @@ void note_parameters(Elaborator *e) {
     formulas[i] = export_formula(e, e->parameters.items[i]);
   for (int i = 0; i < e->parameters.count; i++) {
     const Declared *parameter = e->parameters.items[i];
-    ParameterNote note = {parameter->node->attr.label, !parameter->is_trained, parameter->copy_of,
+    ParameterNote note = {parameter->node->attr->label, !parameter->is_trained, parameter->copy_of,
                           parameter->merged_into, formulas[i]};
     if (note.is_frozen || note.merged_into || note.formula.nodes.count)
       LIST_PUSH(&e->module->arena, e->module->exports.parameters, note);

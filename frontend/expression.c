@@ -17,7 +17,7 @@ static Value evaluate_index(Elaborator *e, const Expr *expr) {
     Dim *dim = as_one_dim(e, look_up(e, item->name), "the name in an index");
     if (!node_has(x, dim))
       FAIL(e, item->name.span, "this tensor does not have the dimension '%s'\nit is %s", dim->name,
-           describe_shape(e, &x->type.shape));
+           describe_shape(e, &x->type->shape));
     Value position = evaluate(e, item->value);
     if (position.kind == VALUE_TENSOR)
       FAIL(e, position.span,

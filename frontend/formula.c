@@ -60,24 +60,24 @@ static Cursor find_cursor(const Cursor *cursor, const Dim *dim) {
 }
 
 static int add_indexed(Translation *t, Op op, const Node *node, const Cursor *cursor) {
-  FormulaNode leaf = {op, .label = node->attr.label};
+  FormulaNode leaf = {op, .label = node->attr->label};
   int64_t stride = 1;
-  for (int i = node->type.shape.rank - 1; i >= 0; i--) {
-    Cursor at = find_cursor(cursor, node->type.shape.dims[i]);
+  for (int i = node->type->shape.rank - 1; i >= 0; i--) {
+    Cursor at = find_cursor(cursor, node->type->shape.dims[i]);
     if (at.loop >= 0)
       leaf.strides[at.loop] += stride;
     leaf.base += at.index * stride;
-    stride *= node->type.shape.dims[i]->size;
+    stride *= node->type->shape.dims[i]->size;
   }
   return add_node(t, leaf);
 }
 
 // What the optimizer exports in its place, once there has been a step to give it a value.
 static int read_parameter(Translation *t, const Node *node, const Cursor *cursor) {
-  Declared *parameter = table_get(&t->e->stored_by_name, node->attr.label);
+  Declared *parameter = table_get(&t->e->stored_by_name, node->attr->label);
   if (!t->optimized && !parameter->by_model.node && !parameter->merged_into &&
       parameter != t->target)
-    parameter->merged_into = t->target->node->attr.label;
+    parameter->merged_into = t->target->node->attr->label;
   int stored = add_indexed(t, OP_PARAM, node, cursor);
   if (t->optimized || !parameter->by_optimizer.node)
     return stored;
@@ -91,11 +91,11 @@ static int read_parameter(Translation *t, const Node *node, const Cursor *cursor
 
 static int translate_reduction(Translation *t, const Node *node, const Cursor *cursor) {
   int first = t->formula->loop_count;
-  cursor = open_loops(t, &node->attr.over, cursor);
+  cursor = open_loops(t, &node->attr->over, cursor);
   int result = translate(t, node->operands[0], cursor);
   if (node->op == OP_DOT)
     result = add_binary(t, OP_MUL, result, translate(t, node->operands[1], cursor));
-  for (int i = node->attr.over.rank - 1; i >= 0; i--)
+  for (int i = node->attr->over.rank - 1; i >= 0; i--)
     result = add_node(
         t, (FormulaNode){node->op == OP_DOT ? OP_SUM : node->op, 1, {result}, .loop = first + i});
   return result;
@@ -103,9 +103,9 @@ static int translate_reduction(Translation *t, const Node *node, const Cursor *c
 
 static int translate_rename(Translation *t, const Node *node, const Cursor *cursor) {
   const Cursor *inner = cursor;
-  for (int i = 0; i < node->attr.over.rank; i++) {
-    Cursor at = find_cursor(cursor, node->attr.onto.dims[i]);
-    inner = push_cursor(t, (Cursor){node->attr.over.dims[i], at.loop, at.index, inner});
+  for (int i = 0; i < node->attr->over.rank; i++) {
+    Cursor at = find_cursor(cursor, node->attr->onto.dims[i]);
+    inner = push_cursor(t, (Cursor){node->attr->over.dims[i], at.loop, at.index, inner});
   }
   return translate(t, node->operands[0], inner);
 }
@@ -128,12 +128,13 @@ static int translate(Translation *t, const Node *node, const Cursor *cursor) {
     if (t->optimized->kept.items[i].value == node)
       return add_indexed(t, OP_PARAM, t->optimized->kept.items[i].stored, cursor);
   switch (node->op) {
-  case OP_CONST: return add_node(t, (FormulaNode){OP_CONST, .number = node->attr.number});
+  case OP_CONST: return add_node(t, (FormulaNode){OP_CONST, .number = node->attr->number});
   case OP_IOTA: return add_indexed(t, OP_IOTA, node, cursor);
   case OP_PARAM: return read_parameter(t, node, cursor);
   case OP_RENAME: return translate_rename(t, node, cursor);
   case OP_SLICE:
-    return translate(t, node->operands[0], &(Cursor){node->attr.dim, -1, node->attr.index, cursor});
+    return translate(t, node->operands[0],
+                     &(Cursor){node->attr->dim, -1, node->attr->index, cursor});
   case OP_BROADCAST:
   case OP_CAST: // the language casts only numbers that stay the same
   case OP_STOP_GRADIENT: return translate(t, node->operands[0], cursor);
@@ -152,12 +153,12 @@ static int translate(Translation *t, const Node *node, const Cursor *cursor) {
 }
 
 Formula export_formula(Elaborator *e, const Declared *parameter) {
-  Formula formula = {.rank = parameter->node->type.shape.rank};
+  Formula formula = {.rank = parameter->node->type->shape.rank};
   if (!parameter->by_model.node && !parameter->by_optimizer.node)
     return formula;
   const Node *value = parameter->by_model.node ? parameter->by_model.node : parameter->node;
   Span span = parameter->by_model.node ? parameter->by_model.span : parameter->by_optimizer.span;
   Translation t = {e, &formula, parameter, .span = span};
-  translate(&t, value, open_loops(&t, &parameter->node->type.shape, NULL));
+  translate(&t, value, open_loops(&t, &parameter->node->type->shape, NULL));
   return formula;
 }

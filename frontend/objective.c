@@ -3,7 +3,7 @@
 #include "frontend/elaborator.h"
 
 static Node *sum_all(Elaborator *e, Node *x) {
-  return build_reduce(&e->builder, OP_SUM, x, &x->type.shape);
+  return build_reduce(&e->builder, OP_SUM, x, &x->type->shape);
 }
 
 static ObjectiveTerm masked_mean(Elaborator *e, Value x, Value mask, Span span) {
@@ -19,7 +19,7 @@ static ObjectiveTerm masked_mean(Elaborator *e, Value x, Value mask, Span span) 
   Value total = tensor_value(e, sum_all(e, kept), span);
 
   Value count = tensor_value(e, sum_all(e, as_node(e, mask, FORMAT_F32)), span);
-  Shape unmasked = shape_minus(&kept->type.shape, &test->type.shape);
+  Shape unmasked = shape_minus(&kept->type->shape, &test->type->shape);
   if (unmasked.rank)
     count = apply_binary(e, OP_MUL, count, integer_value(shape_elements(&unmasked), span), span);
   Value divisor = apply_binary(e, OP_MAXIMUM, count, real_value(1, span), span);
@@ -30,8 +30,8 @@ static ObjectiveTerm masked_mean(Elaborator *e, Value x, Value mask, Span span) 
 static ObjectiveTerm mean(Elaborator *e, Value x, Span span) {
   Node *values = as_node(e, x, FORMAT_F32);
   Value total = tensor_value(e, sum_all(e, values), span);
-  Value count = integer_value(shape_elements(&values->type.shape), span);
-  Value quotient = values->type.shape.rank ? apply_binary(e, OP_DIV, total, count, span) : total;
+  Value count = integer_value(shape_elements(&values->type->shape), span);
+  Value quotient = values->type->shape.rank ? apply_binary(e, OP_DIV, total, count, span) : total;
   return (ObjectiveTerm){quotient.node, total.node, as_node(e, count, FORMAT_F32)};
 }
 

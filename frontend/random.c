@@ -26,7 +26,7 @@ static Value draw_initial(Elaborator *e, const BuiltinCall *call) {
          "'%s' can be used only in the initial value of a parameter\n"
          "as in: param w: [embed] = normal(0.02)",
          call->builtin->name);
-  Attributes attributes = {.over = e->parameter->type.shape,
+  Attributes attributes = {.over = e->parameter->type->shape,
                            .key = random_key(e, STREAM_INITIAL, e->drawn_as, e->draws++)};
   return tensor_value(e, build(&e->builder, OP_RANDOM, 0, NULL, &attributes), call->span);
 }
@@ -74,7 +74,7 @@ Value builtin_dropout(Elaborator *e, const BuiltinCall *call) {
   if (p == 0)
     return x;
 
-  Shape dims = declared_order(e, &as_node(e, x, FORMAT_F32)->type.shape);
+  Shape dims = declared_order(e, &as_node(e, x, FORMAT_F32)->type->shape);
   for (int i = 0; i < dims.rank; i++)
     shape_add(&attributes.over, dims.dims[i]);
   Value draw = tensor_value(e, build(&e->builder, OP_RANDOM, 1, &e->step, &attributes), span);

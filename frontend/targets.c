@@ -21,7 +21,7 @@ static bool is_prediction(const Elaborator *e, const Node *node) {
 static bool is_index_input(const Node *node) {
   while (node->op == OP_SLICE || node->op == OP_RENAME)
     node = node->operands[0];
-  return node->op == OP_INPUT && node->type.format == FORMAT_I32;
+  return node->op == OP_INPUT && node->type->format == FORMAT_I32;
 }
 
 // The index of `index >= 0`, or NULL.
@@ -46,7 +46,7 @@ static Node *own_target(const Elaborator *e, const Node *node, Span span) {
   if (node->op == OP_SELECT)
     return is_prediction(e, x[1]) ? one_hot_index(x[0]) : NULL;
   if (node->op == OP_TAKE) {
-    bool picks_one = shape_includes(&x[1]->type.shape, &node->type.shape);
+    bool picks_one = shape_includes(&x[1]->type->shape, &node->type->shape);
     return picks_one && is_prediction(e, x[0]) && is_index_input(x[1]) ? x[1] : NULL;
   }
   bool compares = node->op == OP_EQ || node->op == OP_NE;
@@ -70,7 +70,7 @@ static bool passes_targets_on(const Elaborator *e, const Node *node) {
 
 static const Target *with_target(Elaborator *e, const Target *list, Node *index, const Node *node,
                                  Span span) {
-  if (!index || !shape_includes(&node->type.shape, &index->type.shape))
+  if (!index || !shape_includes(&node->type->shape, &index->type->shape))
     return list;
   for (const Target *known = list; known; known = known->next) {
     spend(e, 1, span);

@@ -43,14 +43,14 @@ static const char *operand_shapes(Elaborator *e, const BuiltinCall *call) {
     if (call->arguments[i].kind == VALUE_TENSOR)
       text =
           arena_printf(e->arena, "%s%s%s is %s", text, *text ? "; " : "\n", operand_name(call, i),
-                       describe_shape(e, &call->arguments[i].node->type.shape));
+                       describe_shape(e, &call->arguments[i].node->type->shape));
   return text;
 }
 
 // `operand` is argument number `place`.
 static void require_dims(Elaborator *e, const BuiltinCall *call, int place, const Node *operand,
                          Shape dims, const char *verb) {
-  Shape missing = shape_minus(&dims, &operand->type.shape);
+  Shape missing = shape_minus(&dims, &operand->type->shape);
   if (missing.rank)
     FAIL(e, call->span, "'%s' %s '%s', which its %s operand does not have%s", call->builtin->name,
          verb, missing.dims[0]->name, operand_name(call, place), operand_shapes(e, call));
@@ -121,7 +121,7 @@ Value builtin_stack(Elaborator *e, const BuiltinCall *call) {
   Node **parts = ARENA_ARRAY(e->arena, Node *, count);
   for (int i = 0; i < count; i++) {
     parts[i] = as_node(e, call->arguments[1 + i], format);
-    require_new(e, call, parts[i]->type.shape, shape_of(dim));
+    require_new(e, call, parts[i]->type->shape, shape_of(dim));
   }
   return tensor_value(e, build_stack(&e->builder, dim, parts), call->span);
 }
@@ -138,7 +138,7 @@ Value builtin_rename(Elaborator *e, const BuiltinCall *call) {
       FAIL(e, call->span,
            "'rename' needs equal sizes, but '%s' is %" PRId64 " and '%s' is %" PRId64,
            from.dims[i]->name, from.dims[i]->size, to.dims[i]->name, to.dims[i]->size);
-  require_new(e, call, shape_minus(&x->type.shape, &from), to);
+  require_new(e, call, shape_minus(&x->type->shape, &from), to);
   return tensor_value(e, build_rename(&e->builder, x, &from, &to), call->span);
 }
 
@@ -155,9 +155,9 @@ Value builtin_scatter_add(Elaborator *e, const BuiltinCall *call) {
   Dim *into = dim_argument(e, call, 3);
   Node *x = as_node(e, call->arguments[0], FORMAT_I32);
   Node *index = index_argument(e, call, 1);
-  x = tensor_value(e, build_broadcast(&e->builder, x, &index->type.shape), call->span).node;
+  x = tensor_value(e, build_broadcast(&e->builder, x, &index->type->shape), call->span).node;
   require_dims(e, call, 0, x, over, "sums over");
-  require_new(e, call, shape_minus(&x->type.shape, &over), shape_of(into));
+  require_new(e, call, shape_minus(&x->type->shape, &over), shape_of(into));
   return tensor_value(e, build_scatter_add(&e->builder, x, index, &over, into), call->span);
 }
 
@@ -165,7 +165,7 @@ Value builtin_top_k(Elaborator *e, const BuiltinCall *call) {
   Dim *over = dim_argument(e, call, 1), *picks = dim_argument(e, call, 2);
   Node *x = as_node(e, call->arguments[0], FORMAT_I32);
   require_dims(e, call, 0, x, shape_of(over), "picks along");
-  require_new(e, call, shape_without(&x->type.shape, over), shape_of(picks));
+  require_new(e, call, shape_without(&x->type->shape, over), shape_of(picks));
   if (picks->size > over->size)
     FAIL(e, call->span, "'top_k' cannot pick %" PRId64 " ('%s') out of %" PRId64 " ('%s')",
          picks->size, picks->name, over->size, over->name);
@@ -213,13 +213,13 @@ static Value scale_queries(Elaborator *e, const BuiltinCall *call, const Shape *
     return q;
   }
   const Node *factor = as_node(e, scale, FORMAT_F32);
-  if (factor->op == OP_CONST && isnormal((float)factor->attr.number) && factor->attr.number > 0) {
-    *constant = factor->attr.number;
+  if (factor->op == OP_CONST && isnormal((float)factor->attr->number) && factor->attr->number > 0) {
+    *constant = factor->attr->number;
     return q;
   }
-  Shape rows = shape_minus(&as_node(e, q, FORMAT_F32)->type.shape, depth);
+  Shape rows = shape_minus(&as_node(e, q, FORMAT_F32)->type->shape, depth);
   shape_add(&rows, e->module->batch);
-  if (!shape_includes(&rows, &factor->type.shape))
+  if (!shape_includes(&rows, &factor->type->shape))
     FAIL(e, scale.span, "'scale' may have only dimensions of 'q' other than the depth%s",
          operand_shapes(e, call));
   *constant = 1;
@@ -234,9 +234,9 @@ static Node *segments_argument(Elaborator *e, const BuiltinCall *call, const Nod
   Node *segments = index_argument(e, call, SEGMENTS);
   if (segments->op == OP_CONST)
     return NULL;
-  Shape rows = shape_minus(&q->type.shape, depth);
+  Shape rows = shape_minus(&q->type->shape, depth);
   shape_add(&rows, e->module->batch);
-  if (!node_has(segments, attention->positions) || !shape_includes(&rows, &segments->type.shape))
+  if (!node_has(segments, attention->positions) || !shape_includes(&rows, &segments->type->shape))
     FAIL(e, span,
          "'segments' must run along '%s', and may have only dimensions of 'q' other than the "
          "depth%s",
@@ -263,8 +263,8 @@ Value builtin_attention(Elaborator *e, const BuiltinCall *call) {
   require_dims(e, call, QUERY, q, depth, "sums over");
   require_dims(e, call, KEY, k, depth, "sums over");
 
-  Shape all = shape_union(&q->type.shape, &k->type.shape);
-  all = shape_union(&all, &v->type.shape);
+  Shape all = shape_union(&q->type->shape, &k->type->shape);
+  all = shape_union(&all, &v->type->shape);
   if (all.overflowed || all.rank > MOST_DIMS)
     FAIL(e, call->span,
          "'q', 'k' and 'v' have too many dimensions between them\n"

@@ -40,7 +40,7 @@ static void elaborate_lr(Elaborator *e) {
     e->step = build_leaf(&beside_step, OP_STEP, FORMAT_F32, &(Shape){0}, NULL);
     Value factor = evaluate(e, schedule->value);
     e->step = step;
-    if (factor.kind == VALUE_TENSOR && factor.node->type.shape.rank)
+    if (factor.kind == VALUE_TENSOR && factor.node->type->shape.rank)
       FAIL(e, factor.span, "'lr_schedule' must be one number for each step, but is %s",
            describe(e, factor));
     locate(e, schedule->name.span);
@@ -51,7 +51,7 @@ static void elaborate_lr(Elaborator *e) {
 }
 
 static const char *parameter_name(const Elaborator *e, int place) {
-  return e->parameters.items[place]->node->attr.label;
+  return e->parameters.items[place]->node->attr->label;
 }
 
 static void require_match(Elaborator *e, Glob glob, Span span) {
@@ -106,7 +106,7 @@ static Node *detached(Elaborator *e, Node *value) {
 
 static void optimize(Elaborator *e, const Definition *optimizer, Declared *declared) {
   Node *parameter = declared->node;
-  const char *name = parameter->attr.label;
+  const char *name = parameter->attr->label;
   Span span = optimizer->value->name.span;
   e->parameter = parameter;
   e->states.count = 0;

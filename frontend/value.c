@@ -42,7 +42,7 @@ Value tensor_value(Elaborator *e, Node *node, Span span) {
          MOST_NODES);
   while (e->origins.count < nodes->count) {
     const Node *fresh = nodes->items[e->origins.count];
-    check_size(e, &fresh->type.shape, span);
+    check_size(e, &fresh->type->shape, span);
     unsigned origins = fresh->op == OP_INPUT ? FROM_INPUT : 0;
     origins |= fresh->op == OP_PARAM ? FROM_PARAMETER : 0;
     origins |= fresh->op == OP_RANDOM && fresh->operand_count ? FROM_DROPOUT : 0;
@@ -87,12 +87,12 @@ const char *describe(Elaborator *e, Value value) {
                         list_dims(e, value.dims));
   case VALUE_TENSOR: break;
   }
-  Format format = value.node->type.format;
+  Format format = value.node->type->format;
   return arena_printf(e->arena, "%s tensor %s",
                       format == FORMAT_BOOL  ? "a boolean"
                       : format == FORMAT_I32 ? "an integer"
                                              : "a real",
-                      describe_shape(e, &value.node->type.shape));
+                      describe_shape(e, &value.node->type->shape));
 }
 
 static _Noreturn void mismatch(Elaborator *e, Value value, const char *what, const char *wanted,
@@ -114,7 +114,7 @@ Value as_numeric(Elaborator *e, Value value) {
 
 Format format_of(Value numeric) {
   switch (numeric.kind) {
-  case VALUE_TENSOR: return numeric.node->type.format;
+  case VALUE_TENSOR: return numeric.node->type->format;
   case VALUE_BOOLEAN: return FORMAT_BOOL;
   case VALUE_INTEGER: return FORMAT_I32;
   default: return FORMAT_F32;
@@ -158,12 +158,12 @@ Node *as_test(Elaborator *e, Value value, const char *what) {
 
 Node *as_contents(Elaborator *e, Value value, const Node *target, const char *what) {
   Node *node = as_node(e, value, FORMAT_F32);
-  Shape extra = shape_minus(&node->type.shape, &target->type.shape);
+  Shape extra = shape_minus(&node->type->shape, &target->type->shape);
   if (extra.rank)
     FAIL(e, value.span, "%s has the dimension '%s', which \"%s\" lacks\nit is %s; \"%s\" is %s",
-         what, extra.dims[0]->name, target->attr.label, describe_shape(e, &node->type.shape),
-         target->attr.label, describe_shape(e, &target->type.shape));
-  return build_broadcast(&e->builder, node, &target->type.shape);
+         what, extra.dims[0]->name, target->attr->label, describe_shape(e, &node->type->shape),
+         target->attr->label, describe_shape(e, &target->type->shape));
+  return build_broadcast(&e->builder, node, &target->type->shape);
 }
 
 static Value as_number(Elaborator *e, Value value, const char *what) {

@@ -16,8 +16,8 @@ bool *find_ambient(const Module *module, Arena *arena) {
                node->op == OP_STEP;
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
-      bool is_step_scalar =
-          node_in_body(node) && operand->region == REGION_PROLOGUE && operand->type.shape.rank == 0;
+      bool is_step_scalar = node_in_body(node) && operand->region == REGION_PROLOGUE &&
+                            operand->type->shape.rank == 0;
       all &= ambient[operand->id] || is_step_scalar;
     }
     ambient[node->id] = all;
@@ -35,7 +35,7 @@ double *bytes_crossing(const Module *module, const NodeList *nodes, Arena *arena
   for (int i = 0; i < nodes->count; i++) {
     const Node *node = nodes->items[i];
     if (last_use[node->id] > i) {
-      double bytes = (double)type_bytes(&module->mesh, &node->type);
+      double bytes = (double)type_bytes(&module->mesh, node->type);
       crossing[i + 1] += bytes;
       crossing[last_use[node->id] + 1] -= bytes;
     }
@@ -50,7 +50,7 @@ const bool *find_weights(const Module *module, Arena *arena) {
   bool *is_weight = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
-    is_weight[id] = node->op == OP_PARAM || (is_delay_state(node) && node->attr.stored.owner);
+    is_weight[id] = node->op == OP_PARAM || (is_delay_state(node) && node->attr->stored.owner);
     for (int i = 0; (node->region == REGION_DERIVE || node->region == REGION_PROLOGUE) &&
                     i < node->operand_count;
          i++)
@@ -60,10 +60,10 @@ const bool *find_weights(const Module *module, Arena *arena) {
 }
 
 static bool keeps_order(const Node *rename) {
-  const Shape *from = &rename->operands[0]->type.shape;
+  const Shape *from = &rename->operands[0]->type->shape;
   for (int i = 0; i < from->rank; i++) {
-    const int place = shape_find(&rename->attr.over, from->dims[i]);
-    if (rename->type.shape.dims[i] != (place < 0 ? from->dims[i] : rename->attr.onto.dims[place]))
+    const int place = shape_find(&rename->attr->over, from->dims[i]);
+    if (rename->type->shape.dims[i] != (place < 0 ? from->dims[i] : rename->attr->onto.dims[place]))
       return false;
   }
   return true;
@@ -71,16 +71,16 @@ static bool keeps_order(const Node *rename) {
 
 bool can_stack_in_place(const Node *stack, const NodeList *users) {
   const Node *first = NULL;
-  if (stack->op != OP_STACK || stack->attr.dim->padded != stack->operand_count ||
-      type_axes_splitting(&stack->type, stack->attr.dim))
+  if (stack->op != OP_STACK || stack->attr->dim->padded != stack->operand_count ||
+      type_axes_splitting(stack->type, stack->attr->dim))
     return false;
-  const Shape order = shape_without(&stack->type.shape, stack->attr.dim);
+  const Shape order = shape_without(&stack->type->shape, stack->attr->dim);
   for (int i = 0; i < stack->operand_count; i++) {
     const Node *part = stack->operands[i];
-    if (!shape_same_order(&part->type.shape, &order))
+    if (!shape_same_order(&part->type->shape, &order))
       return false;
     for (;; part = part->operands[0]) {
-      if (users[part->id].count != 1 || part->type.format != stack->type.format ||
+      if (users[part->id].count != 1 || part->type->format != stack->type->format ||
           part->region != stack->region)
         return false;
       if (part->op != OP_RENAME)
@@ -95,14 +95,14 @@ bool can_stack_in_place(const Node *stack, const NodeList *users) {
       return false;
     const AttentionDims dims = attention_dims(part);
     const Shape *row = part->op == OP_ATTENTION_DV ? &dims.value : &dims.depth;
-    for (int j = 0; j < shape_find(&stack->type.shape, stack->attr.dim); j++)
-      if (shape_has(row, part->type.shape.dims[j]))
+    for (int j = 0; j < shape_find(&stack->type->shape, stack->attr->dim); j++)
+      if (shape_has(row, part->type->shape.dims[j]))
         return false;
   }
   return true;
 }
 
 bool is_delay_state(const Node *node) {
-  return node->op == OP_STATE && node->attr.stored.optional &&
-         strstr(node->attr.label, "@previous");
+  return node->op == OP_STATE && node->attr->stored.optional &&
+         strstr(node->attr->label, "@previous");
 }

@@ -14,7 +14,7 @@ static Node *start_node(const Builder *builder, Op op, int operand_count, Node *
   for (int i = 0; i < operand_count; i++)
     node->operands[i] = operands[i];
   if (attributes)
-    node->attr = *attributes;
+    node_set_attributes(node, *attributes);
   if (builder->name)
     node->name = builder->name;
   node->source = builder->source;
@@ -29,10 +29,12 @@ static Node *start_node(const Builder *builder, Op op, int operand_count, Node *
 Node *build(Builder *builder, Op op, int operand_count, Node *const *operands,
             const Attributes *attributes) {
   Node *node = start_node(builder, op, operand_count, operands, attributes);
-  const char *problem = infer_type(node, &node->type.format, &node->type.shape);
+  Type type = {0};
+  const char *problem = infer_type(node, &type.format, &type.shape);
   for (int i = 0; i < operand_count; i++)
-    node->type.shape.overflowed |= operands[i]->type.shape.overflowed;
-  if (problem && !node->type.shape.overflowed) {
+    type.shape.overflowed |= operands[i]->type->shape.overflowed;
+  node_set_type(node, type);
+  if (problem && !node->type->shape.overflowed) {
     fprintf(stderr, "mlc: internal error: cannot build '%s' for %s: %s\n", op_table[op].name,
             node->name, problem);
     abort();
@@ -43,8 +45,7 @@ Node *build(Builder *builder, Op op, int operand_count, Node *const *operands,
 Node *build_leaf(Builder *builder, Op op, Format format, const Shape *shape,
                  const Attributes *attributes) {
   Node *node = start_node(builder, op, 0, NULL, attributes);
-  node->type.format = format;
-  node->type.shape = *shape;
+  node_set_type(node, (Type){.format = format, .shape = *shape});
   return node;
 }
 
@@ -77,15 +78,15 @@ Node *build_report(Builder *builder, ReportKind kind, const char *label, Node *x
 }
 
 Node *build_cast(Builder *builder, Node *x, Format format) {
-  if (x->type.format == format)
+  if (x->type->format == format)
     return x;
   Node *node = build_unary(builder, OP_CAST, x);
-  node->type.format = format;
+  node_set_format(node, format);
   return node;
 }
 
 Node *build_broadcast(Builder *builder, Node *x, const Shape *to_include) {
-  Shape added = shape_minus(to_include, &x->type.shape);
+  Shape added = shape_minus(to_include, &x->type->shape);
   if (!added.rank && !added.overflowed)
     return x;
   return build(builder, OP_BROADCAST, 1, &x, &(Attributes){.over = added});
@@ -130,42 +131,42 @@ static Dim *free_dim(const Builder *builder, Dim *dim, const Shape *taken) {
 }
 
 Node *build_take(Builder *builder, Node *x, Node *index, Dim *dim) {
-  Shape taken = shape_without(&x->type.shape, dim);
-  taken = shape_union(&index->type.shape, &taken);
+  Shape taken = shape_without(&x->type->shape, dim);
+  taken = shape_union(&index->type->shape, &taken);
   Dim *along = free_dim(builder, dim, &taken);
   x = rename_one(builder, x, dim, along);
   return build(builder, OP_TAKE, 2, (Node *[]){x, index}, &(Attributes){.dim = along});
 }
 
 Node *build_scatter_add(Builder *builder, Node *x, Node *index, const Shape *over, Dim *into) {
-  x = build_broadcast(builder, x, &index->type.shape);
-  Dim *along = free_dim(builder, into, &x->type.shape);
+  x = build_broadcast(builder, x, &index->type->shape);
+  Dim *along = free_dim(builder, into, &x->type->shape);
   Node *sums = build(builder, OP_SCATTER_ADD, 2, (Node *[]){x, index},
                      &(Attributes){.over = *over, .dim = along});
   return rename_one(builder, sums, along, into);
 }
 
 Node *build_top_k(Builder *builder, Node *x, Dim *over, Dim *picks) {
-  Dim *along = free_dim(builder, picks, &x->type.shape);
+  Dim *along = free_dim(builder, picks, &x->type->shape);
   Node *top = build(builder, OP_TOP_K, 1, &x, &(Attributes){.over = shape_of(over), .dim = along});
   return rename_one(builder, top, along, picks);
 }
 
 Node *build_attention(Builder *builder, Node *q, Node *k, Node *v, Node *segments,
                       const Shape *depth, Attention attention) {
-  Dim *keys = free_dim(builder, attention.keys, &q->type.shape);
+  Dim *keys = free_dim(builder, attention.keys, &q->type->shape);
   k = rename_one(builder, k, attention.keys, keys);
   v = rename_one(builder, v, attention.keys, keys);
   attention.keys = keys;
 
   // What k has, or q and v both have, picks out one attention among many. All three need it, and
   // so they do the batch, and what the segments vary along.
-  Shape shared = shape_common(&q->type.shape, &v->type.shape);
-  shared = shape_union(&k->type.shape, &shared);
+  Shape shared = shape_common(&q->type->shape, &v->type->shape);
+  shared = shape_union(&k->type->shape, &shared);
   if (node_has(q, builder->module->batch) || node_has(v, builder->module->batch))
     shape_add(&shared, builder->module->batch);
   if (segments) {
-    Shape varying = shape_without(&segments->type.shape, attention.positions);
+    Shape varying = shape_without(&segments->type->shape, attention.positions);
     shared = shape_union(&shared, &varying);
   }
   shared = shape_without(&shared, keys);

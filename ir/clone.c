@@ -15,8 +15,7 @@ static void move_shape(const Module *copy, Shape *shape) {
 }
 
 static void move_text(Module *copy, const char **text) {
-  if (*text)
-    *text = arena_strdup(&copy->arena, *text);
+  *text = module_intern_text(copy, *text);
 }
 
 static void move_node(Module *copy, Node *node) {
@@ -24,17 +23,19 @@ static void move_node(Module *copy, Node *node) {
     node->operands[i] = copy->nodes.items[node->operands[i]->id];
   if (node->forward)
     node->forward = copy->nodes.items[node->forward->id];
-  move_shape(copy, &node->type.shape);
+  Type type = *node->type;
+  move_shape(copy, &type.shape);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    move_dim(copy, &node->type.on[axis].dim);
-  move_dim(copy, &node->type.window.dim);
-  move_shape(copy, &node->attr.over);
-  move_shape(copy, &node->attr.onto);
-  move_dim(copy, &node->attr.dim);
-  move_dim(copy, &node->attr.attention.positions);
-  move_dim(copy, &node->attr.attention.keys);
-  move_text(copy, &node->attr.label);
-  move_text(copy, &node->attr.stored.owner);
+    move_dim(copy, &type.on[axis].dim);
+  move_dim(copy, &type.window.dim);
+  node_set_type(node, type);
+  Attributes attr = *node->attr;
+  move_shape(copy, &attr.over);
+  move_shape(copy, &attr.onto);
+  move_dim(copy, &attr.dim);
+  move_dim(copy, &attr.attention.positions);
+  move_dim(copy, &attr.attention.keys);
+  node_set_attributes(node, attr);
   move_text(copy, &node->name);
   move_text(copy, &node->source.file);
 }

@@ -30,7 +30,7 @@ static bool is_product(const Node *node) {
 // NaN if the node depends on anything but x, or takes too long a formula.
 static double evaluate(const Node *node, const Node *x, double at, int *nodes_left) {
   if (node == x || node->op == OP_CONST)
-    return node == x ? at : node->attr.number;
+    return node == x ? at : node->attr->number;
   double operands[2] = {0};
   for (int i = 0; i < node->operand_count; i++)
     if (!is_smooth(node) || --*nodes_left < 0 ||
@@ -40,12 +40,12 @@ static double evaluate(const Node *node, const Node *x, double at, int *nodes_le
 }
 
 const Node *gelu_operand(const Node *y) {
-  if (y->op != OP_MUL || !format_is_narrow(y->type.format))
+  if (y->op != OP_MUL || !format_is_narrow(y->type->format))
     return NULL;
   const Node *x = y;
   for (int depth = 0; depth < MOST_NODES && is_smooth(x) && !is_product(x); depth++)
     x = x->operands[x->operand_count == 2 && x->operands[0]->op == OP_CONST];
-  if (!is_product(x) || x->type.format != y->type.format)
+  if (!is_product(x) || x->type->format != y->type->format)
     return NULL;
   for (int point = 0; point < POINTS; point++) {
     const double at = 0.7 * point - 5;

@@ -3,7 +3,7 @@
 #include "ir/ir.h"
 
 static Format kind_of(const Node *node) {
-  return format_is_real(node->type.format) ? FORMAT_F32 : node->type.format;
+  return format_is_real(node->type->format) ? FORMAT_F32 : node->type->format;
 }
 
 static bool operands_are(const Node *node, int first, Format kind) {
@@ -81,11 +81,11 @@ static const char *infer_rename(const Attributes *attr, Shape *shape) {
 }
 
 static const char *infer_flattening(const Node *node, Shape *shape) {
-  if (!node->attr.dim || !node->attr.over.rank)
+  if (!node->attr->dim || !node->attr->over.rank)
     return "it needs dimensions on both of its sides";
-  Shape flat = shape_of(node->attr.dim);
-  const Shape *dropped = node->op == OP_FLATTEN ? &node->attr.over : &flat;
-  const Shape *added = node->op == OP_FLATTEN ? &flat : &node->attr.over;
+  Shape flat = shape_of(node->attr->dim);
+  const Shape *dropped = node->op == OP_FLATTEN ? &node->attr->over : &flat;
+  const Shape *added = node->op == OP_FLATTEN ? &flat : &node->attr->over;
   if (!shape_includes(shape, dropped) || shape_common(shape, added).rank)
     return "it must replace dimensions of its operand with others";
   *shape = shape_replace(shape, dropped, added);
@@ -93,7 +93,7 @@ static const char *infer_flattening(const Node *node, Shape *shape) {
 }
 
 static const char *infer_move(const Node *node, Format format, Shape *shape) {
-  const Attributes *attr = &node->attr;
+  const Attributes *attr = node->attr;
   if (!operands_are(node, 0, format))
     return "its operands are different kinds of number";
   switch (node->op) {
@@ -119,10 +119,10 @@ static const char *infer_move(const Node *node, Format format, Shape *shape) {
 }
 
 static const char *infer_dot(const Node *node, Shape *shape) {
-  const Shape *over = &node->attr.over;
+  const Shape *over = &node->attr->over;
   if (!operands_are(node, 0, FORMAT_F32))
     return "its operands must be real";
-  Shape a = node->operands[0]->type.shape, b = node->operands[1]->type.shape;
+  Shape a = node->operands[0]->type->shape, b = node->operands[1]->type->shape;
   if (drop_dims(&a, over) || drop_dims(&b, over))
     return "both operands must have the dimensions that it sums over";
   *shape = shape_union(&a, &b);
@@ -130,13 +130,13 @@ static const char *infer_dot(const Node *node, Shape *shape) {
 }
 
 static bool numbers_each(const Node *segments, Dim *along, const Shape *shared) {
-  Shape others = shape_without(&segments->type.shape, along);
-  return segments->type.format == FORMAT_I32 && node_has(segments, along) &&
+  Shape others = shape_without(&segments->type->shape, along);
+  return segments->type->format == FORMAT_I32 && node_has(segments, along) &&
          shape_includes(shared, &others);
 }
 
 static const char *infer_segments(const Node *node, const Shape *shared) {
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   int first = attention_real_operands(node);
   if (node->operand_count == first ||
       (node->operand_count == first + 2 &&
@@ -147,10 +147,10 @@ static const char *infer_segments(const Node *node, const Shape *shared) {
 }
 
 static const char *infer_attention(const Node *node, Shape *shape) {
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   const Node *q = node->operands[0], *k = node->operands[1], *v = node->operands[2];
   for (int i = 0; i < attention_real_operands(node); i++)
-    if (!format_is_real(node->operands[i]->type.format))
+    if (!format_is_real(node->operands[i]->type->format))
       return "its operands must be real";
   if (!node_has(q, attention->positions) || node_has(k, attention->positions) ||
       node_has(v, attention->positions) || node_has(q, attention->keys) ||
@@ -160,26 +160,26 @@ static const char *infer_attention(const Node *node, Shape *shape) {
   AttentionDims dims = attention_dims(node);
   Shape k_shape = shape_union(&dims.shared, &dims.depth);
   shape_add(&k_shape, attention->keys);
-  if (!shape_includes(&q->type.shape, &dims.depth) || !shape_same_set(&k->type.shape, &k_shape) ||
-      !shape_includes(&v->type.shape, &dims.shared) || shape_common(&dims.value, &dims.group).rank)
+  if (!shape_includes(&q->type->shape, &dims.depth) || !shape_same_set(&k->type->shape, &k_shape) ||
+      !shape_includes(&v->type->shape, &dims.shared) || shape_common(&dims.value, &dims.group).rank)
     return "q, k and v do not agree on their shared dimensions and depth";
 
-  Shape rows = shape_minus(&q->type.shape, &dims.depth);
+  Shape rows = shape_minus(&q->type->shape, &dims.depth);
   Shape output = shape_union(&rows, &dims.value);
-  if (attention_is_backward(node) && (!shape_same_set(&node->operands[3]->type.shape, &output) ||
-                                      !shape_same_set(&node->operands[4]->type.shape, &rows) ||
-                                      !shape_same_set(&node->operands[5]->type.shape, &output)))
+  if (attention_is_backward(node) && (!shape_same_set(&node->operands[3]->type->shape, &output) ||
+                                      !shape_same_set(&node->operands[4]->type->shape, &rows) ||
+                                      !shape_same_set(&node->operands[5]->type->shape, &output)))
     return "the output, its statistics or its gradient has the wrong dimensions";
   switch (node->op) {
   case OP_ATTENTION: *shape = output; break;
   case OP_ATTENTION_LSE: *shape = rows; break;
-  default: *shape = node->operands[node->op - OP_ATTENTION_DQ]->type.shape; break;
+  default: *shape = node->operands[node->op - OP_ATTENTION_DQ]->type->shape; break;
   }
   return infer_segments(node, &dims.shared);
 }
 
 static const char *infer_indexed(const Node *node, Format *format, Shape *shape) {
-  const Attributes *attr = &node->attr;
+  const Attributes *attr = node->attr;
   const Node *x = node->operands[0], *index = node->operands[node->operand_count - 1];
   if (!operands_are(node, 1, FORMAT_I32))
     return "its index must be integer";
@@ -190,13 +190,13 @@ static const char *infer_indexed(const Node *node, Format *format, Shape *shape)
   case OP_TAKE: {
     if (!node_has(x, attr->dim) || node_has(index, attr->dim))
       return "the table alone must have the dimension that it reads along";
-    Shape others = shape_without(&x->type.shape, attr->dim);
-    *shape = shape_union(&index->type.shape, &others);
+    Shape others = shape_without(&x->type->shape, attr->dim);
+    *shape = shape_union(&index->type->shape, &others);
     return NULL;
   }
   case OP_CUMSUM: return node_has(x, attr->dim) ? NULL : "its operand lacks that dimension";
   case OP_SCATTER_ADD:
-    if (!x->type.shape.overflowed && !shape_includes(&x->type.shape, &index->type.shape))
+    if (!x->type->shape.overflowed && !shape_includes(&x->type->shape, &index->type->shape))
       problem = "its index has a dimension that its values lack";
     break;
   default:
@@ -219,7 +219,7 @@ static const char *infer_sink(const Node *node, Format format, const Shape *shap
   const Node *target = node->operands[0];
   if (!node_lasts(target) && !(node->op == OP_UPDATE && node_is_derived(target)))
     return "its target must be a parameter or state";
-  if (!shape_same_set(&target->type.shape, &node->operands[1]->type.shape))
+  if (!shape_same_set(&target->type->shape, &node->operands[1]->type->shape))
     return "the value and its target have different dimensions";
   return NULL;
 }
@@ -227,12 +227,12 @@ static const char *infer_sink(const Node *node, Format format, const Shape *shap
 static const char *infer_generator(const Node *node, Format *format, Shape *shape) {
   if (node->op == OP_IOTA) {
     *format = FORMAT_I32;
-    return add_new_dim(shape, node->attr.dim);
+    return add_new_dim(shape, node->attr->dim);
   }
   if (shape->rank || !operands_are(node, 0, FORMAT_I32))
     return "its step must be an integer scalar";
   *format = FORMAT_F32;
-  *shape = node->attr.over;
+  *shape = node->attr->over;
   return NULL;
 }
 
@@ -244,26 +244,26 @@ const char *infer_type(const Node *node, Format *format, Shape *shape) {
   *shape = (Shape){0};
   // The widest operand first, so that its order carries over.
   for (int i = 0; i < node->operand_count; i++)
-    if (node->operands[i]->type.shape.rank > shape->rank)
-      *shape = node->operands[i]->type.shape;
+    if (node->operands[i]->type->shape.rank > shape->rank)
+      *shape = node->operands[i]->type->shape;
   for (int i = 0; i < node->operand_count; i++)
-    *shape = shape_union(shape, &node->operands[i]->type.shape);
+    *shape = shape_union(shape, &node->operands[i]->type->shape);
 
   switch (info->op_class) {
-  case CLASS_LEAF: *shape = node->type.shape; return NULL;
+  case CLASS_LEAF: *shape = node->type->shape; return NULL;
   case CLASS_GENERATOR: return infer_generator(node, format, shape);
   case CLASS_POINTWISE: return infer_pointwise_format(node, format);
   case CLASS_MOVE: return infer_move(node, *format, shape);
   case CLASS_REDUCE:
     return *format == FORMAT_BOOL ? "its operand must not be boolean"
-                                  : drop_dims(shape, &node->attr.over);
+                                  : drop_dims(shape, &node->attr->over);
   case CLASS_DOT: return infer_dot(node, shape);
   case CLASS_ATTENTION: return infer_attention(node, shape);
   case CLASS_INDEXED: return infer_indexed(node, format, shape);
   case CLASS_ACCUMULATE:
     if (node->operand_count == 2 &&
         (node->operands[1]->op != OP_ACCUMULATE ||
-         !shape_same_set(&node->operands[0]->type.shape, &node->operands[1]->type.shape)))
+         !shape_same_set(&node->operands[0]->type->shape, &node->operands[1]->type->shape)))
       return "it can only join an accumulate with the same dimensions";
     return NULL;
   case CLASS_COLLECTIVE:

@@ -29,7 +29,8 @@ Module *module_new(const char *name) {
   module->arena = arena;
   module->name = arena_strdup(&module->arena, name);
   module->options = default_options();
-  module->dims_by_name.arena = &module->arena;
+  module->dims_by_name = module->types = module->attributes = module->texts =
+      (Table){.arena = &module->arena};
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     module->mesh.size[axis] = 1;
   module->batch = module_add_dim(module, "batch", 1);
@@ -72,6 +73,8 @@ Dim *module_stand_in(Module *module, Dim *dim) {
 }
 
 Node *node_new(Module *module, Op op, int operand_count) {
+  static const Type no_type;
+  static const Attributes no_attributes;
   // The operands lie just before the node, where reading it brings them into the cache.
   Node **operands =
       arena_alloc(&module->arena, sizeof(Node *) * (size_t)operand_count + sizeof(Node));
@@ -79,6 +82,9 @@ Node *node_new(Module *module, Op op, int operand_count) {
   node->id = module->id_limit++;
   node->op = op;
   node->name = "";
+  node->type = &no_type;
+  node->attr = &no_attributes;
+  node->module = module;
   node->operand_count = operand_count;
   node->operands = operands;
   return node;
@@ -90,6 +96,7 @@ Node *node_copy(Module *module, const Node *node) {
   Node **operands = copy->operands;
   *copy = *node;
   copy->id = id;
+  copy->module = module;
   copy->operands = memcpy(operands, node->operands, sizeof(Node *) * (size_t)node->operand_count);
   return copy;
 }
@@ -109,11 +116,11 @@ static void keep_unread_inputs(const NodeList *inputs, bool *live, Arena *scratc
   Table kept = {.arena = scratch};
   for (int i = 0; i < inputs->count; i++)
     if (live[inputs->items[i]->id])
-      table_put(&kept, inputs->items[i]->attr.label, inputs->items[i]);
+      table_put(&kept, inputs->items[i]->attr->label, inputs->items[i]);
   for (int i = inputs->count - 1; i >= 0; i--) {
     Node *input = inputs->items[i];
-    if (!table_get(&kept, input->attr.label)) {
-      table_put(&kept, input->attr.label, input);
+    if (!table_get(&kept, input->attr->label)) {
+      table_put(&kept, input->attr->label, input);
       live[input->id] = true;
     }
   }
@@ -127,7 +134,7 @@ static bool *find_live(const Module *module, Arena *scratch) {
   bool *passed = ARENA_ARRAY(scratch, bool, module->id_limit);
   NodeList pending = {0}, inputs = {0};
   for (int i = module->nodes.count - 1; i >= 0; i--) {
-    Node *node = walk_to(&module->nodes, i, -1);
+    Node *node = module->nodes.items[i];
     passed[node->id] = true;
     live[node->id] |= node_class(node) == CLASS_SINK || node->op == OP_PARAM;
     if (node->op == OP_INPUT)
@@ -154,7 +161,7 @@ static void repoint_forward_links(const Module *module, const bool *live, Arena 
   Node **nearest = ARENA_ARRAY(scratch, Node *, module->id_limit);
   Node *latest = NULL;
   for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = walk_to(&module->nodes, i, 1);
+    Node *node = module->nodes.items[i];
     if (live[node->id] && node->region == REGION_FORWARD && node->op != OP_CONST)
       latest = node;
     nearest[node->id] = live[node->id] ? node : latest;
@@ -183,7 +190,7 @@ void module_finish(Module *module) {
   int group_count = 1 + REGION_KINDS * module->options.pp * module->options.chunks;
   NodeList *groups = ARENA_ARRAY(&scratch, NodeList, group_count);
   for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = walk_to(&module->nodes, i, 1);
+    Node *node = module->nodes.items[i];
     if (node->op == OP_CONST) {
       node->region = module->form >= FORM_MICROBATCHED ? REGION_INIT : REGION_FORWARD;
       node->stage = 0;
@@ -198,7 +205,7 @@ void module_finish(Module *module) {
   module->id_limit = 0;
   for (int group = 0; group < group_count; group++) {
     for (int i = 0; i < groups[group].count; i++) {
-      Node *node = walk_to(&groups[group], i, 1);
+      Node *node = groups[group].items[i];
       node->id = module->id_limit++;
       module->nodes.items[node->id] = node;
     }
@@ -210,7 +217,7 @@ void module_finish(Module *module) {
 NodeList *module_users(const Module *module, Arena *arena) {
   NodeList *users = ARENA_ARRAY(arena, NodeList, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = walk_to(&module->nodes, i, 1);
+    Node *node = module->nodes.items[i];
     for (int j = 0; j < node->operand_count; j++)
       LIST_PUSH(arena, users[node->operands[j]->id], node);
   }
@@ -225,20 +232,20 @@ bool node_is_derived(const Node *node) {
 
 bool node_reports_term(const Node *node) {
   return node->op == OP_REPORT &&
-         (node->attr.report == REPORT_SUM || node->attr.report == REPORT_COUNT);
+         (node->attr->report == REPORT_SUM || node->attr->report == REPORT_COUNT);
 }
 
 bool node_is_constant(const Node *node, double number) {
-  return node->op == OP_CONST && node->attr.number == number;
+  return node->op == OP_CONST && node->attr->number == number;
 }
 
 AttentionDims attention_dims(const Node *node) {
   assert(node_class(node) == CLASS_ATTENTION);
-  const Attention *attention = &node->attr.attention;
-  Shape rows = shape_without(&node->operands[0]->type.shape, attention->positions);
-  Shape k = shape_without(&node->operands[1]->type.shape, attention->keys);
-  Shape v = shape_without(&node->operands[2]->type.shape, attention->keys);
-  AttentionDims dims = {.depth = node->attr.over};
+  const Attention *attention = &node->attr->attention;
+  Shape rows = shape_without(&node->operands[0]->type->shape, attention->positions);
+  Shape k = shape_without(&node->operands[1]->type->shape, attention->keys);
+  Shape v = shape_without(&node->operands[2]->type->shape, attention->keys);
+  AttentionDims dims = {.depth = node->attr->over};
   rows = shape_minus(&rows, &dims.depth);
   dims.shared = shape_common(&rows, &k);
   dims.group = shape_minus(&rows, &k);

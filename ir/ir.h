@@ -92,7 +92,9 @@ typedef struct {
   ReportKind report;
 } Attributes;
 
-// What every walk over a module reads comes first, in one cache line.
+typedef struct Module Module;
+
+// Types and attributes are interned: nodes share them, and only the setters below make new ones.
 typedef struct Node {
   int id; // below module->id_limit; after module_finish, its place in the list
   Op op;
@@ -105,25 +107,15 @@ typedef struct Node {
   bool recomputed;      // a deliberate second copy, which nothing may merge with the first
   struct Node *forward; // from `autodiff` to `pipeline`: the node that this one differentiates
   const char *name;     // from the model, for people: not unique, never NULL
-  Type type;            // a sink has the type of the value that it takes
-  Attributes attr;
+  const Type *type;     // a sink has the type of the value that it takes
+  const Attributes *attr;
   Source source;
+  Module *module;
 } Node;
 
-typedef LIST(Node *) NodeList;
+_Static_assert(sizeof(Node) <= 160, "a large model has a million nodes");
 
-// `nodes->items[place]`, in a walk whose `step` is 1 or -1. A large model's nodes outgrow every
-// cache, so this also asks for the start of a node that the walk will soon reach.
-static inline Node *walk_to(const NodeList *nodes, int place, int step) {
-  enum { AHEAD = 12, CACHE_LINE = 64 };
-  int soon = place + AHEAD * step;
-  if (soon >= 0 && soon < nodes->count) {
-    __builtin_prefetch((Node **)nodes->items[soon] - 2); // its operands
-    __builtin_prefetch((char *)nodes->items[soon] + CACHE_LINE / 2);
-    __builtin_prefetch((char *)nodes->items[soon] + CACHE_LINE * 3 / 2);
-  }
-  return nodes->items[place];
-}
+typedef LIST(Node *) NodeList;
 
 // The last pass that changed what the module must satisfy.
 typedef enum {
@@ -148,7 +140,7 @@ typedef struct {
 
 typedef struct Plan Plan; // plan/plan.h
 
-typedef struct Module {
+struct Module {
   Arena arena; // holds all of the below
   const char *name;
   Form form;
@@ -162,13 +154,14 @@ typedef struct Module {
   Mesh mesh;
   LIST(Dim *) dims;
   Table dims_by_name;
+  Table types, attributes, texts; // interned
   Dim *batch;
   NodeList nodes;
   int id_limit;
   Plan *plan; // from `schedule` on
   // What compile_module derives for held-out examples. It is freed with this module.
   struct Module *evaluation;
-} Module;
+};
 
 // The module starts with default options and one dimension, `batch`, of size 1.
 Module *module_new(const char *name);
@@ -185,11 +178,22 @@ Dim *module_find_dim(const Module *module, const char *name);
 // second role where one operation would use a dimension twice.
 Dim *module_stand_in(Module *module, Dim *dim);
 
-// A zeroed node with a fresh id and room for its operands, or a copy with operands of its own.
-// Neither is in the list until it is appended.
+// A node with no type or attributes, with a fresh id and room for its operands, or a copy with
+// operands of its own. Neither is in the list until it is appended.
 Node *node_new(Module *module, Op op, int operand_count);
 Node *node_copy(Module *module, const Node *node);
 void module_append(Module *module, Node *node);
+
+// Each points the node at an interned value. A pointer into the old one stays valid, and does not
+// see the change. Nodes of one module may also share by assignment: `copy->type = node->type`.
+void node_set_type(Node *node, Type type);
+void node_set_format(Node *node, Format format);
+void node_set_shape(Node *node, Shape shape);
+void node_set_placement(Node *node, Axis axis, Placement placement);
+void node_set_window(Node *node, Window window);
+void node_set_attributes(Node *node, Attributes attr);
+// The module's one copy of `text`, or NULL for NULL.
+const char *module_intern_text(Module *module, const char *text);
 
 // A pass takes the list, appends old and new nodes in the order that it wants, and finishes.
 NodeList module_take_nodes(Module *module);
@@ -206,7 +210,7 @@ static inline OpClass node_class(const Node *node) {
 }
 
 static inline bool node_has(const Node *node, const Dim *dim) {
-  return shape_has(&node->type.shape, dim);
+  return shape_has(&node->type->shape, dim);
 }
 
 static inline bool node_in_body(const Node *node) {
@@ -240,7 +244,7 @@ static inline Reduction node_reduction(const Node *node) {
 
 // Whether it is a parameter that is stored in 16 bits, and so never updated. Its padding is zero.
 static inline bool node_is_frozen_narrow(const Node *node) {
-  return node->op == OP_PARAM && format_is_narrow(node->type.format);
+  return node->op == OP_PARAM && format_is_narrow(node->type->format);
 }
 
 // Whether it is a value of REGION_DERIVE, or a flattened part of one.

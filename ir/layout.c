@@ -4,25 +4,25 @@ bool node_converts(const Node *node, Axis axis) {
   switch (node->op) {
   case OP_ACCUMULATE: return axis == AXIS_MICRO;
   case OP_NARROW:
-    return node->type.on[axis].kind == PLACE_SPLIT && node->type.on[axis].dim == node->attr.dim;
-  default: return node->attr.axes & AXIS_BIT(axis);
+    return node->type->on[axis].kind == PLACE_SPLIT && node->type->on[axis].dim == node->attr->dim;
+  default: return node->attr->axes & AXIS_BIT(axis);
   }
 }
 
 static bool attention_can_split(const Node *node, const Dim *dim) {
-  const Attention *attention = &node->attr.attention;
-  return dim != attention->keys && !shape_has(&node->attr.over, dim) &&
+  const Attention *attention = &node->attr->attention;
+  return dim != attention->keys && !shape_has(&node->attr->over, dim) &&
          node_has(node->operands[0], dim);
 }
 
 bool node_can_split(const Node *node, const Dim *dim) {
-  const Attributes *attr = &node->attr;
+  const Attributes *attr = node->attr;
   switch (node->op) {
   case OP_STACK:
   case OP_CUMSUM:
   case OP_TOP_K: return dim != attr->dim && node_has(node, dim);
   case OP_TAKE:
-    return node_has(node, dim) || (dim == attr->dim && node->type.format != FORMAT_BOOL);
+    return node_has(node, dim) || (dim == attr->dim && node->type->format != FORMAT_BOOL);
   case OP_SUM:
   case OP_MAX:
   case OP_MIN:
@@ -42,8 +42,8 @@ Placement placement_when_split(const Node *node, Dim *dim) {
 
 bool node_passes_partial(const Node *node) {
   if (node->op == OP_CAST)
-    return format_is_real(node->type.format) && format_is_real(node->operands[0]->type.format);
-  return (op_table[node->op].linear || node->op == OP_SELECT) && node->type.format != FORMAT_BOOL;
+    return format_is_real(node->type->format) && format_is_real(node->operands[0]->type->format);
+  return (op_table[node->op].linear || node->op == OP_SELECT) && node->type->format != FORMAT_BOOL;
 }
 
 Placement placement_required(const Node *node, Placement result, int operand) {
@@ -56,18 +56,18 @@ Placement placement_required(const Node *node, Placement result, int operand) {
     return is_index || is_test ? replicated : result;
   }
   Dim *dim = result.dim;
-  int renamed = node->op == OP_RENAME ? shape_find(&node->attr.onto, dim) : -1;
+  int renamed = node->op == OP_RENAME ? shape_find(&node->attr->onto, dim) : -1;
   if (renamed >= 0)
-    dim = node->attr.over.dims[renamed];
+    dim = node->attr->over.dims[renamed];
   if (!node_has(node->operands[operand], dim))
     return replicated;
   return (Placement){.kind = PLACE_SPLIT, .dim = dim};
 }
 
 bool node_changes_overhang(const Node *node) {
-  for (int i = 0; i < node->type.shape.rank; i++) {
-    const Dim *dim = node->type.shape.dims[i];
-    if (type_span(&node->type, dim) != type_span(&node->operands[0]->type, dim))
+  for (int i = 0; i < node->type->shape.rank; i++) {
+    const Dim *dim = node->type->shape.dims[i];
+    if (type_span(node->type, dim) != type_span(node->operands[0]->type, dim))
       return true;
   }
   return false;
@@ -81,15 +81,15 @@ static Dim *dim_split_on(const Type *type, AxisSet axes) {
 }
 
 Dim *collective_scattered_dim(const Node *node) {
-  return dim_split_on(&node->type, node->attr.axes);
+  return dim_split_on(node->type, node->attr->axes);
 }
 
 Dim *collective_gathered_dim(const Node *node) {
-  return dim_split_on(&node->operands[0]->type, node->attr.axes);
+  return dim_split_on(node->operands[0]->type, node->attr->axes);
 }
 
 Dim *collective_dealt_dim(const Node *node) {
-  if (node_class(node) != CLASS_COLLECTIVE || !(node->attr.axes & AXIS_BIT(AXIS_CP)))
+  if (node_class(node) != CLASS_COLLECTIVE || !(node->attr->axes & AXIS_BIT(AXIS_CP)))
     return NULL;
   Dim *dims[] = {collective_scattered_dim(node), collective_gathered_dim(node)};
   for (int i = 0; i < COUNT_OF(dims); i++)
@@ -99,9 +99,9 @@ Dim *collective_dealt_dim(const Node *node) {
 }
 
 Reduction collective_reduction(const Node *node) {
-  const Type *before = &node->operands[0]->type;
+  const Type *before = node->operands[0]->type;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    if (node->attr.axes & AXIS_BIT(axis) && before->on[axis].kind == PLACE_PARTIAL)
+    if (node->attr->axes & AXIS_BIT(axis) && before->on[axis].kind == PLACE_PARTIAL)
       return before->on[axis].reduction;
   return REDUCE_SUM;
 }
@@ -111,9 +111,9 @@ AxisSet node_unequal_axes(const Mesh *mesh, const Node *node, const AxisSet *une
   for (int i = 0; i < node->operand_count; i++)
     axes |= unequal[node->operands[i]->id];
   if ((node->op == OP_ALL_REDUCE || node->op == OP_REDUCE_SCATTER) &&
-      format_is_real(node->type.format) && collective_reduction(node) == REDUCE_SUM &&
-      mesh_ranks(mesh, node->attr.axes) > 2)
+      format_is_real(node->type->format) && collective_reduction(node) == REDUCE_SUM &&
+      mesh_ranks(mesh, node->attr->axes) > 2)
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       axes |= mesh->size[axis] > 1 ? AXIS_BIT(axis) : 0;
-  return axes ? axes & ~node->attr.axes & type_axes_placed(&node->type, PLACE_REPLICATED) : 0;
+  return axes ? axes & ~node->attr->axes & type_axes_placed(node->type, PLACE_REPLICATED) : 0;
 }

@@ -32,13 +32,13 @@ typedef struct {
 static int64_t windows_wanted(const Module *module, const Node *dot, const Node *rows,
                               const Node *weights) {
   const Mesh *mesh = &module->mesh;
-  if (type_elements(mesh, &dot->type) / LEAST_GROWTH < type_elements(mesh, &rows->type))
+  if (type_elements(mesh, dot->type) / LEAST_GROWTH < type_elements(mesh, rows->type))
     return 1;
-  double window = fmax(4.0 * (double)type_elements(mesh, &weights->type), LEAST_WINDOW_BYTES);
+  double window = fmax(4.0 * (double)type_elements(mesh, weights->type), LEAST_WINDOW_BYTES);
   window = fmin(window, (double)module->options.memory / BUDGET_SHARE);
-  const double bytes = ldexp((double)type_bytes(mesh, &dot->type), module->options.halvings);
+  const double bytes = ldexp((double)type_bytes(mesh, dot->type), module->options.halvings);
   const ProductSize size = product_size(mesh, dot);
-  const double row_count = (double)type_elements(mesh, &rows->type) / size.k;
+  const double row_count = (double)type_elements(mesh, rows->type) / size.k;
   const double roomy = fmax(ldexp(row_count, module->options.halvings) / QUICK_ROWS,
                             bytes * SPARE_SHARE / (double)module->options.memory);
   const double most =
@@ -61,7 +61,7 @@ static NodeList find_core(const Group *group, Node *dot, const Shape *wide, Tabl
   LIST_PUSH(group->scratch, pending, dot);
   while (pending.count) {
     Node *node = pending.items[--pending.count];
-    if (!node_has(node, group->module->batch) || !shape_includes(&node->type.shape, wide) ||
+    if (!node_has(node, group->module->batch) || !shape_includes(&node->type->shape, wide) ||
         !is_new(&seen, node))
       continue;
     if (is_new(core, node))
@@ -131,7 +131,7 @@ static bool close_group(Group *group, const NodeList *core) {
       group->inside[i] |= group->inside[group->users[i].items[j]->id];
     if (is_transfer && (group->inside[i] || node->region == REGION_FORWARD))
       return false;
-    if (group->inside[i] && node->type.window.dim)
+    if (group->inside[i] && node->type->window.dim)
       return false;
   }
   for (int i = 0; i <= last; i++)
@@ -152,21 +152,21 @@ static bool keeps_product_inside(const Group *group, const Node *dot) {
     for (int j = 0; j < users->count; j++)
       leaves |= !group->inside[users->items[j]->id];
     if (leaves && node_has(member, group->dim))
-      leaving += (double)type_elements(mesh, &member->type);
+      leaving += (double)type_elements(mesh, member->type);
   }
-  return 2 * leaving <= (double)type_elements(mesh, &dot->type);
+  return 2 * leaving <= (double)type_elements(mesh, dot->type);
 }
 
 static bool can_take_windows(const Group *group, const Node *node, const Dim *dim,
                              AxisSet splitting) {
-  if (node_class(node) == CLASS_ATTENTION || !node_can_split(node, dim) || node->attr.dim == dim ||
-      shape_has(&node->attr.onto, dim))
+  if (node_class(node) == CLASS_ATTENTION || !node_can_split(node, dim) || node->attr->dim == dim ||
+      shape_has(&node->attr->onto, dim))
     return false;
-  if (node_has(node, dim) && type_axes_splitting(&node->type, dim) != splitting)
+  if (node_has(node, dim) && type_axes_splitting(node->type, dim) != splitting)
     return false;
   for (int i = 0; i < node->operand_count; i++)
     if (node_has(node->operands[i], dim) &&
-        type_axes_splitting(&node->operands[i]->type, dim) != splitting)
+        type_axes_splitting(node->operands[i]->type, dim) != splitting)
       return false;
   if (node_has(node, dim))
     return true;
@@ -184,8 +184,8 @@ static bool choose_dim(Group *group, const Node *dot, const Shape *rows, int64_t
     bool possible = true;
     for (int j = 0; j < group->members.count; j++)
       possible &= can_take_windows(group, group->members.items[j], dim,
-                                   type_axes_splitting(&dot->type, dim));
-    int64_t extent = type_extent(&group->module->mesh, &dot->type, dim);
+                                   type_axes_splitting(dot->type, dim));
+    int64_t extent = type_extent(&group->module->mesh, dot->type, dim);
     bool is_ideal = dim == group->module->batch && extent >= windows;
     if (possible && (is_ideal || extent > group->extent)) {
       group->dim = dim;
@@ -209,8 +209,8 @@ static Node *outside_value(const Group *group, Node *value, const Node *last) {
   for (int i = 0; i < siblings->count; i++) {
     Node *twin = siblings->items[i];
     if (twin->op == OP_ALL_GATHER && twin->region == REGION_BACKWARD &&
-        twin->attr.axes == value->attr.axes && twin->id < last->id && twin->chunk == last->chunk &&
-        node_in_body(value))
+        twin->attr->axes == value->attr->axes && twin->id < last->id &&
+        twin->chunk == last->chunk && node_in_body(value))
       return twin;
   }
   return value;
@@ -229,10 +229,10 @@ static Node *window_of(Group *group, Unrolling *unrolling, Node *value, Window w
   if (!node_has(value, window.dim))
     return value;
   Node **piece = &unrolling->piece[value->id];
-  if (!*piece || (*piece)->type.window.start != window.start) {
+  if (!*piece || (*piece)->type->window.start != window.start) {
     *piece = build(builder, OP_NARROW, 1, &value, &(Attributes){.dim = window.dim});
-    (*piece)->type = type_passed_on(&value->type);
-    (*piece)->type.window = window;
+    node_set_type(*piece, type_passed_on(value->type));
+    node_set_window(*piece, window);
   }
   return *piece;
 }
@@ -256,10 +256,10 @@ static void add_to_total(Group *group, Unrolling *unrolling, const Node *member,
     (*total)->type = accumulate->type;
   } else if (*total) {
     *total = build_binary(&builder, OP_ADD, *total, piece);
-    (*total)->type = type_passed_on(&member->type);
+    node_set_type(*total, type_passed_on(member->type));
     if (member->op == OP_DOT) { // or one kernel would add them all, and every window's would wait
       *total = build_unary(&builder, OP_COPY, *total);
-      (*total)->type = type_passed_on(&member->type);
+      node_set_type(*total, type_passed_on(member->type));
     }
   } else {
     *total = piece;
@@ -276,7 +276,7 @@ static void emit_window(Group *group, Unrolling *unrolling, Window window, Regio
       piece->operands[j] = window_of(group, unrolling, member->operands[j], window, &builder);
     module_append(group->module, piece);
     if (node_has(member, window.dim)) {
-      piece->type.window = window;
+      node_set_window(piece, window);
       unrolling->piece[member->id] = piece;
       LIST_PUSH(group->scratch, unrolling->pieces[member->id], piece);
     } else {
@@ -299,7 +299,7 @@ static void emit_group(Group *group, Unrolling *unrolling, Region region) {
     Builder builder = builder_at(group->module, pieces->items[0]);
     Node *whole =
         build(&builder, OP_CONCAT, pieces->count, pieces->items, &(Attributes){.dim = group->dim});
-    whole->type = type_passed_on(&member->type);
+    node_set_type(whole, type_passed_on(member->type));
     unrolling->whole[member->id] = whole;
   }
 }
@@ -332,8 +332,8 @@ static void unroll(Group *group) {
 static bool try_to_chunk(Module *module, const NodeList *users, Node *dot) {
   bool rows_first = node_has(dot->operands[0], module->batch);
   const Node *rows = dot->operands[!rows_first], *weights = dot->operands[rows_first];
-  Shape wide = shape_minus(&dot->type.shape, &rows->type.shape);
-  Shape row_dims = shape_minus(&dot->type.shape, &weights->type.shape);
+  Shape wide = shape_minus(&dot->type->shape, &rows->type->shape);
+  Shape row_dims = shape_minus(&dot->type->shape, &weights->type->shape);
   int64_t windows = windows_wanted(module, dot, rows, weights);
   if (windows == 1 || !node_has(dot, module->batch))
     return false;
@@ -356,7 +356,7 @@ static bool chunk_one(Module *module) {
   bool changed = false;
   for (int i = module->nodes.count - 1; i >= 0 && !changed; i--) {
     Node *node = module->nodes.items[i];
-    changed = node->op == OP_DOT && node->region == REGION_FORWARD && !node->type.window.dim &&
+    changed = node->op == OP_DOT && node->region == REGION_FORWARD && !node->type->window.dim &&
               try_to_chunk(module, users, node);
   }
   arena_free(&scratch);

@@ -41,7 +41,7 @@ static void keep_everything(Module *module, Node *draw) {
   Builder builder = builder_at(module, draw);
   draw->op = OP_BROADCAST;
   draw->operands[0] = build_real(&builder, 1);
-  draw->attr = (Attributes){.over = draw->type.shape};
+  node_set_attributes(draw, (Attributes){.over = draw->type->shape});
 }
 
 // `chunk` may have moved the end of the forward pass into the backward pass.
@@ -73,19 +73,19 @@ static Node *without_absent_examples(Builder *builder, Node *value) {
   Dim *batch = builder->module->batch;
   Node *position = build_iota(builder, batch);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    if (type_axes_splitting(&value->type, batch) & AXIS_BIT(axis))
-      position->type.on[axis] = value->type.on[axis];
-  if (value->type.window.dim == batch) {
+    if (type_axes_splitting(value->type, batch) & AXIS_BIT(axis))
+      node_set_placement(position, axis, value->type->on[axis]);
+  if (value->type->window.dim == batch) {
     Node *whole = position;
     position = build(builder, OP_NARROW, 1, &whole, &(Attributes){.dim = batch});
     position->type = whole->type;
-    position->type.window = value->type.window;
+    node_set_window(position, value->type->window);
   }
   Node *is_present = build_binary(builder, OP_LT, position, build_example_count(builder));
   is_present->type = position->type;
-  is_present->type.format = FORMAT_BOOL;
+  node_set_format(is_present, FORMAT_BOOL);
   Node *masked = build_select(builder, is_present, value, build_real(builder, 0));
-  masked->type = type_passed_on(&value->type);
+  node_set_type(masked, type_passed_on(value->type));
   return masked;
 }
 
@@ -98,13 +98,13 @@ static bool *find_counts_of_whole_batches(const Module *module, Arena *scratch) 
     follows_data[i] = node->op == OP_ACCUMULATE;
     for (int j = 0; j < node->operand_count; j++)
       follows_data[i] |= follows_data[node->operands[j]->id];
-    if (follows_data[i] && node->op == OP_REPORT && node->attr.report == REPORT_SUM)
-      table_put(&sums, node->attr.label, node);
+    if (follows_data[i] && node->op == OP_REPORT && node->attr->report == REPORT_SUM)
+      table_put(&sums, node->attr->label, node);
   }
   bool *found = ARENA_ARRAY(scratch, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    found[i] = node->op == OP_REPORT && !follows_data[i] && table_get(&sums, node->attr.label);
+    found[i] = node->op == OP_REPORT && !follows_data[i] && table_get(&sums, node->attr->label);
   }
   return found;
 }
@@ -123,7 +123,7 @@ static void count_present_examples(Module *module) {
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
     Builder builder = builder_at(module, node);
-    if (node->op == OP_SUM && shape_has(&node->attr.over, module->batch))
+    if (node->op == OP_SUM && shape_has(&node->attr->over, module->batch))
       node->operands[0] = without_absent_examples(&builder, node->operands[0]);
     else if (counts_whole_batch[i])
       node->operands[0] = share_of_present_examples(&builder, node->operands[0]);

@@ -19,7 +19,7 @@ static const double worthwhile_gain = 1.04;
 static const double padding_overhead = 1.05;
 
 static bool works_on_batch(const Module *module, const Node *node) {
-  return node_has(node, module->batch) || shape_has(&node->attr.over, module->batch);
+  return node_has(node, module->batch) || shape_has(&node->attr->over, module->batch);
 }
 
 static bool sums_batch(const Module *module, const Node *node) {
@@ -71,7 +71,7 @@ static Node *place(Module *module, Node *node, Region region, Node *const *repla
     if (replacement[node->operands[i]->id])
       node->operands[i] = replacement[node->operands[i]->id];
   if (works_on_batch(module, node))
-    node->type.on[AXIS_MICRO] = placement_when_split(node, module->batch);
+    node_set_placement(node, AXIS_MICRO, placement_when_split(node, module->batch));
   module_append(module, node);
   if (!sums_batch(module, node))
     return node;
@@ -114,7 +114,7 @@ static double offloaded_weights_seconds(const Module *module) {
     return 0;
   for (int i = 0; i < module->nodes.count; i++)
     if (module->nodes.items[i]->op == OP_PARAM)
-      elements += (double)shape_elements(&module->nodes.items[i]->type.shape);
+      elements += (double)shape_elements(&module->nodes.items[i]->type->shape);
   return host_copy_seconds(module, 8 * elements / module->options.tp);
 }
 

@@ -19,7 +19,7 @@ typedef struct {
 
 // A sum is the same for both halves by the time that anything reads it.
 static bool depends_on_microbatch(const Pairer *pairer, const Node *node) {
-  bool depends = node->op == OP_ACCUMULATE || node->type.on[AXIS_MICRO].kind != PLACE_REPLICATED;
+  bool depends = node->op == OP_ACCUMULATE || node->type->on[AXIS_MICRO].kind != PLACE_REPLICATED;
   for (int i = 0; i < node->operand_count; i++)
     depends |= node->operands[i]->op != OP_ACCUMULATE && pairer->second[node->operands[i]->id];
   return depends;
@@ -29,8 +29,11 @@ static void copy_task(Pairer *pairer, int first, int end, int kernel) {
   for (int id = first; id < end; id++) {
     Node *node = pairer->nodes->items[id];
     Node *copy = pairer->second[id] = node_copy(pairer->module, node);
-    node->type.half = HALF_FIRST;
-    copy->type.half = HALF_SECOND;
+    Type type = *node->type;
+    type.half = HALF_FIRST;
+    node_set_type(node, type);
+    type.half = HALF_SECOND;
+    node_set_type(copy, type);
     copy->kernel = node->kernel ? kernel : 0;
     for (int i = 0; i < node->operand_count; i++)
       if (node->operands[i]->op != OP_ACCUMULATE && pairer->second[node->operands[i]->id])
@@ -80,7 +83,7 @@ static bool same_turn(const Node *a, const Node *b) {
 static bool can_pair(const Module *module, FILE *errors) {
   const char *problem = module->mesh.size[AXIS_MICRO] % 2 ? "an odd number" : NULL;
   for (int id = 0; id < module->nodes.count; id++)
-    problem = module->nodes.items[id]->type.half ? "pairs already" : problem;
+    problem = module->nodes.items[id]->type->half ? "pairs already" : problem;
   if (problem)
     fprintf(errors, "mlc: error: 'pair' takes an even number of microbatches, and this has %s\n",
             problem);

@@ -23,7 +23,7 @@ typedef struct {
 // A narrow parameter does not make an activation narrow.
 static bool any_operand_is_narrow(const Module *module, const Node *node) {
   for (int i = 0; i < node->operand_count; i++)
-    if (format_is_narrow(node->operands[i]->type.format) &&
+    if (format_is_narrow(node->operands[i]->type->format) &&
         node_has(node->operands[i], module->batch))
       return true;
   return false;
@@ -34,14 +34,14 @@ static bool lookup_is_narrow(const Narrowing *narrowing, const Node *take) {
   if (!node_has(table, narrowing->module->batch))
     return narrowing->learned[table->id];
   // One element out of each row, such as the target's logit, is a statistic of that row.
-  return format_is_narrow(table->type.format) && take->type.shape.rank >= table->type.shape.rank;
+  return format_is_narrow(table->type->format) && take->type->shape.rank >= table->type->shape.rank;
 }
 
 static bool result_is_narrow(const Narrowing *narrowing, const Node *node) {
-  if (!format_is_real(node->type.format) || !node_has(node, narrowing->module->batch))
+  if (!format_is_real(node->type->format) || !node_has(node, narrowing->module->batch))
     return false;
   switch (node_class(node)) {
-  case CLASS_DOT: return node->type.shape.rank > 1; // one number for each example is a statistic
+  case CLASS_DOT: return node->type->shape.rank > 1; // one number for each example is a statistic
   case CLASS_ATTENTION: return node->op != OP_ATTENTION_LSE;
   case CLASS_POINTWISE:
   case CLASS_MOVE: return any_operand_is_narrow(narrowing->module, node);
@@ -57,15 +57,15 @@ static bool needs_narrow_operands(const Module *module, const Node *node) {
 // In float32 these would miss the tensor cores. No loss scale guards them, so fp16 will not do.
 static bool multiplies_matrices_in_optimizer(const Narrowing *narrowing, const Node *node) {
   return narrowing->format == FORMAT_BF16 && node->op == OP_DOT && narrowing->updating[node->id] &&
-         !shape_includes(&node->operands[0]->type.shape, &node->type.shape) &&
-         !shape_includes(&node->operands[1]->type.shape, &node->type.shape);
+         !shape_includes(&node->operands[0]->type->shape, &node->type->shape) &&
+         !shape_includes(&node->operands[1]->type->shape, &node->type->shape);
 }
 
 static void narrow_operands(Narrowing *narrowing, Node *node) {
   Module *module = narrowing->module;
   for (int i = 0; i < node->operand_count; i++) {
     Node *operand = node->operands[i];
-    if (i == LSE_OPERAND || operand->type.format != FORMAT_F32)
+    if (i == LSE_OPERAND || operand->type->format != FORMAT_F32)
       continue;
     if (!narrowing->casts[operand->id]) {
       Builder builder = builder_at(module, node);
@@ -88,20 +88,20 @@ static const bool *find_trained(const Module *module, Arena *scratch) {
 // Whether the node hands the operand on: moved, looked up, summed, scaled or added to. One that is
 // spread over more dimensions, as a gain or a frequency is, counts as read here.
 static bool hands_on(const Module *module, const Node *node, const Node *operand) {
-  Shape example = shape_without(&node->type.shape, module->batch);
+  Shape example = shape_without(&node->type->shape, module->batch);
   switch (node->op) {
   case OP_TAKE:
   case OP_SUM:
   case OP_SLICE:
   case OP_STACK:
   case OP_RENAME: return true;
-  case OP_ADD: return shape_includes(&operand->type.shape, &example); // a table of positions
+  case OP_ADD: return shape_includes(&operand->type->shape, &example); // a table of positions
   case OP_NEG:
   case OP_SUB:
   case OP_MUL:
   case OP_DIV:
   case OP_SELECT:
-  case OP_COPY: return shape_includes(&operand->type.shape, &node->type.shape);
+  case OP_COPY: return shape_includes(&operand->type->shape, &node->type->shape);
   default: return false;
   }
 }
@@ -128,13 +128,13 @@ static void narrow_frozen_parameters(Module *module, Arena *scratch) {
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
     if (node->op == OP_PARAM && !trained[node->id] && multiplied[node->id])
-      node->type.format = precision_format(module->options.precision);
+      node_set_format(node, precision_format(module->options.precision));
     if (node->op == OP_SLICE || node->op == OP_RENAME || node->op == OP_TAKE)
-      node->type.format = node->operands[0]->type.format;
+      node_set_format(node, node->operands[0]->type->format);
     bool is_wide = node_is_heavy(node) && !needs_narrow_operands(module, node);
     for (int j = 0; is_wide && j < node->operand_count; j++) {
       Builder builder = builder_at(module, node);
-      if (format_is_narrow(node->operands[j]->type.format))
+      if (format_is_narrow(node->operands[j]->type->format))
         node->operands[j] = build_cast(&builder, node->operands[j], FORMAT_F32);
     }
     module_append(module, node);
@@ -166,7 +166,7 @@ bool pass_precision(Module *module, FILE *errors) {
     if (needs_narrow_operands(module, node) || multiplies_matrices_in_optimizer(&narrowing, node))
       narrow_operands(&narrowing, node);
     if (result_is_narrow(&narrowing, node))
-      node->type.format = narrowing.format;
+      node_set_format(node, narrowing.format);
     module_append(module, node);
   }
   module_finish(module);

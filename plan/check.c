@@ -61,8 +61,8 @@ static bool has_buffer(Checker *checker, const Node *value) {
 }
 
 static bool same_all_reduce(const Node *a, const Node *b) {
-  return a->op == OP_ALL_REDUCE && b->op == OP_ALL_REDUCE && a->attr.axes == b->attr.axes &&
-         a->type.format == b->type.format;
+  return a->op == OP_ALL_REDUCE && b->op == OP_ALL_REDUCE && a->attr->axes == b->attr->axes &&
+         a->type->format == b->type->format;
 }
 
 // A task with several nodes works on one range of the arena.
@@ -121,16 +121,16 @@ static bool has_room_for_blocks(const Checker *checker, const Node *node) {
   const Storage *storage = &checker->storage[whole->id];
   const Mesh *mesh = &checker->module->mesh;
   return !storage->offset.base &&
-         type_bytes(mesh, &block->type) <=
-             slot_bytes(checker->module, storage->owner) / mesh_ranks(mesh, node->attr.axes);
+         type_bytes(mesh, block->type) <=
+             slot_bytes(checker->module, storage->owner) / mesh_ranks(mesh, node->attr->axes);
 }
 
 // Communication moves one range of bytes.
 static bool is_dense(const Checker *checker, const Node *value) {
   const Mesh *mesh = &checker->module->mesh;
-  int64_t stride = type_elements(mesh, &value->type);
-  for (int i = 0; i < value->type.shape.rank && stride < INT64_MAX; i++) {
-    int64_t extent = type_extent(mesh, &value->type, value->type.shape.dims[i]);
+  int64_t stride = type_elements(mesh, value->type);
+  for (int i = 0; i < value->type->shape.rank && stride < INT64_MAX; i++) {
+    int64_t extent = type_extent(mesh, value->type, value->type->shape.dims[i]);
     stride /= extent;
     if (extent > 1 && checker->storage[value->id].strides[i] != stride)
       return false;

@@ -107,8 +107,8 @@ int64_t align_bytes(int64_t bytes) {
 
 int64_t slot_bytes(const Module *module, const Node *owner) {
   return align_bytes(node_has(owner, module->batch)
-                         ? type_bytes(&module->mesh, &owner->type)
-                         : type_bytes_with_overhang(&module->mesh, &owner->type));
+                         ? type_bytes(&module->mesh, owner->type)
+                         : type_bytes_with_overhang(&module->mesh, owner->type));
 }
 
 int64_t buffer_bytes(const Module *module, const Buffer *buffer) {

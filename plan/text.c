@@ -98,7 +98,7 @@ static void print_buffer(const Module *module, const Stage *stage, const Buffer 
   fputs("  # ", out);
   if (buffer->slots > 1)
     fprintf(out, "%d x ", buffer->slots);
-  fprintf(out, "%" PRId64 " bytes\n", type_bytes(&module->mesh, &buffer->owner->type));
+  fprintf(out, "%" PRId64 " bytes\n", type_bytes(&module->mesh, buffer->owner->type));
 }
 
 void plan_print(const Module *module, const char *const *names, FILE *out) {

@@ -28,7 +28,7 @@ static double narrow_bytes(Profile *profile) {
 static double note_reader(Profile *profile, const Node *weight, int place, int *readers) {
   while (weight->op != OP_PARAM && weight->op != OP_STATE && weight->operand_count)
     weight = weight->operands[0];
-  double elements = (double)shape_elements(&weight->type.shape);
+  double elements = (double)shape_elements(&weight->type->shape);
   int earlier = readers[weight->id] - 1;
   readers[weight->id] = place + 1;
   if (earlier < 0)
@@ -54,7 +54,7 @@ static void weigh_nodes(Profile *profile) {
     *own = (Stop){.work = seconds[node->id], .sent_bytes = crossing[i + 1] / examples};
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
-      double elements = (double)shape_elements(&operand->type.shape);
+      double elements = (double)shape_elements(&operand->type->shape);
       own->weights += is_weight[operand->id] ? elements : 0;
       own->kept += node_is_heavy(node) && node_in_body(operand) ? elements : 0;
       all.weights += is_weight[operand->id] ? note_reader(profile, operand, i, readers) : 0;

@@ -13,12 +13,12 @@ typedef struct {
 } Run;
 
 static uint64_t signature(const Node *node) {
-  int64_t facts[4 + 2 * MAX_RANK] = {node->op, node->type.format, node->operand_count,
-                                     node->attr.attention.window};
-  for (int i = 0; i < node->type.shape.rank; i++)
-    facts[4 + i] = node->type.shape.dims[i]->id + 1;
-  for (int i = 0; i < node->attr.over.rank; i++)
-    facts[4 + MAX_RANK + i] = node->attr.over.dims[i]->id + 1;
+  int64_t facts[4 + 2 * MAX_RANK] = {node->op, node->type->format, node->operand_count,
+                                     node->attr->attention.window};
+  for (int i = 0; i < node->type->shape.rank; i++)
+    facts[4 + i] = node->type->shape.dims[i]->id + 1;
+  for (int i = 0; i < node->attr->over.rank; i++)
+    facts[4 + MAX_RANK + i] = node->attr->over.dims[i]->id + 1;
   return hash_bytes(facts, sizeof facts) | 1;
 }
 
@@ -90,8 +90,8 @@ static void drop_orphans(Module *module, const bool *was_reported, Arena *scratc
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
     if (node->op == OP_PARAM && was_reported[i] && !reported[i])
-      table_put(&orphans, node->attr.label, node);
-    const char *owner = node->op == OP_PARAM ? node->attr.label : node->attr.stored.owner;
+      table_put(&orphans, node->attr->label, node);
+    const char *owner = node->op == OP_PARAM ? node->attr->label : node->attr->stored.owner;
     dropped[i] = owner && table_get(&orphans, owner);
     for (int j = 0; j < node->operand_count; j++)
       dropped[i] |= dropped[node->operands[j]->id];

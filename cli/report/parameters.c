@@ -30,7 +30,7 @@ static json_t *dimension_json(const Mesh *mesh, const Type *type, const Dim *dim
 }
 
 static json_t *group_json(const Module *module, const Group *group, Files *files) {
-  const Type *type = &group->first->type;
+  const Type *type = group->first->type;
   json_t *dims = json_array(), *stages = json_array(), *names = json_array();
   for (int i = 0; i < type->shape.rank; i++)
     json_array_append_new(dims, dimension_json(&module->mesh, type, type->shape.dims[i]));
@@ -58,8 +58,8 @@ static Group **find_group(Table *groups, const Node *node, Files *files) {
   size_t length = 0;
   FILE *out = open_text(&key, &length);
   fprintf(out, "%d %d ", file_number(files, node->source), node->source.line);
-  print_type(&node->type, out);
-  fputs(name_pattern(node->attr.label, groups->arena), out);
+  print_type(node->type, out);
+  fputs(name_pattern(node->attr->label, groups->arena), out);
   fclose(out);
   Group **group = (Group **)table_slot(groups, key, length);
   free(key);
@@ -80,7 +80,7 @@ json_t *parameters_json(const Module *module, Files *files) {
       **group = (Group){node, json_object(), ARENA_ARRAY(&arena, bool, module->options.pp)};
       LIST_PUSH(&arena, groups, *group);
     }
-    json_object_set_new_nocheck((*group)->names, node->attr.label, text_json(node->attr.label));
+    json_object_set_new_nocheck((*group)->names, node->attr->label, text_json(node->attr->label));
     (*group)->on_stage[node->stage] = true;
   }
   json_t *rows = json_array();

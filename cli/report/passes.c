@@ -46,7 +46,7 @@ typedef struct {
 static Alike *find_alike(Folder *folder, const Node *node) {
   enum { OPERANDS = 2, MOST_WORDS = 16 + OPERANDS + MAX_RANK + 2 * AXIS_COUNT };
   const char *pattern = name_pattern(node->name, &folder->arena);
-  const Type *type = &node->type;
+  const Type *type = node->type;
   uint64_t key[MOST_WORDS], *end = key;
   *end++ = hash_bytes(pattern, strlen(pattern));
   *end++ = (uint64_t)file_number(folder->listing->files, node->source);
@@ -54,7 +54,7 @@ static Alike *find_alike(Folder *folder, const Node *node) {
   *end++ = node->op;
   *end++ = node->region;
   *end++ = node->recomputed;
-  *end++ = node->attr.axes;
+  *end++ = node->attr->axes;
   *end++ = type->format;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     *end++ = type->on[axis].kind;

@@ -167,7 +167,7 @@ static void add_to_collective(void *context, const Task *task, TaskTime time, do
                      : task->kind == TASK_STORE ? "store to the host"
                      : task->kind == TASK_SEND  ? "send to a stage"
                                                 : op_table[node->op].name;
-  AxisSet axes = task->kind == TASK_COLLECTIVE ? node->attr.axes : 0;
+  AxisSet axes = task->kind == TASK_COLLECTIVE ? node->attr->axes : 0;
   uintptr_t key[] = {(uintptr_t)name, axes};
   void **row = table_slot(&totals->rows, key, sizeof key);
   if (!*row) {

@@ -63,7 +63,7 @@ static void print_value(const Result *result, int step, FILE *out) {
   static const char *const kinds[] = {"the report", "the gradient of", "the parameter",
                                       "the optimizer state"};
   fprintf(out, "%s '%s' ", kinds[result->kind],
-          result->kind == RESULT_STATE ? result->node->attr.label : result->name);
+          result->kind == RESULT_STATE ? result->node->attr->label : result->name);
   if (step)
     fprintf(out, "in step %d", step);
   else
@@ -210,7 +210,7 @@ static bool compare_step(Comparison *comparison, const ResultList *expected,
           fmax(comparison->largest_gradient, magnitude(&expected->items[i].value));
   for (int i = 0; i < expected->count; i++) {
     const Result *result = &expected->items[i];
-    ReportKind report = result->node->attr.report;
+    ReportKind report = result->node->attr->report;
     bool is_forward = result->kind == RESULT_REPORT && report != REPORT_GRAD_NORM &&
                       report != REPORT_LOSS_SCALE && report != REPORT_SKIPPED;
     if (forward_only && comparison->step && !is_forward)

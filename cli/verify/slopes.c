@@ -40,7 +40,7 @@ static bool moves(const Probe *probe, const char *label) {
 
 static bool is_held(void *context, const Node *node) {
   (void)context;
-  return !format_is_real(node->type.format) || node->op == OP_STOP_GRADIENT ||
+  return !format_is_real(node->type->format) || node->op == OP_STOP_GRADIENT ||
          node->op == OP_SIGN || node->op == OP_FLOOR || node->op == OP_CEIL ||
          node->op == OP_FLOOR_DIV;
 }
@@ -57,7 +57,7 @@ static void move_parameter(const Probe *probe, const char *label, Tensor *value)
 static void supply(void *context, const Node *node, int step, Tensor *value) {
   Probe *probe = context;
   if (node->op == OP_PARAM)
-    move_parameter(probe, node->attr.label, value);
+    move_parameter(probe, node->attr->label, value);
   if (node_class(node) == CLASS_LEAF || !step)
     return;
   Tensor *held = &probe->held[node->id];

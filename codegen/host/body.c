@@ -36,7 +36,7 @@ static void add_workspace(Body *body, int64_t offset) {
 static void add_value_in(Body *body, const Node *value, const Buffer *buffer) {
   HostPrinter *printer = body->printer;
   const Storage *storage = &printer->storage[value->id];
-  int element_bytes = format_bytes(storage->owner->type.format);
+  int element_bytes = format_bytes(storage->owner->type->format);
   Position offset = {.base = buffer->offset + storage->offset.base * element_bytes};
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     offset.step[axis] = storage->offset.step[axis] * element_bytes;
@@ -134,7 +134,7 @@ static void end_row(Body *body, const Task *task, const Node *node, const char *
 
 static const char *matrix_text(Arena *arena, const Matrix *matrix) {
   return arena_printf(arena, "{%s, %" PRId64 ", %" PRId64 ", %" PRId64 "}",
-                      host_formats[matrix->node->type.format], matrix->batch_stride,
+                      host_formats[matrix->node->type->format], matrix->batch_stride,
                       matrix->row_stride, matrix->column_stride);
 }
 
@@ -212,7 +212,7 @@ static void print_load(Body *body, const Task *task, Node *node) {
   begin_row(body, node->op == OP_INPUT ? "INPUT" : "STEP");
   if (node->op == OP_INPUT)
     fprintf(body->tasks, ", .index = %d", input_number(body->printer->training, node));
-  else if (node->type.format == FORMAT_F32)
+  else if (node->type->format == FORMAT_F32)
     fputs(", .format = MLC_F32", body->tasks);
   add_value(body, node);
   end_row(body, task, node, NULL);
@@ -223,7 +223,7 @@ static int64_t range_bytes(const HostPrinter *printer, const NodeList *nodes) {
   const Node *first = nodes->items[0], *last = nodes->items[nodes->count - 1];
   return printer->buffers[printer->storage[last->id].owner->id]->offset -
          printer->buffers[printer->storage[first->id].owner->id]->offset +
-         type_bytes(&printer->module->mesh, &last->type);
+         type_bytes(&printer->module->mesh, last->type);
 }
 
 static void print_zero(Body *body, const Task *task, const Node *first) {
@@ -235,7 +235,7 @@ static void print_zero(Body *body, const Task *task, const Node *first) {
 
 static void print_payload(Body *body, const Node *node, int64_t count) {
   fprintf(body->tasks, ", .count = %" PRId64 ", .format = %s", count,
-          host_formats[node->type.format]);
+          host_formats[node->type->format]);
 }
 
 static void print_group(Body *body, const Node *node) {
@@ -244,10 +244,10 @@ static void print_group(Body *body, const Node *node) {
   const char *separator = ", .axes = ";
   Placement before = {0};
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
-    if (node->attr.axes & AXIS_BIT(axis)) {
+    if (node->attr->axes & AXIS_BIT(axis)) {
       fprintf(body->tasks, "%sON(%s)", separator, axes[axis]);
       separator = " | ";
-      before = node->operands[0]->type.on[axis].kind ? node->operands[0]->type.on[axis] : before;
+      before = node->operands[0]->type->on[axis].kind ? node->operands[0]->type->on[axis] : before;
     }
   }
   if (before.kind == PLACE_PARTIAL)
@@ -258,16 +258,16 @@ static void print_group(Body *body, const Node *node) {
 static int64_t interleaved_rows(const Mesh *mesh, const Node *node) {
   const Dim *dealt = collective_dealt_dim(node);
   if (dealt)
-    return type_extent(mesh, node->op == OP_ALL_GATHER ? &node->operands[0]->type : &node->type,
+    return type_extent(mesh, node->op == OP_ALL_GATHER ? node->operands[0]->type : node->type,
                        dealt);
-  BlockRows rows = all_to_all_rows(mesh, node, &node->type.shape);
+  BlockRows rows = all_to_all_rows(mesh, node, &node->type->shape);
   return rows.sent > 1 ? rows.sent : rows.received;
 }
 
 static void print_collective(Body *body, const Task *task, const Node *node) {
   const Mesh *mesh = &body->printer->module->mesh;
   const Node *operand = node->operands[0];
-  int64_t operand_elements = type_elements(mesh, &operand->type);
+  int64_t operand_elements = type_elements(mesh, operand->type);
   switch (node->op) {
   case OP_ALL_GATHER:
     begin_row(body, "ALL_GATHER");
@@ -276,13 +276,13 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
   case OP_ALL_REDUCE:
     begin_row(body, "ALL_REDUCE");
     print_payload(body, node,
-                  range_bytes(body->printer, &task->nodes) / format_bytes(node->type.format));
+                  range_bytes(body->printer, &task->nodes) / format_bytes(node->type->format));
     break;
   default:
     begin_row(body, node->op == OP_ALL_TO_ALL ? "ALL_TO_ALL" : "REDUCE_SCATTER");
     print_payload(body, node,
-                  node->op == OP_ALL_TO_ALL ? operand_elements / mesh_ranks(mesh, node->attr.axes)
-                                            : type_elements(mesh, &node->type));
+                  node->op == OP_ALL_TO_ALL ? operand_elements / mesh_ranks(mesh, node->attr->axes)
+                                            : type_elements(mesh, node->type));
   }
   print_group(body, node);
   add_value(body, operand);
@@ -290,11 +290,11 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
     add_value(body, node);
   if (collective_needs_scratch(mesh, node)) {
     fprintf(body->tasks, ", .rows = %" PRId64, interleaved_rows(mesh, node));
-    if (node->op == OP_ALL_TO_ALL && all_to_all_rows(mesh, node, &node->type.shape).sent > 1)
+    if (node->op == OP_ALL_TO_ALL && all_to_all_rows(mesh, node, &node->type->shape).sent > 1)
       fprintf(body->tasks, ", .sent_rows = %" PRId64, interleaved_rows(mesh, node));
     add_workspace(body, 0);
   } else if (node->op == OP_ALL_TO_ALL) {
-    BlockRows rows = all_to_all_rows(mesh, node, &node->type.shape);
+    BlockRows rows = all_to_all_rows(mesh, node, &node->type->shape);
     fprintf(body->tasks, ", .sent_rows = %" PRId64 ", .received_rows = %" PRId64, rows.sent,
             rows.received);
   }
@@ -304,7 +304,7 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
 static void print_transfer(Body *body, const Task *task, const Node *node) {
   begin_row(body, task->kind == TASK_SEND ? "SEND" : "RECEIVE");
   fprintf(body->tasks, ", .index = %d", task->peer);
-  print_payload(body, node, type_elements(&body->printer->module->mesh, &node->type));
+  print_payload(body, node, type_elements(&body->printer->module->mesh, node->type));
   add_value(body, node);
   end_row(body, task, node, NULL);
 }
@@ -314,7 +314,7 @@ static void print_copy(Body *body, const Task *task, const Node *owner) {
   const Buffer *staging = task_buffer(body->stage, task, home);
   begin_row(body, task->starts_sum ? "COPY_SUM" : "COPY");
   fprintf(body->tasks, ", .count = %" PRId64,
-          type_bytes(&body->printer->module->mesh, &owner->type));
+          type_bytes(&body->printer->module->mesh, owner->type));
   add_value_in(body, owner, task->kind == TASK_FETCH ? home : staging);
   add_value_in(body, owner, task->kind == TASK_FETCH ? staging : home);
   end_row(body, task, owner, NULL);

@@ -20,7 +20,7 @@ const Node *product_gelu(const HostPrinter *printer, const Product *product, con
   const Node *y = printer->module->nodes.items[kernel_end(printer->module, first->id) - 1];
   const LaunchList *launches = &printer->launches[first->kernel];
   if (gelu_operand(y) != c || launches->count != 1 || launches->items[0].arguments.count != 2 ||
-      !shape_same_order(&y->type.shape, &c->type.shape))
+      !shape_same_order(&y->type->shape, &c->type->shape))
     return NULL;
   // The plan lets y take the memory of an operand that nothing reads after the product.
   const bool is_apart = !overlap(printer, y, product->a.node) &&

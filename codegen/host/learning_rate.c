@@ -18,7 +18,7 @@ static Rate find_rate(const Module *module, Arena *arena) {
   bool *needed = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = module->nodes.count - 1; i >= 0; i--) {
     const Node *node = module->nodes.items[i];
-    bool reports_rate = node->op == OP_REPORT && node->attr.report == REPORT_LR;
+    bool reports_rate = node->op == OP_REPORT && node->attr->report == REPORT_LR;
     for (int j = 0; (reports_rate || needed[node->id]) && j < node->operand_count; j++)
       needed[node->operands[j]->id] = true;
   }
@@ -30,14 +30,14 @@ static Rate find_rate(const Module *module, Arena *arena) {
 
 static double compute(const Node *node, const double *values, int64_t step) {
   if (node->op == OP_CONST || node->op == OP_STEP)
-    return node->op == OP_CONST ? node->attr.number : (double)step;
+    return node->op == OP_CONST ? node->attr->number : (double)step;
   if (node_class(node) != CLASS_POINTWISE)
     return NAN;
   double operands[3] = {0};
   for (int i = 0; i < node->operand_count; i++)
     if (isnan(operands[i] = values[node->operands[i]->id]) && (node->op != OP_SELECT || i == 0))
       return NAN;
-  return scalar_apply(node->op, node->type.format, operands);
+  return scalar_apply(node->op, node->type->format, operands);
 }
 
 static bool has_run_out(const Rate *rate, int64_t step) {

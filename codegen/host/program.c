@@ -40,9 +40,9 @@ static const char preamble[] =
 
 // Evaluation has dimensions of its own, with the same numbers.
 int input_number(HostPrinter *printer, Node *input) {
-  const char *key = arena_printf(&printer->arena, "%d %s", input->type.half, input->attr.label);
+  const char *key = arena_printf(&printer->arena, "%d %s", input->type->half, input->attr->label);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
-    const Dim *dim = input->type.on[axis].dim;
+    const Dim *dim = input->type->on[axis].dim;
     key = arena_printf(&printer->arena, "%d %s", dim ? dim->id : -1, key);
   }
   int **number = (int **)table_slot(&printer->input_numbers, key, strlen(key));
@@ -74,7 +74,7 @@ static void print_dims(const HostPrinter *printer, const Type *type) {
 
 // An input's shape is that of one example.
 static void print_stored_shape(const Node *node, FILE *out) {
-  const Stored *stored = &node->attr.stored;
+  const Stored *stored = &node->attr->stored;
   int first = node->op == OP_INPUT, next = first;
   if (stored->axis_count <= first)
     return;
@@ -83,7 +83,7 @@ static void print_stored_shape(const Node *node, FILE *out) {
   for (int axis = first; axis < stored->axis_count; axis++) {
     int64_t size = 1;
     for (int i = 0; i < stored->dims_in_axis[axis]; i++)
-      size *= node->type.shape.dims[next++]->size;
+      size *= node->type->shape.dims[next++]->size;
     fprintf(out, "%s%" PRId64, axis > first ? ", " : "", size);
   }
   fputc('}', out);
@@ -113,16 +113,16 @@ static int print_tensors(HostPrinter *printer, int number) {
       continue;
     if (!count++)
       fprintf(out, "static const MlcTensor stage%d_tensors[] = {\n", number);
-    open_entry(node->attr.label, out);
+    open_entry(node->attr->label, out);
     fprintf(out, "%s, .format = %s, .offset = %" PRId64,
-            node->op == OP_STATE ? ", .is_state = true" : "", host_formats[node->type.format],
+            node->op == OP_STATE ? ", .is_state = true" : "", host_formats[node->type->format],
             stage->buffers.items[i].offset);
-    fputs(node->attr.stored.optional ? ", .is_optional = true" : "", out);
+    fputs(node->attr->stored.optional ? ", .is_optional = true" : "", out);
     if (stage->buffers.items[i].on_host)
       fputs(", .on_host = true", out);
-    print_dims(printer, &node->type);
+    print_dims(printer, node->type);
     print_stored_shape(node, out);
-    const ParameterNote *note = table_get(&notes, node->attr.label);
+    const ParameterNote *note = table_get(&notes, node->attr->label);
     if (note)
       print_parameter_note(note, out);
     fputs("},\n", out);
@@ -184,11 +184,11 @@ static void print_inputs(HostPrinter *printer) {
   for (int i = 0; i < printer->inputs.count; i++) {
     const Node *input = printer->inputs.items[i];
     fputs(i ? "" : "static const MlcInput inputs[] = {\n", out);
-    open_entry(input->attr.label, out);
-    fprintf(out, ", .format = %s", host_formats[input->type.format]);
-    if (input->attr.dim)
-      fprintf(out, ", .limit = %" PRId64, input->attr.dim->size);
-    print_dims(printer, &input->type);
+    open_entry(input->attr->label, out);
+    fprintf(out, ", .format = %s", host_formats[input->type->format]);
+    if (input->attr->dim)
+      fprintf(out, ", .limit = %" PRId64, input->attr->dim->size);
+    print_dims(printer, input->type);
     print_stored_shape(input, out);
     fputs("},\n", out);
   }
@@ -253,9 +253,9 @@ static int print_reports(const HostPrinter *printer) {
     if (node->op != OP_REPORT)
       continue;
     fputs(count++ ? "" : "static const MlcReport reports[] = {\n", out);
-    open_entry(node->attr.label, out);
+    open_entry(node->attr->label, out);
     fprintf(out, ", .kind = MLC_REPORT_%s, .stage = %d, .offset = %" PRId64 "},\n",
-            kinds[node->attr.report], node->stage, printer->buffers[i]->offset);
+            kinds[node->attr->report], node->stage, printer->buffers[i]->offset);
   }
   close_table(count, out);
   return count;

@@ -7,8 +7,8 @@ static Table reports_by_label(const Module *module, ReportKind kind, Arena *aren
   Table reports = {.arena = arena};
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
-    if (node->op == OP_REPORT && node->attr.report == kind)
-      table_put(&reports, node->attr.label, node);
+    if (node->op == OP_REPORT && node->attr->report == kind)
+      table_put(&reports, node->attr->label, node);
   }
   return reports;
 }
@@ -27,7 +27,7 @@ int print_terms(HostPrinter *printer) {
   int printed = 0;
   fputs("static const MlcTerm terms[] = {\n", out);
   for (int i = 0, report = 0; i < nodes->count; i++) {
-    const Attributes *attr = &nodes->items[i]->attr;
+    const Attributes *attr = nodes->items[i]->attr;
     if (nodes->items[i]->op != OP_REPORT)
       continue;
     for (int term = 0; report_has_label(attr->report); term++, printed++) {

@@ -15,7 +15,7 @@ static void push_store(Lowering *lowering, const Node *node, const Index *index,
 
 static void lower_bytes(KernelNodes *kernel, const Node *cast, int64_t first, int64_t count,
                         int bits) {
-  bool packs = cast->type.format == FORMAT_BIT;
+  bool packs = cast->type->format == FORMAT_BIT;
   Lowering lowering = lowering_start(kernel, NEST_MAP, packs ? "pack" : "unpack");
   lowering.nest->wide = (first + count) * BITS > INT32_MAX;
   const Index *place =
@@ -42,7 +42,7 @@ static void lower_bytes(KernelNodes *kernel, const Node *cast, int64_t first, in
 }
 
 void lower_bit_cast(KernelNodes *kernel, const Node *cast) {
-  int64_t elements = type_elements(&kernel->module->mesh, &cast->type);
+  int64_t elements = type_elements(&kernel->module->mesh, cast->type);
   if (elements >= BITS)
     lower_bytes(kernel, cast, 0, elements / BITS, BITS);
   if (elements % BITS)

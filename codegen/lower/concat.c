@@ -14,12 +14,12 @@ typedef struct {
 
 static Piece piece_of(const Mesh *mesh, const Node *concat, int operand) {
   const Node *value = concat->operands[operand];
-  Shape dim = shape_of(concat->attr.dim);
+  Shape dim = shape_of(concat->attr->dim);
   Piece piece = {.value = value, .along = dim};
   if (value->op == OP_FLATTEN)
-    piece = (Piece){.value = value->operands[0], .along = value->attr.over};
-  Type type = piece.value->type;
-  type.shape = shape_replace(&concat->type.shape, &dim, &piece.along);
+    piece = (Piece){.value = value->operands[0], .along = value->attr->over};
+  Type type = *piece.value->type;
+  type.shape = shape_replace(&concat->type->shape, &dim, &piece.along);
   piece.loops = strided_of(mesh, &type, NULL);
   return piece;
 }
@@ -36,7 +36,7 @@ static bool same_loops(const Piece *a, const Piece *b) {
 static int find_unrolled(const KernelNodes *kernel, const Strided *loops) {
   for (int i = 0; i < kernel->count; i++) {
     const Node *node = kernel->nodes[i];
-    int place = node->op == OP_STACK ? shape_find(&loops->shape, node->attr.dim) : -1;
+    int place = node->op == OP_STACK ? shape_find(&loops->shape, node->attr->dim) : -1;
     if (place >= 0 && loops->extents[place] <= LONGEST_UNROLLED)
       return place;
   }
@@ -46,8 +46,8 @@ static int find_unrolled(const KernelNodes *kernel, const Strided *loops) {
 static void store_piece(Lowering *lowering, const Node *concat, const Piece *piece,
                         const Point *from, const Index *start) {
   Point to = *from;
-  const Index *within = flat_index(lowering, &piece->value->type, &piece->along, from);
-  point_set(&to, concat->attr.dim, index_add(lowering, within, start, 1));
+  const Index *within = flat_index(lowering, piece->value->type, &piece->along, from);
+  point_set(&to, concat->attr->dim, index_add(lowering, within, start, 1));
   LIST_PUSH(lowering->arena, lowering->in_after,
             store_node(lowering, concat, &to, lower_node(lowering, piece->value, from)));
 }
@@ -74,7 +74,7 @@ void lower_concat(KernelNodes *kernel, const Node *concat) {
           point_set(&from, unrolled_dim, index_constant(&lowering, i));
         store_piece(&lowering, concat, &piece, &from, index_constant(&lowering, start));
       }
-      start += type_extent(mesh, &concat->operands[next]->type, concat->attr.dim);
+      start += type_extent(mesh, concat->operands[next]->type, concat->attr->dim);
     }
     add_launch(kernel, &lowering);
   }

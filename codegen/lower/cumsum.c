@@ -27,7 +27,7 @@ static Point loop_along(Lowering *lowering, const Scan *scan, int level, Point p
               value_guard(lowering, with_integer(lowering, OP_LT, number, entries)));
     index = index_of_value(lowering, with_integer(lowering, OP_MINIMUM, number, entries - 1));
   }
-  if (!level && scan->node->attr.reverse)
+  if (!level && scan->node->attr->reverse)
     index = index_add(lowering, index_constant(lowering, entries - 1), index, -1);
   point_set(&point, scan->dim, index);
   return point;
@@ -98,10 +98,10 @@ static void keep_in_order_on_cpu(Scan scan) {
 
 void lower_cumsum(KernelNodes *kernel, const Node *node) {
   const IndexedPlan plan = indexed_plan(&kernel->module->mesh, node);
-  Scan scan = {.kernel = kernel, .node = node, .dim = node->attr.dim, .levels = plan.levels};
+  Scan scan = {.kernel = kernel, .node = node, .dim = node->attr->dim, .levels = plan.levels};
   const Array like = {.layout = dense(kernel, node)};
   for (int level = 1; level < scan.levels.count; level++)
-    scan.sums[level] = level_array(&scan.levels, level, like, scan.dim, node->type.format);
+    scan.sums[level] = level_array(&scan.levels, level, like, scan.dim, node->type->format);
   for (int level = 0; level + 1 < scan.levels.count; level++)
     lower_way_up(&scan, level);
   for (int level = scan.levels.count - 1; level >= 0; level--)

@@ -3,7 +3,7 @@
 #include "codegen/lower/indexed.h"
 
 Strided dense(const KernelNodes *kernel, const Node *node) {
-  return strided_of(&kernel->module->mesh, &node->type, NULL);
+  return strided_of(&kernel->module->mesh, node->type, NULL);
 }
 
 // Loops over the node's dimensions but one.
@@ -94,14 +94,14 @@ static void lower_long_stack(KernelNodes *kernel, const Node *node) {
   enum { MOST_PARAMETERS = 16, MOST_OPERANDS = 32 };
   for (int next = 0; next < node->operand_count;) {
     Lowering lowering = lowering_start(kernel, NEST_MAP, "stack");
-    Point from = loop_around(&lowering, kernel, node, node->attr.dim), to = from;
+    Point from = loop_around(&lowering, kernel, node, node->attr->dim), to = from;
     end_outer_loops(&lowering);
     const Index *start = index_of_number(&lowering, (Position){.base = next}, true);
     for (int i = 0; i < MOST_OPERANDS && next < node->operand_count &&
                     lowering.known_parameters.count < MOST_PARAMETERS;
          i++) {
       Value *x = lower_node(&lowering, node->operands[next++], &from);
-      point_set(&to, node->attr.dim, index_add(&lowering, index_constant(&lowering, i), start, 1));
+      point_set(&to, node->attr->dim, index_add(&lowering, index_constant(&lowering, i), start, 1));
       LIST_PUSH(kernel->arena, lowering.in_after, store_node(&lowering, node, &to, x));
     }
     add_launch(kernel, &lowering);

@@ -74,7 +74,7 @@ static void find_unrolled(Outline *outline, bool may_unroll) {
   outline->unrolled_points = 1;
   for (int i = 0; may_unroll && i < outline->kernel->count; i++) {
     const Node *node = outline->kernel->nodes[i];
-    Dim *dim = node->attr.dim;
+    Dim *dim = node->attr->dim;
     if (node->op != OP_STACK || !shape_has(&outline->kept.shape, dim) ||
         shape_has(&outline->unrolled, dim) ||
         outline->unrolled_points * extent_along(&outline->kept, dim) > MOST_UNROLLED)
@@ -92,7 +92,7 @@ typedef enum { ALL_NODES, BUT_COLUMNS, ONLY_COLUMNS } Selection;
 static bool is_selected(const Mesh *mesh, const Node *node, Selection selection, const Shape *row) {
   if (selection == ALL_NODES)
     return true;
-  const Shape own = strided_of(mesh, &node->type, NULL).shape;
+  const Shape own = strided_of(mesh, node->type, NULL).shape;
   return shape_same_set(&own, row) == (selection == ONLY_COLUMNS);
 }
 
@@ -103,17 +103,17 @@ static Outline outline_kernel(KernelNodes *kernel, Selection selection, const Sh
   for (int i = 0; i < kernel->count; i++) {
     Node *node = kernel->nodes[i];
     if (node_class(node) != CLASS_REDUCE || !is_selected(mesh, node, selection, row) ||
-        type_elements(mesh, &node->operands[0]->type) == type_elements(mesh, &node->type))
+        type_elements(mesh, node->operands[0]->type) == type_elements(mesh, node->type))
       continue;
     LIST_PUSH(kernel->arena, outline.reductions, node);
     kept = outline.reductions.items[0];
     whole = kept->operands[0];
   }
-  outline.whole = strided_of(mesh, &whole->type, NULL);
-  outline.kept = strided_of(mesh, &kept->type, NULL);
+  outline.whole = strided_of(mesh, whole->type, NULL);
+  outline.kept = strided_of(mesh, kept->type, NULL);
   outline.reduced = shape_minus(&outline.whole.shape, &outline.kept.shape);
-  outline.rows = type_elements(mesh, &kept->type);
-  outline.row_length = type_elements(mesh, &whole->type) / outline.rows;
+  outline.rows = type_elements(mesh, kept->type);
+  outline.row_length = type_elements(mesh, whole->type) / outline.rows;
   find_unrolled(&outline, selection == ALL_NODES);
 
   bool *follows_reduction = ARENA_ARRAY(kernel->arena, bool, kernel->count);
@@ -124,7 +124,7 @@ static Outline outline_kernel(KernelNodes *kernel, Selection selection, const Sh
         follows_reduction[i] |= follows_reduction[node->operands[j]->id - kernel->nodes[0]->id];
     bool reduces = next < outline.reductions.count && outline.reductions.items[next] == node;
     bool stored = kernel->storage[node->id].owner && is_selected(mesh, node, selection, row);
-    bool is_kept = type_elements(mesh, &node->type) == outline.rows;
+    bool is_kept = type_elements(mesh, node->type) == outline.rows;
     outline.passes_again |= follows_reduction[i] && (reduces || (stored && !is_kept));
     follows_reduction[i] |= reduces;
     next += reduces;
@@ -233,7 +233,7 @@ static void lower_second_launch(const Outline *outline, NestKind kind, int64_t m
     Point kept = unroll(&lowering, outline, looped, number);
     for (int i = 0; i < outline->reductions.count; i++) {
       const Node *node = outline->reductions.items[i];
-      Format format = format_is_real(node->type.format) ? FORMAT_F32 : FORMAT_I32;
+      Format format = format_is_real(node->type->format) ? FORMAT_F32 : FORMAT_I32;
       Value *partial = value_load(&lowering, workspace_parameter(&lowering, format),
                                   partial_address(&lowering, outline, most_parts, i, part, &kept));
       bind_node(&lowering, node, &kept, value_reduce(&lowering, node->op, partial));
@@ -258,7 +258,7 @@ static void lower_rows_and_columns(KernelNodes *kernel) {
   Node *const *sum = kernel->nodes;
   while (!reduces_columns(mesh, *sum))
     sum++;
-  const Shape row = strided_of(mesh, &(*sum)->type, NULL).shape;
+  const Shape row = strided_of(mesh, (*sum)->type, NULL).shape;
   Outline rows = outline_kernel(kernel, BUT_COLUMNS, &row);
   Outline columns = outline_kernel(kernel, ONLY_COLUMNS, &row);
   rows.columns = &columns;

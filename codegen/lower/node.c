@@ -27,7 +27,7 @@ Point point_join(const Point *a, const Point *b) {
 
 // The point with exactly the node's dimensions.
 static Point point_in(const Node *node, const Point *point) {
-  Point own = {.shape = node->type.shape};
+  Point own = {.shape = node->type->shape};
   for (int i = 0; i < own.shape.rank; i++)
     own.at[i] = point_at(point, own.shape.dims[i]);
   return own;
@@ -44,10 +44,10 @@ static const Index *address_of(Lowering *lowering, const Node *node, const Point
   const Mesh *mesh = &lowering->module->mesh;
   const Storage *storage = &lowering->storage[node->id];
   assert(storage->owner);
-  lowering->nest->wide |= type_elements(mesh, &storage->owner->type) > INT32_MAX;
+  lowering->nest->wide |= type_elements(mesh, storage->owner->type) > INT32_MAX;
   const Index *address = &zero_index;
-  for (int i = 0; i < node->type.shape.rank; i++)
-    address = index_add(lowering, address, point_at(point, node->type.shape.dims[i]),
+  for (int i = 0; i < node->type->shape.rank; i++)
+    address = index_add(lowering, address, point_at(point, node->type->shape.dims[i]),
                         storage->strides[i]);
   return address;
 }
@@ -71,21 +71,21 @@ Value *overwrite_node(Lowering *lowering, const Node *node, const Point *point, 
 
 // Whether the node holds less than all of `dim`, so that its start differs from launch to launch.
 static bool holds_part(const Lowering *lowering, const Node *node, const Dim *dim) {
-  return type_extent(&lowering->module->mesh, &node->type, dim) < dim->padded;
+  return type_extent(&lowering->module->mesh, node->type, dim) < dim->padded;
 }
 
 static Value *lower_iota(Lowering *lowering, const Node *node, const Point *point) {
-  const Index *position = point_at(point, node->attr.dim);
-  if (holds_part(lowering, node, node->attr.dim)) {
-    Position start = type_start(&lowering->module->mesh, &node->type, node->attr.dim);
+  const Index *position = point_at(point, node->attr->dim);
+  if (holds_part(lowering, node, node->attr->dim)) {
+    Position start = type_start(&lowering->module->mesh, node->type, node->attr->dim);
     position = index_add(lowering, index_of_number(lowering, start, false), position,
-                         type_stride(&lowering->module->mesh, &node->type, node->attr.dim));
+                         type_stride(&lowering->module->mesh, node->type, node->attr->dim));
   }
   return value_position(lowering, position);
 }
 
 static Value *lower_random(Lowering *lowering, const Node *node, const Point *point) {
-  const Shape *over = &node->attr.over;
+  const Shape *over = &node->attr->over;
   const Index *index = &zero_index;
   Position first = {0};
   bool starts_anywhere = false;
@@ -93,22 +93,22 @@ static Value *lower_random(Lowering *lowering, const Node *node, const Point *po
   double reach = 1; // padding included
   for (int i = over->rank - 1; i >= 0; i--) {
     const Dim *dim = over->dims[i];
-    Position start = type_start(&lowering->module->mesh, &node->type, dim);
+    Position start = type_start(&lowering->module->mesh, node->type, dim);
     first.base += start.base * stride;
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       first.step[axis] += start.step[axis] * stride;
     starts_anywhere |= holds_part(lowering, node, dim);
     index = index_add(lowering, index, point_at(point, dim),
-                      stride * type_stride(&lowering->module->mesh, &node->type, dim));
+                      stride * type_stride(&lowering->module->mesh, node->type, dim));
     stride *= dim->size;
-    reach *= (double)type_span(&node->type, dim);
+    reach *= (double)type_span(node->type, dim);
   }
   lowering->nest->wide |= reach > INT32_MAX;
   if (starts_anywhere)
     index = index_add(lowering, index, index_of_number(lowering, first, false), 1);
   Value *step = node->operand_count ? lower_node(lowering, node->operands[0], point)
                                     : value_constant(lowering, FORMAT_I32, 0);
-  return value_random(lowering, node->attr.key, step, index);
+  return value_random(lowering, node->attr->key, step, index);
 }
 
 static Value *lower_pointwise(Lowering *lowering, const Node *node, const Point *point) {
@@ -121,17 +121,17 @@ static Value *lower_pointwise(Lowering *lowering, const Node *node, const Point 
   case OP_STOP_GRADIENT:
   case OP_GRADIENT: return operands[0];
   case OP_APPORTION: {
-    int ranks = mesh_ranks(&lowering->module->mesh, node->attr.axes);
+    int ranks = mesh_ranks(&lowering->module->mesh, node->attr->axes);
     return value_binary(lowering, OP_DIV, operands[0], value_constant(lowering, FORMAT_F32, ranks));
   }
   default:
-    return value_pointwise(lowering, node->op, node->type.format, node->operand_count, operands);
+    return value_pointwise(lowering, node->op, node->type->format, node->operand_count, operands);
   }
 }
 
 // The last operand serves for the padding too.
 static Value *lower_stack(Lowering *lowering, const Node *node, const Point *point) {
-  const Index *index = point_at(point, node->attr.dim);
+  const Index *index = point_at(point, node->attr->dim);
   int last = node->operand_count - 1;
   if (index_is_constant(index))
     return lower_node(lowering, node->operands[index->base < last ? index->base : last], point);
@@ -154,7 +154,7 @@ const Index *flat_index(Lowering *lowering, const Type *type, const Shape *over,
 }
 
 static Value *lower_move(Lowering *lowering, const Node *node, const Point *point) {
-  const Attributes *attr = &node->attr;
+  const Attributes *attr = node->attr;
   const Node *operand = node->operands[0];
   switch (node->op) {
   case OP_SLICE:
@@ -162,7 +162,7 @@ static Value *lower_move(Lowering *lowering, const Node *node, const Point *poin
   case OP_NARROW: {
     const Mesh *mesh = &lowering->module->mesh;
     const Index *index = point_at(point, attr->dim);
-    if (type_extent(mesh, &node->type, attr->dim) < type_extent(mesh, &operand->type, attr->dim))
+    if (type_extent(mesh, node->type, attr->dim) < type_extent(mesh, operand->type, attr->dim))
       index = index_add(
           lowering,
           index_of_number(lowering, narrow_start(mesh, node), !node_changes_overhang(node)), index,
@@ -182,7 +182,7 @@ static Value *lower_move(Lowering *lowering, const Node *node, const Point *poin
   }
   case OP_UNFLATTEN:
     return lower_moved(lowering, operand, point, attr->dim,
-                       flat_index(lowering, &node->type, &attr->over, point));
+                       flat_index(lowering, node->type, &attr->over, point));
   case OP_STACK: return lower_stack(lowering, node, point);
   default: assert(node->op == OP_BROADCAST); return lower_node(lowering, operand, point);
   }
@@ -203,9 +203,9 @@ Value *locate_entry(Lowering *lowering, const Node *table, const Dim *dim, Value
   *found = is_within(lowering, index, dim->size);
   if (holds_part(lowering, table, dim)) {
     lowering->name = "local";
-    const Index *start = index_of_number(lowering, type_start(mesh, &table->type, dim), false);
+    const Index *start = index_of_number(lowering, type_start(mesh, table->type, dim), false);
     index = value_binary(lowering, OP_SUB, index, value_position(lowering, start));
-    int stride = type_stride(mesh, &table->type, dim);
+    int stride = type_stride(mesh, table->type, dim);
     if (stride > 1) {
       Value *ranks = value_constant(lowering, FORMAT_I32, stride);
       Value *ours = value_binary(lowering, OP_EQ, value_binary(lowering, OP_MOD, index, ranks),
@@ -214,7 +214,7 @@ Value *locate_entry(Lowering *lowering, const Node *table, const Dim *dim, Value
       index = value_binary(lowering, OP_FLOOR_DIV, index, ranks);
     }
     lowering->name = "found";
-    Value *here = is_within(lowering, index, type_extent(mesh, &table->type, dim));
+    Value *here = is_within(lowering, index, type_extent(mesh, table->type, dim));
     *found = value_binary(lowering, OP_AND, *found, here);
   }
   lowering->name = "place";
@@ -226,16 +226,16 @@ Value *locate_entry(Lowering *lowering, const Node *table, const Dim *dim, Value
 static Value *lower_take(Lowering *lowering, const Node *node, const Point *point) {
   const Node *table = node->operands[0];
   Value *found, *index = lower_node(lowering, node->operands[1], point);
-  Value *place = locate_entry(lowering, table, node->attr.dim, index, &found);
+  Value *place = locate_entry(lowering, table, node->attr->dim, index, &found);
   Value *entry =
-      lower_moved(lowering, table, point, node->attr.dim, index_of_value(lowering, place));
-  return value_select(lowering, found, entry, value_constant(lowering, node->type.format, 0));
+      lower_moved(lowering, table, point, node->attr->dim, index_of_value(lowering, place));
+  return value_select(lowering, found, entry, value_constant(lowering, node->type->format, 0));
 }
 
 static Value *lower_reduce(Lowering *lowering, const Node *node, const Point *point) {
   const Mesh *mesh = &lowering->module->mesh;
   const Node *operand = node->operands[0];
-  if (type_elements(mesh, &operand->type) == type_elements(mesh, &node->type))
+  if (type_elements(mesh, operand->type) == type_elements(mesh, node->type))
     return lower_node(lowering, operand, point);
   Point along = point_join(point, &lowering->inner);
   return value_reduce(lowering, node->op, lower_node(lowering, operand, &along));
@@ -256,9 +256,10 @@ static Value *compute_node(Lowering *lowering, const Node *node, const Point *po
 
 static void **slot_of(Lowering *lowering, const Node *node, const Point *point) {
   const void *key[1 + MAX_RANK] = {node};
-  for (int i = 0; i < node->type.shape.rank; i++)
-    key[1 + i] = point_at(point, node->type.shape.dims[i]);
-  return table_slot(&lowering->known_nodes, key, sizeof *key * (size_t)(1 + node->type.shape.rank));
+  for (int i = 0; i < node->type->shape.rank; i++)
+    key[1 + i] = point_at(point, node->type->shape.dims[i]);
+  return table_slot(&lowering->known_nodes, key,
+                    sizeof *key * (size_t)(1 + node->type->shape.rank));
 }
 
 void bind_node(Lowering *lowering, const Node *node, const Point *point, Value *value) {
@@ -267,7 +268,7 @@ void bind_node(Lowering *lowering, const Node *node, const Point *point, Value *
 
 Value *lower_node(Lowering *lowering, const Node *node, const Point *point) {
   if (node->op == OP_CONST)
-    return value_constant(lowering, node->type.format, node->attr.number);
+    return value_constant(lowering, node->type->format, node->attr->number);
   Value *value = *slot_of(lowering, node, point);
   if (value)
     return value;

@@ -26,11 +26,11 @@ typedef struct {
 
 static void lower_clear(KernelNodes *kernel, const Node *node) {
   Lowering lowering = lowering_start(kernel, NEST_MAP, "clear");
-  const Index *index = add_loop(&lowering, type_elements(&kernel->module->mesh, &node->type));
+  const Index *index = add_loop(&lowering, type_elements(&kernel->module->mesh, node->type));
   end_outer_loops(&lowering);
   LIST_PUSH(kernel->arena, lowering.in_after,
             value_store(&lowering, VALUE_STORE, buffer_parameter(&lowering, node), index,
-                        value_constant(&lowering, node->type.format, 0)));
+                        value_constant(&lowering, node->type->format, 0)));
   add_launch(kernel, &lowering);
 }
 
@@ -244,7 +244,7 @@ static void lower_segments(Scatter *scatter, const Sort *sort) {
   const Levels *levels = &scatter->levels;
   for (int level = 0; level < levels->count; level++)
     scatter->sums[level] =
-        level_array(levels, level, sums, scatter->dim, scatter->node->type.format);
+        level_array(levels, level, sums, scatter->dim, scatter->node->type->format);
   for (int level = 1; level < levels->count; level++)
     lower_way_up(scatter, level);
   for (int level = levels->count - 1; level >= 0; level--)
@@ -256,12 +256,12 @@ void lower_scatter(KernelNodes *kernel, const Node *node) {
   Scatter scatter = {.kernel = kernel,
                      .node = node,
                      .table = kernel->nodes[kernel->count - 1],
-                     .dim = node->attr.dim,
+                     .dim = node->attr->dim,
                      .x = dense(kernel, node->operands[0]),
                      .levels = plan.levels};
-  const Shape indexed = shape_common(&scatter.x.shape, &node->operands[1]->type.shape);
-  scatter.over = shape_common(&scatter.x.shape, &node->attr.over);
-  scatter.matched = shape_minus(&indexed, &node->attr.over);
+  const Shape indexed = shape_common(&scatter.x.shape, &node->operands[1]->type->shape);
+  scatter.over = shape_common(&scatter.x.shape, &node->attr->over);
+  scatter.matched = shape_minus(&indexed, &node->attr->over);
   if (scatter.table == node)
     lower_clear(kernel, node);
   if (plan.method == METHOD_IN_ORDER)

@@ -9,7 +9,7 @@ typedef struct {
 } Entrant;
 
 static Entrant entrant_at(Lowering *lowering, const Node *top_k, Point point, const Index *index) {
-  point_set(&point, top_k->attr.over.dims[0], index);
+  point_set(&point, top_k->attr->over.dims[0], index);
   Value *score = lower_node(lowering, top_k->operands[0], &point);
   return (Entrant){score, value_position(lowering, index)};
 }
@@ -39,17 +39,17 @@ static Value *is_picked_before(Lowering *lowering, Entrant a, Entrant b) {
 
 // Each element counts those that beat it, which is its place among the picks.
 static void lower_top_k_by_rank(KernelNodes *kernel, const Node *node) {
-  int64_t size = node->attr.over.dims[0]->size;
+  int64_t size = node->attr->over.dims[0]->size;
   Lowering lowering = lowering_start(kernel, NEST_COLUMN, "top_k");
-  Point point = loop_around(&lowering, kernel, node, node->attr.dim);
+  Point point = loop_around(&lowering, kernel, node, node->attr->dim);
   Entrant own = entrant_at(&lowering, node, point, add_loop(&lowering, size));
   end_outer_loops(&lowering);
   Entrant rival = entrant_at(&lowering, node, point, add_loop(&lowering, size));
   Value *beaten = value_cast(&lowering, is_picked_before(&lowering, rival, own), FORMAT_I32);
   lowering.name = "rank";
   Value *rank = value_reduce(&lowering, OP_SUM, beaten);
-  Value *picked = value_binary(&lowering, OP_LT, rank, integer(&lowering, node->attr.dim->size));
-  point_set(&point, node->attr.dim, index_of_value(&lowering, rank));
+  Value *picked = value_binary(&lowering, OP_LT, rank, integer(&lowering, node->attr->dim->size));
+  point_set(&point, node->attr->dim, index_of_value(&lowering, rank));
   LIST_PUSH(kernel->arena, lowering.in_after, value_guard(&lowering, picked));
   LIST_PUSH(kernel->arena, lowering.in_after, store_node(&lowering, node, &point, own.position));
   add_launch(kernel, &lowering);
@@ -57,15 +57,15 @@ static void lower_top_k_by_rank(KernelNodes *kernel, const Node *node) {
 
 // Finds the best of the elements that the previous pick beats.
 static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) {
-  int64_t size = node->attr.over.dims[0]->size;
+  int64_t size = node->attr->over.dims[0]->size;
   Lowering lowering = lowering_start(kernel, NEST_ROW, "top_k");
-  Point point = loop_around(&lowering, kernel, node, node->attr.dim), result = point;
+  Point point = loop_around(&lowering, kernel, node, node->attr->dim), result = point;
   end_outer_loops(&lowering);
   Entrant own = entrant_at(&lowering, node, point, add_loop(&lowering, size));
   const Index *slot = index_of_number(&lowering, (Position){.base = pick}, false);
   Value *remains = value_constant(&lowering, FORMAT_BOOL, true);
   if (pick) {
-    point_set(&result, node->attr.dim,
+    point_set(&result, node->attr->dim,
               index_add(&lowering, index_constant(&lowering, -1), slot, 1));
     const Index *previous = index_of_value(&lowering, load_node(&lowering, node, &result));
     remains = is_picked_before(&lowering, entrant_at(&lowering, node, point, previous), own);
@@ -86,7 +86,7 @@ static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) 
   order = value_select(&lowering, remains, order, integer(&lowering, size));
   Value *first = value_binary(&lowering, OP_MOD, value_reduce(&lowering, OP_MIN, order),
                               integer(&lowering, size));
-  point_set(&result, node->attr.dim, slot);
+  point_set(&result, node->attr->dim, slot);
   LIST_PUSH(kernel->arena, lowering.in_after, store_node(&lowering, node, &result, first));
   add_launch(kernel, &lowering);
 }
@@ -95,12 +95,12 @@ static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) 
 static Array lower_keys(KernelNodes *kernel, const Node *node, const Sort *sort) {
   const Node *x = node->operands[0];
   const Strided scores = dense(kernel, x);
-  const Shape rows = shape_minus(&scores.shape, &node->attr.over);
+  const Shape rows = shape_minus(&scores.shape, &node->attr->over);
   Array keys = {.name = "keys",
-                .format = format_is_real(x->type.format) ? FORMAT_F32 : FORMAT_I32,
+                .format = format_is_real(x->type->format) ? FORMAT_F32 : FORMAT_I32,
                 .offset = sort->offsets[0]};
   array_add_dims(&keys, &scores, &rows);
-  array_set_extent(&keys, node->attr.over.dims[0], sort->length);
+  array_set_extent(&keys, node->attr->over.dims[0], sort->length);
   Lowering lowering = lowering_start(kernel, NEST_MAP, "top_k_keys");
   Point point = {0};
   add_loops(&lowering, &keys.layout, &keys.layout.shape, &point);
@@ -115,12 +115,12 @@ static void lower_top_k_by_sorting(KernelNodes *kernel, const Node *node, const 
   const Array keys = lower_keys(kernel, node, sort);
   Array sorted = {.name = "sorted", .format = FORMAT_I32};
   sorted.offset = add_sort(kernel, sort, keys.format == FORMAT_F32 ? FALLING_F32 : FALLING_I32);
-  const Shape rows = shape_minus(&keys.layout.shape, &node->attr.over);
+  const Shape rows = shape_minus(&keys.layout.shape, &node->attr->over);
   array_add_dims(&sorted, &keys.layout, &rows);
-  array_set_extent(&sorted, node->attr.dim, sort->kept);
+  array_set_extent(&sorted, node->attr->dim, sort->kept);
   Lowering lowering = lowering_start(kernel, NEST_MAP, "top_k");
   Point point = {0};
-  add_loops(&lowering, &sorted.layout, &node->type.shape, &point);
+  add_loops(&lowering, &sorted.layout, &node->type->shape, &point);
   end_outer_loops(&lowering);
   Value *position = load_entry(&lowering, &sorted, &point, ENTRY_POSITION);
   LIST_PUSH(kernel->arena, lowering.in_after, store_node(&lowering, node, &point, position));
@@ -134,6 +134,6 @@ void lower_top_k(KernelNodes *kernel, const Node *node) {
   else if (plan.method == METHOD_RANKS)
     lower_top_k_by_rank(kernel, node);
   else
-    for (int64_t pick = 0; pick < node->attr.dim->size; pick++)
+    for (int64_t pick = 0; pick < node->attr->dim->size; pick++)
       lower_one_pick(kernel, node, pick);
 }

@@ -69,7 +69,7 @@ static Parameter *parameter_like(Lowering *lowering, Parameter wanted) {
 }
 
 Parameter *buffer_parameter(Lowering *lowering, const Node *node) {
-  Format format = node->type.format;
+  Format format = node->type->format;
   int multiple = alignment_of(&lowering->storage[node->id].offset, format_bytes(format));
   return parameter_like(lowering, (Parameter){.name = node->name,
                                               .argument = {ARGUMENT_BUFFER, .node = node},

@@ -33,7 +33,7 @@ static double waiting(double trips, double each) {
 }
 
 static double bytes_of(const Module *module, const Node *node) {
-  return (double)type_bytes(&module->mesh, &node->type);
+  return (double)type_bytes(&module->mesh, node->type);
 }
 
 static bool is_read_before(const Module *module, int first, const Node *user, int operand) {
@@ -54,7 +54,7 @@ static double bytes_read(const Module *module, int first, int end, double elemen
     for (int i = 0; i < node->operand_count; i++)
       if (node->operands[i]->kernel != node->kernel && !is_read_before(module, first, node, i))
         bytes += fmin(bytes_of(module, node->operands[i]),
-                      elements * format_bytes(node->operands[i]->type.format));
+                      elements * format_bytes(node->operands[i]->type->format));
   }
   return bytes;
 }
@@ -129,7 +129,7 @@ static void add_indexed(const Module *module, const Node *node, int first, doubl
     const double passes = 2 * read / (double)plan.levels.columns / ROW_BYTES_IN_FLIGHT;
     const LaunchWork pick = {operation_seconds(module, 2 * elements * RANK_OPERATIONS), read,
                              waiting(passes, memory_trip_seconds)};
-    for (int64_t i = 1; i < node->attr.dim->size; i++)
+    for (int64_t i = 1; i < node->attr->dim->size; i++)
       add_to(launches, next++, pick);
     last = (LaunchWork){pick.arithmetic, 0, pick.serial_seconds};
     break;
@@ -149,7 +149,7 @@ static bool passes_again(const Module *module, int first, int end, int64_t rows)
     for (int i = 0; i < node->operand_count; i++)
       if (node->operands[i]->kernel == node->kernel)
         follows[id - first] |= follows[node->operands[i]->id - first];
-    const bool is_whole = type_elements(&module->mesh, &node->type) > rows;
+    const bool is_whole = type_elements(&module->mesh, node->type) > rows;
     again = follows[id - first] && is_whole;
     follows[id - first] |= node_class(node) == CLASS_REDUCE && !is_whole;
   }
@@ -163,9 +163,9 @@ static void add_reduction(const Module *module, const Node *node, int first, dou
                           Launches *launches) {
   const Mesh *mesh = &module->mesh;
   const int end = kernel_end(module, first);
-  const Strided whole = strided_of(mesh, &node->operands[0]->type, NULL);
-  const int64_t rows = type_elements(mesh, &node->type);
-  const int64_t elements = type_elements(mesh, &node->operands[0]->type);
+  const Strided whole = strided_of(mesh, node->operands[0]->type, NULL);
+  const int64_t rows = type_elements(mesh, node->type);
+  const int64_t elements = type_elements(mesh, node->operands[0]->type);
   LaunchWork work = {.arithmetic = arithmetic};
   if (passes_again(module, first, end, rows)) {
     const double row_bytes = bytes_read(module, first, end, (double)elements) / (double)rows;
@@ -190,8 +190,8 @@ static void add_rows_and_columns(const Module *module, int first, double arithme
     const Node *node = module->nodes.items[id];
     if (!reduces_columns(mesh, node))
       continue;
-    const int64_t length = type_elements(mesh, &node->type);
-    const int64_t rows = type_elements(mesh, &node->operands[0]->type) / length;
+    const int64_t length = type_elements(mesh, node->type);
+    const int64_t rows = type_elements(mesh, node->operands[0]->type) / length;
     elements = (double)(rows * length);
     part = (double)rows_in_part(rows) / (double)rows;
     bytes += 2 * (double)(divide_up(rows, rows_in_part(rows)) * length) * WORD_BYTES;
@@ -214,7 +214,7 @@ void add_kernel_launches(const Module *module, int first, double arithmetic, Lau
       return;
     }
     if (node_class(node) == CLASS_REDUCE &&
-        type_elements(mesh, &node->operands[0]->type) > type_elements(mesh, &node->type)) {
+        type_elements(mesh, node->operands[0]->type) > type_elements(mesh, node->type)) {
       add_reduction(module, node, first, arithmetic, launches);
       return;
     }

@@ -44,11 +44,11 @@ TaskTime time_task(Meter *meter, const Task *task) {
     return time_kernel(module, task, &work);
   if (task_is_transfer(task))
     return (TaskTime){transfer_seconds(module, first->stage, task->peer, bytes), TIME_IDLE};
-  double seconds = collective_seconds(module, first->op, first->attr.axes, bytes);
+  double seconds = collective_seconds(module, first->op, first->attr->axes, bytes);
   if (collective_needs_scratch(&module->mesh, first)) { // for a copy that interleaves the blocks
     seconds += kernel_seconds(module, 0, 2 * bytes);
   } else if (first->op == OP_ALL_TO_ALL) { // for each further round of messages
-    BlockRows rows = all_to_all_rows(&module->mesh, first, &first->type.shape);
+    BlockRows rows = all_to_all_rows(&module->mesh, first, &first->type->shape);
     seconds += (double)(rows.sent * rows.received - 1) * module->options.cluster.launch_seconds;
   }
   return (TaskTime){seconds, TIME_COMMUNICATION};

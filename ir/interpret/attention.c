@@ -103,7 +103,7 @@ static bool is_padding(const Block *frame, int64_t index) {
 
 void run_attention(Work *work) {
   const Node *node = work->node;
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   AttentionDims dims = attention_dims(node);
   Shape positions = shape_of(attention->positions), keys = shape_of(attention->keys);
   Shape rows = shape_join(&dims.shared, &dims.group, &positions);

@@ -47,7 +47,7 @@ static void multiply(const double *a, const double *b, double *c, Sizes sizes) {
 
 void run_dot(Work *work) {
   const Shape *left = &work->operands[0]->shape, *right = &work->operands[1]->shape;
-  Shape summed = shape_common(left, &work->node->attr.over), batch = shape_common(left, right);
+  Shape summed = shape_common(left, &work->node->attr->over), batch = shape_common(left, right);
   batch = shape_minus(&batch, &summed);
   Shape rows = shape_minus(left, right), columns = shape_minus(right, left);
   Shape a_order = shape_join(&batch, &rows, &summed);

@@ -38,11 +38,11 @@ static double bytes_of(const Module *module, const Type *type) {
 static double terms_of(const Module *module, const Node *node) {
   if (!node_is_heavy(node))
     return 0;
-  const Type *first = &node->operands[0]->type;
+  const Type *first = node->operands[0]->type;
   if (node->op == OP_DOT)
-    return elements_of(module, &node->type, &node->type.shape) *
-           elements_of(module, first, &node->attr.over);
-  return 4 * elements_of(module, first, &first->shape) * (double)node->attr.attention.keys->size;
+    return elements_of(module, node->type, &node->type->shape) *
+           elements_of(module, first, &node->attr->over);
+  return 4 * elements_of(module, first, &first->shape) * (double)node->attr->attention.keys->size;
 }
 
 Effort interpret_effort(const Module *module) {
@@ -53,7 +53,7 @@ Effort interpret_effort(const Module *module) {
   double held = 0;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    const Type *type = &node->type;
+    const Type *type = node->type;
     double bytes = bytes_of(module, type);
     effort.operations +=
         blocks_of(module, type) * (block_cost + term_cost * terms_of(module, node) +

@@ -20,7 +20,7 @@ static double add(Format format, double a, double b) {
 
 static void run_take(Work *work) {
   const Shape *table = &work->operands[0]->shape, *index = &work->operands[1]->shape;
-  Shape dim = shape_of(work->node->attr.dim), matched = shape_common(index, table);
+  Shape dim = shape_of(work->node->attr->dim), matched = shape_common(index, table);
   Shape lookups = shape_minus(index, table), row = shape_minus(table, index);
   row = shape_minus(&row, &dim);
   Shape table_order = shape_join(&matched, &dim, &row);
@@ -40,7 +40,7 @@ static void run_take(Work *work) {
 }
 
 static void run_scatter_add(Work *work) {
-  const Attributes *attr = &work->node->attr;
+  const Attributes *attr = work->node->attr;
   const Shape *index = &work->operands[1]->shape;
   Shape dim = shape_of(attr->dim), matched = shape_minus(index, &attr->over);
   Shape index_order = shape_union(&matched, &attr->over);
@@ -63,7 +63,7 @@ static void run_scatter_add(Work *work) {
 }
 
 static void run_cumsum(Work *work) {
-  const Attributes *attr = &work->node->attr;
+  const Attributes *attr = work->node->attr;
   Shape dim = shape_of(attr->dim), rows = shape_minus(&work->result.shape, &dim);
   Shape order = shape_union(&rows, &dim);
   const double *x = work_operand(work, 0, &order);
@@ -93,7 +93,7 @@ static int largest_first(const void *left, const void *right) {
 }
 
 static void run_top_k(Work *work) {
-  const Attributes *attr = &work->node->attr;
+  const Attributes *attr = work->node->attr;
   Shape picks = shape_of(attr->dim), rows = shape_minus(&work->result.shape, &picks);
   Shape x_order = shape_union(&rows, &attr->over), order = shape_union(&rows, &picks);
   const double *x = work_operand(work, 0, &x_order);

@@ -24,7 +24,7 @@ typedef struct {
 } Interpreter;
 
 const char *result_name(const Node *node, Arena *arena) {
-  const Attributes *attr = &node->attr;
+  const Attributes *attr = node->attr;
   const char *prefix = node->op == OP_REPORT ? report_names[attr->report] : attr->stored.owner;
   if (node->op == OP_REPORT && !report_has_label(attr->report))
     return prefix;
@@ -44,8 +44,8 @@ static Tensor tensor_of(const Block *whole) {
 
 static Block new_whole(const Interpreter *self, const Node *node, Arena *arena) {
   const Node *like =
-      node->op == OP_GRADIENT ? table_get(&self->parameters, node->attr.label) : node;
-  Block whole = whole_frame(node->type.format, &like->type.shape);
+      node->op == OP_GRADIENT ? table_get(&self->parameters, node->attr->label) : node;
+  Block whole = whole_frame(node->type->format, &like->type->shape);
   whole.data = ARENA_ARRAY(arena, double, block_count(&whole));
   return whole;
 }
@@ -54,7 +54,7 @@ static Block new_whole(const Interpreter *self, const Node *node, Arena *arena) 
 static Block assemble(const Interpreter *self, const Node *node, Arena *arena) {
   Block whole = new_whole(self, node, arena);
   Axis ignored;
-  value_assemble(self->module, &node->type, &self->values[node->id], &whole, &ignored);
+  value_assemble(self->module, node->type, &self->values[node->id], &whole, &ignored);
   return whole;
 }
 
@@ -77,7 +77,7 @@ static bool add_result(Interpreter *self, ResultKind kind, const Node *node, con
   Block **first = whole_slot(self, "result", node);
   Block whole = new_whole(self, node, *first ? &self->scratch : self->arena);
   Axis axis = AXIS_MICRO;
-  if (!value_assemble(self->module, &node->type, &self->values[holder->id], &whole, &axis))
+  if (!value_assemble(self->module, node->type, &self->values[holder->id], &whole, &axis))
     return disagree(self, node, name,
                     arena_printf(&self->scratch, "ranks on %s", axis_names[axis]));
   if (*first)
@@ -90,17 +90,17 @@ static bool add_result(Interpreter *self, ResultKind kind, const Node *node, con
 
 // Reals are uniform in (-1, 1). An eighth of all indices are negative.
 static void draw_input(const Interpreter *self, const Node *input, Block *whole) {
-  const char *label = input->attr.label;
+  const char *label = input->attr->label;
   uint64_t key = hash_bytes(label, strlen(label)) + self->experiment->seed;
   for (int64_t i = 0, count = block_count(whole); i < count; i++) {
     double share = random_uniform(key, (uint32_t)self->step, 2 * (uint64_t)i);
     double chance = random_uniform(key, (uint32_t)self->step, 2 * (uint64_t)i + 1);
-    if (!input->attr.dim)
+    if (!input->attr->dim)
       whole->data[i] = 2 * share - 1 + 0x1p-24;
     else if (chance < 0.125)
       whole->data[i] = chance < 0.1 ? -1 : -100;
     else
-      whole->data[i] = floor(share * (double)input->attr.dim->size);
+      whole->data[i] = floor(share * (double)input->attr->dim->size);
   }
 }
 
@@ -119,11 +119,11 @@ static void supply_leaf(Interpreter *self, const Node *node) {
       draw_input(self, node, *whole);
     offer(self, node, *whole);
   }
-  value_scatter(self->module, &node->type, &self->values[node->id], *whole);
+  value_scatter(self->module, node->type, &self->values[node->id], *whole);
 }
 
 static void set_everywhere(Interpreter *self, const Node *node, double number) {
-  Block scalar = {.format = node->type.format, .data = &number};
+  Block scalar = {.format = node->type->format, .data = &number};
   Value *value = &self->values[node->id];
   for (int64_t i = 0; i < value->count; i++)
     block_paste_real(&value->blocks[i], &scalar, OP_COPY);
@@ -131,9 +131,9 @@ static void set_everywhere(Interpreter *self, const Node *node, double number) {
 
 static void run_leaf(Interpreter *self, const Node *node) {
   if (!node_lasts(node))
-    self->values[node->id] = value_new(self->module, &node->type, 0);
+    self->values[node->id] = value_new(self->module, node->type, 0);
   if (node->op == OP_CONST || node->op == OP_STEP)
-    set_everywhere(self, node, node->op == OP_CONST ? node->attr.number : self->step);
+    set_everywhere(self, node, node->op == OP_CONST ? node->attr->number : self->step);
   else if (node->op == OP_INPUT || (self->step && self->experiment->supply))
     supply_leaf(self, node);
 }
@@ -161,7 +161,7 @@ static void call_hooks(Interpreter *self, const Node *node) {
   }
   if (intercepted) {
     offer(self, node, &whole);
-    value_scatter(self->module, &node->type, &self->values[node->id], &whole);
+    value_scatter(self->module, node->type, &self->values[node->id], &whole);
   }
   arena_free(&scratch);
 }
@@ -236,11 +236,11 @@ ResultList *interpret(const Module *module, const Experiment *experiment, Arena 
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
     if (node_lasts(node))
-      self.values[i] = value_new(module, &node->type, 0);
+      self.values[i] = value_new(module, node->type, 0);
     if (node->op == OP_STATE)
       set_everywhere(&self, node, 0);
     if (node->op == OP_PARAM)
-      table_put(&self.parameters, node->attr.label, node);
+      table_put(&self.parameters, node->attr->label, node);
   }
 
   ResultList *results = ARENA_ARRAY(arena, ResultList, experiment->steps + 1);

@@ -93,7 +93,7 @@ void value_free(Value *value) {
 }
 
 Value value_stored(const Module *module, const Node *target, const Value *source) {
-  Value value = value_new(module, &target->type, source->varies);
+  Value value = value_new(module, target->type, source->varies);
   Point point = {0};
   do
     (node_is_frozen_narrow(target) ? block_paste : block_paste_real)(
@@ -111,15 +111,15 @@ static Reduction pending_reduction(const Type *type, AxisSet axes) {
 
 // A collective, or an accumulate, which is an all-reduce over the microbatches.
 static Value exchange(const Module *module, const Node *node, const Value *values) {
-  AxisSet axes = node->op == OP_ACCUMULATE ? AXIS_BIT(AXIS_MICRO) : node->attr.axes;
+  AxisSet axes = node->op == OP_ACCUMULATE ? AXIS_BIT(AXIS_MICRO) : node->attr->axes;
   const Value *operand = &values[node->operands[0]->id];
   const Value *joined = node->operand_count == 2 ? &values[node->operands[1]->id] : NULL;
   bool reduces = node->op != OP_ALL_GATHER && node->op != OP_ALL_TO_ALL;
-  Reduction reduction = pending_reduction(&node->operands[0]->type, axes);
-  Format format = node->type.format;
+  Reduction reduction = pending_reduction(node->operands[0]->type, axes);
+  Format format = node->type->format;
 
   AxisSet varies = (operand->varies & ~axes) | (joined ? joined->varies : 0);
-  Value value = value_of_frames(module, &node->type, varies);
+  Value value = value_of_frames(module, node->type, varies);
   Point point = {0};
   do {
     Block *result = block_at(module, &value, &point);
@@ -150,7 +150,7 @@ Value value_compute(const Module *module, const Node *node, const Value *values)
   AxisSet varies = 0;
   for (int i = 0; i < node->operand_count; i++)
     varies |= values[node->operands[i]->id].varies;
-  Value value = value_of_frames(module, &node->type, varies);
+  Value value = value_of_frames(module, node->type, varies);
   const Block **operands = allocate_items(node->operand_count, sizeof(Block *));
   Point point = {0};
   do {
@@ -163,7 +163,7 @@ Value value_compute(const Module *module, const Node *node, const Value *values)
   } while (next_point(module, value.varies, &point));
   free(operands);
   if (node->op == OP_APPORTION)
-    divide(&value, mesh_ranks(&module->mesh, node->attr.axes & real_axes(module)));
+    divide(&value, mesh_ranks(&module->mesh, node->attr->axes & real_axes(module)));
   return value;
 }
 

@@ -70,7 +70,7 @@ double *work_result(Work *work, const Shape *order, double initial) {
 
 static void run_generator(Work *work) {
   const Node *node = work->node;
-  Shape order = node->op == OP_IOTA ? shape_of(node->attr.dim) : node->attr.over;
+  Shape order = node->op == OP_IOTA ? shape_of(node->attr->dim) : node->attr->over;
   double *out = work_result(work, &order, 0);
   const Block *result = &work->result;
   uint32_t step = node->operand_count ? (uint32_t)(int64_t)work->operands[0]->data[0] : 0;
@@ -80,7 +80,7 @@ static void run_generator(Work *work) {
       index += stride * (uint64_t)block_position(result, (int)d, rest % result->extent[d]);
       stride *= (uint64_t)order.dims[d]->size;
     }
-    out[i] = node->op == OP_IOTA ? (double)index : random_uniform(node->attr.key, step, index);
+    out[i] = node->op == OP_IOTA ? (double)index : random_uniform(node->attr->key, step, index);
   }
 }
 
@@ -93,7 +93,7 @@ typedef struct {
 static bool run_arithmetic(const Node *node, const Elements *in, double *out, int64_t count) {
   const double *a = in[0].data, *b = in[1].data;
   int64_t a_stride = in[0].stride, b_stride = in[1].stride;
-  if (!format_is_real(node->type.format))
+  if (!format_is_real(node->type->format))
     return false;
   switch (node->op) {
   case OP_ADD:
@@ -133,12 +133,12 @@ static void run_pointwise(Work *work) {
   for (int64_t i = 0; i < count; i++) {
     double operands[] = {in[0].data[i * in[0].stride], in[1].data[i * in[1].stride],
                          in[2].data[i * in[2].stride]};
-    out[i] = scalar_apply(node->op, node->type.format, operands);
+    out[i] = scalar_apply(node->op, node->type->format, operands);
   }
 }
 
 static void run_identity(Work *work) {
-  const Attributes *attr = &work->node->attr;
+  const Attributes *attr = work->node->attr;
   Block operand = *work->operands[0];
   for (int i = 0; i < operand.shape.rank && attr->onto.rank; i++) {
     int place = shape_find(&attr->over, operand.shape.dims[i]);
@@ -151,7 +151,7 @@ static void run_identity(Work *work) {
 }
 
 static void run_slice(Work *work) {
-  const Attributes *attr = &work->node->attr;
+  const Attributes *attr = work->node->attr;
   Block operand = *work->operands[0], part = work_frame(work, &operand.shape);
   align_with(&operand, &part);
   int place = shape_find(&part.shape, attr->dim);
@@ -165,7 +165,7 @@ static void run_slice(Work *work) {
 }
 
 static void run_stack(Work *work) {
-  Shape order = shape_of(work->node->attr.dim);
+  Shape order = shape_of(work->node->attr->dim);
   order = shape_union(&order, &work->result.shape);
   double *out = work_result(work, &order, poison(work->result.format));
   Block part = work->result;
@@ -181,10 +181,10 @@ static void run_stack(Work *work) {
 // `narrow` and `concat` go by global position along their dimension.
 static void run_overlap(Work *work) {
   work_result(work, &work->operands[0]->shape, poison(work->result.format));
-  int place = shape_find(&work->result.shape, work->node->attr.dim);
+  int place = shape_find(&work->result.shape, work->node->attr->dim);
   for (int i = 0; i < work->node->operand_count; i++) {
     Block operand = *work->operands[i], frame = work->result;
-    int own = shape_find(&operand.shape, work->node->attr.dim);
+    int own = shape_find(&operand.shape, work->node->attr->dim);
     frame.start[place] = operand.start[own];
     frame.spacing[place] = operand.spacing[own];
     align_with(&operand, &frame);
@@ -194,11 +194,11 @@ static void run_overlap(Work *work) {
 
 static void run_flattening(Work *work) {
   const Node *node = work->node;
-  Shape flat = shape_of(node->attr.dim);
-  const Shape *dropped = node->op == OP_FLATTEN ? &node->attr.over : &flat;
+  Shape flat = shape_of(node->attr->dim);
+  const Shape *dropped = node->op == OP_FLATTEN ? &node->attr->over : &flat;
   Shape others = shape_minus(&work->operands[0]->shape, dropped);
   Shape before = shape_union(&others, dropped);
-  Shape after = shape_union(&others, node->op == OP_FLATTEN ? &flat : &node->attr.over);
+  Shape after = shape_union(&others, node->op == OP_FLATTEN ? &flat : &node->attr->over);
   const double *in = work_operand(work, 0, &before);
   double *out = work_result(work, &after, 0);
   memcpy(out, in, sizeof *out * (size_t)block_count(&work->result));
@@ -207,12 +207,12 @@ static void run_flattening(Work *work) {
 static void run_reduce(Work *work) {
   const Node *node = work->node;
   Reduction reduction = node_reduction(node);
-  Format format = node->type.format;
-  Shape kept = shape_minus(&work->operands[0]->shape, &node->attr.over);
-  Shape order = shape_union(&kept, &node->attr.over);
+  Format format = node->type->format;
+  Shape kept = shape_minus(&work->operands[0]->shape, &node->attr->over);
+  Shape order = shape_union(&kept, &node->attr->over);
   const double *in = work_operand(work, 0, &order);
   double *out = work_result(work, &kept, reduction_identity(reduction, format));
-  int64_t rows = work_count(work, &kept), length = work_count(work, &node->attr.over);
+  int64_t rows = work_count(work, &kept), length = work_count(work, &node->attr->over);
   bool adds_reals = reduction == REDUCE_SUM && format_is_real(format);
   Op op = reduction_op(reduction);
   for (int64_t row = 0; row < rows; row++, in += length) {
@@ -234,7 +234,7 @@ static void dispatch(Work *work) {
   case OP_UNFLATTEN: run_flattening(work); return;
   default: break;
   }
-  bool rounds_only = node->op == OP_CAST && format_is_real(node->type.format);
+  bool rounds_only = node->op == OP_CAST && format_is_real(node->type->format);
   switch (node_class(node)) {
   case CLASS_GENERATOR: run_generator(work); return;
   case CLASS_POINTWISE: (rounds_only ? run_identity : run_pointwise)(work); return;

@@ -61,7 +61,7 @@ static AxisSet read_axes(Reader *reader) {
 }
 
 static void print_report(const Node *node, FILE *out) {
-  fprintf(out, " as %s", report_names[node->attr.report]);
+  fprintf(out, " as %s", report_names[node->attr->report]);
 }
 
 static void read_report(Reader *reader, Attributes *attr) {
@@ -70,9 +70,9 @@ static void read_report(Reader *reader, Attributes *attr) {
 }
 
 static void print_label(const Node *node, FILE *out) {
-  if (node->attr.label) {
+  if (node->attr->label) {
     fputc(' ', out);
-    print_string(node->attr.label, out);
+    print_string(node->attr->label, out);
   }
 }
 
@@ -82,7 +82,7 @@ static void read_label(Reader *reader, Attributes *attr) {
 }
 
 static void print_over(const Node *node, FILE *out) {
-  print_dims(" over ", &node->attr.over, out);
+  print_dims(" over ", &node->attr->over, out);
 }
 
 static void read_over(Reader *reader, Attributes *attr) {
@@ -90,7 +90,7 @@ static void read_over(Reader *reader, Attributes *attr) {
 }
 
 static void print_onto(const Node *node, FILE *out) {
-  print_dims(" onto ", &node->attr.onto, out);
+  print_dims(" onto ", &node->attr->onto, out);
 }
 
 static void read_onto(Reader *reader, Attributes *attr) {
@@ -98,8 +98,8 @@ static void read_onto(Reader *reader, Attributes *attr) {
 }
 
 static void print_along(const Node *node, FILE *out) {
-  if (node->attr.dim)
-    print_dim(" along ", node->attr.dim, out);
+  if (node->attr->dim)
+    print_dim(" along ", node->attr->dim, out);
 }
 
 static void read_along(Reader *reader, Attributes *attr) {
@@ -108,7 +108,7 @@ static void read_along(Reader *reader, Attributes *attr) {
 }
 
 static void print_index(const Node *node, FILE *out) {
-  fprintf(out, " at %" PRId64, node->attr.index);
+  fprintf(out, " at %" PRId64, node->attr->index);
 }
 
 static void read_index(Reader *reader, Attributes *attr) {
@@ -117,7 +117,7 @@ static void read_index(Reader *reader, Attributes *attr) {
 }
 
 static void print_key(const Node *node, FILE *out) {
-  fprintf(out, " key 0x%016" PRIx64, node->attr.key);
+  fprintf(out, " key 0x%016" PRIx64, node->attr->key);
 }
 
 static void read_key(Reader *reader, Attributes *attr) {
@@ -127,7 +127,7 @@ static void read_key(Reader *reader, Attributes *attr) {
 
 static void print_across(const Node *node, FILE *out) {
   fputs(" across ", out);
-  print_axes(node->attr.axes, out);
+  print_axes(node->attr->axes, out);
 }
 
 static void read_across(Reader *reader, Attributes *attr) {
@@ -136,7 +136,7 @@ static void read_across(Reader *reader, Attributes *attr) {
 }
 
 static void print_reverse(const Node *node, FILE *out) {
-  fputs(node->attr.reverse ? " reverse" : "", out);
+  fputs(node->attr->reverse ? " reverse" : "", out);
 }
 
 static void read_reverse(Reader *reader, Attributes *attr) {
@@ -144,7 +144,7 @@ static void read_reverse(Reader *reader, Attributes *attr) {
 }
 
 static void print_attention(const Node *node, FILE *out) {
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   Arena scratch = {0};
   print_dim(" positions ", attention->positions, out);
   print_dim(" keys ", attention->keys, out);
@@ -173,13 +173,13 @@ static void read_attention(Reader *reader, Attributes *attr) {
 }
 
 static void print_stored(const Node *node, FILE *out) {
-  const Stored *stored = &node->attr.stored;
+  const Stored *stored = &node->attr->stored;
   if (stored->owner) {
     fputs(" of ", out);
     print_string(stored->owner, out);
   }
   fputs(stored->optional ? " optional" : "", out);
-  bool one_each = stored->axis_count == node->type.shape.rank;
+  bool one_each = stored->axis_count == node->type->shape.rank;
   for (int i = 0; i < stored->axis_count; i++)
     one_each &= stored->dims_in_axis[i] == 1;
   if (one_each)
@@ -234,9 +234,11 @@ void print_attributes(const Node *node, FILE *out) {
 }
 
 void read_attributes(Reader *reader, Node *node) {
+  Attributes attr = {0};
   for (int i = 0; i < COUNT_OF(attribute_table); i++)
     if (op_table[node->op].attributes & attribute_table[i].flag)
-      attribute_table[i].read(reader, &node->attr);
+      attribute_table[i].read(reader, &attr);
+  node_set_attributes(node, attr);
 }
 
 static void print_partials(const Type *type, FILE *out) {

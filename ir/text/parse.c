@@ -223,10 +223,12 @@ static void read_node(Parser *parser) {
   read_token(reader, "=");
   Node *node = read_operation(parser);
   read_token(reader, ":");
-  node->type = read_type(reader);
-  if (node->attr.stored.axis_count < 0) {
-    node->attr.stored.axis_count = node->type.shape.rank;
-    memset(node->attr.stored.dims_in_axis, 1, (size_t)node->type.shape.rank);
+  node_set_type(node, read_type(reader));
+  if (node->attr->stored.axis_count < 0) {
+    Attributes attr = *node->attr;
+    attr.stored.axis_count = node->type->shape.rank;
+    memset(attr.stored.dims_in_axis, 1, (size_t)node->type->shape.rank);
+    node_set_attributes(node, attr);
   }
   node->recomputed = read_if(reader, "recomputed");
   if (read_if(reader, "for"))

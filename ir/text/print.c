@@ -97,7 +97,7 @@ void print_node(const Node *node, const char *const *names, FILE *out) {
     fprintf(out, "%s %s", i ? "," : "", names[node->operands[i]->id]);
   print_attributes(node, out);
   fputs(" : ", out);
-  print_type(&node->type, out);
+  print_type(node->type, out);
   if (node->recomputed)
     fputs(" recomputed", out);
   if (node->forward)

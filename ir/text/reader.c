@@ -222,8 +222,8 @@ static Node *intern_constant(Reader *reader, Format format, double number) {
   if (++reader->constants > MOST_CONSTANTS)
     reader_fail(reader, "a dump may have at most %d different constants", MOST_CONSTANTS);
   *node = node_new(reader->module, OP_CONST, 0);
-  (*node)->type.format = format;
-  (*node)->attr.number = number;
+  node_set_format(*node, format);
+  node_set_attributes(*node, (Attributes){.number = number});
   (*node)->region = reader->module->form >= FORM_MICROBATCHED ? REGION_INIT : REGION_FORWARD;
   module_append(reader->module, *node);
   return *node;

@@ -72,8 +72,8 @@ const char *real_text(double number, Arena *arena) {
 }
 
 static const char *constant_text(const Node *node, Arena *arena) {
-  double number = node->attr.number;
-  Format format = node->type.format;
+  double number = node->attr->number;
+  Format format = node->type->format;
   if (format == FORMAT_F32)
     return real_text(number, arena);
   if (format == FORMAT_BOOL && (number == 0 || number == 1))

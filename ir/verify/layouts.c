@@ -42,7 +42,7 @@ static bool strategy_exists(const Node *node, Placement placement) {
 static bool check_placement(Checker *checker, Axis axis) {
   const Module *module = checker->module;
   const Node *node = checker->node;
-  Placement placement = node->type.on[axis];
+  Placement placement = node->type->on[axis];
   const char *name = axis_names[axis];
   if (placement.kind == PLACE_REPLICATED)
     return true;
@@ -66,13 +66,13 @@ static bool check_placement(Checker *checker, Axis axis) {
 
 static bool check_operand(Checker *checker, Axis axis, int index, Placement required) {
   const Node *operand = checker->node->operands[index];
-  bool fits = placement_equal(operand->type.on[axis], required);
+  bool fits = placement_equal(operand->type->on[axis], required);
   if (operand->op == OP_CONST)
     fits = required.kind != PLACE_PARTIAL || required.reduction != REDUCE_SUM ||
-           operand->attr.number == 0;
+           operand->attr->number == 0;
   return fits || reject(checker, "on %s, expected %s to be %s, found it %s", axis_names[axis],
                         name_of(checker, operand), placement_text(checker, required),
-                        placement_text(checker, operand->type.on[axis]));
+                        placement_text(checker, operand->type->on[axis]));
 }
 
 static const struct {
@@ -90,21 +90,21 @@ static const struct {
 static AxisSet added_copies(const Node *node) {
   if (node->op != OP_ALL_REDUCE || collective_reduction(node) != REDUCE_SUM)
     return 0;
-  return node->attr.axes & type_axes_placed(&node->operands[0]->type, PLACE_REPLICATED) &
-         type_axes_placed(&node->type, PLACE_REPLICATED);
+  return node->attr->axes & type_axes_placed(node->operands[0]->type, PLACE_REPLICATED) &
+         type_axes_placed(node->type, PLACE_REPLICATED);
 }
 
 static bool check_collective(Checker *checker, Axis axis) {
   const Node *node = checker->node;
-  const AxisSet axes = node->attr.axes & ~added_copies(node);
-  const Type *before = &node->operands[0]->type, *after = &node->type;
+  const AxisSet axes = node->attr->axes & ~added_copies(node);
+  const Type *before = node->operands[0]->type, *after = node->type;
   Placement from = before->on[axis], to = after->on[axis];
   if (axis == AXIS_MICRO)
     return reject(checker, "no collective runs across microbatches");
   if (!(axes & AXIS_BIT(axis)))
     return true;
   if (collective_dealt_dim(node) &&
-      (node->op == OP_ALL_TO_ALL || node->attr.axes != AXIS_BIT(axis)))
+      (node->op == OP_ALL_TO_ALL || node->attr->axes != AXIS_BIT(axis)))
     return reject(checker, "a dealt dimension can only be gathered or scattered, on cp alone");
   for (int i = 0; i < COUNT_OF(collective_table); i++)
     if (collective_table[i].op == node->op &&
@@ -129,14 +129,14 @@ static bool check_nesting(Checker *checker, Axis axis, Placement changed) {
   const Node *node = checker->node;
   if (changed.kind != PLACE_SPLIT)
     return true;
-  const Type *before = &node->operands[0]->type;
+  const Type *before = node->operands[0]->type;
   AxisSet staying = type_axes_splitting(before, changed.dim) & agreed_axes(checker->module->form) &
-                    type_axes_splitting(&node->type, changed.dim);
+                    type_axes_splitting(node->type, changed.dim);
   if (staying >> axis)
     return reject(checker, "%s cannot change along %s while an inner axis splits that dimension",
                   axis_names[axis], changed.dim->name);
   if (before->window.dim == changed.dim ||
-      (node->op != OP_NARROW && node->type.window.dim == changed.dim))
+      (node->op != OP_NARROW && node->type->window.dim == changed.dim))
     return reject(checker, "a window of %s cannot be split or gathered along it",
                   changed.dim->name);
   return true;
@@ -145,7 +145,7 @@ static bool check_nesting(Checker *checker, Axis axis, Placement changed) {
 static bool check_conversion(Checker *checker, Axis axis) {
   const Node *node = checker->node;
   const Placement replicated = {0}, partial_sum = {.kind = PLACE_PARTIAL};
-  Placement from = node->operands[0]->type.on[axis], to = node->type.on[axis];
+  Placement from = node->operands[0]->type->on[axis], to = node->type->on[axis];
   switch (node->op) {
   case OP_ACCUMULATE:
     if (to.kind != PLACE_REPLICATED)
@@ -169,31 +169,31 @@ static bool check_agreement(Checker *checker, Axis axis) {
   if (node_converts(node, axis))
     return check_conversion(checker, axis);
   for (int i = 0; i < node->operand_count; i++)
-    if (!check_operand(checker, axis, i, placement_required(node, node->type.on[axis], i)))
+    if (!check_operand(checker, axis, i, placement_required(node, node->type->on[axis], i)))
       return false;
   return true;
 }
 
 static bool check_padding(Checker *checker) {
   const Node *node = checker->node;
-  for (int i = 0; i < node->type.shape.rank; i++) {
-    const Dim *dim = node->type.shape.dims[i];
-    AxisSet axes = type_axes_splitting(&node->type, dim);
-    int64_t ways = type_halves(&node->type, dim) ? 2 : 1;
+  for (int i = 0; i < node->type->shape.rank; i++) {
+    const Dim *dim = node->type->shape.dims[i];
+    AxisSet axes = type_axes_splitting(node->type, dim);
+    int64_t ways = type_halves(node->type, dim) ? 2 : 1;
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       ways *= axes & AXIS_BIT(axis) ? checker->module->mesh.size[axis] : 1;
-    if (node_class(node) == CLASS_LEAF && type_stride(&checker->module->mesh, &node->type, dim) > 1)
+    if (node_class(node) == CLASS_LEAF && type_stride(&checker->module->mesh, node->type, dim) > 1)
       return reject(checker, "what comes from a file cannot be dealt");
-    if (type_span(&node->type, dim) % ways)
+    if (type_span(node->type, dim) % ways)
       return reject(checker, "it splits %s %" PRId64 " ways, but that is padded to %" PRId64,
-                    dim->name, ways, type_span(&node->type, dim));
-    if (type_span(&node->type, dim) > dim->padded && node_has(node, checker->module->batch))
+                    dim->name, ways, type_span(node->type, dim));
+    if (type_span(node->type, dim) > dim->padded && node_has(node, checker->module->batch))
       return reject(checker, "it has the batch, and so cannot have the overhang of %s", dim->name);
   }
   if (node->op == OP_ALL_TO_ALL && node_changes_overhang(node))
     return reject(checker, "an all-to-all cannot add or drop an overhang");
-  for (int i = 0; i < node->attr.onto.rank; i++) {
-    const Dim *from = node->attr.over.dims[i], *to = node->attr.onto.dims[i];
+  for (int i = 0; i < node->attr->onto.rank; i++) {
+    const Dim *from = node->attr->over.dims[i], *to = node->attr->onto.dims[i];
     if (from->padded != to->padded || from->overhang != to->overhang || from->dealt != to->dealt)
       return reject(checker, "%s and %s are %s differently", from->name, to->name,
                     from->dealt != to->dealt ? "dealt" : "padded");
@@ -210,27 +210,27 @@ static Window window_along(const Checker *checker, const Type *type, Dim *dim) {
 
 static bool check_concat(Checker *checker) {
   const Node *node = checker->node;
-  assert(node->attr.dim); // check_operation has seen to it
-  Window whole = window_along(checker, &node->type, node->attr.dim);
+  assert(node->attr->dim); // check_operation has seen to it
+  Window whole = window_along(checker, node->type, node->attr->dim);
   int64_t next = whole.start;
   for (int i = 0; i < node->operand_count; i++) {
     const Node *operand = node->operands[i];
-    Window part = window_along(checker, &operand->type, whole.dim);
-    if (!shape_same_set(&operand->type.shape, &node->type.shape) || part.start != next ||
-        (operand->type.window.dim && operand->type.window.dim != whole.dim))
+    Window part = window_along(checker, operand->type, whole.dim);
+    if (!shape_same_set(&operand->type->shape, &node->type->shape) || part.start != next ||
+        (operand->type->window.dim && operand->type->window.dim != whole.dim))
       return reject(checker, "expected %s to be the window of %s from %" PRId64,
                     name_of(checker, operand), whole.dim->name, next);
     next += part.length;
   }
   return (next == whole.start + whole.length &&
-          (!node->type.window.dim || node->type.window.dim == whole.dim)) ||
+          (!node->type->window.dim || node->type->window.dim == whole.dim)) ||
          reject(checker, "its operands do not fill it");
 }
 
 static bool check_narrowed_window(Checker *checker) {
   const Node *node = checker->node;
-  Window from = node->operands[0]->type.window;
-  Window to = window_along(checker, &node->type, node->attr.dim);
+  Window from = node->operands[0]->type->window;
+  Window to = window_along(checker, node->type, node->attr->dim);
   if (from.dim && (from.dim != to.dim || to.start < from.start ||
                    to.start + to.length > from.start + from.length))
     return reject(checker, "its window is not inside its operand's");
@@ -244,9 +244,9 @@ static bool same_window(Window a, Window b) {
 // A node works on one window, its own or one that it reduces. Whatever has that dimension has it.
 static bool check_shared_window(Checker *checker) {
   const Node *node = checker->node;
-  Window window = node->type.window;
+  Window window = node->type->window;
   for (int i = 0; !window.dim && i < node->operand_count; i++) {
-    window = node->operands[i]->type.window;
+    window = node->operands[i]->type->window;
     if (window.dim && node_has(node, window.dim))
       return reject(checker, "it needs all of %s, but %s is a window", window.dim->name,
                     name_of(checker, node->operands[i]));
@@ -259,7 +259,7 @@ static bool check_shared_window(Checker *checker) {
   for (int i = 0; i < node->operand_count; i++) {
     Window required = window;
     required.dim = placement_required(node, placement_when_split(node, window.dim), i).dim;
-    if (!same_window(node->operands[i]->type.window, required))
+    if (!same_window(node->operands[i]->type->window, required))
       return reject(checker, "%s has a different window", name_of(checker, node->operands[i]));
   }
   return true;
@@ -272,27 +272,28 @@ static bool flattens(const Node *node) {
 static bool check_flattening(Checker *checker) {
   const Node *node = checker->node, *operand = node->operands[0];
   const Mesh *mesh = &checker->module->mesh;
-  const Type *flat = node->op == OP_FLATTEN ? &node->type : &operand->type;
-  const Type *spread = node->op == OP_FLATTEN ? &operand->type : &node->type;
-  Type expected = type_flattened(spread, &node->attr.over, node->attr.dim);
+  const Type *flat = node->op == OP_FLATTEN ? node->type : operand->type;
+  const Type *spread = node->op == OP_FLATTEN ? operand->type : node->type;
+  Type expected = type_flattened(spread, &node->attr->over, node->attr->dim);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (!placement_equal(expected.on[axis], flat->on[axis]))
       return reject(checker, "on %s it must be placed as its operand is", axis_names[axis]);
-  if (spread->window.dim || flat->window.dim != node->attr.dim ||
+  if (spread->window.dim || flat->window.dim != node->attr->dim ||
       type_elements(mesh, spread) != type_elements(mesh, flat))
     return reject(checker, "its window of %s must be as long as what it stands for",
-                  node->attr.dim->name);
+                  node->attr->dim->name);
   Uses uses = checker->uses[node->id];
   return node->op == OP_UNFLATTEN ||
-         (uses.count == 1 && uses.last->op == OP_CONCAT && uses.last->attr.dim == node->attr.dim) ||
-         reject(checker, "it must have one user, a concat along %s", node->attr.dim->name);
+         (uses.count == 1 && uses.last->op == OP_CONCAT &&
+          uses.last->attr->dim == node->attr->dim) ||
+         reject(checker, "it must have one user, a concat along %s", node->attr->dim->name);
 }
 
 static bool check_windows(Checker *checker) {
   const Node *node = checker->node;
-  Window window = node->type.window;
+  Window window = node->type->window;
   if (window.dim) {
-    Type whole = node->type;
+    Type whole = *node->type;
     whole.window = (Window){0};
     if (checker->module->form < FORM_LOCAL || node_lasts(node))
       return reject(checker, "it cannot have a window");
@@ -304,7 +305,7 @@ static bool check_windows(Checker *checker) {
     return check_flattening(checker);
   if (node->op == OP_CONCAT)
     return check_concat(checker);
-  if (node->op == OP_NARROW && window.dim == node->attr.dim)
+  if (node->op == OP_NARROW && window.dim == node->attr->dim)
     return check_narrowed_window(checker);
   return check_shared_window(checker);
 }
@@ -321,12 +322,12 @@ static bool check_copies(Checker *checker, bool writes) {
 // The halves of a turn meet only in their sums.
 static bool check_half(Checker *checker) {
   const Node *node = checker->node;
-  if (node->type.half && (checker->module->form < FORM_FUSED || !region_is_loop(node->region)))
+  if (node->type->half && (checker->module->form < FORM_FUSED || !region_is_loop(node->region)))
     return reject(checker, "only the loops of a fused module have halves");
   for (int i = 0; i < node->operand_count; i++) {
-    const Type *type = &node->operands[i]->type;
+    const Type *type = node->operands[i]->type;
     bool is_shared = !type->half && type->on[AXIS_MICRO].kind == PLACE_REPLICATED;
-    if (type->half != node->type.half && !is_shared && node->operands[i]->op != OP_ACCUMULATE)
+    if (type->half != node->type->half && !is_shared && node->operands[i]->op != OP_ACCUMULATE)
       return reject(checker, "%s is not of its half of the turn",
                     name_of(checker, node->operands[i]));
   }
@@ -340,7 +341,7 @@ bool check_layout(Checker *checker) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     if (!check_placement(checker, axis))
       return false;
-    if (writes && !placement_equal(node->type.on[axis], node->operands[0]->type.on[axis]))
+    if (writes && !placement_equal(node->type->on[axis], node->operands[0]->type->on[axis]))
       return reject(checker, "on %s it must be placed as its target is", axis_names[axis]);
     if (agreed_axes(form) & AXIS_BIT(axis) && !flattens(node) && !check_agreement(checker, axis))
       return false;

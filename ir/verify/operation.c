@@ -18,13 +18,13 @@ static unsigned attributes_set(const Attributes *attr) {
 
 static bool needs_label(const Node *node) {
   if (node->op == OP_REPORT)
-    return report_has_label(node->attr.report);
+    return report_has_label(node->attr->report);
   return op_table[node->op].attributes & HAS_LABEL;
 }
 
 static bool check_attributes(Checker *checker) {
   const Node *node = checker->node;
-  const Attributes *attr = &node->attr;
+  const Attributes *attr = node->attr;
   unsigned allowed = op_table[node->op].attributes;
   if (attributes_set(attr) & ~allowed)
     return reject(checker, "it has an attribute that '%s' does not take", op_table[node->op].name);
@@ -41,9 +41,9 @@ static bool check_attributes(Checker *checker) {
   for (int i = 0; i < attr->stored.axis_count; i++)
     stored_dims += attr->stored.dims_in_axis[i];
   bool axes_implied = node->op == OP_INPUT && !attr->stored.axis_count;
-  if (allowed & HAS_STORED && !axes_implied && stored_dims != node->type.shape.rank)
+  if (allowed & HAS_STORED && !axes_implied && stored_dims != node->type->shape.rank)
     return reject(checker, "its stored axes hold %d dimensions, and it has %d", stored_dims,
-                  node->type.shape.rank);
+                  node->type->shape.rank);
   return true;
 }
 
@@ -62,8 +62,8 @@ static Form first_form_with(const Node *node) {
 }
 
 static bool constant_fits(const Node *node) {
-  double number = node->attr.number;
-  switch (node->type.format) {
+  double number = node->attr->number;
+  switch (node->type->format) {
   case FORMAT_BOOL: return number == 0 || number == 1;
   case FORMAT_I32: return number == floor(number) && number >= INT32_MIN && number <= INT32_MAX;
   default: return true;
@@ -72,8 +72,8 @@ static bool constant_fits(const Node *node) {
 
 static bool check_leaf(Checker *checker) {
   const Node *node = checker->node;
-  Format format = node->type.format;
-  bool scalar = !node->type.shape.rank;
+  Format format = node->type->format;
+  bool scalar = !node->type->shape.rank;
   switch (node->op) {
   case OP_CONST:
     return (scalar && constant_fits(node)) ||
@@ -82,7 +82,7 @@ static bool check_leaf(Checker *checker) {
     return (scalar && (format == FORMAT_I32 || format == FORMAT_F32)) ||
            reject(checker, "the step is an integer scalar, or the schedule's float32");
   case OP_INPUT:
-    return (node->attr.dim ? format == FORMAT_I32 : format_is_real(format)) ||
+    return (node->attr->dim ? format == FORMAT_I32 : format_is_real(format)) ||
            reject(checker, "an input is real, or integer along a dimension");
   default: return format_is_real(format) || reject(checker, "parameters and state are real");
   }
@@ -97,17 +97,17 @@ static const char *shape_text(const Shape *shape, Arena *arena) {
 
 static bool check_type(Checker *checker) {
   const Node *node = checker->node;
-  Format kind, format = node->type.format;
+  Format kind, format = node->type->format;
   Shape shape;
   const char *problem = infer_type(node, &kind, &shape);
   if (problem)
     return reject(checker, "%s", problem);
-  if (shape.overflowed || node->type.shape.overflowed)
+  if (shape.overflowed || node->type->shape.overflowed)
     return reject(checker, "it has more than %d dimensions", MAX_RANK);
-  if (!shape_same_set(&shape, &node->type.shape))
+  if (!shape_same_set(&shape, &node->type->shape))
     return reject(checker, "expected the dimensions [%s], found [%s]",
                   shape_text(&shape, &checker->arena),
-                  shape_text(&node->type.shape, &checker->arena));
+                  shape_text(&node->type->shape, &checker->arena));
   if (format_is_real(kind) ? !format_is_real(format) : format != kind)
     return reject(checker, "expected %s, found %s",
                   format_is_real(kind) ? "a real format" : format_names[kind],
@@ -119,19 +119,20 @@ static bool check_formats(Checker *checker) {
   const Node *node = checker->node;
   OpClass op_class = node_class(node);
   if (node->op == OP_DOT && checker->module->form >= FORM_MICROBATCHED &&
-      node->operands[0]->type.format != node->operands[1]->type.format)
+      node->operands[0]->type->format != node->operands[1]->type->format)
     return reject(checker, "its operands have different formats");
   if ((op_class == CLASS_COLLECTIVE || op_class == CLASS_TRANSFER) &&
-      node->type.format != node->operands[0]->type.format)
+      node->type->format != node->operands[0]->type->format)
     return reject(checker, "it only moves data, and cannot change the format");
-  if (node->type.format == FORMAT_BIT && (node->op != OP_CAST || node->operands[0]->op != OP_COPY ||
-                                          node->operands[0]->type.format != FORMAT_BOOL))
+  if (node->type->format == FORMAT_BIT &&
+      (node->op != OP_CAST || node->operands[0]->op != OP_COPY ||
+       node->operands[0]->type->format != FORMAT_BOOL))
     return reject(checker, "bits are a cast of a copy of booleans");
   for (int i = 0; i < node->operand_count; i++) {
-    Format format = node->operands[i]->type.format;
-    if (format == FORMAT_BIT && (node->op != OP_CAST || node->type.format != FORMAT_BOOL))
+    Format format = node->operands[i]->type->format;
+    if (format == FORMAT_BIT && (node->op != OP_CAST || node->type->format != FORMAT_BOOL))
       return reject(checker, "bits can only be cast to booleans");
-    if ((format == FORMAT_Q8 || node->type.format == FORMAT_Q8) && op_class != CLASS_POINTWISE)
+    if ((format == FORMAT_Q8 || node->type->format == FORMAT_Q8) && op_class != CLASS_POINTWISE)
       return reject(checker, "only pointwise operations read and write q8");
   }
   return true;

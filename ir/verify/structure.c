@@ -117,7 +117,7 @@ static bool may_be_view(const Node *node) {
   case OP_MATERIALIZE:
   case OP_STOP_GRADIENT:
   case OP_GRADIENT: return true;
-  case OP_CAST: return node->type.format == node->operands[0]->type.format;
+  case OP_CAST: return node->type->format == node->operands[0]->type->format;
   default: return false;
   }
 }
@@ -166,13 +166,14 @@ static const Node **leaf_slot(Walk *walk, Op op, const Attributes *attr, int sta
 static bool check_label(Walk *walk) {
   Checker *checker = walk->checker;
   const Node *node = checker->node;
-  const Node **slot = leaf_slot(walk, node->op, &node->attr, ANY_STAGE);
+  const Node **slot = leaf_slot(walk, node->op, node->attr, ANY_STAGE);
   const Node *first = *slot = *slot ? *slot : node;
-  if (!shape_same_order(&first->type.shape, &node->type.shape) || first->attr.dim != node->attr.dim)
+  if (!shape_same_order(&first->type->shape, &node->type->shape) ||
+      first->attr->dim != node->attr->dim)
     return reject(checker, "%s has the same label and other dimensions", name_of(checker, first));
   if (!node_lasts(node))
     return true;
-  slot = leaf_slot(walk, node->op, &node->attr, node->stage);
+  slot = leaf_slot(walk, node->op, node->attr, node->stage);
   if (*slot)
     return reject(checker, "%s has the same label on the same stage", name_of(checker, *slot));
   *slot = node;
@@ -206,8 +207,8 @@ static bool check_effects(Walk *walk) {
 static bool check_gradient(Walk *walk) {
   Checker *checker = walk->checker;
   const Node *node = checker->node;
-  const Node *parameter = *leaf_slot(walk, OP_PARAM, &node->attr, ANY_STAGE);
-  return (parameter && shape_same_set(&parameter->type.shape, &node->type.shape)) ||
+  const Node *parameter = *leaf_slot(walk, OP_PARAM, node->attr, ANY_STAGE);
+  return (parameter && shape_same_set(&parameter->type->shape, &node->type->shape)) ||
          reject(checker, "no parameter has its label and its dimensions");
 }
 

@@ -86,7 +86,7 @@ static bool check_numbering(Checker *checker) {
     return reject(checker, "the module is not finished");
   checker->uses = ARENA_ARRAY(&checker->arena, Uses, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
-    const Node *node = walk_to(&module->nodes, i, 1);
+    const Node *node = module->nodes.items[i];
     const char *op = op_table[node->op].name;
     if (node->id != i || !node->name)
       return reject(checker, "node %d, a %s, is listed twice, misnumbered or nameless", i, op);
@@ -103,14 +103,6 @@ static bool check_numbering(Checker *checker) {
   return true;
 }
 
-// The checks read all of a node, and would otherwise spend half their time waiting for it.
-static const Node *fetch_node(const NodeList *nodes, int place) {
-  enum { AHEAD = 4, CACHE_LINE = 64 };
-  for (size_t at = 0; at < sizeof(Node) && place + AHEAD < nodes->count; at += CACHE_LINE)
-    __builtin_prefetch((const char *)nodes->items[place + AHEAD] + at);
-  return nodes->items[place];
-}
-
 static bool check_module(Checker *checker) {
   const Module *module = checker->module;
   if (!check_mesh(checker) || !check_dimensions(checker) || !check_numbering(checker))
@@ -118,7 +110,7 @@ static bool check_module(Checker *checker) {
   checker->unequal = ARENA_ARRAY(&checker->arena, AxisSet, module->id_limit);
   Walk *walk = walk_begin(checker);
   for (int i = 0; i < module->nodes.count; i++) {
-    checker->node = fetch_node(&module->nodes, i);
+    checker->node = module->nodes.items[i];
     if (!check_operation(checker) || !check_layout(checker) || !check_structure(walk))
       return false;
   }

@@ -22,7 +22,7 @@ static NodeList before_optimizer(const NodeList *nodes) {
 
 static Node *find_loss(const NodeList *forward) {
   for (int i = 0; i < forward->count; i++)
-    if (forward->items[i]->op == OP_REPORT && forward->items[i]->attr.report == REPORT_TOTAL)
+    if (forward->items[i]->op == OP_REPORT && forward->items[i]->attr->report == REPORT_TOTAL)
       return forward->items[i]->operands[0];
   return NULL;
 }
@@ -53,8 +53,8 @@ static Builder parameter_builder(Module *module, const Node *parameter, const ch
 static Node *mark_gradient(Module *module, const Node *parameter, Node *gradient) {
   Builder builder = parameter_builder(module, parameter, "grad");
   if (!gradient)
-    gradient = build_broadcast(&builder, build_real(&builder, 0), &parameter->type.shape);
-  return build(&builder, OP_GRADIENT, 1, &gradient, &(Attributes){.label = parameter->attr.label});
+    gradient = build_broadcast(&builder, build_real(&builder, 0), &parameter->type->shape);
+  return build(&builder, OP_GRADIENT, 1, &gradient, &(Attributes){.label = parameter->attr->label});
 }
 
 // The sums stand together and the additions after them, so that each stage adds up its own share
@@ -66,7 +66,7 @@ static Node *build_norm(Builder *builder, const NodeList *trained, Node *const *
     Builder own = parameter_builder(builder->module, trained->items[i], "grad.square");
     Node *marker = markers[trained->items[i]->id];
     Node *square = build_binary(&own, OP_MUL, marker, marker);
-    sums[i] = build_reduce(&own, OP_SUM, square, &square->type.shape);
+    sums[i] = build_reduce(&own, OP_SUM, square, &square->type->shape);
   }
   Node *total = trained->count ? sums[0] : build_real(builder, 0);
   for (int i = 1; i < trained->count; i++)

@@ -14,7 +14,7 @@ typedef struct {
 } Backward;
 
 static bool varies_with_operands(const Backward *backward, const Node *node) {
-  if (!format_is_real(node->type.format) || blocks_gradient(node->op))
+  if (!format_is_real(node->type->format) || blocks_gradient(node->op))
     return false;
   for (int i = 0; i < node->operand_count; i++)
     if (backward->varies[node->operands[i]->id])
@@ -30,7 +30,7 @@ static void append_forward(Backward *backward, Node *node) {
     Builder builder = builder_at(module, node);
     builder.name = arena_printf(&module->arena, "%s.lse", node->name);
     backward->lse[node->id] =
-        build(&builder, OP_ATTENTION_LSE, node->operand_count, node->operands, &node->attr);
+        build(&builder, OP_ATTENTION_LSE, node->operand_count, node->operands, node->attr);
   }
 }
 
@@ -49,12 +49,12 @@ static Node *apply_gate(Builder *builder, Gradient gradient) {
 }
 
 static Gradient fit_to_operand(Builder *builder, Gradient gradient, const Node *operand) {
-  const Shape *shape = &operand->type.shape;
+  const Shape *shape = &operand->type->shape;
   // Only a pointwise operand would carry a gate any further.
   if (gradient.gate && (node_class(operand) != CLASS_POINTWISE ||
-                        !shape_includes(shape, &gradient.gate->type.shape)))
+                        !shape_includes(shape, &gradient.gate->type->shape)))
     gradient = (Gradient){apply_gate(builder, gradient), NULL};
-  Shape spread = shape_minus(&gradient.value->type.shape, shape);
+  Shape spread = shape_minus(&gradient.value->type->shape, shape);
   gradient.value = build_reduce(builder, OP_SUM, gradient.value, &spread);
   gradient.value = build_broadcast(builder, gradient.value, shape);
   return gradient;

@@ -74,11 +74,11 @@ static void add_previous(Delay *delay, Node *leaf) {
         build_state(&builder, arena_printf(arena, "%s_for", marker), &(Shape){0}, (Stored){0});
     delay->is_due = build_binary(&builder, OP_EQ, delay->due, build_step_tag(&builder, 0));
   }
-  Stored stored = leaf->attr.stored;
-  stored.owner = leaf->op == OP_PARAM ? leaf->attr.label : stored.owner;
+  Stored stored = leaf->attr->stored;
+  stored.owner = leaf->op == OP_PARAM ? leaf->attr->label : stored.owner;
   builder.name = arena_printf(arena, "%s.previous", leaf->name);
   Node *previous = delay->previous[leaf->id] = build_state(
-      &builder, arena_printf(arena, "%s%s", leaf->attr.label, marker), &leaf->type.shape, stored);
+      &builder, arena_printf(arena, "%s%s", leaf->attr->label, marker), &leaf->type->shape, stored);
   builder.name = arena_printf(arena, "%s.stale", leaf->name);
   delay->stale[leaf->id] = build_select(&builder, delay->is_due, previous, leaf);
 }

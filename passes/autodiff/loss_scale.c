@@ -41,7 +41,7 @@ static Node *append_with_unskipped(Module *module, Node *node, Node *const *unsk
                                    Node *skips) {
   module_append(module, node);
   Builder builder = builder_at(module, node);
-  if (node->op == OP_STEP && node->type.format == FORMAT_I32)
+  if (node->op == OP_STEP && node->type->format == FORMAT_I32)
     return build_binary(&builder, OP_SUB, node, build_cast(&builder, skips, FORMAT_I32));
   Node *copy = NULL;
   for (int i = 0; i < node->operand_count; i++)
@@ -85,7 +85,7 @@ static void adjust_factor(Module *module, LossScale scale, Node *skips, Node *fi
 
 static const Node *find_learning_rate(const NodeList *nodes) {
   for (int i = 0; i < nodes->count; i++)
-    if (nodes->items[i]->op == OP_REPORT && nodes->items[i]->attr.report == REPORT_LR)
+    if (nodes->items[i]->op == OP_REPORT && nodes->items[i]->attr->report == REPORT_LR)
       return nodes->items[i]->operands[0];
   return NULL;
 }

@@ -49,12 +49,12 @@ static Gradient rule_mul(const Derivation *at, int operand) {
 static Gradient rule_div(const Derivation *at, int operand) {
   Node *divisor = at->node->operands[1];
   if (operand == 0 && divisor->op == OP_CONST)
-    return ungated(scaled(at, at->gradient, 1 / divisor->attr.number));
+    return ungated(scaled(at, at->gradient, 1 / divisor->attr->number));
   if (operand == 0)
     return ungated(binary(at, OP_DIV, at->gradient, divisor));
   Node *weighted = binary(at, OP_MUL, at->gradient, at->node);
   if (!at->gated) { // divide once for each divisor, after the sum
-    Shape spread = shape_minus(&weighted->type.shape, &divisor->type.shape);
+    Shape spread = shape_minus(&weighted->type->shape, &divisor->type->shape);
     weighted = build_reduce(at->builder, OP_SUM, weighted, &spread);
   }
   return ungated(unary(at, OP_NEG, binary(at, OP_DIV, weighted, divisor)));
@@ -132,7 +132,7 @@ static Gradient rule_extreme_of_two(const Derivation *at, int operand) {
 // The forward pass may have taken its extreme before x was rounded, and then no stored element
 // would equal it. So the extreme is taken again, of the very bits that it is compared with.
 static Gradient rule_extreme(const Derivation *at, int operand) {
-  const Shape *over = &at->node->attr.over;
+  const Shape *over = &at->node->attr->over;
   Node *x = unary(at, OP_MATERIALIZE, at->node->operands[operand]);
   Node *hit = binary(at, OP_EQ, x, build_reduce(at->builder, at->node->op, x, over));
   Node *ties = build_reduce(at->builder, OP_SUM, build_cast(at->builder, hit, FORMAT_F32), over);
@@ -143,14 +143,14 @@ static bool is_mostly_sliced(const Derivation *at, const Node *x, const Dim *dim
   const NodeList *users = &at->users[x->id];
   int64_t slices = 0;
   for (int i = 0; i < users->count; i++)
-    slices += users->items[i]->op == OP_SLICE && users->items[i]->attr.dim == dim;
+    slices += users->items[i]->op == OP_SLICE && users->items[i]->attr->dim == dim;
   return 2 * slices >= dim->size;
 }
 
 // `simplify` merges the stacks that the slices of one value give.
 static Gradient rule_slice(const Derivation *at, int operand) {
-  Dim *dim = at->node->attr.dim;
-  int64_t index = at->node->attr.index;
+  Dim *dim = at->node->attr->dim;
+  int64_t index = at->node->attr->index;
   if (dim->size > FEW_PARTS && !is_mostly_sliced(at, at->node->operands[operand], dim)) {
     Node *position = build_constant(at->builder, FORMAT_I32, (double)index);
     return (Gradient){at->gradient, binary(at, OP_EQ, build_iota(at->builder, dim), position)};
@@ -163,18 +163,18 @@ static Gradient rule_slice(const Derivation *at, int operand) {
 }
 
 static Gradient rule_stack(const Derivation *at, int operand) {
-  return ungated(build_slice(at->builder, at->gradient, at->node->attr.dim, operand));
+  return ungated(build_slice(at->builder, at->gradient, at->node->attr->dim, operand));
 }
 
 static Gradient rule_rename(const Derivation *at, int operand) {
   (void)operand;
-  const Attributes *attr = &at->node->attr;
+  const Attributes *attr = at->node->attr;
   return ungated(build_rename(at->builder, at->gradient, &attr->onto, &attr->over));
 }
 
 static Gradient rule_dot(const Derivation *at, int operand) {
   Node *own = at->node->operands[operand], *other = at->node->operands[1 - operand];
-  Shape over = shape_minus(&other->type.shape, &own->type.shape);
+  Shape over = shape_minus(&other->type->shape, &own->type->shape);
   return over.rank ? ungated(build_dot(at->builder, at->gradient, other, &over))
                    : times_slope(at, other);
 }
@@ -185,23 +185,23 @@ static Gradient rule_attention(const Derivation *at, int operand) {
   int count = op_table[OP_ATTENTION_DQ].min_operands;
   for (int i = attention_real_operands(y); i < y->operand_count; i++)
     operands[count++] = y->operands[i];
-  return ungated(build(at->builder, OP_ATTENTION_DQ + operand, count, operands, &y->attr));
+  return ungated(build(at->builder, OP_ATTENTION_DQ + operand, count, operands, y->attr));
 }
 
 static Gradient rule_take(const Derivation *at, int operand) {
   Node *table = at->node->operands[operand], *index = at->node->operands[1];
-  Shape over = shape_minus(&index->type.shape, &table->type.shape);
-  return ungated(build_scatter_add(at->builder, at->gradient, index, &over, at->node->attr.dim));
+  Shape over = shape_minus(&index->type->shape, &table->type->shape);
+  return ungated(build_scatter_add(at->builder, at->gradient, index, &over, at->node->attr->dim));
 }
 
 static Gradient rule_scatter_add(const Derivation *at, int operand) {
   (void)operand;
-  return ungated(build_take(at->builder, at->gradient, at->node->operands[1], at->node->attr.dim));
+  return ungated(build_take(at->builder, at->gradient, at->node->operands[1], at->node->attr->dim));
 }
 
 static Gradient rule_cumsum(const Derivation *at, int operand) {
   (void)operand;
-  const Attributes *attr = &at->node->attr;
+  const Attributes *attr = at->node->attr;
   return ungated(build_cumsum(at->builder, at->gradient, attr->dim, !attr->reverse));
 }
 

@@ -85,7 +85,7 @@ static Node *first_gather(const NodeList *users, const Node *node) {
   for (int i = 0; i < siblings->count; i++) {
     Node *other = siblings->items[i];
     if (other->op == OP_ALL_GATHER && other->region == REGION_FORWARD &&
-        other->attr.axes == node->attr.axes)
+        other->attr->axes == node->attr->axes)
       return other;
   }
   return NULL;

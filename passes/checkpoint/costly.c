@@ -22,8 +22,8 @@ static bool *find_stored_anyway(const Module *module, Arena *arena) {
       while (reads_memory && is_view(value))
         value = value->operands[0];
       stored[value->id] |=
-          reads_memory || type_elements(&module->mesh, &value->type) <=
-                              type_elements(&module->mesh, &user->type) / WIDE_BROADCAST;
+          reads_memory || type_elements(&module->mesh, value->type) <=
+                              type_elements(&module->mesh, user->type) / WIDE_BROADCAST;
     }
   }
   return stored;
@@ -42,15 +42,15 @@ bool *keep_costly_values(const Module *module, Arena *arena) {
         node->op == OP_ALL_GATHER &&
         !(keeps_gathered_values(&module->options) && node_has(node, module->batch));
     if (ambient[i] || is_gathered_again) {
-      kept[i] = node->op == OP_INPUT || (kept[i] && !node->type.shape.rank);
+      kept[i] = node->op == OP_INPUT || (kept[i] && !node->type->shape.rank);
       source[i] = ambient[i] ? NULL : node;
       continue;
     }
     kept[i] |= !node_is_elementwise(node);
-    int64_t elements = type_elements(&module->mesh, &node->type);
+    int64_t elements = type_elements(&module->mesh, node->type);
     for (int j = 0; j < node->operand_count && !kept[i]; j++) {
       const Node *candidate = source[node->operands[j]->id];
-      if (!candidate || type_elements(&module->mesh, &candidate->type) < elements / 2)
+      if (!candidate || type_elements(&module->mesh, candidate->type) < elements / 2)
         continue;
       kept[i] = source[i] && source[i] != candidate; // one value is cheaper to keep than two
       source[i] = candidate;

@@ -93,7 +93,7 @@ bool *keep_segment_boundaries(const Module *module, Arena *arena) {
     stage->saved = ARENA_ARRAY(arena, double, stage->nodes.count + 1);
     for (int j = 0; j < stage->nodes.count; j++) {
       const Node *node = stage->nodes.items[j];
-      double bytes = read_backward[node->id] ? (double)type_bytes(&module->mesh, &node->type) : 0;
+      double bytes = read_backward[node->id] ? (double)type_bytes(&module->mesh, node->type) : 0;
       stage->saved[j + 1] = stage->saved[j] + bytes;
     }
     keep_boundaries(stage, segment, kept);

@@ -29,7 +29,7 @@ typedef struct {
 } Offer;
 
 static double bytes_of(const Shedder *shedder, const Node *node) {
-  return (double)type_bytes(&shedder->module->mesh, &node->type);
+  return (double)type_bytes(&shedder->module->mesh, node->type);
 }
 
 // A gathered value is larger than what it came from, and an elementwise one is seldom smaller.

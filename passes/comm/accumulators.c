@@ -7,8 +7,8 @@ typedef struct {
 } Chain;
 
 static bool can_share_buffer(const Node *a, const Node *b) {
-  return type_same_layout(&a->type, &b->type) && a->stage == b->stage && a->region == b->region &&
-         a->type.shape.rank && shape_same_set(&a->type.shape, &b->type.shape);
+  return type_same_layout(a->type, b->type) && a->stage == b->stage && a->region == b->region &&
+         a->type->shape.rank && shape_same_set(&a->type->shape, &b->type->shape);
 }
 
 // The chain that computes the add, if its two operands are chains that follow one another.

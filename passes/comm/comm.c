@@ -22,7 +22,7 @@ static AxisSet *find_wanted_whole(const Module *module, Arena *arena) {
     const Node *user = module->nodes.items[i];
     for (int j = 0; j < user->operand_count; j++)
       for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++)
-        if (placement_required(user, user->type.on[axis], j).kind == PLACE_REPLICATED)
+        if (placement_required(user, user->type->on[axis], j).kind == PLACE_REPLICATED)
           wanted[user->operands[j]->id] |= AXIS_BIT(axis);
   }
   return wanted;
@@ -33,7 +33,7 @@ static Node *prepare_operand(Comm *comm, const Node *user, int operand) {
   Node *value = user->operands[operand];
   bool is_weights = node_in_body(user) && !node_in_body(value);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    is_weights &= value->type.on[axis].kind != PLACE_PARTIAL;
+    is_weights &= value->type->on[axis].kind != PLACE_PARTIAL;
   if (is_weights)
     return convert_operand(comm, user, operand, mask_operand(comm, user, operand, value));
   return mask_operand(comm, user, operand, convert_operand(comm, user, operand, value));

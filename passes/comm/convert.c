@@ -63,11 +63,11 @@ static void apply(Conversion *conversion, Op op, AxisSet axes, Placement placeme
     Attributes attr =
         op == OP_NARROW ? (Attributes){.dim = placement.dim} : (Attributes){.axes = axes};
     *made = build(&builder, op, 1, &value, &attr);
-    (*made)->type = type_passed_on(&value->type);
+    node_set_type(*made, type_passed_on(value->type));
     (*made)->recomputed = backward_use && op == OP_ALL_GATHER;
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       if (axes & AXIS_BIT(axis))
-        (*made)->type.on[axis] = placement;
+        node_set_placement(*made, axis, placement);
   }
   conversion->value = *made;
 }
@@ -90,7 +90,7 @@ static void apply_along(Conversion *conversion, Op op, AxisSet axes, const Dim *
 // Whether a collective on `axes` can leave its result split along `dim`, on the way to the target.
 // If another user needs the value whole, a slice of that is free.
 static bool can_scatter(const Conversion *conversion, AxisSet axes, const Dim *dim) {
-  AxisSet now = type_axes_splitting(&conversion->value->type, dim);
+  AxisSet now = type_axes_splitting(conversion->value->type, dim);
   return axes && !(axes & now) && (axes & ~conversion->wanted_whole) &&
          starts_with(now | axes, now) &&
          starts_with(type_axes_splitting(&conversion->target, dim), now | axes);
@@ -110,9 +110,9 @@ static bool is_real_extreme(const Type *type) {
 
 static void finish_partials(Conversion *conversion) {
   const Shape *shape = &conversion->target.shape;
-  AxisSet open = type_axes_placed(&conversion->value->type, PLACE_PARTIAL) &
+  AxisSet open = type_axes_placed(conversion->value->type, PLACE_PARTIAL) &
                  ~type_axes_placed(&conversion->target, PLACE_PARTIAL);
-  for (int i = 0; i < shape->rank && !is_real_extreme(&conversion->value->type); i++) {
+  for (int i = 0; i < shape->rank && !is_real_extreme(conversion->value->type); i++) {
     AxisSet axes = open & type_axes_splitting(&conversion->target, shape->dims[i]);
     if (can_scatter(conversion, axes, shape->dims[i])) {
       apply_along(conversion, OP_REDUCE_SCATTER, axes, shape->dims[i], split_along(shape->dims[i]));
@@ -125,7 +125,7 @@ static void finish_partials(Conversion *conversion) {
 
 static void undo_splits(Conversion *conversion, const Dim *dim) {
   const Shape *shape = &conversion->target.shape;
-  AxisSet now = type_axes_splitting(&conversion->value->type, dim);
+  AxisSet now = type_axes_splitting(conversion->value->type, dim);
   AxisSet differing = now ^ type_axes_splitting(&conversion->target, dim);
   AxisSet undone = differing ? now & ~((differing & -differing) - 1) : 0;
   if (!undone)
@@ -143,10 +143,10 @@ static void undo_splits(Conversion *conversion, const Dim *dim) {
 }
 
 Node *convert_operand(Comm *comm, const Node *user, int operand, Node *value) {
-  Conversion conversion = {comm, user, value, value->type,
+  Conversion conversion = {comm, user, value, *value->type,
                            comm->wanted_whole[user->operands[operand]->id]};
   for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++)
-    conversion.target.on[axis] = placement_required(user, user->type.on[axis], operand);
+    conversion.target.on[axis] = placement_required(user, user->type->on[axis], operand);
 
   const Shape *shape = &conversion.target.shape;
   finish_partials(&conversion);
@@ -154,12 +154,12 @@ Node *convert_operand(Comm *comm, const Node *user, int operand, Node *value) {
     undo_splits(&conversion, shape->dims[i]);
   for (int i = 0; i < shape->rank; i++) {
     AxisSet added = type_axes_splitting(&conversion.target, shape->dims[i]) &
-                    ~type_axes_splitting(&conversion.value->type, shape->dims[i]);
+                    ~type_axes_splitting(conversion.value->type, shape->dims[i]);
     if (added)
       apply(&conversion, OP_NARROW, added, split_along(shape->dims[i]));
   }
   AxisSet apportioned = type_axes_placed(&conversion.target, PLACE_PARTIAL) &
-                        ~type_axes_placed(&conversion.value->type, PLACE_PARTIAL);
+                        ~type_axes_placed(conversion.value->type, PLACE_PARTIAL);
   if (apportioned)
     apply(&conversion, OP_APPORTION, apportioned, (Placement){.kind = PLACE_PARTIAL});
   return conversion.value;

@@ -15,12 +15,12 @@ typedef struct {
 } Copies;
 
 static bool is_whole(const Node *node) {
-  return !type_axes_placed(&node->type, PLACE_PARTIAL);
+  return !type_axes_placed(node->type, PLACE_PARTIAL);
 }
 
 // 16 bits would round the sum of the copies, or overflow. A later value takes the mean instead.
 static bool can_take_mean(const Node *node) {
-  return node->type.format == FORMAT_F32 && is_whole(node);
+  return node->type->format == FORMAT_F32 && is_whole(node);
 }
 
 static bool is_sum(const Node *node) {
@@ -30,11 +30,11 @@ static bool is_sum(const Node *node) {
 // Widens the all-reduce until its copies are equal, and returns what it stands for.
 static Node *take_in_copies(Copies *copies, Node *sum) {
   const Mesh *mesh = &copies->module->mesh;
-  AxisSet own = sum->attr.axes;
+  AxisSet own = sum->attr->axes;
   for (AxisSet unequal; (unequal = node_unequal_axes(mesh, sum, copies->unequal));)
-    sum->attr.axes |= unequal;
+    node_set_attributes(sum, (Attributes){.axes = sum->attr->axes | unequal});
   Builder builder = builder_at(copies->module, sum);
-  Node *count = build_real(&builder, mesh_ranks(mesh, sum->attr.axes & ~own));
+  Node *count = build_real(&builder, mesh_ranks(mesh, sum->attr->axes & ~own));
   Node *mean = build_binary(&builder, OP_DIV, sum, count);
   mean->type = sum->type;
   return mean;
@@ -96,10 +96,9 @@ void keep_copies_equal(Module *module) {
 void keep_first_sums_local(Module *module) {
   for (int i = 0; i < module->nodes.count && module->options.pp > 1; i++) {
     Node *node = module->nodes.items[i];
-    AxisSet partial =
-        node->region == REGION_INIT ? type_axes_placed(&node->type, PLACE_PARTIAL) : 0;
+    AxisSet partial = node->region == REGION_INIT ? type_axes_placed(node->type, PLACE_PARTIAL) : 0;
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       if (partial & AXIS_BIT(axis) && mesh_ranks(&module->mesh, partial) > 2)
-        node->type.on[axis] = (Placement){0};
+        node_set_placement(node, axis, (Placement){0});
   }
 }

@@ -16,13 +16,13 @@ static Shape *summed_dims(Comm *comm, const Node *dot, int operand) {
 void note_summed_dims(Comm *comm, const Node *dot) {
   for (int i = 0; i < 2; i++) {
     Shape *dims = summed_dims(comm, dot, i);
-    *dims = shape_union(dims, &dot->attr.over);
+    *dims = shape_union(dims, &dot->attr->over);
   }
 }
 
 // The dimensions along which the node combines that operand's elements, padding and all.
 static Shape combined_dims(Comm *comm, const Node *node, int operand) {
-  const Attributes *attr = &node->attr;
+  const Attributes *attr = node->attr;
   switch (node->op) {
   case OP_SUM:
   case OP_MAX:
@@ -31,7 +31,8 @@ static Shape combined_dims(Comm *comm, const Node *node, int operand) {
   case OP_SCATTER_ADD: return operand == 0 ? attr->over : (Shape){0};
   case OP_CUMSUM: return attr->reverse ? shape_of(attr->dim) : (Shape){0};
   case OP_INITIALIZE:
-    return operand == 1 && node_is_frozen_narrow(node->operands[0]) ? node->type.shape : (Shape){0};
+    return operand == 1 && node_is_frozen_narrow(node->operands[0]) ? node->type->shape
+                                                                    : (Shape){0};
   case OP_ATTENTION:
   case OP_ATTENTION_LSE: return attr->over;
   case OP_ATTENTION_DQ:
@@ -41,7 +42,7 @@ static Shape combined_dims(Comm *comm, const Node *node, int operand) {
       return (Shape){0};
     // The same for all three, so that they keep the same operands and can run as one.
     AttentionDims dims = attention_dims(node);
-    Shape combined = shape_without(&node->operands[operand]->type.shape, attr->attention.keys);
+    Shape combined = shape_without(&node->operands[operand]->type->shape, attr->attention.keys);
     return shape_minus(&combined, &dims.shared);
   }
   default: return (Shape){0};
@@ -52,23 +53,25 @@ static Node *build_is_real(Builder *builder, const Node *value, Dim *dim) {
   Node *position = build_iota(builder, dim);
   Node *size = build_constant(builder, FORMAT_I32, (double)dim->size);
   Node *is_real = build_binary(builder, OP_LT, position, size);
-  AxisSet axes = type_axes_splitting(&value->type, dim);
+  AxisSet axes = type_axes_splitting(value->type, dim);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (axes & AXIS_BIT(axis))
-      position->type.on[axis] = is_real->type.on[axis] = value->type.on[axis];
+      node_set_placement(position, axis, value->type->on[axis]);
+  is_real->type = position->type;
+  node_set_format(is_real, FORMAT_BOOL);
   return is_real;
 }
 
 static Node *mask(Comm *comm, Node *value, Dim *dim, const Node *user) {
   Builder builder = builder_between(comm->module, value, user);
-  Format kind = format_is_real(value->type.format) ? FORMAT_F32 : value->type.format;
+  Format kind = format_is_real(value->type->format) ? FORMAT_F32 : value->type->format;
   double identity = reduction_identity(node_reduction(user), kind);
   int key[] = {value->id, OP_SELECT, (identity > 0) - (identity < 0), dim->id, builder.region};
   Node **made = (Node **)table_slot(&comm->made, key, sizeof key);
   if (!*made) {
     Node *is_real = build_is_real(&builder, value, dim);
     *made = build_select(&builder, is_real, value, build_constant(&builder, kind, identity));
-    (*made)->type = type_passed_on(&value->type);
+    node_set_type(*made, type_passed_on(value->type));
   }
   return *made;
 }
@@ -78,9 +81,9 @@ Node *mask_operand(Comm *comm, const Node *user, int operand, Node *value) {
   if (node_is_frozen_narrow(value) && node_reduction(user) == REDUCE_SUM)
     return value;
   Shape combined = combined_dims(comm, user, operand);
-  combined = shape_common(&value->type.shape, &combined);
+  combined = shape_common(&value->type->shape, &combined);
   for (int i = 0; i < combined.rank; i++)
-    if (type_span(&user->type, combined.dims[i]) > combined.dims[i]->size)
+    if (type_span(user->type, combined.dims[i]) > combined.dims[i]->size)
       value = mask(comm, value, combined.dims[i], user);
   return value;
 }

@@ -9,7 +9,7 @@ static bool *find_activations(const Module *module, Arena *arena) {
   bool *activation = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (!format_is_real(node->type.format) || !node_has(node, module->batch) ||
+    if (!format_is_real(node->type->format) || !node_has(node, module->batch) ||
         node_class(node) == CLASS_REDUCE || node->op == OP_ATTENTION_LSE)
       continue;
     activation[i] = node_is_heavy(node) || node->op == OP_INPUT || node->op == OP_TAKE;
@@ -25,7 +25,7 @@ static bool *find_inner(const Module *module, Arena *arena) {
   bool *inner = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = module->nodes.count - 1; i >= 0; i--) {
     const Node *node = module->nodes.items[i];
-    bool was_forward = node->region == REGION_FORWARD || node->recomputed || node->type.window.dim;
+    bool was_forward = node->region == REGION_FORWARD || node->recomputed || node->type->window.dim;
     for (int j = 0; was_forward && j < node->operand_count; j++)
       inner[node->operands[j]->id] |= inner[i] || node_is_heavy(node) || node->op == OP_SEND;
   }
@@ -36,10 +36,10 @@ static bool magnifies_error(const Node *node, int operand) {
   switch (node->op) {
   case OP_DIV: return operand == 1;
   case OP_EXP: return node->recomputed; // the one in the slope of erf has no large argument
-  case OP_CAST: return node->type.format == FORMAT_I32;
+  case OP_CAST: return node->type->format == FORMAT_I32;
   case OP_POW: {
     const Node *exponent = node->operands[1];
-    return exponent->op != OP_CONST || exponent->attr.number < 1;
+    return exponent->op != OP_CONST || exponent->attr->number < 1;
   }
   case OP_LOG:
   case OP_SQRT:
@@ -60,7 +60,7 @@ static bool *find_delicate(const Module *module, Arena *arena) {
   bool *delicate = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = module->nodes.count - 1; i >= 0; i--) {
     const Node *node = module->nodes.items[i];
-    bool passes_on = delicate[i] && format_is_real(node->type.format) &&
+    bool passes_on = delicate[i] && format_is_real(node->type->format) &&
                      (node_is_elementwise(node) || node->op == OP_ALL_GATHER);
     for (int j = 0; node->region == REGION_BACKWARD && j < node->operand_count; j++)
       delicate[node->operands[j]->id] |= passes_on || magnifies_error(node, j);

@@ -31,8 +31,8 @@ typedef struct {
 // Splits the node as `value` is, along those of its dimensions that it has.
 static Node *laid_out_like(const Node *value, Node *node) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    if (value->type.on[axis].kind == PLACE_SPLIT && node_has(node, value->type.on[axis].dim))
-      node->type.on[axis] = value->type.on[axis];
+    if (value->type->on[axis].kind == PLACE_SPLIT && node_has(node, value->type->on[axis].dim))
+      node_set_placement(node, axis, value->type->on[axis]);
   return node;
 }
 
@@ -49,12 +49,12 @@ static Node *binary_like(Builder *builder, Op op, Node *x, Node *y) {
 // collective, and is taken only if the others are too short. Empty if all of them are.
 static Shape choose_row(const Module *module, const Node *value) {
   Shape row = {0};
-  const Shape *shape = &value->type.shape;
+  const Shape *shape = &value->type->shape;
   for (int split = 0; split < 2; split++)
     for (int i = shape->rank - 1; i >= 0; i--)
       if (shape->dims[i] != module->batch &&
           shape_elements(&row) < (split ? SHORTEST_ROW : USUAL_ROW) &&
-          (split || !type_axes_splitting(&value->type, shape->dims[i])))
+          (split || !type_axes_splitting(value->type, shape->dims[i])))
         shape_add(&row, shape->dims[i]);
   return shape_elements(&row) < SHORTEST_ROW ? (Shape){0} : row;
 }
@@ -75,9 +75,9 @@ static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
   Node *largest = laid_out_like(value, build_reduce(builder, OP_MAX, size, row));
   AxisSet open = 0;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
-    Placement placement = value->type.on[axis];
+    Placement placement = value->type->on[axis];
     if (placement.kind == PLACE_SPLIT && shape_has(row, placement.dim)) {
-      largest->type.on[axis] = placement_when_split(largest, placement.dim);
+      node_set_placement(largest, axis, placement_when_split(largest, placement.dim));
       open |= AXIS_BIT(axis);
     }
   }
@@ -109,7 +109,7 @@ static Packed pack_activation(Module *module, Node *value) {
       laid_out_like(scale, build_binary(&builder, OP_DIV, build_real(&builder, 1), scale));
   builder.name = arena_printf(&module->arena, "%s.q8", value->name);
   Node *small = unary_like(&builder, OP_MATERIALIZE, binary_like(&builder, OP_MUL, value, inverse));
-  small->type.format = FORMAT_Q8;
+  node_set_format(small, FORMAT_Q8);
   return (Packed){.small = small, .scale = scale};
 }
 
@@ -126,9 +126,9 @@ static bool waits_whole(const Module *module, const Node *node, const NodeList *
   for (int i = 0; i < users->count; i++)
     waits |= users->items[i]->region == REGION_BACKWARD;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    waits &= node->type.on[axis].kind != PLACE_PARTIAL;
+    waits &= node->type->on[axis].kind != PLACE_PARTIAL;
   return waits && node->region == REGION_FORWARD && node_has(node, module->batch) &&
-         !node->type.window.dim;
+         !node->type->window.dim;
 }
 
 static Node *restore(Compression *compression, const Node *value, const Node *user) {
@@ -202,7 +202,7 @@ bool pass_compress(Module *module, FILE *errors) {
     module_append(module, node);
     if (!waits_whole(module, node, &users[i]))
       continue;
-    if (node->type.format == FORMAT_BOOL)
+    if (node->type->format == FORMAT_BOOL)
       compression.packed[i] = pack_mask(module, node);
     else if (compressible[i])
       compression.packed[i] = pack_activation(module, node);

@@ -45,7 +45,7 @@ static Origin find_origin(const Carrier *carrier, Node *node) {
   }
   // A transposition would slow the whole of the optimizer's kernel.
   bool in_order =
-      !origin.parameter || shape_same_order(&node->type.shape, &origin.parameter->type.shape);
+      !origin.parameter || shape_same_order(&node->type->shape, &origin.parameter->type->shape);
   return in_order && origin.nodes <= LONGEST_EXPRESSION ? origin : (Origin){0};
 }
 
@@ -65,7 +65,7 @@ static bool is_stored(const Carrier *carrier, const Node *node) {
 }
 
 static bool is_carried(const Carrier *carrier, const Node *node) {
-  if (node->region != REGION_PROLOGUE || !format_is_narrow(node->type.format))
+  if (node->region != REGION_PROLOGUE || !format_is_narrow(node->type->format))
     return false;
   if (node->op != OP_CONCAT)
     return carrier->origins[node->id].parameter && is_stored(carrier, node);
@@ -128,8 +128,8 @@ static void append_update(const Carrier *carrier, Node *carried, const Node *par
   Node *value = carried->op == OP_FLATTEN ? carried->operands[0] : carried, *target = carried;
   builder.name = value->name;
   if (carried->op == OP_FLATTEN)
-    target = build_part(&builder, carrier->users[carried->id].items[0], carried->type.window,
-                        &carried->attr.over, &value->type);
+    target = build_part(&builder, carrier->users[carried->id].items[0], carried->type->window,
+                        &carried->attr->over, value->type);
   value = repeat(carrier->module, value, REGION_EPILOGUE, parameter_update->operands[1]);
   build(&builder, OP_UPDATE, 2, (Node *[]){target, value}, NULL)->type = target->type;
 }

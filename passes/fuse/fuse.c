@@ -26,7 +26,8 @@ bool can_be_view(const Node *node) {
   case OP_CAST:
   case OP_STOP_GRADIENT:
   case OP_GRADIENT:
-    return node->operands[0]->op != OP_CONST && node->operands[0]->type.format == node->type.format;
+    return node->operands[0]->op != OP_CONST &&
+           node->operands[0]->type->format == node->type->format;
   default: return false;
   }
 }
@@ -36,8 +37,8 @@ Node *cast_in_prologue(Module *module, Node *weights, Format format) {
   builder.region = REGION_PROLOGUE;
   builder.name = arena_printf(&module->arena, "%s.%s", weights->name, format_names[format]);
   Node *cast = build_cast(&builder, weights, format);
-  cast->type = type_passed_on(&weights->type);
-  cast->type.format = format;
+  node_set_type(cast, type_passed_on(weights->type));
+  node_set_format(cast, format);
   return cast;
 }
 

@@ -8,7 +8,7 @@
 enum { MOST_PRODUCTS_AFTER = 2 };
 
 static bool gathers_weights(const Node *node) {
-  return node->op == OP_ALL_GATHER && node->attr.axes & ZERO_AXES && node_in_body(node) &&
+  return node->op == OP_ALL_GATHER && node->attr->axes & ZERO_AXES && node_in_body(node) &&
          !node_in_body(node->operands[0]);
 }
 
@@ -21,7 +21,7 @@ static Node *find_forward_twin(const Module *module, int backward_start, const N
         products > MOST_PRODUCTS_AFTER)
       break;
     if (gathers_weights(node) && node->operands[0] == gather->operands[0] &&
-        type_same_layout(&node->type, &gather->type))
+        type_same_layout(node->type, gather->type))
       return node;
   }
   return NULL;

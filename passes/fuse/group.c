@@ -76,11 +76,11 @@ Group *group_new(const Module *module, const Role *roles, Node *root, Arena *are
   LIST_PUSH(arena, group->roots, root);
   find_reads(group, roles, root, false, arena);
   group->updates = root->op == OP_UPDATE;
-  group->whole = group->kept = strided_of(&module->mesh, &root->type, NULL);
-  group->is_link = !root->type.shape.rank && group->reads.count > MOST_SOURCES;
+  group->whole = group->kept = strided_of(&module->mesh, root->type, NULL);
+  group->is_link = !root->type->shape.rank && group->reads.count > MOST_SOURCES;
   if (node_class(root) != CLASS_REDUCE)
     return group;
-  group->whole = strided_of(&module->mesh, &root->operands[0]->type, NULL);
+  group->whole = strided_of(&module->mesh, root->operands[0]->type, NULL);
   int64_t points = points_of(&group->whole), rows = points_of(&group->kept);
   group->reduces = points > rows;
   group->has_rows = points <= SMALL_TENSOR ||
@@ -145,7 +145,8 @@ bool group_can_follow(const Group *joined, const Group *next, const Group *group
       continue;
     if (read->moved || root->op == OP_MATERIALIZE)
       return false;
-    if (passes_again && !group->has_rows && !shape_includes(&root->type.shape, &group->whole.shape))
+    if (passes_again && !group->has_rows &&
+        !shape_includes(&root->type->shape, &group->whole.shape))
       return false;
   }
   return true;
@@ -160,7 +161,7 @@ bool group_is_sibling(const Group *next, const Group *group) {
     return true;
   for (int i = 0; i < next->reads.count; i++) {
     const Node *source = next->reads.items[i].node;
-    if (shape_includes(&source->type.shape, &next->whole.shape) && group_read(group, source))
+    if (shape_includes(&source->type->shape, &next->whole.shape) && group_read(group, source))
       return true;
   }
   return false;
@@ -174,7 +175,7 @@ static int count_reductions(const Mesh *mesh, const Group *group, bool of_column
     if (node_class(root) != CLASS_REDUCE)
       continue;
     if (reduces_columns(mesh, root) != of_columns ||
-        (of_columns && (root->op != OP_SUM || !format_is_real(root->type.format))))
+        (of_columns && (root->op != OP_SUM || !format_is_real(root->type->format))))
       return 0;
     count++;
   }

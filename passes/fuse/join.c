@@ -32,26 +32,26 @@ static Node *other_operand(const Node *dot, const Node *operand) {
 static Shape own_dims(const Node *weight, const Node *x) {
   const Node *source = weight;
   for (int i = 0; i < source->operand_count; i++) {
-    if (shape_same_set(&source->operands[i]->type.shape, &weight->type.shape)) {
+    if (shape_same_set(&source->operands[i]->type->shape, &weight->type->shape)) {
       source = source->operands[i];
       i = -1;
     }
   }
-  return shape_minus(&source->type.shape, &x->type.shape);
+  return shape_minus(&source->type->shape, &x->type->shape);
 }
 
 // An odd part would put those after it out of alignment.
 static bool is_aligned(const Mesh *mesh, const Node *weight, const Shape *own) {
   int64_t length = 1;
   for (int i = 0; i < own->rank; i++)
-    length *= type_extent(mesh, &weight->type, own->dims[i]);
+    length *= type_extent(mesh, weight->type, own->dims[i]);
   return length % ALIGNED_ELEMENTS == 0;
 }
 
 static Node *joinable_weight(const Joiner *joiner, const bool *is_joined, const Node *dot,
                              const Node *x) {
   Node *weight = dot->op == OP_DOT && dot->region == REGION_FORWARD ? other_operand(dot, x) : NULL;
-  if (!weight || weight->region != REGION_PROLOGUE || !format_is_narrow(weight->type.format) ||
+  if (!weight || weight->region != REGION_PROLOGUE || !format_is_narrow(weight->type->format) ||
       is_joined[weight->id] || joiner->users[weight->id].items[0]->region == REGION_PROLOGUE)
     return NULL;
   Shape own = own_dims(weight, x);
@@ -115,7 +115,7 @@ static void replace_with_parts(Joiner *joiner, const Seams *seams, Node *const *
   for (int i = 0; i < seams->count; i++) {
     Builder builder = builder_at(joiner->module, parts[i]);
     builder.region = joined->op == OP_ACCUMULATE ? REGION_EPILOGUE : builder.region;
-    Node *part = build_part(&builder, joined, seams->windows[i], &seams->own[i], &parts[i]->type);
+    Node *part = build_part(&builder, joined, seams->windows[i], &seams->own[i], parts[i]->type);
     if (2 * kept <= all && is_kept(joiner, parts[i])) {
       part = build_unary(&builder, OP_COPY, part);
       part->type = part->operands[0]->type;
@@ -142,7 +142,7 @@ static void spread(Joiner *joiner, const Seams *seams, Node *const *parts, Node 
   for (int i = 0; i < seams->count && in_step; i++) {
     users[i] = next_in_step(joiner, parts[i]);
     in_step =
-        users[i] && users[i]->op == users[0]->op && users[i]->attr.axes == users[0]->attr.axes;
+        users[i] && users[i]->op == users[0]->op && users[i]->attr->axes == users[0]->attr->axes;
   }
   if (!in_step || !all_fit(joiner, seams, users)) {
     replace_with_parts(joiner, seams, parts, joined);
@@ -155,7 +155,7 @@ static void spread(Joiner *joiner, const Seams *seams, Node *const *parts, Node 
 
 // Whether the product is of x and the part, and keeps the latter's own dimensions.
 static bool fans_out(const Node *dot, const Node *part, const Shape *own, const Node *x) {
-  Shape lacking = shape_minus(&part->type.shape, &x->type.shape);
+  Shape lacking = shape_minus(&part->type->shape, &x->type->shape);
   return other_operand(dot, part) == x && shape_includes(&lacking, own);
 }
 
@@ -217,7 +217,7 @@ static void read_from_whole(Joiner *joiner, const Joint *joint, bool sums_only) 
         continue;
       Builder builder = builder_at(joiner->module, dot);
       dot->operands[dot->operands[1] == part] =
-          build_part(&builder, joint->whole, seams->windows[i], &seams->own[i], &part->type);
+          build_part(&builder, joint->whole, seams->windows[i], &seams->own[i], part->type);
     }
   }
 }
@@ -262,9 +262,9 @@ static bool factors_are_cheap(const Joiner *joiner, const Joint *factors, const 
     for (int j = 0; j < i; j++)
       if (factors->parts[j] == factor)
         return false;
-    copied += is_stored ? type_elements(mesh, &factor->type) : 0;
+    copied += is_stored ? type_elements(mesh, factor->type) : 0;
   }
-  return copied / factors->seams->count <= type_elements(mesh, &term->type);
+  return copied / factors->seams->count <= type_elements(mesh, term->type);
 }
 
 // Finds the terms of the leader's total that sum over each part's own dimensions, and their
@@ -279,7 +279,7 @@ static bool find_terms(const Joiner *joiner, const Joint *weights, const Node *l
       Node *dot = users->items[j];
       Node *factor = is_open_product(joiner, dot) ? other_operand(dot, weights->parts[i]) : NULL;
       if (factor && factor->id < joiner->old_count &&
-          shape_same_set(&dot->attr.over, &seams->own[i]) && total_of(joiner, dot) == total) {
+          shape_same_set(&dot->attr->over, &seams->own[i]) && total_of(joiner, dot) == total) {
         terms[i] = dot;
         factors->parts[i] = factor;
       }

@@ -50,12 +50,12 @@ void joiner_finish(Joiner *joiner) {
 
 bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_own) {
   Dim flat = {0};
-  Type one = type_flattened(&a->type, a_own, &flat), other = type_flattened(&b->type, b_own, &flat);
+  Type one = type_flattened(a->type, a_own, &flat), other = type_flattened(b->type, b_own, &flat);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (!placement_equal(one.on[axis], other.on[axis]))
       return false;
   return one.format == other.format && shape_same_set(&one.shape, &other.shape) &&
-         !a->type.window.dim && !b->type.window.dim;
+         !a->type->window.dim && !b->type->window.dim;
 }
 
 bool are_near(const Joiner *joiner, const Node *a, const Node *b) {
@@ -79,9 +79,8 @@ void seams_measure(Module *module, Seams *seams, Node *const *parts) {
   for (int i = 0; i < seams->count; i++) {
     seams->windows[i] = (Window){.start = length, .length = 1};
     for (int j = 0; j < seams->own[i].rank; j++) {
-      seams->windows[i].length *=
-          type_extent(&module->mesh, &parts[i]->type, seams->own[i].dims[j]);
-      axes |= type_axes_splitting(&parts[i]->type, seams->own[i].dims[j]);
+      seams->windows[i].length *= type_extent(&module->mesh, parts[i]->type, seams->own[i].dims[j]);
+      axes |= type_axes_splitting(parts[i]->type, seams->own[i].dims[j]);
     }
     length += seams->windows[i].length;
   }
@@ -102,13 +101,13 @@ void joint_concatenate(Joiner *joiner, Joint *joint, const Node *place) {
   for (int i = 0; i < seams->count; i++) {
     flat[i] = build(&builder, OP_FLATTEN, 1, &joint->parts[i],
                     &(Attributes){.over = seams->own[i], .dim = seams->dim});
-    Type passed = type_passed_on(&joint->parts[i]->type);
-    flat[i]->type = type_flattened(&passed, &seams->own[i], seams->dim);
-    flat[i]->type.window = seams->windows[i];
+    Type passed = type_passed_on(joint->parts[i]->type);
+    node_set_type(flat[i], type_flattened(&passed, &seams->own[i], seams->dim));
+    node_set_window(flat[i], seams->windows[i]);
   }
   joint->whole = build(&builder, OP_CONCAT, seams->count, flat, &(Attributes){.dim = seams->dim});
   joint->whole->type = flat[0]->type;
-  joint->whole->type.window = (Window){0};
+  node_set_window(joint->whole, (Window){0});
 }
 
 Node *build_joined(Joiner *joiner, const Seams *seams, Node *const *parts, Node *const *operands) {
@@ -116,8 +115,10 @@ Node *build_joined(Joiner *joiner, const Seams *seams, Node *const *parts, Node 
   Shape flat = shape_of(seams->dim);
   for (int i = 0; i < joined->operand_count; i++)
     joined->operands[i] = operands[i];
-  joined->type = type_flattened(&joined->type, &seams->own[0], seams->dim);
-  joined->attr.over = shape_replace(&joined->attr.over, &seams->own[0], &flat);
+  node_set_type(joined, type_flattened(joined->type, &seams->own[0], seams->dim));
+  Attributes attr = *joined->attr;
+  attr.over = shape_replace(&attr.over, &seams->own[0], &flat);
+  node_set_attributes(joined, attr);
   module_append(joiner->module, joined);
   return joined;
 }
@@ -125,11 +126,11 @@ Node *build_joined(Joiner *joiner, const Seams *seams, Node *const *parts, Node 
 Node *build_part(Builder *builder, Node *joined, Window window, const Shape *over,
                  const Type *like) {
   Node *narrow = build(builder, OP_NARROW, 1, &joined, &(Attributes){.dim = window.dim});
-  narrow->type = type_passed_on(&joined->type);
-  narrow->type.window = window;
+  node_set_type(narrow, type_passed_on(joined->type));
+  node_set_window(narrow, window);
   Node *part =
       build(builder, OP_UNFLATTEN, 1, &narrow, &(Attributes){.over = *over, .dim = window.dim});
-  part->type = type_passed_on(like);
-  part->type.shape = unflattened_order(part, &joined->type.shape);
+  node_set_type(part, type_passed_on(like));
+  node_set_shape(part, unflattened_order(part, &joined->type->shape));
   return part;
 }

@@ -135,7 +135,7 @@ static Node *accumulate_of(const Former *former, const Node *node) {
   if (users->count != 1 || user->op != OP_ACCUMULATE || user->region != node->region)
     return NULL;
   const Mesh *mesh = &former->module->mesh;
-  Strided from = strided_of(mesh, &node->type, NULL), to = strided_of(mesh, &user->type, NULL);
+  Strided from = strided_of(mesh, node->type, NULL), to = strided_of(mesh, user->type, NULL);
   return node->op == OP_SCATTER_ADD || shape_same_order(&from.shape, &to.shape) ? user : NULL;
 }
 
@@ -167,11 +167,11 @@ static void add_single(Former *former, Node *node) {
 }
 
 static bool same_attention(const Node *a, const Node *b) {
-  const Attention *x = &a->attr.attention, *y = &b->attr.attention;
+  const Attention *x = &a->attr->attention, *y = &b->attr->attention;
   return node_class(b) == CLASS_ATTENTION && a->region == b->region &&
          a->recomputed == b->recomputed && a->operand_count == b->operand_count &&
          !memcmp(a->operands, b->operands, sizeof(Node *) * (size_t)a->operand_count) &&
-         shape_same_set(&a->attr.over, &b->attr.over) && x->positions == y->positions &&
+         shape_same_set(&a->attr->over, &b->attr->over) && x->positions == y->positions &&
          x->keys == y->keys && x->scale == y->scale && x->causal == y->causal &&
          x->window == y->window && x->softcap == y->softcap;
 }

@@ -43,13 +43,13 @@ static void form_classes(Classes *classes) {
     const Node *node = nodes->items[id];
     classes->parent[id] = id;
     if (node_class(node) == CLASS_LEAF)
-      classes->orders[id] = &node->type.shape;
-    if (node->op == OP_DOT || node_class(node) == CLASS_ATTENTION || !node->type.shape.rank ||
+      classes->orders[id] = &node->type->shape;
+    if (node->op == OP_DOT || node_class(node) == CLASS_ATTENTION || !node->type->shape.rank ||
         scatters_gradient(classes->module, node))
       continue;
     for (int i = 0; i < node->operand_count; i++) {
       const Node *operand = node->operands[i];
-      if (operand->op != OP_INPUT && shape_same_set(&operand->type.shape, &node->type.shape))
+      if (operand->op != OP_INPUT && shape_same_set(&operand->type->shape, &node->type->shape))
         unite(classes, node, operand);
     }
   }
@@ -58,7 +58,7 @@ static void form_classes(Classes *classes) {
 static Shape order_so_far(const Classes *classes, const Node *node) {
   int first = class_of(classes, node);
   return classes->orders[first] ? *classes->orders[first]
-                                : classes->module->nodes.items[first]->type.shape;
+                                : classes->module->nodes.items[first]->type->shape;
 }
 
 static void propose(Classes *classes, const Node *node, Shape order) {
@@ -71,8 +71,8 @@ static void propose(Classes *classes, const Node *node, Shape order) {
 }
 
 Shape unflattened_order(const Node *unflatten, const Shape *flat) {
-  Shape dropped = shape_of(unflatten->attr.dim);
-  return shape_replace(flat, &dropped, &unflatten->attr.over);
+  Shape dropped = shape_of(unflatten->attr->dim);
+  return shape_replace(flat, &dropped, &unflatten->attr->over);
 }
 
 // Joined weights, and their joined gradients, lie as the parameters do.
@@ -80,9 +80,9 @@ static void propose_for_flat_side(Classes *classes, const Node *node) {
   const Node *flat = node->op == OP_FLATTEN ? node : node->operands[0];
   const Shape *order =
       classes->orders[class_of(classes, node->op == OP_FLATTEN ? node->operands[0] : node)];
-  Shape added = shape_of(node->attr.dim);
+  Shape added = shape_of(node->attr->dim);
   if (order)
-    propose(classes, flat, shape_replace(order, &node->attr.over, &added));
+    propose(classes, flat, shape_replace(order, &node->attr->over, &added));
 }
 
 // An all-to-all takes its two dimensions in an order that lets it go straight. Experts' products
@@ -169,14 +169,14 @@ static void propose_for_joints_and_collectives(Classes *classes) {
   for (int id = 0; id < nodes->count; id++) {
     Node *node = nodes->items[id];
     if (node->op == OP_DOT || node->op == OP_UNFLATTEN)
-      *slot_for_dims(&products, &node->type.shape) = node;
+      *slot_for_dims(&products, &node->type->shape) = node;
     if (node->op == OP_FLATTEN || node->op == OP_UNFLATTEN)
       propose_for_flat_side(classes, node);
     if (node_class(node) != CLASS_COLLECTIVE || node->op == OP_ALL_REDUCE)
       continue;
-    const Node *product = *slot_for_dims(&products, &node->type.shape);
+    const Node *product = *slot_for_dims(&products, &node->type->shape);
     bool follows = product && !classes->orders[class_of(classes, node)];
-    Shape order = follows ? product->type.shape : order_so_far(classes, node);
+    Shape order = follows ? product->type->shape : order_so_far(classes, node);
     propose(classes, node, arrange_collective(classes->module, node, &order));
     if (scatters_gradient(classes->module, node))
       propose(classes, node->operands[0], arrange_collective(classes->module, node, &order));
@@ -205,9 +205,9 @@ const Shape **prefer_orders(const Module *module, Arena *scratch) {
       propose(&classes, node, unflattened_order(node, &flat));
     }
     if (node->op == OP_DOT || node->op == OP_UNFLATTEN)
-      *slot_for_dims(&latest, &node->type.shape) = (void *)*order;
+      *slot_for_dims(&latest, &node->type->shape) = (void *)*order;
     else if (!*order)
-      *order = *slot_for_dims(&latest, &node->type.shape);
+      *order = *slot_for_dims(&latest, &node->type->shape);
     preferred[id] = *order;
   }
   return preferred;

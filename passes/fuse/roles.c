@@ -89,7 +89,7 @@ static Recipe find_recipe(const Chooser *chooser, const Node *node) {
 }
 
 static int64_t elements_of(const Chooser *chooser, const Node *node) {
-  return type_elements(&chooser->module->mesh, &node->type);
+  return type_elements(&chooser->module->mesh, node->type);
 }
 
 // How many times a user reads each of its operands.
@@ -104,7 +104,7 @@ static int64_t reads_of(const Chooser *chooser, const Node *user) {
 static bool is_in_scalar_sum(const Node *node, const NodeList *users) {
   const Node *user = users->items[0];
   return node->op == OP_ADD && node->region == REGION_EPILOGUE && users->count == 1 &&
-         user->op == OP_ADD && !user->type.shape.rank;
+         user->op == OP_ADD && !user->type->shape.rank;
 }
 
 static bool is_worth_cloning(const Chooser *chooser, const Node *node, const Recipe *recipe) {
@@ -128,11 +128,11 @@ static bool is_worth_cloning(const Chooser *chooser, const Node *node, const Rec
   double bytes = 0;
   for (int i = 0; i < recipe->source_count; i++) {
     int64_t read = elements_of(chooser, recipe->sources[i]);
-    bytes +=
-        (double)(read < elements ? read : elements) * format_bytes(recipe->sources[i]->type.format);
+    bytes += (double)(read < elements ? read : elements) *
+             format_bytes(recipe->sources[i]->type->format);
   }
   return recipe->operations <= MOST_REPEATED &&
-         bytes <= 1.5 * (double)type_bytes(&chooser->module->mesh, &node->type);
+         bytes <= 1.5 * (double)type_bytes(&chooser->module->mesh, node->type);
 }
 
 // The role that the operation itself demands, or ROLE_CLONED if it leaves the choice open.

@@ -16,11 +16,11 @@ typedef struct {
 } Settler;
 
 static Strided strided(const Settler *settler, const Node *node) {
-  return strided_of(settler->mesh, &node->type, settler->storage[node->id].strides);
+  return strided_of(settler->mesh, node->type, settler->storage[node->id].strides);
 }
 
 static Strided dense_in(const Settler *settler, const Node *node, const Shape *order) {
-  Type type = node->type;
+  Type type = *node->type;
   type.shape = *order;
   return strided_of(settler->mesh, &type, NULL);
 }
@@ -28,11 +28,12 @@ static Strided dense_in(const Settler *settler, const Node *node, const Shape *o
 static Node *append_copy(Settler *settler, const Node *user, Node *value, const Shape *order) {
   Node *copy = node_new(settler->module, OP_COPY, 1);
   copy->operands[0] = value;
-  copy->type = value->op == OP_CONST && user->op == OP_SEND ? user->type : value->type;
-  copy->type.shape = *order;
+  Type type = value->op == OP_CONST && user->op == OP_SEND ? *user->type : *value->type;
+  type.shape = *order;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    if (copy->type.on[axis].kind == PLACE_PARTIAL)
-      copy->type.on[axis].dim = NULL;
+    if (type.on[axis].kind == PLACE_PARTIAL)
+      type.on[axis].dim = NULL;
+  node_set_type(copy, type);
   copy->name = value->name;
   copy->source = user->source;
   copy->region = user->region;
@@ -71,13 +72,13 @@ static Shape with_innermost(const Shape *shape, const Shape *innermost) {
 static void require_innermost(Settler *settler, Node *user, int operand, const Shape *innermost) {
   if (ends_with(settler, user->operands[operand], innermost))
     return;
-  Shape order = with_innermost(&user->operands[operand]->type.shape, innermost);
+  Shape order = with_innermost(&user->operands[operand]->type->shape, innermost);
   copy_operand(settler, user, operand, &order);
 }
 
 // Tries each choice of which of a, b and c stay as they are, and takes the one that moves least.
 static void settle_dot(Settler *settler, Node *dot) {
-  dot->type.shape = *settler->preferred[dot->id];
+  node_set_shape(dot, *settler->preferred[dot->id]);
   settler->storage[dot->id] = dense_storage(settler->mesh, dot);
   const Node *nodes[] = {dot->operands[0], dot->operands[1], dot};
   Shape best[3] = {0};
@@ -89,10 +90,10 @@ static void settle_dot(Settler *settler, Node *dot) {
     bool settled[3], possible = true, swapped;
     double bytes = 0;
     for (int i = 0; i < 3; i++) {
-      shapes[i] = nodes[i]->type.shape;
+      shapes[i] = nodes[i]->type->shape;
       settled[i] = !(changed >> i & 1);
       possible &= !settled[i] || nodes[i]->op != OP_CONST;
-      bytes += settled[i] ? 0 : (double)type_bytes(settler->mesh, &nodes[i]->type);
+      bytes += settled[i] ? 0 : (double)type_bytes(settler->mesh, nodes[i]->type);
     }
     arrange_dot(settler->module, shapes, settled);
     for (int i = 0; i < 3; i++)
@@ -109,32 +110,32 @@ static void settle_dot(Settler *settler, Node *dot) {
   for (int i = 0; i < 2; i++)
     if (best_changed >> i & 1)
       copy_operand(settler, dot, i, &best[i]);
-  dot->type.shape = best[2];
+  node_set_shape(dot, best[2]);
 }
 
 static void settle_attention(Settler *settler, Node *node) {
   enum { Q, K, V, OUTPUT, LSE, OUTPUT_GRADIENT };
   AttentionDims dims = attention_dims(node);
-  Shape depth = shape_common(&node->operands[Q]->type.shape, &dims.depth);
-  Shape value = shape_common(&node->operands[V]->type.shape, &dims.value);
+  Shape depth = shape_common(&node->operands[Q]->type->shape, &dims.depth);
+  Shape value = shape_common(&node->operands[V]->type->shape, &dims.value);
   for (int i = 0; i < attention_real_operands(node); i++)
     if (i != LSE)
       require_innermost(settler, node, i, i <= K ? &depth : &value);
 
   // Libraries want the statistics dense, head by head.
   Shape statistics = shape_union(&dims.shared, &dims.group);
-  shape_add(&statistics, node->attr.attention.positions);
+  shape_add(&statistics, node->attr->attention.positions);
   if (attention_is_backward(node))
     require_innermost(settler, node, LSE, &statistics);
 
-  Shape rows = shape_minus(&node->operands[Q]->type.shape, &depth);
+  Shape rows = shape_minus(&node->operands[Q]->type->shape, &depth);
   const Shape *preferred = settler->preferred[node->id];
   if (node->op == OP_ATTENTION)
-    node->type.shape = with_innermost(preferred ? preferred : &rows, &value);
+    node_set_shape(node, with_innermost(preferred ? preferred : &rows, &value));
   else if (node->op == OP_ATTENTION_LSE)
-    node->type.shape = statistics;
+    node_set_shape(node, statistics);
   else
-    node->type.shape = node->operands[node->op - OP_ATTENTION_DQ]->type.shape;
+    node_set_shape(node, node->operands[node->op - OP_ATTENTION_DQ]->type->shape);
 }
 
 // An all-reduce overwrites its operand, which must be made for it alone, and as often as it runs.
@@ -145,8 +146,8 @@ static bool may_overwrite(const Settler *settler, const Node *node, const Node *
 
 static void settle_communication(Settler *settler, Node *node) {
   Node *value = node->operands[0];
-  Shape order = arrange_collective(settler->module, node, &value->type.shape);
-  node->type.shape = order;
+  Shape order = arrange_collective(settler->module, node, &value->type->shape);
+  node_set_shape(node, order);
   if (node->op == OP_ALL_REDUCE && !may_overwrite(settler, node, value))
     node->operands[0] = append_copy(settler, node, value, &order);
   else if (node->op == OP_REDUCE_SCATTER && node_changes_overhang(node) && can_be_view(value))
@@ -156,15 +157,15 @@ static void settle_communication(Settler *settler, Node *node) {
 }
 
 static Shape view_order(const Node *view) {
-  Shape order = view->operands[0]->type.shape;
+  Shape order = view->operands[0]->type->shape;
   if (view->op == OP_UNFLATTEN)
     return unflattened_order(view, &order);
   for (int i = 0; view->op == OP_RENAME && i < order.rank; i++) {
-    int renamed = shape_find(&view->attr.over, order.dims[i]);
+    int renamed = shape_find(&view->attr->over, order.dims[i]);
     if (renamed >= 0)
-      order.dims[i] = view->attr.onto.dims[renamed];
+      order.dims[i] = view->attr->onto.dims[renamed];
   }
-  return shape_common(&order, &view->type.shape);
+  return shape_common(&order, &view->type->shape);
 }
 
 // Whether the prologue computes the value for gathers alone, and so can store it in their order.
@@ -178,11 +179,11 @@ static bool is_made_for_gathers(const Settler *settler, const Node *value) {
 
 static Shape generated_order(const Settler *settler, const Node *node) {
   if (node->op == OP_UPDATE || node->op == OP_INITIALIZE || is_bit_cast(node))
-    return node->operands[0]->type.shape;
+    return node->operands[0]->type->shape;
   if (node->op == OP_ACCUMULATE && node->operand_count == 2)
-    return node->operands[1]->type.shape;
+    return node->operands[1]->type->shape;
   if (node->op == OP_ACCUMULATE && node->operands[0]->op == OP_REDUCE_SCATTER)
-    return node->operands[0]->type.shape; // transposed once a step, not in each turn
+    return node->operands[0]->type->shape; // transposed once a step, not in each turn
   if (can_be_view(node))
     return view_order(node);
   if (settler->preferred[node->id] && is_made_for_gathers(settler, node))
@@ -191,13 +192,13 @@ static Shape generated_order(const Settler *settler, const Node *node) {
   if (settler->preferred[node->id])
     return *settler->preferred[node->id];
   for (int i = 0; i < node->operand_count; i++)
-    if (shape_includes(&node->operands[i]->type.shape, &node->type.shape))
-      return shape_common(&node->operands[i]->type.shape, &node->type.shape);
+    if (shape_includes(&node->operands[i]->type->shape, &node->type->shape))
+      return shape_common(&node->operands[i]->type->shape, &node->type->shape);
   if (node->op != OP_STACK && node->op != OP_SCATTER_ADD)
-    return node->type.shape;
+    return node->type->shape;
   // These write one position of their new dimension at a time.
-  Shape outermost = shape_of(node->attr.dim);
-  return shape_union(&outermost, &node->type.shape);
+  Shape outermost = shape_of(node->attr->dim);
+  return shape_union(&outermost, &node->type->shape);
 }
 
 void settle_orders(Module *module, const Shape *const *preferred, Arena *scratch) {
@@ -220,7 +221,7 @@ void settle_orders(Module *module, const Shape *const *preferred, Arena *scratch
     case CLASS_ATTENTION: settle_attention(&settler, node); break;
     case CLASS_COLLECTIVE:
     case CLASS_TRANSFER: settle_communication(&settler, node); break;
-    default: node->type.shape = generated_order(&settler, node); break;
+    default: node_set_shape(node, generated_order(&settler, node)); break;
     }
     settler.storage[node->id] =
         can_be_view(node)

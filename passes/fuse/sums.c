@@ -34,20 +34,20 @@ static bool is_read_by_task(const NodeList *users, const Node *node) {
 
 // The dimensions that the product's rows run along, if its result is a single matrix.
 static bool find_row(const Mesh *mesh, const Node *dot, Shape *row) {
-  Strided result = strided_of(mesh, &dot->type, NULL);
+  Strided result = strided_of(mesh, dot->type, NULL);
   if (!result.shape.rank)
     return false;
   int side = node_has(dot->operands[1], result.shape.dims[result.shape.rank - 1]);
-  *row = shape_common(&result.shape, &dot->operands[side]->type.shape);
+  *row = shape_common(&result.shape, &dot->operands[side]->type->shape);
   return row->rank < result.shape.rank &&
-         !shape_common(row, &dot->operands[!side]->type.shape).rank;
+         !shape_common(row, &dot->operands[!side]->type->shape).rank;
 }
 
 // Whether the sum can take the place in memory of this term of it.
 static bool can_replace(const NodeList *users, const Node *add, const Node *term) {
   return users[term->id].count == 1 && node_in_body(term) && term->region == add->region &&
-         term->chunk == add->chunk && term->type.format == add->type.format &&
-         shape_same_order(&term->type.shape, &add->type.shape);
+         term->chunk == add->chunk && term->type->format == add->type->format &&
+         shape_same_order(&term->type->shape, &add->type->shape);
 }
 
 // Which operand of the addition is a bias for the other, whatever its format; -1 if neither is.
@@ -58,8 +58,8 @@ static int bias_operand(const Mesh *mesh, const NodeList *users, const Node *add
     if (dot->op != OP_DOT || !can_replace(users, add, dot) || bias->region > REGION_PROLOGUE ||
         !find_row(mesh, dot, &row))
       continue;
-    Strided vector = strided_of(mesh, &bias->type, NULL);
-    if (shape_same_order(&vector.shape, &row) && bias->type.shape.rank < dot->type.shape.rank)
+    Strided vector = strided_of(mesh, bias->type, NULL);
+    if (shape_same_order(&vector.shape, &row) && bias->type->shape.rank < dot->type->shape.rank)
       return side;
   }
   return -1;
@@ -79,8 +79,9 @@ static bool is_stored_anyway(const Finder *finder, const Node *value) {
 static Node *taker_of_addend(const Finder *finder, const Node *add, int side) {
   Node *addend = add->operands[side], *term = add->operands[!side];
   Node *dot = term->op == OP_DOT ? term : finder->biased[term->id];
-  return dot && can_replace(finder->users, add, term) && addend->type.format == add->type.format &&
-                 shape_same_order(&addend->type.shape, &add->type.shape) &&
+  return dot && can_replace(finder->users, add, term) &&
+                 addend->type->format == add->type->format &&
+                 shape_same_order(&addend->type->shape, &add->type->shape) &&
                  is_stored_anyway(finder, addend) &&
                  finder->waited[addend->id] - finder->waited[dot->id] <= MOST_PRODUCTS_AWAITED
              ? dot
@@ -121,12 +122,12 @@ static Node **find_products(const Module *module, const NodeList *users, bool wi
     const Node *x = gelu_operand(add);
     if (x && finder.biased[x->id])
       finder.products[x->id] = finder.biased[x->id];
-    if (add->op != OP_ADD || !node_in_body(add) || !add->type.shape.rank)
+    if (add->op != OP_ADD || !node_in_body(add) || !add->type->shape.rank)
       continue;
     int side = bias_operand(&module->mesh, users, add);
     if (side < 0) {
       find_addend(&finder, add);
-    } else if (add->operands[side]->type.format == add->type.format
+    } else if (add->operands[side]->type->format == add->type->format
                    ? !can_be_view(add->operands[side])
                    : will_cast) {
       finder.biased[id] = add->operands[!side];
@@ -182,10 +183,10 @@ void prepare_sums(Module *module, Arena *scratch) {
     skip_copies(users, products, node);
     for (int side = 0; products[id] && side < 2; side++) {
       Node *bias = node->operands[side];
-      if (bias->type.format == node->type.format)
+      if (bias->type->format == node->type->format)
         continue;
       if (!casts[bias->id])
-        casts[bias->id] = cast_in_prologue(module, bias, node->type.format);
+        casts[bias->id] = cast_in_prologue(module, bias, node->type->format);
       node->operands[side] = casts[bias->id];
     }
   }

@@ -7,9 +7,9 @@ static Format format_needed(const NodeList *users, const Node *gather) {
   Format format = FORMAT_F32;
   for (int i = 0; i < users[gather->id].count; i++) {
     const Node *user = users[gather->id].items[i];
-    if (user->op != OP_TAKE || !format_is_narrow(user->type.format))
+    if (user->op != OP_TAKE || !format_is_narrow(user->type->format))
       return FORMAT_F32;
-    format = user->type.format;
+    format = user->type->format;
   }
   return format;
 }
@@ -18,7 +18,7 @@ static Format format_needed(const NodeList *users, const Node *gather) {
 static Node *find_user(const NodeList *users, const Node *value, Op op, Format format) {
   for (int i = 0; value && i < users[value->id].count; i++) {
     Node *user = users[value->id].items[i];
-    if (user->op == op && user->type.format == format && user->region == REGION_PROLOGUE)
+    if (user->op == op && user->type->format == format && user->region == REGION_PROLOGUE)
       return user;
   }
   return NULL;
@@ -35,14 +35,14 @@ static Node *find_copy(const NodeList *users, const Node *table, Format format) 
 static void narrow_gather(Module *module, const NodeList *users, Node *gather, Format format) {
   Node *table = gather->operands[0], *copy = find_copy(users, table, format);
   Node *whole = find_user(users, copy, OP_ALL_GATHER, format);
-  if (whole && type_same_layout(&whole->type, &gather->type)) {
+  if (whole && type_same_layout(whole->type, gather->type)) {
     for (int i = 0; i < users[gather->id].count; i++)
       users[gather->id].items[i]->operands[0] = whole;
     return;
   }
-  bool is_ready = copy && copy->id < gather->id && type_same_layout(&copy->type, &table->type);
+  bool is_ready = copy && copy->id < gather->id && type_same_layout(copy->type, table->type);
   gather->operands[0] = is_ready ? copy : cast_in_prologue(module, table, format);
-  gather->type.format = format;
+  node_set_format(gather, format);
 }
 
 void narrow_gathered_tables(Module *module, Arena *scratch) {
@@ -50,7 +50,7 @@ void narrow_gathered_tables(Module *module, Arena *scratch) {
   NodeList nodes = module_take_nodes(module);
   for (int id = 0; id < nodes.count; id++) {
     Node *node = nodes.items[id];
-    if (node->op == OP_ALL_GATHER && node->type.format == FORMAT_F32 &&
+    if (node->op == OP_ALL_GATHER && node->type->format == FORMAT_F32 &&
         node->operands[0]->region <= REGION_PROLOGUE && format_needed(users, node) != FORMAT_F32)
       narrow_gather(module, users, node, format_needed(users, node));
     module_append(module, node);

@@ -5,8 +5,8 @@
 #include "passes/memory/memory.h"
 
 static const char *tensor_key(const Node *node, Arena *arena) {
-  const char *owner = node->attr.stored.owner;
-  return arena_printf(arena, "%d %s %s", node->op, owner ? owner : "", node->attr.label);
+  const char *owner = node->attr->stored.owner;
+  return arena_printf(arena, "%d %s %s", node->op, owner ? owner : "", node->attr->label);
 }
 
 static void take_tensors_places(Stage *evaluation, const Stage *training) {

@@ -12,7 +12,7 @@ static bool lasts(const Node *owner) {
 // The choice that covers a buffer. Whatever is as large as a parameter and waits for the update,
 // such as its gradient, goes with the parameter.
 static unsigned covering_choice(const Node *owner, const bool *is_weight) {
-  if (!owner->type.shape.rank || owner->region == REGION_COUNT)
+  if (!owner->type->shape.rank || owner->region == REGION_COUNT)
     return 0;
   if (owner->op == OP_STATE && !is_weight[owner->id])
     return 1U << OFFLOAD_OPTIMIZER;

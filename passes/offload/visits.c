@@ -48,14 +48,14 @@ static bool only_looks_up(const Module *module, const Node *first, const Node *v
     for (int i = 0; i < node->operand_count; i++)
       if (node->operands[i] == value &&
           (node->op != OP_TAKE || i != 0 ||
-           type_elements(&module->mesh, &node->type) >= type_elements(&module->mesh, &value->type)))
+           type_elements(&module->mesh, node->type) >= type_elements(&module->mesh, value->type)))
         return false;
   }
   return true;
 }
 
 static Shape order_in_memory(const Offloader *offloader, const Node *value) {
-  return strided_of(&offloader->module->mesh, &value->type, offloader->storage[value->id].strides)
+  return strided_of(&offloader->module->mesh, value->type, offloader->storage[value->id].strides)
       .shape;
 }
 
@@ -109,8 +109,8 @@ VisitList find_visits(Offloader *offloader, Part part) {
         continue;
       int *latest = &offloader->latest[owner->id];
       if (!*latest || milestones[i] - milestones[visits.items[*latest - 1].last + 1] > REACH) {
-        bool is_part = type_elements(&module->mesh, &access->value->type) <
-                       type_elements(&module->mesh, &owner->type);
+        bool is_part = type_elements(&module->mesh, access->value->type) <
+                       type_elements(&module->mesh, owner->type);
         bool fetches = !access->writes || access->value->op == OP_ACCUMULATE || is_part;
         LIST_PUSH(&offloader->scratch, visits,
                   (Visit){owner, i, .last_write = -1, .fetches = fetches, .in_place = true});

@@ -75,7 +75,7 @@ static bool *find_anchored(const Module *module, Arena *scratch) {
     const Node *node = module->nodes.items[i];
     anchored[i] = node_lasts(node) ||
                   (node_in_body(node) && (node_is_heavy(node) || node->op == OP_ACCUMULATE ||
-                                          node->type.on[AXIS_MICRO].kind == PLACE_PARTIAL));
+                                          node->type->on[AXIS_MICRO].kind == PLACE_PARTIAL));
     for (int j = 0; j < node->operand_count; j++)
       anchored[i] |= anchored[node->operands[j]->id];
   }
@@ -155,12 +155,12 @@ static int parameter_home(const Pipeline *pipeline, const char *label) {
 // With its largest operand. The later one wins a tie, so that a running sum visits each stage once.
 static int epilogue_home(const Pipeline *pipeline, const Node *node) {
   if (node->op == OP_GRADIENT)
-    return parameter_home(pipeline, node->attr.label);
+    return parameter_home(pipeline, node->attr->label);
   int home = node->op == OP_REPORT ? pipeline->module->options.pp - 1 : NO_HOME;
   int64_t largest = -1;
   for (int i = 0; i < node->operand_count; i++) {
     const Node *operand = node->operands[i];
-    int64_t elements = shape_elements(&operand->type.shape);
+    int64_t elements = shape_elements(&operand->type->shape);
     if (pipeline->of[operand->id].home != NO_HOME && elements >= largest) {
       home = pipeline->of[operand->id].home % pipeline->module->options.pp;
       largest = elements;
@@ -175,9 +175,9 @@ static void place_the_rest(Pipeline *pipeline, const bool *anchored) {
     Node *node = nodes->items[i];
     Whereabouts *where = &pipeline->of[i];
     if (node->op == OP_PARAM)
-      table_put(&pipeline->parameters, node->attr.label, node);
-    if (node->op == OP_STATE && node->attr.stored.owner) {
-      set_home(pipeline, node, parameter_home(pipeline, node->attr.stored.owner));
+      table_put(&pipeline->parameters, node->attr->label, node);
+    if (node->op == OP_STATE && node->attr->stored.owner) {
+      set_home(pipeline, node, parameter_home(pipeline, node->attr->stored.owner));
     } else if (node_lasts(node) || (node->region == REGION_PROLOGUE && anchored[i])) {
       set_home(pipeline, node, first_stage(&where->in_loop));
     } else if (node->op == OP_INPUT && !where->in_loop.count) {

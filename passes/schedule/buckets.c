@@ -24,7 +24,7 @@ static bool can_move(const Scheduler *scheduler, const Task *task) {
   const Mesh *mesh = &scheduler->module->mesh;
   return owner->op == OP_ACCUMULATE && owner->region != REGION_COUNT &&
          (node->op == OP_REDUCE_SCATTER ||
-          type_elements(mesh, &owner->type) == type_elements(mesh, &node->type)) &&
+          type_elements(mesh, owner->type) == type_elements(mesh, node->type)) &&
          !scheduler->last_read[owner->id];
 }
 
@@ -63,8 +63,8 @@ static NodeList *take_reductions(Scheduler *scheduler, Stage *stage, Part host) 
 static Bucket *bucket_for(Scheduler *scheduler, BucketList *buckets, const Node *node) {
   for (int i = buckets->count - 1; i >= 0 && node->op == OP_ALL_REDUCE; i--) {
     const Node *member = buckets->items[i].task.nodes.items[0];
-    if (member->op != node->op || member->attr.axes != node->attr.axes ||
-        member->type.format != node->type.format)
+    if (member->op != node->op || member->attr->axes != node->attr->axes ||
+        member->type->format != node->type->format)
       continue;
     if (buckets->items[i].bytes < bucket_bytes)
       return &buckets->items[i];

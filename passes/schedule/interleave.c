@@ -49,7 +49,7 @@ static void measure_distances(const Queue *queue) {
   double distance = INFINITY;
   for (int i = queue->jobs.count - 1; i >= 0; i--) {
     Job *job = queue->jobs.items[i];
-    bool is_own = job->task->nodes.items[0]->type.half;
+    bool is_own = job->task->nodes.items[0]->type->half;
     distance = !communicates(job) ? distance + job->seconds : is_own ? 0 : distance;
     job->until_collective = distance;
   }
@@ -118,7 +118,7 @@ void interleave_halves(Scheduler *scheduler, TaskList *tasks) {
     if (!task->first_microbatch_only || module->mesh.size[AXIS_MICRO] == 1)
       jobs[i].seconds = time_task(&scheduler->meter, task).seconds;
     find_makers(scheduler, jobs, i);
-    Queue *queue = &merge.halves[task->nodes.items[0]->type.half == HALF_SECOND];
+    Queue *queue = &merge.halves[task->nodes.items[0]->type->half == HALF_SECOND];
     LIST_PUSH(&scheduler->scratch, queue->jobs, &jobs[i]);
   }
   forget_accesses(scheduler, &all);

@@ -23,7 +23,7 @@ static bool is_heavy(const Task *task) {
 
 bool moves_weights(const Module *module, const Task *task, Op op) {
   const Node *node = task->nodes.items[0];
-  return node->op == op && node->attr.axes & ZERO_AXES && !node_has(node, module->batch) &&
+  return node->op == op && node->attr->axes & ZERO_AXES && !node_has(node, module->batch) &&
          !task_uses_workspace(module, task);
 }
 
@@ -88,7 +88,7 @@ static int next_conflict(Scheduler *scheduler, const TaskList *tasks, int index,
 static bool can_be_put_off(Scheduler *scheduler, const Task *task) {
   AccessList accesses = scheduled_accesses(scheduler, task);
   for (const Access *access = accesses.items; access < accesses.items + accesses.count; access++)
-    if ((access->writes && access->owner->op != OP_ACCUMULATE) || access->owner->type.window.dim)
+    if ((access->writes && access->owner->op != OP_ACCUMULATE) || access->owner->type->window.dim)
       return false;
   return task->kind == TASK_KERNEL;
 }
@@ -166,7 +166,7 @@ static ShipmentList list_shipments(Scheduler *scheduler, const TaskList *tasks, 
       continue;
     int maker = ready[i] - 1;
     bool packs = maker >= 0 && tasks->items[maker].kind == TASK_KERNEL && !ready[maker];
-    double bytes = (double)type_bytes(&scheduler->module->mesh, &task->nodes.items[0]->type);
+    double bytes = (double)type_bytes(&scheduler->module->mesh, task->nodes.items[0]->type);
     LIST_PUSH(&scheduler->scratch, shipments,
               (Shipment){i, packs ? maker : -1, (int)greatest(packs ? 0 : ready[i], opening),
                          products, bytes});

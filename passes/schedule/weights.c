@@ -51,7 +51,7 @@ static bool is_heavy(const Candidate *candidate) {
 // Windows exist so that their whole is never held.
 static bool reads_a_window(const Candidate *candidate) {
   for (int i = 0; i < candidate->accesses.count; i++)
-    if (candidate->accesses.items[i].owner->type.window.dim)
+    if (candidate->accesses.items[i].owner->type->window.dim)
       return true;
   return false;
 }
@@ -94,7 +94,7 @@ static double growth_if_late(const Knowledge *known, const Candidate *candidate)
     const Access *access = &candidate->accesses.items[i];
     bool waits = known->facts[access->owner->id] & READ_LATE;
     if (is_microbatch_value(access->owner) && waits == access->writes)
-      bytes += (waits ? -1 : 1) * (double)type_bytes(known->mesh, &access->owner->type);
+      bytes += (waits ? -1 : 1) * (double)type_bytes(known->mesh, access->owner->type);
   }
   return bytes;
 }

@@ -8,7 +8,7 @@
 // Whether ranks that split the node along `dim` would share all its weights, or all its keys.
 static bool is_position(const Module *module, const Node *node, const Dim *dim) {
   if (node->op != OP_DOT)
-    return dim == node->attr.attention.positions;
+    return dim == node->attr->attention.positions;
   for (int i = 0; i < 2; i++)
     if (node_has(node->operands[i], dim) && !node_has(node->operands[i], module->batch))
       return false;
@@ -22,8 +22,8 @@ static Dim *next_dim(const Module *module, const DimList *list, Arena *arena) {
     const Node *node = module->nodes.items[i];
     if (!node_is_heavy(node) || node->region != REGION_FORWARD || first_listed_dim(list, node))
       continue;
-    for (int j = 0; j < node->type.shape.rank; j++) {
-      Dim *dim = node->type.shape.dims[j];
+    for (int j = 0; j < node->type->shape.rank; j++) {
+      Dim *dim = node->type->shape.dims[j];
       if (dim->size == 1 || !is_position(module, node, dim) || !node_can_split(node, dim))
         continue;
       flops[dim->id] += node_flops(&module->mesh, node) * (1 - 1 / (double)dim->size);
@@ -38,9 +38,9 @@ DimList find_context_dims(const Module *module, Arena *arena) {
   // Attention cannot be split elsewhere, so its positions must come before all others.
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (node->op == OP_ATTENTION && node->attr.attention.positions->size > 1 &&
+    if (node->op == OP_ATTENTION && node->attr->attention.positions->size > 1 &&
         !first_listed_dim(&list, node))
-      LIST_PUSH(arena, list, node->attr.attention.positions);
+      LIST_PUSH(arena, list, node->attr->attention.positions);
   }
   for (Dim *dim; (dim = next_dim(module, &list, arena));)
     LIST_PUSH(arena, list, dim);

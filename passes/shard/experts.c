@@ -24,8 +24,8 @@ DimList find_expert_dims(const Module *module, Arena *arena) {
   DimList list = {0};
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    for (int j = 0; j < node->type.shape.rank && !first_listed_dim(&list, node); j++) {
-      Dim *dim = node->type.shape.dims[j];
+    for (int j = 0; j < node->type->shape.rank && !first_listed_dim(&list, node); j++) {
+      Dim *dim = node->type->shape.dims[j];
       if (dim->size > 1 && is_expert_product(module, node, dim))
         LIST_PUSH(arena, list, dim);
     }
@@ -61,7 +61,7 @@ static bool stays_with_experts(const Experts *experts, const Node *node, const D
     const Node *operand = node->operands[i];
     if (!node_in_body(operand) || experts->ambient[operand->id])
       continue;
-    Placement placement = operand->type.on[AXIS_EP];
+    Placement placement = operand->type->on[AXIS_EP];
     bool is_split = placement.kind == PLACE_SPLIT && placement.dim == dim;
     any |= is_split;
     all &= is_split;
@@ -81,9 +81,9 @@ static void split_activations(Experts *experts) {
     Node *node = nodes->items[i];
     Dim *dim = possible_split(experts, node);
     if (node->op == OP_ACCUMULATE || node->op == OP_RECEIVE)
-      node->type.on[AXIS_EP] = type_passed_on(&node->operands[0]->type).on[AXIS_EP];
+      node_set_placement(node, AXIS_EP, type_passed_on(node->operands[0]->type).on[AXIS_EP]);
     else if (dim && (node->op == OP_DOT || stays_with_experts(experts, node, dim)))
-      node->type.on[AXIS_EP] = placement_when_split(node, dim);
+      node_set_placement(node, AXIS_EP, placement_when_split(node, dim));
   }
 }
 
@@ -96,7 +96,7 @@ static void split_weights(Module *module, Arena *scratch) {
     for (int j = 0; j < user->operand_count && node_in_body(user); j++) {
       const Node *owner = owners[user->operands[j]->id];
       if (owner)
-        splits[owner->id] = placement_required(user, user->type.on[AXIS_EP], j).dim;
+        splits[owner->id] = placement_required(user, user->type->on[AXIS_EP], j).dim;
     }
   }
   for (int i = 0; i < module->nodes.count; i++) {

@@ -31,7 +31,7 @@ static double relative_latency_bytes(const Module *module) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_DOT && node->region == REGION_FORWARD)
-      LIST_PUSH(&scratch, sizes, (double)type_bytes(&module->mesh, &node->type));
+      LIST_PUSH(&scratch, sizes, (double)type_bytes(&module->mesh, node->type));
   }
   double median = 0;
   if (sizes.count) {
@@ -76,7 +76,7 @@ Labeling labeling_new(const Module *module, const bool *sample, Arena *arena) {
     }
     LIST_PUSH(arena, labeling.nodes, node);
     *vertex = (Vertex){.node = node, .role = role_of(node, ambient[i]), .leader = i, .share = 1};
-    vertex->whole_bytes = (double)type_bytes(&module->mesh, &node->type);
+    vertex->whole_bytes = (double)type_bytes(&module->mesh, node->type);
     vertex->whole_seconds = node_seconds(module, node, 1);
     if (vertex->role == ROLE_FOLLOWER)
       vertex->leader = labeling.vertices[node->operands[0]->id].leader;
@@ -101,7 +101,7 @@ static double split_share(const Labeling *labeling, Placement placement) {
 
 // Of its work, for the busiest rank: under a causal mask, the last queries see twice the average.
 static double work_share(const Labeling *labeling, const Vertex *vertex) {
-  const Attention *attention = &vertex->node->attr.attention;
+  const Attention *attention = &vertex->node->attr->attention;
   bool uneven =
       !labeling->is_context && attention->causal && vertex->placement.dim == attention->positions;
   return split_share(labeling, vertex->placement) * (uneven ? 2 - 1.0 / labeling->ranks : 1);
@@ -121,7 +121,7 @@ static Placement required_by(const Labeling *labeling, Use use) {
 static double conversion_seconds(const Labeling *labeling, const Vertex *value) {
   Placement from = value->placement;
   // A scalar, such as the clip factor, may have a user for every parameter.
-  bool is_scalar = !value->node->type.shape.rank, wanted_whole = false;
+  bool is_scalar = !value->node->type->shape.rank, wanted_whole = false;
   if (is_scalar && from.kind == PLACE_REPLICATED)
     return 0;
   Shape wanted_splits = {0};
@@ -184,7 +184,7 @@ Dim *first_listed_dim(const DimList *list, const Node *node) {
 static Placement first_listed(const Labeling *labeling, const Node *node) {
   const DimList *list = labeling->list;
   Dim *dim = first_listed_dim(list, node);
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   for (int i = 0; attention->causal && !labeling->is_context && i < list->count; i++)
     if (dim == attention->positions && node_can_split(node, list->items[i]))
       dim = list->items[i];
@@ -203,8 +203,8 @@ static bool can_stay_partial(const Labeling *labeling, const Node *node) {
     if (placement_equal(leader_of(labeling, operand)->placement, partial_sum))
       any = true;
     else if (operand->op == OP_CONST
-                 ? operand->attr.number != 0
-                 : operand->type.shape.rank || operand->type.format == FORMAT_I32)
+                 ? operand->attr->number != 0
+                 : operand->type->shape.rank || operand->type->format == FORMAT_I32)
       return false;
   }
   return any;
@@ -285,8 +285,8 @@ static Shape candidate_dims(const Labeling *labeling, const Vertex *vertex) {
       shape_add(&dims, labeling->list->items[i]);
   for (int i = 0; i < node->operand_count && vertex->role == ROLE_CHOSEN; i++) {
     Placement placement = leader_of(labeling, node->operands[i])->placement;
-    int renamed = node->op == OP_RENAME ? shape_find(&node->attr.over, placement.dim) : -1;
-    Dim *dim = renamed >= 0 ? node->attr.onto.dims[renamed] : placement.dim;
+    int renamed = node->op == OP_RENAME ? shape_find(&node->attr->over, placement.dim) : -1;
+    Dim *dim = renamed >= 0 ? node->attr->onto.dims[renamed] : placement.dim;
     if (placement.kind == PLACE_SPLIT && node_can_split(node, dim))
       shape_add(&dims, dim);
   }

@@ -10,23 +10,23 @@ bool rows_travel_lighter(const Module *module, const Node *node, const Dim *dim,
   const Mesh *mesh = &module->mesh;
   const Node *rows = node->op == OP_TAKE ? node : node->operands[0];
   const Node *table = node->op == OP_TAKE ? node->operands[0] : node;
-  if (!axes || axes & ~DATA_AXES || !format_is_real(rows->type.format) ||
+  if (!axes || axes & ~DATA_AXES || !format_is_real(rows->type->format) ||
       !node_can_split(node, dim))
     return false;
-  Type whole = table->type;
-  whole.format = node->type.format;
+  Type whole = *table->type;
+  whole.format = node->type->format;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     if (!(axes & AXIS_BIT(axis)))
       continue;
-    if (node->type.on[axis].dim != module->batch)
+    if (node->type->on[axis].dim != module->batch)
       return false;
     whole.on[axis] = (Placement){0};
   }
   // A share of the rows gives a term of every rank's result. A share of the columns gives a part of
   // it, which an all-to-all moves once and interleaves once.
-  double copies = dim == node->attr.dim ? mesh_ranks(mesh, axes) : 2;
-  return (dim == node->attr.dim || !dim->overhang) &&
-         copies * (double)type_bytes(mesh, &rows->type) < (double)type_bytes(mesh, &whole);
+  double copies = dim == node->attr->dim ? mesh_ranks(mesh, axes) : 2;
+  return (dim == node->attr->dim || !dim->overhang) &&
+         copies * (double)type_bytes(mesh, rows->type) < (double)type_bytes(mesh, &whole);
 }
 
 // The share that the node reads, or adds to, if all of the table would travel for each microbatch.
@@ -46,9 +46,9 @@ void look_up_in_shares(Module *module, Arena *scratch) {
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
     const Node *share = share_of(module, users, node);
-    for (int j = 0; share && j < share->type.shape.rank; j++) {
-      Dim *dim = share->type.shape.dims[j];
-      AxisSet axes = type_axes_splitting(&share->type, dim);
+    for (int j = 0; share && j < share->type->shape.rank; j++) {
+      Dim *dim = share->type->shape.dims[j];
+      AxisSet axes = type_axes_splitting(share->type, dim);
       if (rows_travel_lighter(module, node, dim, axes))
         split_owned(node, dim, axes);
     }

@@ -8,7 +8,7 @@ static Node *owner_of_operands(const Node *node, Node *const *owners, const bool
   Node *owner = NULL;
   for (int i = 0; i < node->operand_count; i++) {
     const Node *operand = node->operands[i];
-    if (ambient[operand->id] || !operand->type.shape.rank)
+    if (ambient[operand->id] || !operand->type->shape.rank)
       continue;
     if (!owners[operand->id] || (owner && owner != owners[operand->id]))
       return NULL;
@@ -30,13 +30,13 @@ Node **find_owners(const Module *module, Arena *arena) {
   Table parameters = {.arena = arena};
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
-    if (node->op == OP_PARAM && !table_get(&parameters, node->attr.label))
-      table_put(&parameters, node->attr.label, node);
+    if (node->op == OP_PARAM && !table_get(&parameters, node->attr->label))
+      table_put(&parameters, node->attr->label, node);
   }
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    const char *label = node->op == OP_PARAM || node->op == OP_GRADIENT ? node->attr.label
-                        : node->op == OP_STATE                          ? node->attr.stored.owner
+    const char *label = node->op == OP_PARAM || node->op == OP_GRADIENT ? node->attr->label
+                        : node->op == OP_STATE                          ? node->attr->stored.owner
                                                                         : NULL;
     if (label)
       owners[i] = table_get(&parameters, label);
@@ -49,7 +49,7 @@ Node **find_owners(const Module *module, Arena *arena) {
   for (int i = module->nodes.count - 1; i >= 0; i--) {
     const Node *node = module->nodes.items[i];
     bool runs_once = !region_is_loop(node->region) || node->op == OP_ACCUMULATE;
-    if (!owners[i] && runs_once && !ambient[i] && node->type.shape.rank &&
+    if (!owners[i] && runs_once && !ambient[i] && node->type->shape.rank &&
         node_class(node) != CLASS_LEAF)
       owners[i] = owner_of_users(&users[i], owners);
   }
@@ -61,9 +61,9 @@ void split_owned(Node *node, Dim *dim, AxisSet axes) {
     if (!(axes & AXIS_BIT(axis)))
       continue;
     if (node_writes_target(node))
-      node->type.on[axis] = node->operands[0]->type.on[axis];
+      node_set_placement(node, axis, node->operands[0]->type->on[axis]);
     else if (node_can_split(node, dim))
-      node->type.on[axis] = placement_when_split(node, dim);
+      node_set_placement(node, axis, placement_when_split(node, dim));
   }
 }
 
@@ -72,14 +72,14 @@ void defer_scalar_sums(Module *module, AxisSet axes, Arena *arena) {
   const NodeList *users = module_users(module, arena);
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
-    if (node->op != OP_ADD || node->region != REGION_EPILOGUE || node->type.shape.rank ||
-        !format_is_real(node->type.format) || node->operands[0]->op == OP_CONST ||
+    if (node->op != OP_ADD || node->region != REGION_EPILOGUE || node->type->shape.rank ||
+        !format_is_real(node->type->format) || node->operands[0]->op == OP_CONST ||
         node->operands[1]->op == OP_CONST)
       continue;
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       for (int j = 0; j < 2 && axes & AXIS_BIT(axis); j++)
-        if (placement_equal(node->operands[j]->type.on[axis], partial_sum) &&
+        if (placement_equal(node->operands[j]->type->on[axis], partial_sum) &&
             users[node->operands[j]->id].count == 1)
-          node->type.on[axis] = partial_sum;
+          node_set_placement(node, axis, partial_sum);
   }
 }

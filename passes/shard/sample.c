@@ -7,8 +7,8 @@ enum { REACH = 300 };
 
 static bool is_first_of_its_kind(Table *kinds, Node *node) {
   int key[2 + MAX_RANK] = {node->op, node->source.line};
-  for (int i = 0; i < node->type.shape.rank; i++)
-    key[2 + i] = node->type.shape.dims[i]->id + 1;
+  for (int i = 0; i < node->type->shape.rank; i++)
+    key[2 + i] = node->type->shape.dims[i]->id + 1;
   void **seen = table_slot(kinds, key, sizeof key);
   bool is_first = !*seen;
   *seen = node;

@@ -92,7 +92,7 @@ static double score(Labeling *labeling, const DimList *list, Arena *arena) {
     const Node *node = labeling->nodes.items[i];
     int operand = weights_operand(labeling, node);
     if (operand >= 0) {
-      double elements = (double)shape_elements(&node->operands[operand]->type.shape);
+      double elements = (double)shape_elements(&node->operands[operand]->type->shape);
       LIST_PUSH(&scratch, weights, (Weights){node, operand, elements});
       whole += elements;
     }
@@ -126,12 +126,12 @@ static DimList find_candidates(const Module *module, Arena *arena) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_PARAM || (node_is_heavy(node) && node->region == REGION_FORWARD))
-      for (int j = 0; j < node->type.shape.rank; j++)
-        weight[node->type.shape.dims[j]->id] += (double)type_bytes(&module->mesh, &node->type);
+      for (int j = 0; j < node->type->shape.rank; j++)
+        weight[node->type->shape.dims[j]->id] += (double)type_bytes(&module->mesh, node->type);
   }
   for (int i = 0; i < module->nodes.count; i++) // tp would have to nest inside the all-to-alls
-    if (module->nodes.items[i]->type.on[AXIS_EP].dim)
-      weight[module->nodes.items[i]->type.on[AXIS_EP].dim->id] = 0;
+    if (module->nodes.items[i]->type->on[AXIS_EP].dim)
+      weight[module->nodes.items[i]->type->on[AXIS_EP].dim->id] = 0;
   DimList candidates = {0};
   while (candidates.count < MAX_CANDIDATES) {
     Dim *best = NULL;

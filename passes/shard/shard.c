@@ -45,30 +45,29 @@ static void place_on_axis(Module *module, Labeling *labeling, Axis axis, const D
              false);
   apply_shares(labeling);
   for (int i = 0; i < module->nodes.count; i++)
-    module->nodes.items[i]->type.on[axis] = labeling->vertices[i].placement;
+    node_set_placement(module->nodes.items[i], axis, labeling->vertices[i].placement);
 }
 
 // An input comes as the examples of one data rank, whole.
-static void place_input(const Module *module, Type *type) {
+static Type placed_as_input(const Module *module, Type type) {
   for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++) {
     bool splits = DATA_AXES & AXIS_BIT(axis) && module->mesh.size[axis] > 1;
-    type->on[axis] =
+    type.on[axis] =
         splits ? (Placement){.kind = PLACE_SPLIT, .dim = module->batch} : (Placement){0};
   }
+  return type;
 }
 
 // The type in which an ambient value is nearest to what `user` needs of it.
 static Type wanted_type(const Module *module, const Node *user, int operand) {
   const Node *value = user->operands[operand];
-  Type type = value->type;
+  Type type = *value->type;
   for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++) {
-    Placement wanted = placement_required(user, user->type.on[axis], operand);
+    Placement wanted = placement_required(user, user->type->on[axis], operand);
     bool possible = wanted.kind == PLACE_SPLIT && node_can_split(value, wanted.dim);
     type.on[axis] = possible ? wanted : (Placement){0};
   }
-  if (value->op == OP_INPUT)
-    place_input(module, &type);
-  return type;
+  return value->op == OP_INPUT ? placed_as_input(module, type) : type;
 }
 
 // Points the user at copies of its ambient operands in the layouts that it needs.
@@ -81,10 +80,10 @@ static void use_ambient_copies(Module *module, const bool *ambient, NodeList *co
     Type type = wanted_type(module, user, i);
     NodeList *known = &copies[value->id];
     for (int j = 0; j < known->count && !copy; j++)
-      copy = type_same_layout(&known->items[j]->type, &type) ? known->items[j] : NULL;
+      copy = type_same_layout(known->items[j]->type, &type) ? known->items[j] : NULL;
     if (!copy) {
       copy = node_copy(module, value);
-      copy->type = type;
+      node_set_type(copy, type);
       LIST_PUSH(scratch, *known, copy);
     }
     user->operands[i] = copy;
@@ -98,7 +97,7 @@ static void compute_ambient_where_needed(Module *module, Arena *scratch) {
   for (int i = nodes.count - 1; i >= 0; i--) {
     Node *node = nodes.items[i];
     if (node->op == OP_INPUT)
-      place_input(module, &node->type); // if nothing reads it
+      node_set_type(node, placed_as_input(module, *node->type)); // if nothing reads it
     if (!copies[i].count)
       LIST_PUSH(scratch, copies[i], node);
     for (int j = 0; j < copies[i].count; j++)

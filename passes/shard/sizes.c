@@ -21,7 +21,7 @@ static const int *find_families(const Module *module, Arena *arena) {
   for (int i = 0; i < module->dims.count; i++)
     family[i] = i;
   for (int i = 0; i < module->nodes.count; i++) {
-    const Attributes *attr = &module->nodes.items[i]->attr;
+    const Attributes *attr = module->nodes.items[i]->attr;
     for (int j = 0; j < attr->onto.rank; j++) {
       int root = root_of(family, attr->onto.dims[j]->id);
       family[root_of(family, attr->over.dims[j]->id)] = root;
@@ -36,25 +36,25 @@ static const int *find_families(const Module *module, Arena *arena) {
 static int64_t ways_along(const Module *module, const Node *node, const Dim *dim) {
   int64_t ways = 1;
   for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++)
-    ways *= node->type.on[axis].dim == dim ? module->mesh.size[axis] : 1;
+    ways *= node->type->on[axis].dim == dim ? module->mesh.size[axis] : 1;
   return ways;
 }
 
 // The dimensions of the weights that a 16-bit product reads, or whose gradient it gives. The
 // products' rows lie along them.
 static Shape dims_of_16_bit_weights(const Module *module, const Node *node) {
-  if (node->op != OP_DOT || node->operands[0]->type.format == FORMAT_F32)
+  if (node->op != OP_DOT || node->operands[0]->type->format == FORMAT_F32)
     return (Shape){0};
   const Node *tensors[] = {node, node->operands[0], node->operands[1]};
   for (int i = 0; i < COUNT_OF(tensors); i++)
     if (!node_has(tensors[i], module->batch))
-      return tensors[i]->type.shape;
+      return tensors[i]->type->shape;
   return (Shape){0};
 }
 
 static bool is_split_on_zero_axes(const Node *node, const Dim *dim) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    if (ZERO_AXES & AXIS_BIT(axis) && node->type.on[axis].dim == dim)
+    if (ZERO_AXES & AXIS_BIT(axis) && node->type->on[axis].dim == dim)
       return true;
   return false;
 }
@@ -70,7 +70,7 @@ static void demand(int64_t *multiple, int64_t factor) {
 
 static void note_uses(const Module *module, Demand *const *demands, const Node *node) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
-    const Dim *dim = node->type.on[axis].dim;
+    const Dim *dim = node->type->on[axis].dim;
     if (dim && ZERO_AXES & AXIS_BIT(axis) && node_has(node, dim) && node_has(node, module->batch))
       demands[dim->id]->splits_activations = true;
   }
@@ -79,8 +79,8 @@ static void note_uses(const Module *module, Demand *const *demands, const Node *
     AttentionDims dims = attention_dims(node);
     counts = shape_union(&dims.shared, &dims.group);
   } else if (dims_of_16_bit_weights(module, node).rank) {
-    counts = shape_common(&node->operands[0]->type.shape, &node->operands[1]->type.shape);
-    counts = shape_common(&counts, &node->type.shape);
+    counts = shape_common(&node->operands[0]->type->shape, &node->operands[1]->type->shape);
+    counts = shape_common(&counts, &node->type->shape);
   }
   for (int i = 0; i < counts.rank; i++)
     demands[counts.dims[i]->id]->counts_matrices = true;
@@ -88,7 +88,7 @@ static void note_uses(const Module *module, Demand *const *demands, const Node *
 
 static void demand_even_parts(const Module *module, Demand *const *demands, const Node *node) {
   for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++) {
-    const Dim *dim = node->type.on[axis].dim;
+    const Dim *dim = node->type->on[axis].dim;
     if (dim)
       demand(is_on_share(demands, node, dim) ? &demands[dim->id]->share_multiple
                                              : &demands[dim->id]->multiple,
@@ -137,17 +137,17 @@ static void keep_side_aligned(const Module *module, Demand *const *demands, cons
 }
 
 static void keep_sides_aligned(const Module *module, Demand *const *demands, const Node *node) {
-  if (!node_is_heavy(node) || !format_is_narrow(node->operands[0]->type.format))
+  if (!node_is_heavy(node) || !format_is_narrow(node->operands[0]->type->format))
     return;
   if (node->op == OP_DOT) {
-    keep_side_aligned(module, demands, node, node->attr.over);
+    keep_side_aligned(module, demands, node, node->attr->over);
     for (int i = 0; i < 2; i++)
       keep_side_aligned(module, demands, node,
-                        shape_minus(&node->type.shape, &node->operands[i]->type.shape));
+                        shape_minus(&node->type->shape, &node->operands[i]->type->shape));
     return;
   }
   AttentionDims dims = attention_dims(node);
-  const Shape sides[] = {dims.depth, dims.value, shape_of(node->attr.attention.positions)};
+  const Shape sides[] = {dims.depth, dims.value, shape_of(node->attr->attention.positions)};
   for (int i = 0; i < COUNT_OF(sides); i++)
     keep_side_aligned(module, demands, node, sides[i]);
 }
@@ -192,8 +192,8 @@ void deal_causal_positions(Module *module, Arena *scratch) {
   bool *dealt = ARENA_ARRAY(scratch, bool, module->dims.count);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    const Attention *attention = &node->attr.attention;
-    if (attention->causal && node->type.on[AXIS_CP].dim == attention->positions)
+    const Attention *attention = &node->attr->attention;
+    if (attention->causal && node->type->on[AXIS_CP].dim == attention->positions)
       dealt[family[attention->positions->id]] = true;
   }
   for (int i = 0; i < module->dims.count; i++)

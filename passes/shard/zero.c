@@ -30,7 +30,7 @@ typedef LIST(Split) SplitList;
 static AxisSet axes_with_copies(const Module *module, const Node *parameter) {
   AxisSet axes = 0;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    if (module->mesh.size[axis] > 1 && parameter->type.on[axis].kind == PLACE_REPLICATED)
+    if (module->mesh.size[axis] > 1 && parameter->type->on[axis].kind == PLACE_REPLICATED)
       axes |= AXIS_BIT(axis);
   return axes & ZERO_AXES;
 }
@@ -66,7 +66,7 @@ static SplitList list_candidates(const Module *module, Node *const *owners, Aren
     Node *node = module->nodes.items[i];
     if (owners[i] != node || !(trained[i] || module->options.zero == ZERO_PARAMETERS))
       continue;
-    Split split = {node, type_elements(&module->mesh, &node->type), axes_with_copies(module, node),
+    Split split = {node, type_elements(&module->mesh, node->type), axes_with_copies(module, node),
                    .lookup = only_lookup(&users[i])};
     share += (double)split.elements / mesh_ranks(&module->mesh, split.axes);
     if (split.axes)
@@ -96,7 +96,7 @@ static int merit_of(const Mesh *mesh, const Type *type, int place) {
 
 // The dimension whose shares pad least, merit aside, and of those the first.
 static void choose_dim(const Module *module, Split *split, Demand *const *demands) {
-  const Type *type = &split->parameter->type;
+  const Type *type = split->parameter->type;
   int ranks = mesh_ranks(&module->mesh, split->axes);
   double least_cost = most_growth;
   for (int i = type->shape.rank - 1; i >= 0; i--) {
@@ -106,7 +106,7 @@ static void choose_dim(const Module *module, Split *split, Demand *const *demand
     double growth = (double)span / (double)dim->padded;
     // A table that is never gathered is best split by its columns, however many ranks there are.
     bool stays = module->options.zero == ZERO_PARAMETERS && split->lookup &&
-                 dim != split->lookup->attr.dim && span == dim->padded &&
+                 dim != split->lookup->attr->dim && span == dim->padded &&
                  rows_travel_lighter(module, split->lookup, dim, split->axes);
     double cost = growth - growth_for_merit * (stays ? 3 : merit_of(&module->mesh, type, i));
     if (cost <= least_cost && growth <= (demand->splits_activations ? 1 : most_growth) &&

@@ -32,8 +32,8 @@ static Node *make_over(Simplifier *s, Op op, Node *x, const Shape *over) {
 
 // The same operation as `node`, on other operands.
 static Node *remake(Simplifier *s, const Node *node, Node *const *operands) {
-  Node *copy = build(&s->builder, node->op, node->operand_count, operands, &node->attr);
-  copy->type.format = node->type.format;
+  Node *copy = build(&s->builder, node->op, node->operand_count, operands, node->attr);
+  node_set_format(copy, node->type->format);
   return simplest(s, copy);
 }
 
@@ -58,9 +58,9 @@ static Node *fold_constants(Simplifier *s, const Node *node) {
   for (int i = 0; i < node->operand_count; i++) {
     if (node->operands[i]->op != OP_CONST)
       return NULL;
-    numbers[i] = node->operands[i]->attr.number;
+    numbers[i] = node->operands[i]->attr->number;
   }
-  return make_constant(s, node->type.format, scalar_apply(node->op, node->type.format, numbers));
+  return make_constant(s, node->type->format, scalar_apply(node->op, node->type->format, numbers));
 }
 
 // The operand that is not the constant `number`, if the other one is.
@@ -72,7 +72,7 @@ static Node *beside_constant(const Node *node, double number) {
 
 // The gradients of a value's slices arrive as stacks that are zero but for one part.
 static Node *merge_stacks(Simplifier *s, const Node *a, const Node *b) {
-  if (a->op != OP_STACK || b->op != OP_STACK || a->attr.dim != b->attr.dim)
+  if (a->op != OP_STACK || b->op != OP_STACK || a->attr->dim != b->attr->dim)
     return NULL;
   Node **parts = ARENA_ARRAY(s->scratch, Node *, a->operand_count);
   for (int i = 0; i < a->operand_count; i++) {
@@ -81,7 +81,7 @@ static Node *merge_stacks(Simplifier *s, const Node *a, const Node *b) {
       return NULL;
     parts[i] = from_b ? b->operands[i] : a->operands[i];
   }
-  return make(s, OP_STACK, a->operand_count, parts, &a->attr);
+  return make(s, OP_STACK, a->operand_count, parts, a->attr);
 }
 
 static Node *simplify_add(Simplifier *s, const Node *node) {
@@ -112,10 +112,10 @@ static Node *simplify_mul(Simplifier *s, const Node *node) {
 // Only a power of two has a reciprocal that gives the same bits.
 static Node *simplify_div(Simplifier *s, Node *a, const Node *b) {
   int exponent;
-  if (b->op != OP_CONST || fabs(frexp(b->attr.number, &exponent)) != 0.5 ||
-      !isnormal((float)(1 / b->attr.number)))
+  if (b->op != OP_CONST || fabs(frexp(b->attr->number, &exponent)) != 0.5 ||
+      !isnormal((float)(1 / b->attr->number)))
     return NULL;
-  return make_binary(s, OP_MUL, a, make_constant(s, FORMAT_F32, 1 / b->attr.number));
+  return make_binary(s, OP_MUL, a, make_constant(s, FORMAT_F32, 1 / b->attr->number));
 }
 
 static Node *simplify_pow(Simplifier *s, Node *base, const Node *exponent) {
@@ -138,7 +138,7 @@ static Node *simplify_logic(const Node *node) {
 
 static Node *simplify_select(Simplifier *s, Node *test, Node *a, Node *b) {
   if (test->op == OP_CONST)
-    return test->attr.number != 0 ? a : b;
+    return test->attr->number != 0 ? a : b;
   if (test->op == OP_NOT)
     return make(s, OP_SELECT, 3, (Node *[]){test->operands[0], b, a}, NULL);
   if (a->op == OP_SELECT && a->operands[0] == test)
@@ -148,9 +148,9 @@ static Node *simplify_select(Simplifier *s, Node *test, Node *a, Node *b) {
 
 // A boolean is 0 or 1 in every format, so a cast in between changes nothing.
 static Node *simplify_cast(Simplifier *s, const Node *node, Node *x) {
-  if (x->type.format == node->type.format)
+  if (x->type->format == node->type->format)
     return x;
-  if (x->op == OP_CAST && x->operands[0]->type.format == FORMAT_BOOL)
+  if (x->op == OP_CAST && x->operands[0]->type->format == FORMAT_BOOL)
     return remake(s, node, x->operands);
   return NULL;
 }
@@ -178,32 +178,32 @@ static Node *simplify_pointwise(Simplifier *s, const Node *node) {
 }
 
 static Node *simplify_reduction(Simplifier *s, const Node *node, Node *x) {
-  const Shape *over = &node->attr.over;
+  const Shape *over = &node->attr->over;
   if (x->op == OP_NEG && node->op == OP_SUM)
     return make_unary(s, OP_NEG, make_over(s, OP_SUM, x->operands[0], over));
   if (x->op != OP_BROADCAST)
     return NULL;
-  Shape repeated = shape_common(over, &x->attr.over), rest = shape_minus(over, &repeated);
+  Shape repeated = shape_common(over, &x->attr->over), rest = shape_minus(over, &repeated);
   int64_t repeats = shape_elements(&repeated);
-  if (node->type.format == FORMAT_I32 && repeats > INT32_MAX)
+  if (node->type->format == FORMAT_I32 && repeats > INT32_MAX)
     return NULL;
   Node *once = make_over(s, node->op, x->operands[0], &rest);
   if (node->op != OP_SUM)
     return once;
-  return make_binary(s, OP_MUL, once, make_constant(s, node->type.format, (double)repeats));
+  return make_binary(s, OP_MUL, once, make_constant(s, node->type->format, (double)repeats));
 }
 
 static Node *simplify_slice(Simplifier *s, const Node *node, Node *x) {
-  if (x->op == OP_STACK && x->attr.dim == node->attr.dim)
-    return x->operands[node->attr.index];
+  if (x->op == OP_STACK && x->attr->dim == node->attr->dim)
+    return x->operands[node->attr->index];
   if (x->op != OP_BROADCAST)
     return NULL;
-  return node_has(x->operands[0], node->attr.dim) ? remake(s, node, x->operands) : x->operands[0];
+  return node_has(x->operands[0], node->attr->dim) ? remake(s, node, x->operands) : x->operands[0];
 }
 
 static Dim *renamed(const Node *rename, Dim *dim) {
-  int place = shape_find(&rename->attr.over, dim);
-  return place < 0 ? dim : rename->attr.onto.dims[place];
+  int place = shape_find(&rename->attr->over, dim);
+  return place < 0 ? dim : rename->attr->onto.dims[place];
 }
 
 static Node *simplify_rename(Simplifier *s, const Node *node, Node *x) {
@@ -211,8 +211,8 @@ static Node *simplify_rename(Simplifier *s, const Node *node, Node *x) {
     return NULL;
   Node *source = x->operands[0];
   Attributes direct = {0};
-  for (int i = 0; i < source->type.shape.rank; i++) {
-    Dim *from = source->type.shape.dims[i];
+  for (int i = 0; i < source->type->shape.rank; i++) {
+    Dim *from = source->type->shape.dims[i];
     Dim *to = renamed(node, x->op == OP_RENAME ? renamed(x, from) : from);
     if (from != to) {
       shape_add(&direct.over, from);

@@ -25,16 +25,16 @@ static void describe_dim(Arena *arena, Description *description, const Dim *dim)
 // The order of `over` matters only where it pairs dimensions or numbers the elements.
 static void describe_over(Arena *arena, Description *description, const Node *node) {
   bool is_ordered = node->op == OP_RENAME || node->op == OP_RANDOM;
-  Shape over = is_ordered ? node->attr.over : shape_sorted(&node->attr.over);
+  Shape over = is_ordered ? node->attr->over : shape_sorted(&node->attr->over);
   for (int i = 0; i < over.rank; i++) {
     describe_dim(arena, description, over.dims[i]);
     if (node->op == OP_RENAME)
-      describe_dim(arena, description, node->attr.onto.dims[i]);
+      describe_dim(arena, description, node->attr->onto.dims[i]);
   }
 }
 
 static void describe_attributes(Arena *arena, Description *description, const Node *node) {
-  const Attributes *attr = &node->attr;
+  const Attributes *attr = node->attr;
   unsigned has = op_table[node->op].attributes;
   if (has & HAS_DIM)
     describe_dim(arena, description, attr->dim);
@@ -75,7 +75,7 @@ static Node *first_equal(Simplifier *simplifier, Node *node) {
   Arena *arena = simplifier->scratch;
   Description description = {0};
   describe(arena, &description, node->op);
-  describe(arena, &description, node->type.format);
+  describe(arena, &description, node->type->format);
   describe(arena, &description, node->op == OP_CONST ? REGION_KINDS : node->region);
   describe(arena, &description, (uint64_t)node->operand_count);
   bool swapped = commutes(node->op) && node->operands[0]->id > node->operands[1]->id;
@@ -96,7 +96,7 @@ Node *simplest(Simplifier *simplifier, Node *node) {
   Node *rewritten = apply_algebra(simplifier, node);
   if (!rewritten)
     return first_equal(simplifier, node);
-  Node *whole = build_broadcast(&simplifier->builder, rewritten, &node->type.shape);
+  Node *whole = build_broadcast(&simplifier->builder, rewritten, &node->type->shape);
   return whole == rewritten ? whole : simplest(simplifier, whole);
 }
 

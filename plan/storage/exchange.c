@@ -13,8 +13,8 @@ static int64_t rows_outside(const Mesh *mesh, const Type *type, const Shape *ord
 
 BlockRows all_to_all_rows(const Mesh *mesh, const Node *node, const Shape *order) {
   return (BlockRows){
-      rows_outside(mesh, &node->operands[0]->type, order, collective_scattered_dim(node)),
-      rows_outside(mesh, &node->type, order, collective_gathered_dim(node))};
+      rows_outside(mesh, node->operands[0]->type, order, collective_scattered_dim(node)),
+      rows_outside(mesh, node->type, order, collective_gathered_dim(node))};
 }
 
 // A message costs about what a kernel takes to interleave a row of this size from each of 8 ranks.
@@ -22,11 +22,11 @@ bool all_to_all_goes_straight(const Mesh *mesh, const Node *node, const Shape *o
   enum { FEW_MESSAGES = 4, MOST_MESSAGES = 128, LARGE_MESSAGE_BYTES = 256 << 10 };
   BlockRows rows = all_to_all_rows(mesh, node, order);
   int64_t messages = greatest(rows.sent, rows.received);
-  int64_t bytes = type_bytes(mesh, &node->type) / mesh_ranks(mesh, node->attr.axes) / messages;
+  int64_t bytes = type_bytes(mesh, node->type) / mesh_ranks(mesh, node->attr->axes) / messages;
   return messages <= FEW_MESSAGES || (messages <= MOST_MESSAGES && bytes >= LARGE_MESSAGE_BYTES);
 }
 
 bool collective_needs_scratch(const Mesh *mesh, const Node *node) {
-  return node->op == OP_ALL_TO_ALL ? !all_to_all_goes_straight(mesh, node, &node->type.shape)
+  return node->op == OP_ALL_TO_ALL ? !all_to_all_goes_straight(mesh, node, &node->type->shape)
                                    : collective_dealt_dim(node) != NULL;
 }

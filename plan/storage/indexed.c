@@ -38,17 +38,17 @@ static void plan_levels(IndexedPlan *plan, bool in_chunks, int64_t columns, int6
 }
 
 static IndexedPlan plan_scatter(const Mesh *mesh, const Node *node) {
-  const Type *x = &node->operands[0]->type;
+  const Type *x = node->operands[0]->type;
   const Node *index = node->operands[1];
-  const Shape matched = shape_minus(&index->type.shape, &node->attr.over);
+  const Shape matched = shape_minus(&index->type->shape, &node->attr->over);
   int64_t length = 1, rows = 1;
   for (int i = 0; i < x->shape.rank; i++) {
     const Dim *dim = x->shape.dims[i];
-    length *= shape_has(&node->attr.over, dim) ? type_extent(mesh, x, dim) : 1;
+    length *= shape_has(&node->attr->over, dim) ? type_extent(mesh, x, dim) : 1;
     rows *= shape_has(&matched, dim) ? type_extent(mesh, x, dim) : 1;
   }
-  if (index->op == OP_IOTA && shape_has(&node->attr.over, index->attr.dim) &&
-      type_extent(mesh, x, index->attr.dim) == length)
+  if (index->op == OP_IOTA && shape_has(&node->attr->over, index->attr->dim) &&
+      type_extent(mesh, x, index->attr->dim) == length)
     return (IndexedPlan){.method = METHOD_DISTINCT,
                          .levels = {.count = 1, .columns = type_elements(mesh, x), .entries = {1}}};
   const bool sorts = length > CHUNK && length <= INT32_MAX - 2 * CHUNK; // positions have 32 bits
@@ -62,10 +62,10 @@ static IndexedPlan plan_scatter(const Mesh *mesh, const Node *node) {
 // Chunks read the operand twice, which does not pay for a few of them.
 static IndexedPlan plan_cumsum(const Mesh *mesh, const Node *node) {
   enum { LONGEST_IN_ORDER = 4 * CHUNK, CPU_COLUMNS = 512 };
-  const int64_t length = type_extent(mesh, &node->type, node->attr.dim);
+  const int64_t length = type_extent(mesh, node->type, node->attr->dim);
   const bool in_chunks = length > LONGEST_IN_ORDER && length <= INT32_MAX - CHUNK;
   IndexedPlan plan = {.method = in_chunks ? METHOD_CHUNKS : METHOD_IN_ORDER};
-  plan_levels(&plan, in_chunks, type_elements(mesh, &node->type) / length, length);
+  plan_levels(&plan, in_chunks, type_elements(mesh, node->type) / length, length);
   plan.in_order_on_cpu = in_chunks && plan.levels.columns >= CPU_COLUMNS;
   return plan;
 }
@@ -74,9 +74,9 @@ static IndexedPlan plan_cumsum(const Mesh *mesh, const Node *node) {
 // block of threads to a row.
 static IndexedPlan plan_top_k(const Mesh *mesh, const Node *node) {
   enum { LONGEST_RANKED = 64, MOST_PICKS = 4, LONGEST_LONE_ROW = 4096, MANY_ROWS = 256 };
-  const int64_t length = node->attr.over.dims[0]->size, picks = node->attr.dim->size;
+  const int64_t length = node->attr->over.dims[0]->size, picks = node->attr->dim->size;
   const int64_t rows =
-      type_elements(mesh, &node->type) / type_extent(mesh, &node->type, node->attr.dim);
+      type_elements(mesh, node->type) / type_extent(mesh, node->type, node->attr->dim);
   IndexedPlan plan = {.method = METHOD_SORT};
   if (length <= LONGEST_RANKED)
     plan.method = METHOD_RANKS;

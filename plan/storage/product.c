@@ -78,8 +78,8 @@ bool strided_product(const Strided *a, const Strided *b, const Strided *c, Produ
 }
 
 static bool lie_alike(const Mesh *mesh, const Storage *storage, const Node *a, const Node *b) {
-  Strided one = strided_of(mesh, &a->type, storage[a->id].strides);
-  Strided other = strided_of(mesh, &b->type, storage[b->id].strides);
+  Strided one = strided_of(mesh, a->type, storage[a->id].strides);
+  Strided other = strided_of(mesh, b->type, storage[b->id].strides);
   return storage[a->id].owner && shape_same_order(&one.shape, &other.shape) &&
          !memcmp(one.strides, other.strides, sizeof one.strides);
 }
@@ -93,7 +93,7 @@ bool kernel_product(const Module *module, const Storage *storage, const Node *do
   for (int i = 0; i < COUNT_OF(nodes); i++) {
     if (!storage[nodes[i]->id].owner)
       return false;
-    values[i] = strided_of(&module->mesh, &nodes[i]->type, storage[nodes[i]->id].strides);
+    values[i] = strided_of(&module->mesh, nodes[i]->type, storage[nodes[i]->id].strides);
   }
   bool swapped;
   if (!strided_product(&values[0], &values[1], &values[2], product, &swapped))
@@ -107,7 +107,7 @@ bool kernel_product(const Module *module, const Storage *storage, const Node *do
   for (int id = dot->id + 1; id <= nodes[2]->id && !is_sum; id++) {
     Node *const *terms = module->nodes.items[id]->operands;
     const Node *added = terms[terms[0]->id == id - 1];
-    *(added->type.shape.rank == dot->type.shape.rank ? &product->addend : &product->bias) = added;
+    *(added->type->shape.rank == dot->type->shape.rank ? &product->addend : &product->bias) = added;
   }
   return !product->addend || lie_alike(&module->mesh, storage, product->addend, nodes[2]);
 }

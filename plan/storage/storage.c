@@ -6,17 +6,17 @@
 Storage dense_storage(const Mesh *mesh, Node *node) {
   Storage storage = {.owner = node};
   int64_t stride = 1;
-  for (int i = node->type.shape.rank - 1; i >= 0; i--) {
+  for (int i = node->type->shape.rank - 1; i >= 0; i--) {
     storage.strides[i] = stride;
-    stride *= type_extent(mesh, &node->type, node->type.shape.dims[i]);
+    stride *= type_extent(mesh, node->type, node->type->shape.dims[i]);
   }
   return storage;
 }
 
 Position narrow_start(const Mesh *mesh, const Node *narrow) {
-  Position start = type_start(mesh, &narrow->type, narrow->attr.dim);
-  Position whole = type_start(mesh, &narrow->operands[0]->type, narrow->attr.dim);
-  int stride = type_stride(mesh, &narrow->operands[0]->type, narrow->attr.dim);
+  Position start = type_start(mesh, narrow->type, narrow->attr->dim);
+  Position whole = type_start(mesh, narrow->operands[0]->type, narrow->attr->dim);
+  int stride = type_stride(mesh, narrow->operands[0]->type, narrow->attr->dim);
   start.base = (start.base - whole.base) / stride;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     start.step[axis] = (start.step[axis] - whole.step[axis]) / stride;
@@ -24,18 +24,19 @@ Position narrow_start(const Mesh *mesh, const Node *narrow) {
 }
 
 bool narrow_deals(const Node *narrow) {
-  const Dim *dim = narrow->attr.dim;
-  return dim->dealt && narrow->type.on[AXIS_CP].dim == dim &&
-         narrow->operands[0]->type.on[AXIS_CP].kind == PLACE_REPLICATED;
+  const Dim *dim = narrow->attr->dim;
+  return dim->dealt && narrow->type->on[AXIS_CP].dim == dim &&
+         narrow->operands[0]->type->on[AXIS_CP].kind == PLACE_REPLICATED;
 }
 
 // `node` in the buffer of `source`, whose dimensions it has.
 static Storage shared_storage(const Node *node, const Node *source, const Storage *storage) {
   Storage shared = {.owner = storage->owner, .offset = storage->offset};
-  for (int i = 0; i < node->type.shape.rank; i++) {
-    const Dim *dim = node->type.shape.dims[i];
-    int renamed = node->op == OP_RENAME ? shape_find(&node->attr.onto, dim) : -1;
-    int place = shape_find(&source->type.shape, renamed < 0 ? dim : node->attr.over.dims[renamed]);
+  for (int i = 0; i < node->type->shape.rank; i++) {
+    const Dim *dim = node->type->shape.dims[i];
+    int renamed = node->op == OP_RENAME ? shape_find(&node->attr->onto, dim) : -1;
+    int place =
+        shape_find(&source->type->shape, renamed < 0 ? dim : node->attr->over.dims[renamed]);
     shared.strides[i] = place < 0 ? 0 : storage->strides[place];
   }
   return shared;
@@ -45,17 +46,17 @@ Storage storage_of_view(const Mesh *mesh, const Node *view, const Storage *opera
   const Node *source = view->operands[0];
   Storage storage = shared_storage(view, source, operand);
   if (view->op == OP_UNFLATTEN) {
-    int64_t stride = operand->strides[shape_find(&source->type.shape, view->attr.dim)];
-    for (int i = view->attr.over.rank - 1; i >= 0; i--) {
-      storage.strides[shape_find(&view->type.shape, view->attr.over.dims[i])] = stride;
-      stride *= type_extent(mesh, &view->type, view->attr.over.dims[i]);
+    int64_t stride = operand->strides[shape_find(&source->type->shape, view->attr->dim)];
+    for (int i = view->attr->over.rank - 1; i >= 0; i--) {
+      storage.strides[shape_find(&view->type->shape, view->attr->over.dims[i])] = stride;
+      stride *= type_extent(mesh, view->type, view->attr->over.dims[i]);
     }
   }
   if (view->op != OP_SLICE && view->op != OP_NARROW)
     return storage;
   Position start =
-      view->op == OP_SLICE ? (Position){.base = view->attr.index} : narrow_start(mesh, view);
-  int64_t stride = operand->strides[shape_find(&source->type.shape, view->attr.dim)];
+      view->op == OP_SLICE ? (Position){.base = view->attr->index} : narrow_start(mesh, view);
+  int64_t stride = operand->strides[shape_find(&source->type->shape, view->attr->dim)];
   storage.offset.base += start.base * stride;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     storage.offset.step[axis] += start.step[axis] * stride;
@@ -90,7 +91,7 @@ static bool scatters_in_place(const Module *module, const Node *node, const int 
 static Storage own_block(const Mesh *mesh, const Node *scatter, const Storage *whole) {
   Node narrow = *scatter;
   narrow.op = OP_NARROW;
-  narrow.attr.dim = collective_scattered_dim(scatter);
+  narrow.attr = &(Attributes){.dim = collective_scattered_dim(scatter)};
   return storage_of_view(mesh, &narrow, whole);
 }
 
@@ -100,12 +101,12 @@ static void place_parts(const Mesh *mesh, Node *stack, Storage *storage) {
   for (int i = 0; i < stack->operand_count; i++) {
     const Node *part = stack->operands[i];
     Node view = {.op = OP_SLICE, .operands = &stack, .type = part->type};
-    view.attr = (Attributes){.dim = stack->attr.dim, .index = i};
+    view.attr = &(Attributes){.dim = stack->attr->dim, .index = i};
     storage[part->id] = storage_of_view(mesh, &view, &storage[stack->id]);
     for (; part->op == OP_RENAME; part = part->operands[0]) {
-      view = (Node){.op = OP_RENAME, .type = part->operands[0]->type};
-      view.attr = (Attributes){.over = part->attr.onto, .onto = part->attr.over};
-      storage[part->operands[0]->id] = shared_storage(&view, part, &storage[part->id]);
+      Node back = {.op = OP_RENAME, .type = part->operands[0]->type};
+      back.attr = &(Attributes){.over = part->attr->onto, .onto = part->attr->over};
+      storage[part->operands[0]->id] = shared_storage(&back, part, &storage[part->id]);
     }
   }
 }
@@ -115,7 +116,7 @@ Storage *module_storage(const Module *module, Arena *arena) {
   int *uses = ARENA_ARRAY(&scratch, int, module->id_limit);
   bool *read_outside = ARENA_ARRAY(&scratch, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
-    const Node *node = walk_to(&module->nodes, i, 1);
+    const Node *node = module->nodes.items[i];
     for (int j = 0; j < node->operand_count; j++) {
       read_outside[node->operands[j]->id] |= node->operands[j]->kernel != node->kernel;
       uses[node->operands[j]->id]++;
@@ -123,7 +124,7 @@ Storage *module_storage(const Module *module, Arena *arena) {
   }
   Storage *storage = ARENA_ARRAY(arena, Storage, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = walk_to(&module->nodes, i, 1);
+    Node *node = module->nodes.items[i];
     int shared = in_place_operand(node);
     OpClass op_class = node_class(node);
     if (shared >= 0)
@@ -152,14 +153,14 @@ Storage *module_storage(const Module *module, Arena *arena) {
 
 int kernel_end(const Module *module, int first) {
   int kernel = module->nodes.items[first]->kernel, end = first + 1;
-  while (kernel && end < module->nodes.count && walk_to(&module->nodes, end, 1)->kernel == kernel)
+  while (kernel && end < module->nodes.count && module->nodes.items[end]->kernel == kernel)
     end++;
   return end;
 }
 
 bool is_bit_cast(const Node *node) {
   return node->op == OP_CAST &&
-         (node->type.format == FORMAT_BIT || node->operands[0]->type.format == FORMAT_BIT);
+         (node->type->format == FORMAT_BIT || node->operands[0]->type->format == FORMAT_BIT);
 }
 
 bool is_alone_in_kernel(const Node *node) {

@@ -24,13 +24,13 @@ int64_t rows_in_part(int64_t rows) {
 
 static bool shrinks(const Mesh *mesh, const Node *node) {
   return node_class(node) == CLASS_REDUCE &&
-         type_elements(mesh, &node->operands[0]->type) > type_elements(mesh, &node->type);
+         type_elements(mesh, node->operands[0]->type) > type_elements(mesh, node->type);
 }
 
 bool reduces_columns(const Mesh *mesh, const Node *node) {
   if (!shrinks(mesh, node))
     return false;
-  const Shape whole = strided_of(mesh, &node->operands[0]->type, NULL).shape;
+  const Shape whole = strided_of(mesh, node->operands[0]->type, NULL).shape;
   return node_has(node, whole.dims[whole.rank - 1]);
 }
 
@@ -40,7 +40,7 @@ bool kernel_sums_columns_too(const Module *module, int first) {
     const Node *node = module->nodes.items[i];
     if (!shrinks(&module->mesh, node))
       continue;
-    const Shape own = strided_of(&module->mesh, &node->type, NULL).shape;
+    const Shape own = strided_of(&module->mesh, node->type, NULL).shape;
     if (kept.rank >= 0 && !shape_same_set(&kept, &own))
       return true;
     kept = own;
@@ -51,16 +51,16 @@ bool kernel_sums_columns_too(const Module *module, int first) {
 static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node, bool beside_rows) {
   // What cuBLASLt asks for on Hopper. A small product gets room for its result in float32.
   const int64_t product_bytes = 32 << 20;
-  int64_t elements = type_elements(mesh, &node->type);
+  int64_t elements = type_elements(mesh, node->type);
   if (node->op == OP_DOT)
     return least(elements, product_bytes / 4) * 4;
   if (collective_needs_scratch(mesh, node))
-    return greatest(type_bytes(mesh, &node->type), type_bytes(mesh, &node->operands[0]->type));
+    return greatest(type_bytes(mesh, node->type), type_bytes(mesh, node->operands[0]->type));
   if (has_indexed_plan(node))
     return indexed_plan(mesh, node).workspace_bytes;
   if (node_class(node) != CLASS_REDUCE)
     return 0;
-  int64_t reduced = type_elements(mesh, &node->operands[0]->type) / elements;
+  int64_t reduced = type_elements(mesh, node->operands[0]->type) / elements;
   if (beside_rows)
     return reduces_columns(mesh, node)
                ? (divide_up(reduced, rows_in_part(reduced)) * elements + 3) / 4 * 16
@@ -73,20 +73,20 @@ static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node, bool bes
 static int64_t columns_of(const Mesh *mesh, const Node *operand, const Shape *columns) {
   int64_t count = 1;
   for (int i = 0; i < columns->rank; i++)
-    count *= type_extent(mesh, &operand->type, columns->dims[i]);
+    count *= type_extent(mesh, operand->type, columns->dims[i]);
   return count;
 }
 
 bool attention_is_repeated(const Mesh *mesh, const Node *node) {
   for (Axis axis = AXIS_DP; axis < AXIS_COUNT; axis++)
-    if (mesh->size[axis] > 1 && node->operands[0]->type.on[axis].kind != PLACE_SPLIT)
+    if (mesh->size[axis] > 1 && node->operands[0]->type->on[axis].kind != PLACE_SPLIT)
       return true;
   return false;
 }
 
 bool attention_window_is_shifted(const Mesh *mesh, const Node *node) {
-  const Attention *attention = &node->attr.attention;
-  const Type *q = &node->operands[0]->type;
+  const Attention *attention = &node->attr->attention;
+  const Type *q = node->operands[0]->type;
   const int64_t last_start =
       attention->positions->padded - type_extent(mesh, q, attention->positions);
   return attention->window && attention->window <= last_start &&
@@ -95,11 +95,11 @@ bool attention_window_is_shifted(const Mesh *mesh, const Node *node) {
 
 bool attention_may_use_library(const Mesh *mesh, const Node *node) {
   enum { WIDEST = 256, FLOAT_POSITIONS = 1 << 22 }; // a window's mask counts in float32
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   const AttentionDims dims = attention_dims(node);
   int64_t depth = columns_of(mesh, node->operands[0], &dims.depth);
   int64_t value = columns_of(mesh, node->operands[2], &dims.value);
-  return format_is_narrow(node->operands[0]->type.format) && (depth | value) % 8 == 0 &&
+  return format_is_narrow(node->operands[0]->type->format) && (depth | value) % 8 == 0 &&
          greatest(depth, value) <= WIDEST &&
          greatest(attention->positions->padded, attention->keys->padded) <= FLOAT_POSITIONS;
 }
@@ -107,11 +107,11 @@ bool attention_may_use_library(const Mesh *mesh, const Node *node) {
 bool attention_has_tensor_cores(const Mesh *mesh, const Node *node) {
   enum { WIDEST = 512, LONGEST = 1 << 29 }; // their masks count in 32 bits
   enum { OUTPUT_OPERAND = 3, LSE_OPERAND = 4 };
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   const AttentionDims dims = attention_dims(node);
-  const Format format = node->operands[0]->type.format;
+  const Format format = node->operands[0]->type->format;
   for (int i = 1; i < attention_real_operands(node); i++)
-    if (i != OUTPUT_OPERAND && i != LSE_OPERAND && node->operands[i]->type.format != format)
+    if (i != OUTPUT_OPERAND && i != LSE_OPERAND && node->operands[i]->type->format != format)
       return false;
   return format_is_narrow(format) && columns_of(mesh, node->operands[0], &dims.depth) <= WIDEST &&
          columns_of(mesh, node->operands[2], &dims.value) <= WIDEST &&
@@ -124,22 +124,22 @@ int64_t attention_segment_ranges(int64_t queries, int64_t keys) {
 
 bool attention_splits_groups(const Mesh *mesh, const Node *node) {
   enum { KEYS_TO_FILL_A_GPU = 1 << 15, LONG_WALK = 4096 };
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   const AttentionDims dims = attention_dims(node);
   const Node *q = node->operands[0], *k = node->operands[1];
   const int64_t group = columns_of(mesh, q, &dims.group);
-  const int64_t queries = type_extent(mesh, &q->type, attention->positions);
+  const int64_t queries = type_extent(mesh, q->type, attention->positions);
   const int64_t seen = attention->window ? least(attention->window, queries) : queries;
   return attention_is_backward(node) && group > 1 && saturating_product(group, seen) >= LONG_WALK &&
-         type_elements(mesh, &k->type) / columns_of(mesh, k, &dims.depth) < KEYS_TO_FILL_A_GPU;
+         type_elements(mesh, k->type) / columns_of(mesh, k, &dims.depth) < KEYS_TO_FILL_A_GPU;
 }
 
 int64_t attention_head_scratch_bytes(const Mesh *mesh, const Node *node) {
-  const Attention *attention = &node->attr.attention;
+  const Attention *attention = &node->attr->attention;
   const AttentionDims dims = attention_dims(node);
   const Node *q = node->operands[0], *v = node->operands[2];
-  const int64_t queries = type_extent(mesh, &q->type, attention->positions);
-  const int64_t keys = type_extent(mesh, &v->type, attention->keys);
+  const int64_t queries = type_extent(mesh, q->type, attention->positions);
+  const int64_t keys = type_extent(mesh, v->type, attention->keys);
   int64_t words = attention_is_backward(node) ? 2 * divide_up(queries, 16) * 16 : 0;
   if (node->operand_count > attention_real_operands(node))
     words += 2 * attention_segment_ranges(queries, keys);
@@ -171,15 +171,15 @@ static int64_t attention_workspace_bytes(const Module *module, int first, int en
   double depth = (double)columns_of(mesh, q, &dims.depth);
   double value = (double)columns_of(mesh, node->operands[2], &dims.value);
   double group = (double)columns_of(mesh, q, &dims.group);
-  int64_t queries = type_extent(mesh, &q->type, node->attr.attention.positions);
-  double heads = (double)type_elements(mesh, &q->type) / depth / (double)queries;
+  int64_t queries = type_extent(mesh, q->type, node->attr->attention.positions);
+  double heads = (double)type_elements(mesh, q->type) / depth / (double)queries;
   double rows = heads * (double)(divide_up(queries, QUERY_TILE) * QUERY_TILE);
-  double k_and_v = (double)type_bytes(mesh, &node->operands[1]->type) * (1 + value / depth);
+  double k_and_v = (double)type_bytes(mesh, node->operands[1]->type) * (1 + value / depth);
   double bytes = rows * (4 + 2 * value);
   if (attention_is_backward(node))
     bytes = rows * (4 + 10 * depth) + k_and_v * (group > 1 ? group + 1 : 1);
   for (int i = first; i < end; i++)
-    bytes -= (double)type_bytes(mesh, &module->nodes.items[i]->type);
+    bytes -= (double)type_bytes(mesh, module->nodes.items[i]->type);
   return (int64_t)fmin(fmax(bytes, 0), 0x1p60) + ENGINE_BYTES;
 }
 

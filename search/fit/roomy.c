@@ -22,9 +22,9 @@ static const Dim *attention_split(const Module *module) {
     const Node *node = module->nodes.items[id];
     if (node->op != OP_ATTENTION)
       continue;
-    if (dim && dim != node->type.on[AXIS_TP].dim)
+    if (dim && dim != node->type->on[AXIS_TP].dim)
       return NULL;
-    dim = node->type.on[AXIS_TP].dim;
+    dim = node->type->on[AXIS_TP].dim;
   }
   return module->mesh.size[AXIS_TP_INNER] == 1 ? dim : NULL;
 }
@@ -36,8 +36,8 @@ static double added_bytes(const Module *module, const Dim *dim) {
   double elements = 0;
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
-    if (node->op == OP_PARAM && node->type.on[AXIS_TP].dim == dim)
-      elements += (double)shape_elements(&node->type.shape);
+    if (node->op == OP_PARAM && node->type->on[AXIS_TP].dim == dim)
+      elements += (double)shape_elements(&node->type->shape);
   }
   int bytes = format_bytes(precision_format(options->precision)) + format_bytes(FORMAT_F32);
   return elements * bytes * (options->tp - 1) / options->tp / options->pp;

@@ -85,7 +85,7 @@ void assert_text_refused(Bench *bench, const char *text, const char *expected) {
 const Node *find_node(const Module *module, Op op, const char *label) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (node->op == op && (!label || strcmp(node->attr.label, label) == 0))
+    if (node->op == op && (!label || strcmp(node->attr->label, label) == 0))
       return node;
   }
   fail_msg("there is no %s %s", op_table[op].name, label ? label : "");

@@ -97,8 +97,8 @@ static void shapes_keep_their_stored_axes(void **state) {
   };
   for (int i = 0; i < COUNT_OF(cases); i++) {
     const Node *node = find_node(module, cases[i].op, cases[i].label);
-    assert_true(shape_same_order(&node->type.shape, &cases[i].shape));
-    assert_memory_equal(node->attr.stored.dims_in_axis, cases[i].axes, MAX_RANK);
+    assert_true(shape_same_order(&node->type->shape, &cases[i].shape));
+    assert_memory_equal(node->attr->stored.dims_in_axis, cases[i].axes, MAX_RANK);
   }
   assert_near(initial_value(bench, module, "last")->data[0], 2, 0, "rank");
 }
@@ -118,7 +118,7 @@ static void nodes_have_the_model_s_names_and_lines(void **state) {
 
 static uint64_t dropout_key(Bench *bench, const char *before) {
   const char *body = arena_printf(&bench->arena, "let unused = %s x = dropout(x, 0.5)", before);
-  return find_node(accepted(bench, model_with(bench, body, "")), OP_RANDOM, NULL)->attr.key;
+  return find_node(accepted(bench, model_with(bench, body, "")), OP_RANDOM, NULL)->attr->key;
 }
 
 static void dropout_is_keyed_by_label_and_count(void **state) {
@@ -142,8 +142,8 @@ static void only_trained_parameters_get_state(void **state) {
   assert_int_equal(count_nodes(module, OP_GRADIENT_OF), 2);
   assert_int_equal(count_nodes(module, OP_STATE), 4);
   assert_int_equal(count_nodes(module, OP_UPDATE), 6);
-  assert_string_equal(find_node(module, OP_STATE, "w.v")->attr.stored.owner, "w");
-  assert_string_equal(find_node(module, OP_STATE, "w.m_")->attr.stored.owner, "w");
+  assert_string_equal(find_node(module, OP_STATE, "w.v")->attr->stored.owner, "w");
+  assert_string_equal(find_node(module, OP_STATE, "w.m_")->attr->stored.owner, "w");
 }
 
 static void state_may_take_the_old_value_of_other_state(void **state) {
@@ -272,7 +272,7 @@ static void the_examples_have_their_published_sizes(void **state) {
     int64_t parameters = 0;
     for (int j = 0; j < module->nodes.count; j++)
       if (module->nodes.items[j]->op == OP_PARAM)
-        parameters += shape_elements(&module->nodes.items[j]->type.shape);
+        parameters += shape_elements(&module->nodes.items[j]->type->shape);
     assert_int_equal(parameters, cases[i].parameters);
   }
 }

@@ -8,7 +8,7 @@ static void supply_inputs(void *context, const Node *leaf, int step, Tensor *val
   (void)context, (void)step;
   static const double ids[] = {0, -1, -1, 1, 2, 3};
   for (int i = 0; leaf->op == OP_INPUT && i < value->count; i++)
-    value->data[i] = leaf->attr.dim ? ids[i % COUNT_OF(ids)] : i + 1;
+    value->data[i] = leaf->attr->dim ? ids[i % COUNT_OF(ids)] : i + 1;
 }
 
 static double reported(Bench *bench, const Module *module, int step, const char *name) {

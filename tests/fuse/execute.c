@@ -34,7 +34,7 @@ static void assert_fence_stands(const char *buffer, int64_t bytes) {
 static char *address_of(const Run *run, const Node *node) {
   const Storage *storage = &run->fused->storage[node->id];
   return run->buffers[storage->owner->id] +
-         position_at(&storage->offset, run->coordinates) * format_bytes(node->type.format);
+         position_at(&storage->offset, run->coordinates) * format_bytes(node->type->format);
 }
 
 static double get(const char *data, Format format, int64_t i) {
@@ -89,12 +89,12 @@ static void compare(const Run *run, const Node *node, const Tensor *whole) {
     if (isfinite(whole->data[i]))
       largest = fmax(largest, fabs(whole->data[i]));
   // A value that cancels to nothing is rounding noise, in either precision.
-  double limit = format_is_real(node->type.format) ? run->tolerance * fmax(largest, 1e-3) : 0;
-  for (int64_t i = 0; i < type_elements(&run->fused->module->mesh, &node->type); i++) {
-    int64_t place = place_in(run, &node->type, whole, i);
+  double limit = format_is_real(node->type->format) ? run->tolerance * fmax(largest, 1e-3) : 0;
+  for (int64_t i = 0; i < type_elements(&run->fused->module->mesh, node->type); i++) {
+    int64_t place = place_in(run, node->type, whole, i);
     if (place < 0)
       continue;
-    double found = get(address_of(run, node), node->type.format, i), wanted = whole->data[place];
+    double found = get(address_of(run, node), node->type->format, i), wanted = whole->data[place];
     if (!(fabs(found - wanted) <= limit) && found != wanted && !(isnan(found) && isnan(wanted)))
       fail_msg("%s %s, in kernel %d: element %ld is %g, not %g", op_table[node->op].name,
                node->name, node->kernel, (long)i, found, wanted);
@@ -113,15 +113,15 @@ static void run_product(const Run *run, const Node *dot) {
   for (int64_t i = 0; i < p.batch * p.m * p.n; i++) {
     int64_t batch = i / p.n / p.m, row = i / p.n % p.m, column = i % p.n;
     int64_t place = offset_in(&p.c, batch, row, column);
-    double sum = p.accumulate ? get(c, p.c.node->type.format, place) : 0;
+    double sum = p.accumulate ? get(c, p.c.node->type->format, place) : 0;
     if (p.bias)
-      sum += get(address_of(run, p.bias), p.c.node->type.format, column);
+      sum += get(address_of(run, p.bias), p.c.node->type->format, column);
     if (p.addend)
-      sum += get(address_of(run, p.addend), p.c.node->type.format, place);
+      sum += get(address_of(run, p.addend), p.c.node->type->format, place);
     for (int64_t k = 0; k < p.k; k++)
-      sum += get(a, p.a.node->type.format, offset_in(&p.a, batch, row, k)) *
-             get(b, p.b.node->type.format, offset_in(&p.b, batch, k, column));
-    put(c, p.c.node->type.format, place, sum);
+      sum += get(a, p.a.node->type->format, offset_in(&p.a, batch, row, k)) *
+             get(b, p.b.node->type->format, offset_in(&p.b, batch, k, column));
+    put(c, p.c.node->type->format, place, sum);
   }
 }
 
@@ -147,9 +147,9 @@ static void run_launch(const Run *run, const Launch *launch) {
 
 static void fill_leaf(const Run *run, const Node *node) {
   const Tensor *whole = &run->expected[node->id];
-  for (int64_t i = 0; i < type_elements(&run->fused->module->mesh, &node->type); i++) {
-    int64_t place = place_in(run, &node->type, whole, i);
-    put(address_of(run, node), node->type.format, i, place < 0 ? 0 : whole->data[place]);
+  for (int64_t i = 0; i < type_elements(&run->fused->module->mesh, node->type); i++) {
+    int64_t place = place_in(run, node->type, whole, i);
+    put(address_of(run, node), node->type->format, i, place < 0 ? 0 : whole->data[place]);
   }
 }
 
@@ -165,9 +165,9 @@ static void run_kernel(const Run *run, int first, int end) {
     const Node *node = module->nodes.items[id], *owner = run->fused->storage[id].owner;
     if (!owner)
       continue;
-    assert_fence_stands(run->buffers[owner->id], type_bytes(&module->mesh, &owner->type));
+    assert_fence_stands(run->buffers[owner->id], type_bytes(&module->mesh, owner->type));
     if (owner == node && node->op != OP_ACCUMULATE &&
-        node->type.on[AXIS_MICRO].kind != PLACE_PARTIAL)
+        node->type->on[AXIS_MICRO].kind != PLACE_PARTIAL)
       compare(run, node, &run->expected[node->op == OP_REPORT ? node->operands[0]->id : id]);
   }
 }
@@ -202,12 +202,12 @@ static void compare_persistent(const Run *run, const ResultList *results) {
   for (int id = 0; id < nodes->count; id++) {
     const Node *node = nodes->items[id];
     if (node->op == OP_PARAM)
-      compare(run, node, find_result(results, RESULT_PARAMETER, node->attr.label));
+      compare(run, node, find_result(results, RESULT_PARAMETER, node->attr->label));
     else if (node->op == OP_STATE)
       compare(run, node,
               find_result(results, RESULT_STATE,
-                          arena_printf(&run->fused->arena, "%s %s", node->attr.stored.owner,
-                                       node->attr.label)));
+                          arena_printf(&run->fused->arena, "%s %s", node->attr->stored.owner,
+                                       node->attr->label)));
   }
 }
 
@@ -228,7 +228,7 @@ void assert_matches_interpreter(Fused *fused, double tolerance) {
     const Node *node = module->nodes.items[id];
     if (fused->storage[id].owner != node)
       continue;
-    int64_t bytes = type_bytes(&module->mesh, &node->type);
+    int64_t bytes = type_bytes(&module->mesh, node->type);
     run.buffers[id] = fenced_buffer(arena, bytes);
     if (node->op == OP_STATE || node->op == OP_ACCUMULATE)
       memset(run.buffers[id], 0, (size_t)bytes);

@@ -36,7 +36,7 @@ static int count_stored(const Fused *fused, Region region, int64_t elements) {
   for (int id = 0; id < fused->module->nodes.count; id++) {
     const Node *node = fused->module->nodes.items[id];
     count += fused->storage[id].owner == node && node->kernel && node->region == region &&
-             type_elements(&fused->module->mesh, &node->type) == elements;
+             type_elements(&fused->module->mesh, node->type) == elements;
   }
   return count;
 }
@@ -128,7 +128,7 @@ static int most_arguments(const Fused *fused) {
     const Node *node = fused->module->nodes.items[id];
     const Node *last = fused->module->nodes.items[kernel_end(fused->module, id) - 1];
     for (int i = 0;
-         i < launches->count && (node->region != REGION_EPILOGUE || last->type.shape.rank); i++)
+         i < launches->count && (node->region != REGION_EPILOGUE || last->type->shape.rank); i++)
       if (launches->items[i].arguments.count > most)
         most = launches->items[i].arguments.count;
   }

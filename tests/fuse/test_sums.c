@@ -37,8 +37,8 @@ static Counts count_addends(const Fused *fused, Region region) {
 static void assert_only_logits_have_windows(const Module *module) {
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
-    assert_false(node->region == REGION_FORWARD && node->type.window.dim &&
-                 !strchr(node->type.window.dim->name, '\''));
+    assert_false(node->region == REGION_FORWARD && node->type->window.dim &&
+                 !strchr(node->type->window.dim->name, '\''));
   }
 }
 

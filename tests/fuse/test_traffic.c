@@ -29,7 +29,7 @@ static void add_task(Traffic *traffic, const Fused *fused, const Task *task, Are
     if (access->writes || !is_read[access->value->id]) {
       const Node *value =
           access->value->op == OP_UPDATE ? access->value->operands[0] : access->value;
-      traffic->bytes += (double)type_bytes(&fused->module->mesh, &value->type);
+      traffic->bytes += (double)type_bytes(&fused->module->mesh, value->type);
     }
     is_read[access->value->id] = true;
   }
@@ -52,8 +52,8 @@ static Step measure(const char *model, const char *defines) {
   for (int id = 0; id < fused.module->nodes.count; id++) {
     const Node *node = fused.module->nodes.items[id];
     step.parameters +=
-        node->op == OP_PARAM ? (double)type_elements(&fused.module->mesh, &node->type) : 0;
-    assert_false(node->region == REGION_PROLOGUE && format_is_narrow(node->type.format));
+        node->op == OP_PARAM ? (double)type_elements(&fused.module->mesh, node->type) : 0;
+    assert_false(node->region == REGION_PROLOGUE && format_is_narrow(node->type->format));
   }
   fused_free(&fused);
   return step;
@@ -189,14 +189,14 @@ static void under_zero_no_turn_copies_a_weight_or_its_gradient(void **state) {
     const Module *module = fused.module;
     for (int id = 0; id < module->nodes.count; id++) {
       const Node *node = module->nodes.items[id];
-      if (!node_in_body(node) || node_has(node, module->batch) || node->type.shape.rank < 2)
+      if (!node_in_body(node) || node_has(node, module->batch) || node->type->shape.rank < 2)
         continue;
       assert_int_not_equal(node->op, OP_COPY);
       const Node *from = node->op == OP_ACCUMULATE ? node->operands[0] : NULL;
       if (from && from->op == OP_DOT)
         assert_int_equal(from->kernel, node->kernel);
       if (from && from->op == OP_REDUCE_SCATTER)
-        assert_true(shape_same_order(&from->type.shape, &node->type.shape));
+        assert_true(shape_same_order(&from->type->shape, &node->type->shape));
     }
     fused_free(&fused);
   }
@@ -210,7 +210,7 @@ static void a_tied_table_is_gathered_once_in_16_bits(void **state) {
     for (int id = 0; id < fused.module->nodes.count; id++) {
       const Node *node = fused.module->nodes.items[id];
       if (node->op == OP_ALL_GATHER && node_has(node, module_find_dim(fused.module, "vocab"))) {
-        assert_int_equal(node->type.format, FORMAT_BF16);
+        assert_int_equal(node->type->format, FORMAT_BF16);
         gathers++;
       }
     }
@@ -242,9 +242,9 @@ static void zero_3_moves_the_head_once_and_the_embedding_never(void **state) {
     if (node->op == OP_ALL_GATHER && node_has(node, vocab))
       assert_int_equal(node->region, REGION_FORWARD); // where it has products to hide behind
     if (node->op == OP_SCATTER_ADD)
-      assert_int_equal(type_elements(&module->mesh, &node->type), 128256 * 4096 / 8);
+      assert_int_equal(type_elements(&module->mesh, node->type), 128256 * 4096 / 8);
     if (node_has(node, module->batch) && node_has(node, embed)) // nothing is transposed for that
-      assert_ptr_equal(node->type.shape.dims[node->type.shape.rank - 1], embed);
+      assert_ptr_equal(node->type->shape.dims[node->type->shape.rank - 1], embed);
   }
   assert_int_equal(gathers, 1);
   assert_int_equal(scatters, 1);

@@ -18,7 +18,7 @@ typedef struct {
 static void supply_counting(void *context, const Node *leaf, int step, Tensor *value) {
   (void)context, (void)step;
   for (int64_t i = 0; leaf->op == OP_INPUT && i < value->count; i++)
-    value->data[i] = (double)(leaf->attr.dim ? i - 1 : i + 1);
+    value->data[i] = (double)(leaf->attr->dim ? i - 1 : i + 1);
 }
 
 static void see_y(void *context, const Node *node, int step, const Tensor *value) {
@@ -37,9 +37,8 @@ static Seen value_of_y(const char *heading, const char *body) {
   Module *module = parse_valid(arena_printf(&arena, "%s%s\n", heading, body));
   Node *sink = node_new(module, OP_REPORT, 1);
   sink->operands[0] = module->nodes.items[module->nodes.count - 1];
-  sink->type.format = FORMAT_F32;
-  sink->type.shape = sink->operands[0]->type.shape;
-  memcpy(sink->type.on, sink->operands[0]->type.on, sizeof sink->type.on);
+  sink->type = sink->operands[0]->type;
+  node_set_format(sink, FORMAT_F32);
   module_append(module, sink);
   Seen seen = {0};
   Experiment experiment = {1, .context = &seen, .supply = supply_counting, .observe = see_y};

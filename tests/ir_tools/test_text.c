@@ -47,7 +47,7 @@ static void test_user_text_survives(void **state) {
     assert_string_equal(module->name, text);
     assert_string_equal(module->dims.items[1]->name, text);
     assert_string_equal(report->name, text);
-    assert_string_equal(report->attr.label, text);
+    assert_string_equal(report->attr->label, text);
     assert_string_equal(report->source.file, text);
     assert_int_equal(report->source.line, 9);
     module_free(module);
@@ -70,8 +70,9 @@ static void test_constants_keep_their_bits(void **state) {
     build_report(&builder, REPORT_LR, NULL, build_cast(&builder, constant, FORMAT_F32));
     module_finish(module);
     module = round_trip(module);
-    assert_int_equal(module->nodes.items[0]->type.format, constants[i].format);
-    assert_memory_equal(&module->nodes.items[0]->attr.number, &constants[i].number, sizeof(double));
+    assert_int_equal(module->nodes.items[0]->type->format, constants[i].format);
+    assert_memory_equal(&module->nodes.items[0]->attr->number, &constants[i].number,
+                        sizeof(double));
     module_free(module);
   }
 }

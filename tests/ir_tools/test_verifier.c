@@ -153,7 +153,7 @@ static void test_broken_lists(void **state) {
   assert_rejected(module, "operand 2 of the update '' is not in the list");
 
   module = parse_valid(sample_text);
-  module->nodes.items[module->nodes.count - 1]->attr.reverse = true;
+  node_set_attributes(module->nodes.items[module->nodes.count - 1], (Attributes){.reverse = true});
   assert_rejected(module, "an attribute that 'update' does not take");
 }
 

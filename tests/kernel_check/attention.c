@@ -25,12 +25,12 @@ static bool is_real(const Trial *trial, const int *order, const int *at) {
 }
 
 static double get(const Trial *trial, Role role, int64_t index) {
-  return element_get(trial->memory + trial->offsets[role], node_of(trial, role)->type.format,
+  return element_get(trial->memory + trial->offsets[role], node_of(trial, role)->type->format,
                      index);
 }
 
 static void set(Trial *trial, Role role, int64_t index, double value) {
-  element_set(trial->memory + trial->offsets[role], node_of(trial, role)->type.format, index,
+  element_set(trial->memory + trial->offsets[role], node_of(trial, role)->type->format, index,
               value);
 }
 
@@ -85,7 +85,7 @@ static double score(const Trial *trial, const int *at) {
   if (input_at(trial, QUERY_SEGMENTS, at) != input_at(trial, KEY_SEGMENTS, at))
     return -INFINITY;
   double plain =
-      node_of(trial, OUTPUT)->attr.attention.scale * dot(trial, Q, K, at, c->size[DEPTH]);
+      node_of(trial, OUTPUT)->attr->attention.scale * dot(trial, Q, K, at, c->size[DEPTH]);
   return c->softcap > 0 ? c->softcap * tanh(plain / c->softcap) : plain;
 }
 
@@ -104,7 +104,7 @@ static void expect_row(Trial *trial, int *at) {
   for (at[KEYS] = 0; at[KEYS] < keys; at[KEYS]++) {
     double weight = exp(score(trial, at)) / total;
     double d_score = weight * (dot(trial, D_OUTPUT, V, at, value) - delta) *
-                     node_of(trial, OUTPUT)->attr.attention.scale;
+                     node_of(trial, OUTPUT)->attr->attention.scale;
     if (trial->of->softcap > 0 && weight > 0)
       d_score *= 1 - pow(score(trial, at) / trial->of->softcap, 2);
     add_row(trial, OUTPUT, weight, V, at, value);

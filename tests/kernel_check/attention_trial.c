@@ -30,38 +30,40 @@ static void add_node(Trial *trial, Role role) {
   Node *node =
       node_new(trial->module, ops[role],
                c->document ? op_table[ops[role]].max_operands : op_table[ops[role]].min_operands);
-  node->attr.over = shape_of(trial->dims[DEPTH]);
-  node->attr.attention = (Attention){trial->dims[POSITIONS],
-                                     trial->dims[KEYS],
-                                     c->scale ? c->scale : 1 / sqrt(c->size[DEPTH]),
-                                     c->causal,
-                                     c->window,
-                                     c->softcap};
-  Type *type = &node->type;
-  type->format = role > DV             ? FORMAT_I32
-                 : c->bf16 & BIT(role) ? FORMAT_BF16
-                 : c->f16 & BIT(role)  ? FORMAT_F16
-                                       : FORMAT_F32;
+  Attention attention = {trial->dims[POSITIONS],
+                         trial->dims[KEYS],
+                         c->scale ? c->scale : 1 / sqrt(c->size[DEPTH]),
+                         c->causal,
+                         c->window,
+                         c->softcap};
+  node_set_attributes(node,
+                      (Attributes){.over = shape_of(trial->dims[DEPTH]), .attention = attention});
+  Type type = {0};
+  type.format = role > DV             ? FORMAT_I32
+                : c->bf16 & BIT(role) ? FORMAT_BF16
+                : c->f16 & BIT(role)  ? FORMAT_F16
+                                      : FORMAT_F32;
   for (const int *dim = orders[role]; *dim != DIMS; dim++)
-    shape_add(&type->shape, trial->dims[*dim]);
+    shape_add(&type.shape, trial->dims[*dim]);
+  node_set_type(node, type);
   if (c->split && node_has(node, trial->dims[GROUP]))
-    type->on[AXIS_DP] = (Placement){PLACE_SPLIT, .dim = trial->dims[GROUP]};
+    node_set_placement(node, AXIS_DP, (Placement){PLACE_SPLIT, .dim = trial->dims[GROUP]});
   if (c->split && node_has(node, trial->dims[POSITIONS]))
-    type->on[AXIS_TP] = (Placement){PLACE_SPLIT, .dim = trial->dims[POSITIONS]};
+    node_set_placement(node, AXIS_TP, (Placement){PLACE_SPLIT, .dim = trial->dims[POSITIONS]});
   if (c->dealt && node_has(node, trial->dims[POSITIONS]))
-    type->on[AXIS_CP] = (Placement){PLACE_SPLIT, .dim = trial->dims[POSITIONS]};
+    node_set_placement(node, AXIS_CP, (Placement){PLACE_SPLIT, .dim = trial->dims[POSITIONS]});
   if (c->skipped && node_has(node, trial->dims[POSITIONS]))
-    type->window = (Window){trial->dims[POSITIONS], c->skipped, trial->extent[POSITIONS]};
+    node_set_window(node, (Window){trial->dims[POSITIONS], c->skipped, trial->extent[POSITIONS]});
   module_append(trial->module, node);
 
   Storage *storage = &trial->storage[role];
   *storage = (Storage){.owner = c->unwanted & BIT(role) ? NULL : node, .offset.base = c->gap};
   int64_t stride = 1;
-  for (int i = type->shape.rank - 1; i >= 0; i--) {
+  for (int i = node->type->shape.rank - 1; i >= 0; i--) {
     storage->strides[i] = stride;
     stride = stride * trial->extent[orders[role][i]] + (stride == 1 ? c->gap : 0);
   }
-  int64_t bytes = (stride + c->gap) * format_bytes(type->format);
+  int64_t bytes = (stride + c->gap) * format_bytes(node->type->format);
   trial->offsets[role + 1] = trial->offsets[role] + (bytes / 256 + 1) * 256;
 }
 
@@ -142,7 +144,7 @@ void trial_launch(const Trial *trial, Rig *rig, const Launch *launch, Arena *are
     values[i] = argument->kind == ARGUMENT_NUMBER
                     ? position_at(&argument->number, coordinates)
                     : trial->offsets[argument->node->id] +
-                          trial->of->gap * format_bytes(argument->node->type.format);
+                          trial->of->gap * format_bytes(argument->node->type->format);
   }
   rig_launch(rig, launch, values, trial->memory, trial->offsets[ROLES]);
 }

@@ -35,7 +35,7 @@ static void place(Check *check, const Node *node) {
   if (!owner || check->offsets[owner->id])
     return;
   check->offsets[owner->id] = check->bytes;
-  check->bytes += (type_bytes(&check->module->mesh, &owner->type) / ALIGNMENT + 1) * ALIGNMENT;
+  check->bytes += (type_bytes(&check->module->mesh, owner->type) / ALIGNMENT + 1) * ALIGNMENT;
 }
 
 // Gives a place to the buffers that the nodes [first, end) touch.
@@ -53,7 +53,7 @@ static void lay_out(Check *check, int first, int end) {
 static int64_t address_of(const Check *check, const Node *node) {
   const Storage *storage = &check->storage[node->id];
   return check->offsets[storage->owner->id] +
-         position_at(&storage->offset, origin) * format_bytes(storage->owner->type.format);
+         position_at(&storage->offset, origin) * format_bytes(storage->owner->type->format);
 }
 
 // Where the node's storage keeps the element `at` of a value with its dimensions.
@@ -61,7 +61,7 @@ static int64_t index_in(const Check *check, const Node *node, const Tensor *valu
   int64_t index = 0;
   for (int i = value->shape.rank - 1; i >= 0; at /= value->shape.dims[i--]->size)
     index += at % value->shape.dims[i]->size *
-             check->storage[node->id].strides[shape_find(&node->type.shape, value->shape.dims[i])];
+             check->storage[node->id].strides[shape_find(&node->type->shape, value->shape.dims[i])];
   return index;
 }
 
@@ -84,18 +84,18 @@ static Tolerance supply_operands(Check *check, int first, int end) {
     const Node *node = check->module->nodes.items[i];
     if (node->op == OP_ACCUMULATE && node->operand_count == 1)
       memset(check->memory + address_of(check, node), 0,
-             type_bytes(&check->module->mesh, &node->type));
+             type_bytes(&check->module->mesh, node->type));
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
       const Tensor *value = &check->values[operand->id];
-      if (format_is_narrow(operand->type.format) || operand->type.format == FORMAT_Q8)
+      if (format_is_narrow(operand->type->format) || operand->type->format == FORMAT_Q8)
         tolerance.relative = 0x1p-5;
       if (operand->kernel == node->kernel || !check->storage[operand->id].owner)
         continue;
       for (int64_t at = 0; at < value->count; at++)
-        element_set(check->memory + address_of(check, operand), operand->type.format,
+        element_set(check->memory + address_of(check, operand), operand->type->format,
                     index_in(check, operand, value, at), value->data[at]);
-      double size = format_is_real(operand->type.format) ? magnitude(value) : 0;
+      double size = format_is_real(operand->type->format) ? magnitude(value) : 0;
       if (size > 0 && (tolerance.floor == 0 || size < tolerance.floor))
         tolerance.floor = size;
     }
@@ -116,7 +116,7 @@ static bool agrees(const Check *check, const Node *node, Tolerance tolerance) {
   const Node *source =
       node_class(node) == CLASS_SINK ? node->operands[node->operand_count - 1] : node;
   const Tensor *expected = &check->values[source->id];
-  const Format format = check->storage[node->id].owner->type.format;
+  const Format format = check->storage[node->id].owner->type->format;
   double limit = format_is_narrow(format) ? fmax(0x1p-8, tolerance.relative) : tolerance.relative;
   limit = format == FORMAT_Q8 ? fmax(0x1p-5, limit) : limit;
   limit = format_is_real(format) ? limit * fmax(magnitude(expected), tolerance.floor) : 0;
@@ -159,7 +159,7 @@ static bool check_kernel(Check *check, Rig *rig, const LaunchList *launches, int
 
 static bool is_whole(const Module *module) {
   for (int i = 0; i < module->nodes.count; i++)
-    if ((module->nodes.items[i]->op == OP_DOT && module->nodes.items[i]->type.window.dim) ||
+    if ((module->nodes.items[i]->op == OP_DOT && module->nodes.items[i]->type->window.dim) ||
         module->nodes.items[i]->stage)
       return false;
   return mesh_ranks(&module->mesh, AXIS_BIT(AXIS_COUNT) - 1) == 1;

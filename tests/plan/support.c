@@ -33,15 +33,18 @@ static Node *add(Maker *maker, Op op, const char *name, Node *a, Node *b) {
   OpClass op_class = node_class(node);
   bool shares = op == OP_ALL_REDUCE || op_class == CLASS_TRANSFER || op == OP_STOP_GRADIENT ||
                 op_class == CLASS_SINK;
-  node->type = shares && a ? a->type : (Type){.format = FORMAT_F32, .shape = shape_of(maker->dim)};
-  node->name = node->attr.label = name;
+  node_set_type(node, shares && a ? *a->type
+                                  : (Type){.format = FORMAT_F32, .shape = shape_of(maker->dim)});
+  node->name = name;
+  Attributes attr = {.label = name};
   node->region = maker->region;
   node->stage = maker->stop % maker->module->options.pp;
   node->chunk = maker->stop / maker->module->options.pp;
   if (op_class == CLASS_COLLECTIVE)
-    node->attr.axes = AXIS_BIT(op == OP_ALL_REDUCE ? AXIS_DP : AXIS_TP);
+    attr.axes = AXIS_BIT(op == OP_ALL_REDUCE ? AXIS_DP : AXIS_TP);
   else if (op_class != CLASS_LEAF && op_class != CLASS_TRANSFER && op != OP_STOP_GRADIENT)
     node->kernel = ++maker->kernels;
+  node_set_attributes(node, attr);
   module_append(maker->module, node);
   return node;
 }
@@ -74,7 +77,7 @@ static Layer add_weights(Maker *maker, int number) {
   add(maker, OP_INITIALIZE, "start", layer.weight, add(maker, OP_RANDOM, "noise", NULL, NULL));
   maker->region = REGION_PROLOGUE;
   layer.copy = add(maker, OP_CAST, numbered(maker, "c", number), layer.weight, NULL);
-  layer.copy->type.format = FORMAT_BF16;
+  node_set_format(layer.copy, FORMAT_BF16);
   return layer;
 }
 
@@ -99,7 +102,7 @@ static void add_delay(Maker *maker) {
   maker->region = REGION_INIT;
   maker->dim = maker->module->batch;
   Node *due = add(maker, OP_STATE, "@previous_for", NULL, NULL);
-  due->attr.stored.optional = true;
+  node_set_attributes(due, (Attributes){.label = due->name, .stored.optional = true});
   maker->region = REGION_EPILOGUE;
   add(maker, OP_UPDATE, "next", due, add(maker, OP_STEP, "step", NULL, NULL));
 }
@@ -183,7 +186,8 @@ static Node *random_transfer(Dice *dice, Node *value) {
 
 // As ZeRO's collectives are.
 static Node *across_dp(Node *collective) {
-  collective->attr.axes = AXIS_BIT(AXIS_DP);
+  node_set_attributes(collective,
+                      (Attributes){.label = collective->name, .axes = AXIS_BIT(AXIS_DP)});
   return collective;
 }
 

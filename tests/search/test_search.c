@@ -81,7 +81,7 @@ static double count_elements(const Module *module, Op op) {
   double elements = 0;
   for (int i = 0; i < module->nodes.count; i++)
     if (module->nodes.items[i]->op == op)
-      elements += (double)shape_elements(&module->nodes.items[i]->type.shape);
+      elements += (double)shape_elements(&module->nodes.items[i]->type->shape);
   return elements;
 }
 

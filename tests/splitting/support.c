@@ -55,7 +55,7 @@ int count_nodes(const Module *module, Op op, Region region) {
 const Node *find_parameter(const Module *module, const char *label, int stage) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (node->op == OP_PARAM && node->stage == stage && strcmp(node->attr.label, label) == 0)
+    if (node->op == OP_PARAM && node->stage == stage && strcmp(node->attr->label, label) == 0)
       return node;
   }
   return NULL;
@@ -93,7 +93,7 @@ int64_t bytes_kept_for_backward(const Module *module) {
     const Node *node = module->nodes.items[i];
     if (node->region == REGION_FORWARD && users[i].count &&
         users[i].items[users[i].count - 1]->region == REGION_BACKWARD)
-      bytes += type_bytes(&module->mesh, &node->type);
+      bytes += type_bytes(&module->mesh, node->type);
   }
   arena_free(&arena);
   return bytes;

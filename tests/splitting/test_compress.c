@@ -10,7 +10,7 @@ static Module *compressed(const char *model, const char *defines, Options option
 static int count_format(const Module *module, Format format) {
   int count = 0;
   for (int i = 0; i < module->nodes.count; i++)
-    count += module->nodes.items[i]->type.format == format;
+    count += module->nodes.items[i]->type->format == format;
   return count;
 }
 

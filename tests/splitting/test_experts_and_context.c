@@ -11,7 +11,7 @@ static int count_in_turn(const Module *module, Region region, AxisSet axes) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     count +=
-        node_class(node) == CLASS_COLLECTIVE && node->region == region && node->attr.axes & axes;
+        node_class(node) == CLASS_COLLECTIVE && node->region == region && node->attr->axes & axes;
   }
   return count;
 }
@@ -29,12 +29,12 @@ static void a_layer_of_experts_takes_two_all_to_alls_each_way(void **state) {
     }
     const Dim *experts = module_find_dim(module, "experts");
     const Node *up = find_parameter(module, "blocks.0.moe.up", 0);
-    assert_int_equal(type_extent(&module->mesh, &up->type, experts), 2);
+    assert_int_equal(type_extent(&module->mesh, up->type, experts), 2);
     // Whatever gathers the weights of experts leaves each rank its own.
     for (int j = 0; j < module->nodes.count; j++) {
       const Node *node = module->nodes.items[j];
-      if (node->op == OP_ALL_GATHER && shape_same_set(&node->type.shape, &up->type.shape))
-        assert_int_equal(type_extent(&module->mesh, &node->type, experts), 2);
+      if (node->op == OP_ALL_GATHER && shape_same_set(&node->type->shape, &up->type->shape))
+        assert_int_equal(type_extent(&module->mesh, node->type, experts), 2);
     }
     module_free(module);
   }
@@ -57,11 +57,11 @@ static void experts_that_do_not_divide_keep_their_numbers(void **state) {
 
 // How many scores the rank at this coordinate of cp computes, under a causal mask.
 static int64_t causal_scores(const Module *module, const Node *attention, int coordinate) {
-  const Dim *positions = attention->attr.attention.positions;
-  Position start = type_start(&module->mesh, &attention->type, positions);
+  const Dim *positions = attention->attr->attention.positions;
+  Position start = type_start(&module->mesh, attention->type, positions);
   int64_t first = position_at(&start, (int[AXIS_COUNT]){[AXIS_CP] = coordinate}), scores = 0;
-  for (int64_t i = 0; i < type_extent(&module->mesh, &attention->type, positions); i++)
-    scores += first + i * type_stride(&module->mesh, &attention->type, positions) + 1;
+  for (int64_t i = 0; i < type_extent(&module->mesh, attention->type, positions); i++)
+    scores += first + i * type_stride(&module->mesh, attention->type, positions) + 1;
   return scores;
 }
 

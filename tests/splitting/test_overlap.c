@@ -32,7 +32,7 @@ static Module *compile(const char *sizes, Options options) {
 
 static bool is_collective(const Task *task, Op op, Axis axis) {
   return task->kind == TASK_COLLECTIVE && task->nodes.items[0]->op == op &&
-         task->nodes.items[0]->attr.axes == AXIS_BIT(axis);
+         task->nodes.items[0]->attr->axes == AXIS_BIT(axis);
 }
 
 // The products that are listed between a collective and the wait for it.
@@ -79,7 +79,7 @@ static void zero_1_scatters_in_place_during_the_last_backward_turn(void **state)
       assert_int_equal(task->stream, STREAM_BUCKETS);
       assert_int_equal(storage[scatter->id].owner->op, OP_ACCUMULATE);
       assert_int_equal(storage[scatter->id].offset.step[AXIS_DP],
-                       type_elements(&module->mesh, &scatter->type));
+                       type_elements(&module->mesh, scatter->type));
     }
     Tally scatters = tally(module, PART_BACKWARD, OP_REDUCE_SCATTER, AXIS_DP);
     assert_true(scatters.all > 16 && scatters.exposed <= 2);

@@ -59,7 +59,7 @@ static const char *attention_split(const Module *module) {
   int id = 0;
   while (module->nodes.items[id]->op != OP_ATTENTION)
     id++;
-  return module->nodes.items[id]->type.on[AXIS_TP].dim->name;
+  return module->nodes.items[id]->type->on[AXIS_TP].dim->name;
 }
 
 static void attention_has_its_weights_whole_only_beside_larger_activations(void **state) {
@@ -70,7 +70,7 @@ static void attention_has_its_weights_whole_only_beside_larger_activations(void 
     assert_int_equal(count_nodes(module, OP_ALL_TO_ALL, REGION_FORWARD), is_long ? 8 * 4 * 2 : 0);
     assert_string_equal(attention_split(module), "kv_heads");
     const Node *stored = find_parameter(module, "model.layers.0.self_attn.q_proj.weight", 0);
-    assert_int_equal(type_elements(&module->mesh, &stored->type), 4096 * 4096 / 8);
+    assert_int_equal(type_elements(&module->mesh, stored->type), 4096 * 4096 / 8);
     module_free(module);
   }
 }
@@ -220,7 +220,7 @@ static void the_checks_notice_halves_that_cross_between_stages(void **state) {
   Module *module = compile("llama.dsl", SMALL_LLAMA "batch=4", paired(1, 2, 2, 1));
   Task *receives = module->plan->stages[1].parts[PART_FORWARD].items, first = receives[0];
   int second = 1;
-  while (receives[second].nodes.items[0]->type.half != HALF_SECOND)
+  while (receives[second].nodes.items[0]->type->half != HALF_SECOND)
     second++;
   receives[0] = receives[second];
   receives[second] = first;
@@ -230,7 +230,7 @@ static void the_checks_notice_halves_that_cross_between_stages(void **state) {
 
 static Node *first_gather(const Module *module, Half half) {
   Node **node = module->nodes.items;
-  while ((*node)->op != OP_ALL_GATHER || (*node)->type.half != half)
+  while ((*node)->op != OP_ALL_GATHER || (*node)->type->half != half)
     node++;
   return *node;
 }

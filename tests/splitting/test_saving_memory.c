@@ -7,8 +7,8 @@ static int64_t largest_with_batch(const Module *module) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_DOT && node_has(node, module->batch) &&
-        type_bytes(&module->mesh, &node->type) > largest)
-      largest = type_bytes(&module->mesh, &node->type);
+        type_bytes(&module->mesh, node->type) > largest)
+      largest = type_bytes(&module->mesh, node->type);
   }
   return largest;
 }

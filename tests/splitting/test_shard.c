@@ -46,7 +46,7 @@ static void assert_megatron_layer(const char *model, const char *defines) {
   for (int i = 0; i < modules[1]->nodes.count; i++) {
     const Node *node = modules[1]->nodes.items[i];
     if (node_has(node, vocab))
-      assert_int_equal(type_extent(&modules[1]->mesh, &node->type, vocab), vocab->padded / 8);
+      assert_int_equal(type_extent(&modules[1]->mesh, node->type, vocab), vocab->padded / 8);
   }
   module_free(modules[0]);
   module_free(modules[1]);
@@ -69,9 +69,9 @@ static void assert_attention_is_shared_out(const Module *module) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_ATTENTION)
-      assert_int_equal(type_elements(&module->mesh, &node->type) * module->options.tp *
+      assert_int_equal(type_elements(&module->mesh, node->type) * module->options.tp *
                            module->mesh.size[AXIS_MICRO],
-                       shape_elements(&node->type.shape));
+                       shape_elements(&node->type->shape));
   }
 }
 
@@ -144,7 +144,7 @@ static int count_sums_across(const Module *module, AxisSet axes) {
   int count = 0;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    count += node->op == OP_ALL_REDUCE && node->attr.axes == axes;
+    count += node->op == OP_ALL_REDUCE && node->attr->axes == axes;
   }
   return count;
 }

@@ -31,7 +31,7 @@ static Footprint footprint(int layers, int dp, int zero) {
   result.state = (double)(result.use.parameters + result.use.gradients + result.use.optimizer);
   for (int i = 0; i < model->nodes.count; i++)
     if (model->nodes.items[i]->op == OP_PARAM)
-      result.parameters += (double)shape_elements(&model->nodes.items[i]->type.shape);
+      result.parameters += (double)shape_elements(&model->nodes.items[i]->type->shape);
   module_free(module);
   module_free(model);
   arena_free(&arena);
@@ -74,7 +74,7 @@ static int count_weight_collectives(const Module *module, Op op, Region region) 
   int count = 0;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    count += node->op == op && node->region == region && node->type.shape.rank > 1;
+    count += node->op == op && node->region == region && node->type->shape.rank > 1;
   }
   return count;
 }
@@ -108,7 +108,7 @@ static void tied_weights_and_factored_state_keep_their_numbers(void **state) {
     Module *module = lower("llama.dsl", sizes, options, NULL);
     for (int stage = 0; stage < 2; stage++)
       assert_int_equal(
-          find_parameter(module, "model.embed_tokens.weight", stage)->type.on[AXIS_DP].kind,
+          find_parameter(module, "model.embed_tokens.weight", stage)->type->on[AXIS_DP].kind,
           PLACE_SPLIT);
     assert_same_numbers(module, "llama.dsl", sizes);
     module_free(module);
@@ -135,11 +135,11 @@ static void only_the_shares_are_padded(void **state) {
   assert_padding(module, "hidden", 1536, 4);
   const Dim *embed = module_find_dim(module, "embed");
   const Node *down = find_parameter(module, "model.layers.0.mlp.down_proj.weight", 0);
-  assert_int_equal(type_extent(&module->mesh, &down->type, embed), 83);
+  assert_int_equal(type_extent(&module->mesh, down->type, embed), 83);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node_is_heavy(node) && node_has(node, embed))
-      assert_int_equal(type_extent(&module->mesh, &node->type, embed), 576);
+      assert_int_equal(type_extent(&module->mesh, node->type, embed), 576);
     assert_false(node->op == OP_SELECT && node->region == REGION_PROLOGUE && node_has(node, embed));
   }
   module_free(module);
@@ -194,7 +194,7 @@ static void lookups_in_shares_keep_their_numbers(void **state) {
     for (int id = 0; id < module->nodes.count; id++) {
       const Node *node = module->nodes.items[id];
       on_shares += (node->op == OP_TAKE || node->op == OP_SCATTER_ADD) &&
-                   node->type.on[AXIS_DP].dim == shared;
+                   node->type->on[AXIS_DP].dim == shared;
     }
     assert_int_equal(on_shares, 2);
     assert_same_numbers(module, "llama.dsl", sizes);

@@ -89,7 +89,7 @@ typedef struct {
 static void nudge_parameter(void *context, const Node *leaf, int step, Tensor *value) {
   (void)step;
   const Nudge *nudge = context;
-  if (leaf->op == OP_PARAM && !strcmp(leaf->attr.label, nudge->parameter))
+  if (leaf->op == OP_PARAM && !strcmp(leaf->attr->label, nudge->parameter))
     value->data[nudge->element] += nudge->by;
 }
 

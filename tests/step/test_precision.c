@@ -17,7 +17,7 @@ static bool is_weight_cast(const Node *node) {
 
 static void check_node(const Module *module, const Node *node) {
   OpClass op_class = node_class(node);
-  bool narrow = node->type.format == FORMAT_BF16;
+  bool narrow = node->type->format == FORMAT_BF16;
   if (!node_has(node, module->batch))
     assert_int_equal(narrow, is_weight_cast(node));
   else if (op_class == CLASS_REDUCE || node->op == OP_ATTENTION_LSE || node->op == OP_SCATTER_ADD)
@@ -26,7 +26,7 @@ static void check_node(const Module *module, const Node *node) {
     assert_true(narrow);
   for (int i = 0; (op_class == CLASS_DOT || op_class == CLASS_ATTENTION) && i < node->operand_count;
        i++)
-    assert_int_equal(node->operands[i]->type.format,
+    assert_int_equal(node->operands[i]->type->format,
                      node->operands[i]->op == OP_ATTENTION_LSE ? FORMAT_F32 : FORMAT_BF16);
 }
 
@@ -48,7 +48,7 @@ static void a_transformer_casts_each_matrix_once_and_nothing_else(void **state) 
   int casts = 0;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (node->op == OP_CAST && node->type.format == FORMAT_BF16) {
+    if (node->op == OP_CAST && node->type->format == FORMAT_BF16) {
       assert_true(is_weight_cast(node));
       casts++;
     }
@@ -82,8 +82,8 @@ static void formats_follow_where_a_value_comes_from(void **state) {
     assert_int_equal(count_in_region(module, OP_TANH, REGION_FORWARD), 1);
     for (int j = 0; j < module->nodes.count; j++) {
       const Node *node = module->nodes.items[j];
-      if (node->op == OP_TANH && node->type.format != cases[i].format)
-        fail_msg("%s is %s", cases[i].expression, format_names[node->type.format]);
+      if (node->op == OP_TANH && node->type->format != cases[i].format)
+        fail_msg("%s is %s", cases[i].expression, format_names[node->type->format]);
     }
     module_free(module);
     arena_free(&arena);
@@ -101,12 +101,12 @@ static void frozen_parameters_are_narrow_and_have_no_copy(void **state) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_PARAM)
-      assert_int_equal(node->type.format,
-                       strcmp(node->attr.label, "pair") ? FORMAT_F32 : FORMAT_BF16);
-    if (node->op == OP_CAST && node->type.format == FORMAT_BF16)
+      assert_int_equal(node->type->format,
+                       strcmp(node->attr->label, "pair") ? FORMAT_F32 : FORMAT_BF16);
+    if (node->op == OP_CAST && node->type->format == FORMAT_BF16)
       assert_true(node_has(node, module->batch));
     if (node->op == OP_TANH || (node->op == OP_DOT && !node_has(node, module->batch)))
-      assert_int_equal(node->operands[0]->type.format, FORMAT_F32);
+      assert_int_equal(node->operands[0]->type->format, FORMAT_F32);
   }
   module_free(module);
 }
@@ -135,9 +135,9 @@ static void a_frozen_parameter_is_narrow_only_if_a_product_reads_it(void **state
     narrowed(module, PRECISION_BF16);
     for (int j = 0; j < module->nodes.count; j++) {
       const Node *node = module->nodes.items[j];
-      bool reads_f = node->op == OP_TAKE || (node->op == OP_PARAM && *node->attr.label == 'f');
-      if (reads_f && node->type.format != cases[i].format)
-        fail_msg("%s has %s", cases[i].expression, format_names[node->type.format]);
+      bool reads_f = node->op == OP_TAKE || (node->op == OP_PARAM && *node->attr->label == 'f');
+      if (reads_f && node->type->format != cases[i].format)
+        fail_msg("%s has %s", cases[i].expression, format_names[node->type->format]);
     }
     module_free(module);
     arena_free(&arena);
@@ -148,7 +148,7 @@ static void nothing_is_narrow_under_fp32(void **state) {
   (void)state;
   Module *module = narrowed(example_model("llama"), PRECISION_FP32);
   for (int i = 0; i < module->nodes.count; i++)
-    assert_int_not_equal(module->nodes.items[i]->type.format, FORMAT_BF16);
+    assert_int_not_equal(module->nodes.items[i]->type->format, FORMAT_BF16);
   module_free(module);
 }
 

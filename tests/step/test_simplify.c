@@ -32,9 +32,9 @@ static Module *parse_case(const char *nodes, Arena *arena) {
 
 static void print_tree(const Node *node, bool *shown, FILE *out) {
   if (node->op == OP_CONST) {
-    fprintf(out, "%g", node->attr.number);
+    fprintf(out, "%g", node->attr->number);
   } else if (node->op == OP_PARAM) {
-    fputs(node->attr.label, out);
+    fputs(node->attr->label, out);
   } else if (shown[node->id]) {
     fputc('^', out);
   } else {
@@ -52,7 +52,7 @@ static void fill_leaf(void *context, const Node *leaf, int step, Tensor *value) 
   (void)context;
   (void)step;
   for (int64_t i = 0; i < value->count; i++)
-    value->data[i] = sin((double)(i + 1) * leaf->attr.label[0]);
+    value->data[i] = sin((double)(i + 1) * leaf->attr->label[0]);
 }
 
 static const Tensor *evaluate(const Module *module, Arena *arena) {
