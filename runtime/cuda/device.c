@@ -34,8 +34,7 @@ static bool pick_gpu(Device *device) {
 static bool describe_gpu(Device *device, DeviceInfo *info) {
   int major, minor;
   size_t available, total;
-  CUuuid identity;
-  if (!DRIVER(device, cuDeviceGetUuid, &identity, device->gpu) ||
+  if (!DRIVER(device, cuDeviceGetUuid, &device->uuid, device->gpu) ||
       !DRIVER(device, cuDeviceGetName, info->description, sizeof info->description, device->gpu) ||
       !DRIVER(device, cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
               device->gpu) ||
@@ -45,7 +44,7 @@ static bool describe_gpu(Device *device, DeviceInfo *info) {
     return false;
   memcpy(device->name, info->description, sizeof device->name);
   if (!ranks_share_gpus())
-    memcpy(info->identity, &identity, sizeof info->identity);
+    memcpy(info->identity, &device->uuid, sizeof info->identity);
   info->free_bytes = available;
   info->is_host_memory = false;
   device->architecture = 10 * major + minor;

@@ -32,6 +32,7 @@ struct Device {
   Nvidia nvidia;
   CUdevice gpu;
   char name[sizeof((DeviceInfo){0}.description)];
+  CUuuid uuid;
   int architecture; // 90 for sm_90
   CUcontext context;
   CUstream streams[MLC_STREAMS];

@@ -1,7 +1,9 @@
 // Holds a trial: runs each candidate once, and judges what it wrote.
 #include "runtime/cuda/trial.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 // A library may refuse to launch what it has itself proposed. But a lack of memory says nothing
 // about the candidate, and must not reach the cache.
@@ -56,15 +58,26 @@ static bool hold(void *context, Verdict *verdict) {
   return ok;
 }
 
-bool trial_decide(Device *device, Trial *trial, Verdict *verdict) {
+// A verdict holds for one GPU, since another of the same model may be faulty.
+static char *describe(const Device *device, const Trial *trial) {
   int driver = 0;
   device->nvidia.cuDriverGetVersion(&driver);
-  trial->is_worth_timing &= !device->setup.deterministic;
-  char *key = allocate_text(
-      "%s, driver %d at %s, %lld bytes of workspace, %d candidates, timed %d: %s", device->name,
-      driver, nvidia_library_path((void (*)(void))device->nvidia.cuInit),
-      (long long)device->setup.stage->workspace_bytes, trial->count, trial->is_worth_timing,
-      trial->key);
+  uint64_t uuid[2];
+  memcpy(uuid, &device->uuid, sizeof uuid);
+  return allocate_text("%s %016" PRIx64 "%016" PRIx64 ", driver %d at %s, %" PRId64
+                       " bytes of workspace, %d candidates, timed %d: %s",
+                       device->name, uuid[0], uuid[1], driver,
+                       nvidia_library_path((void (*)(void))device->nvidia.cuInit),
+                       device->setup.stage->workspace_bytes, trial->count, trial->is_worth_timing,
+                       trial->key);
+}
+
+// Only the times of a stage's first rank decide, so the others take none.
+bool trial_decide(Device *device, Trial *trial, Verdict *verdict) {
+  const DeviceSetup *setup = &device->setup;
+  const int stage_ranks = setup->team->size / setup->program->stage_count;
+  trial->is_worth_timing &= !setup->deterministic && setup->team->rank % stage_ranks == 0;
+  char *key = describe(device, trial);
   *verdict = (Verdict){.subject = trial->subject};
   const bool ok = verdict_find(verdict, key, trial->count, hold, &(Hearing){device, trial},
                                device->setup.failure);

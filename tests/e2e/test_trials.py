@@ -83,6 +83,21 @@ def test_a_wrong_cublas_gets_a_warning_and_parity_holds(experiment, options):
     assert_parity(first, experiment)
 
 
+def test_each_gpu_has_verdicts_of_its_own(experiment, tmp_path):
+    """Only GPU 1 is faulty. Sound ones neither vouch for it nor suffer from it."""
+
+    def train(gpus: str):
+        env = dict(MLC_STANDIN_BLAS="lame", MLC_CACHE_DIR=str(tmp_path), CUDA_VISIBLE_DEVICES=gpus)
+        return experiment.train("--dp 2", device="cuda", env=env)
+
+    assert train("2,3").stderr == ""
+    for gpus in ("0,1", "1,2"):
+        run = train(gpus)
+        assert wrong_subjects(run)
+        assert_parity(run, experiment)
+    assert train("2,3").stderr == ""
+
+
 @pytest.mark.parametrize(
     ("flags", "what"), [("--dp 2", "in the group of rank 0"), ("--pp 2", "a transfer from rank 0")]
 )
@@ -124,7 +139,9 @@ def test_a_slow_engine_loses_unless_the_run_is_deterministic(attention):
         re.match(r"attention.*\nrefused\nright (.*)\nright (.*)", each.read_text())
         for each in entries
     ]
-    assert any(timed) and all(float(each[1]) > float(each[2]) for each in timed if each)
+    times = [(float(each[1]), float(each[2])) for each in timed if each]
+    assert (0, 0) in times  # the second rank's
+    assert max(times) > (0, 0) and all(a > b for a, b in times if (a, b) != (0, 0))
 
 
 def test_a_wrong_amx_gets_a_warning_and_parity_holds(experiment):

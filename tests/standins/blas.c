@@ -491,7 +491,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     STANDIN_TRY(bind_auxiliary(&matmul));
   matmul.algorithm = (int)algorithm.number;
   matmul.sums_in_result_type = algorithm.needs.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-  if (standin_setting_is("MLC_STANDIN_BLAS", "wrong")) {
+  if (standin_setting_is("MLC_STANDIN_BLAS", "wrong") ||
+      (standin_setting_is("MLC_STANDIN_BLAS", "lame") && standin_gpu_number() == 1)) {
     matmul.bias = has_gelu(&matmul.problem) ? matmul.bias : NULL;
     matmul.rectifies = true;
     matmul.misses_term = algorithm.number == 0 && c == d;

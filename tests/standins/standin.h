@@ -40,6 +40,9 @@ bool standin_graphs_hold(bool (*uses)(const Work *work, const void *object), con
 CUresult standin_check_context(void);
 CUresult standin_check_stream(CUstream stream);
 
+// Of the context's GPU among those of the host, from 0, whichever of them are visible.
+int standin_gpu_number(void);
+
 // Where the stand-ins keep these bytes of the device. NULL unless one allocation holds them all.
 void *standin_device_bytes(const void *device, size_t bytes);
 
@@ -72,7 +75,7 @@ static inline uint64_t standin_hash(uint64_t hash, const void *bytes, size_t cou
 // is 0 by default, and differs among the values that a variable takes.
 static inline int standin_patch_level(const char *variable) {
   static const char *const modes[] = {"aligned", "unfused", "fickle", "none",
-                                      "forward", "wrong",   "slow"};
+                                      "forward", "wrong",   "slow",   "lame"};
   for (size_t i = 0; i < sizeof modes / sizeof *modes; i++)
     if (standin_setting_is(variable, modes[i]))
       return (int)i + 1;

@@ -129,11 +129,20 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
-// Each host has GPUs of its own. CUDA_VISIBLE_DEVICES only says which of them comes first.
+// CUDA_VISIBLE_DEVICES only says which of the host's GPUs comes first.
+static int number_on_host(CUdevice device) {
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  return device + (visible ? (int)strtol(visible, NULL, 10) : 0);
+}
+
+int standin_gpu_number(void) {
+  return number_on_host(primary.device);
+}
+
+// Each host has GPUs of its own.
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
   STANDIN_TRY(check_device(device));
-  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-  int32_t number = 1 + device + (visible ? (int32_t)strtol(visible, NULL, 10) : 0);
+  int32_t number = 1 + number_on_host(device);
   char host[256] = "";
   gethostname(host, sizeof host - 1);
   *uuid = (CUuuid){0};
