@@ -3,7 +3,10 @@
 // started.
 #include "runtime/data/bus_error.h"
 #include "runtime/launch/launch.h"
+#include "runtime/launch/stop.h"
+#include "runtime/support/verdict.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -17,7 +20,7 @@ static int terminal_columns(void) {
   return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;
 }
 
-static int run_as_started(Job *job, int argc, char **argv, Failure *failure) {
+static int train(Job *job, int argc, char **argv, Failure *failure) {
   if (!job_open(job, failure) || !job_prepare(job, failure))
     return STATUS_FAILURE;
   if (grid_ranks(job->program) == 1)
@@ -27,6 +30,22 @@ static int run_as_started(Job *job, int argc, char **argv, Failure *failure) {
   int status = job->on_gpu ? launch_forked(job, failure) : launch_mpirun(job, argc, argv, failure);
   if (status > STATUS_SIGNAL && job->terminal_columns)
     putchar('\n');
+  return status;
+}
+
+// Only a new process can use a GPU after a fault. Each start rules out one more candidate, so this
+// comes to an end.
+static int run_as_started(Job *job, int argc, char **argv, Failure *failure) {
+  sigset_t blocked;
+  sigprocmask(SIG_BLOCK, NULL, &blocked);
+  const int status = train(job, argc, argv, failure);
+  if (!job->on_gpu || !asks_to_start_again(failure) || stop_signal())
+    return status;
+  const int length = (int)(strstr(failure->message, START_AGAIN) - failure->message);
+  fprintf(stderr, "warning: %.*s; starting again\n", length, failure->message);
+  fflush(NULL);
+  sigprocmask(SIG_SETMASK, &blocked, NULL);
+  execv(job->executable, argv);
   return status;
 }
 

@@ -97,5 +97,5 @@ bool attention_build_engine(const Device *device, CudnnGraph *graph, int engine)
   return cudnn_build(graph, engine, device->setup.stage->workspace_bytes) ||
          (nvidia_check(&device->nvidia, LIBRARY_CUDNN, graph->status, "planning with cuDNN",
                        device->setup.failure) &&
-          FAIL(device->setup.failure, "an engine of cuDNN needs more than the planned workspace"));
+          FAIL(device->setup.failure, "mlc planned less workspace than cuDNN asks for"));
 }

@@ -76,6 +76,15 @@ static const char *source_of(int candidate) {
   return candidate == OWN_CANDIDATE ? "the tensor cores'" : "cuDNN's";
 }
 
+static const char *why_plain(const Device *device, int kernel) {
+  const AttentionPlan *plan = &device->attentions[kernel];
+  if (plan->verdict.wrong)
+    return "no faster way was right";
+  return plan->graph || device->setup.program->kernels[kernel].tensor_core_count
+             ? "no faster way would run"
+             : "cuDNN does not take it";
+}
+
 // An engine that a cached verdict chooses has not been built yet.
 static bool adopt_verdict(Device *device, int kernel) {
   const AttentionPlan *plan = &device->attentions[kernel];
@@ -83,7 +92,7 @@ static bool adopt_verdict(Device *device, int kernel) {
   const char *name = device->setup.program->kernels[kernel].name;
   if (chosen == NO_CANDIDATE && is_noticeable(device, kernel))
     fprintf(stderr, "warning: %s runs without tensor cores, and so slowly: %s\n", name,
-            plan->verdict.wrong ? "no faster way was right" : "cuDNN does not take it");
+            why_plain(device, kernel));
   return chosen == NO_CANDIDATE || chosen == OWN_CANDIDATE || plan->graph->plans[chosen] ||
          attention_build_engine(device, plan->graph, chosen);
 }

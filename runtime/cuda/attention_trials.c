@@ -84,28 +84,52 @@ static bool prepare(void *context, Expectation *expectation) {
   return ok && (!noisy->of->is_backward || clear_padding(trial, MLC_ATTENTION_D_OUTPUT));
 }
 
+// It is usual that some engines do not fit the workspace, so that is the cause of a refusal only
+// where no engine has had another.
+static bool build_engine(const Device *device, CudnnGraph *graph, int engine) {
+  if (attention_build_engine(device, graph, engine))
+    return true;
+  if (!graph->status && engine + 1 < graph->engine_count)
+    *device->setup.failure = (Failure){0};
+  return false;
+}
+
 static bool run(void *context, int candidate) {
   AttentionTrial *trial = context;
   Device *device = trial->device;
   CudnnGraph *graph = device->attentions[trial->kernel].graph;
-  if (candidate != OWN_CANDIDATE && !graph->plans[candidate]) {
-    if (!trial->engines_wanted || !attention_build_engine(device, graph, candidate))
-      return false;
-    trial->engines_wanted--;
-  }
-  return attention_run_candidate(device, trial->kernel, candidate, trial->arguments,
-                                 trial->argument_count);
+  const bool is_new_engine = candidate != OWN_CANDIDATE && !graph->plans[candidate];
+  if (is_new_engine && !(trial->engines_wanted && build_engine(device, graph, candidate)))
+    return false;
+  const bool ok = attention_run_candidate(device, trial->kernel, candidate, trial->arguments,
+                                          trial->argument_count);
+  trial->engines_wanted -= is_new_engine && ok;
+  return ok;
+}
+
+static const char *family(void *context, int candidate) {
+  (void)context;
+  return candidate == OWN_CANDIDATE ? "mlc's tensor-core kernels" : "cuDNN's engines";
+}
+
+static char *describe_engines(const Nvidia *nvidia, const CudnnGraph *graph) {
+  if (!graph)
+    return allocate_text("no engines");
+  char *nvrtc = nvidia_describe_nvrtc_of_cudnn(nvidia);
+  char *text = allocate_text("%d engines of cuDNN %zu at %s, with NVRTC %s", graph->engine_count,
+                             nvidia->cudnnGetVersion(),
+                             nvidia_library_path((void (*)(void))nvidia->cudnnCreate), nvrtc);
+  free(nvrtc);
+  return text;
 }
 
 // The kernel's code fixes all but its numbers, which say where this rank's queries and heads begin.
 static char *describe(const AttentionTrial *trial, const char *fingerprint) {
   const Device *device = trial->device;
-  const CudnnGraph *graph = device->attentions[trial->kernel].graph;
-  char *key =
-      allocate_text("%s, kernel %d, deterministic %d, %d engines of cuDNN %zu at %s", fingerprint,
-                    trial->kernel, device->setup.deterministic, graph ? graph->engine_count : 0,
-                    graph ? device->nvidia.cudnnGetVersion() : 0,
-                    graph ? nvidia_library_path((void (*)(void))device->nvidia.cudnnCreate) : "");
+  char *engines = describe_engines(&device->nvidia, device->attentions[trial->kernel].graph);
+  char *key = allocate_text("%s, kernel %d, deterministic %d, %s", fingerprint, trial->kernel,
+                            device->setup.deterministic, engines);
+  free(engines);
   for (int i = trial->noisy.of->start_argument - 1; i < trial->argument_count; i++) {
     char *longer = allocate_text("%s, %" PRId64, key, trial->arguments[i].number);
     free(key);
@@ -152,7 +176,8 @@ bool attention_try(Device *device, int kernel, const char *fingerprint) {
                  .absent = ~(engines | (has_own ? candidate_bit(OWN_CANDIDATE) : 0)),
                  .context = &context,
                  .prepare = prepare,
-                 .run = run};
+                 .run = run,
+                 .family = family};
   const bool ok = trial_decide(device, &trial, &plan->verdict);
   free(arguments);
   free(offsets);

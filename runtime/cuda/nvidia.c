@@ -155,8 +155,9 @@ static bool start_nvrtc(const Nvidia *nvidia, int cuda, Failure *failure) {
                 nvidia_library_path((void (*)(void))nvidia->nvrtcVersion), failure);
 }
 
-// cuDNN asks the loader for that by name too, so it is enough that it is open.
-bool nvidia_load_nvrtc_of_cudnn(const Nvidia *nvidia, Failure *failure) {
+// cuDNN asks the loader for that by name too, so it is enough that it is open. Returns its
+// nvrtcVersion, or NULL.
+static void *open_nvrtc_of_cudnn(const Nvidia *nvidia) {
   const int cuda = (int)(nvidia->cudnnGetCudartVersion() / 1000);
   void (*cudnn)(void) = (void (*)(void))nvidia->cudnnGetCudartVersion;
   char *file = allocate_text("%s.so.%d", libraries[LIBRARY_NVRTC].stem, cuda);
@@ -168,7 +169,20 @@ bool nvidia_load_nvrtc_of_cudnn(const Nvidia *nvidia, Failure *failure) {
   if (!handle)
     handle = open_elsewhere(file);
   free(file);
-  void *get_version = handle ? dlsym(handle, "nvrtcVersion") : NULL;
+  return handle ? dlsym(handle, "nvrtcVersion") : NULL;
+}
+
+char *nvidia_describe_nvrtc_of_cudnn(const Nvidia *nvidia) {
+  void *get_version = open_nvrtc_of_cudnn(nvidia);
+  if (!get_version)
+    return allocate_text("none");
+  return allocate_text("%d at %s", open_builtins((nvrtcResult(*)(int *, int *))get_version),
+                       nvidia_library_path((void (*)(void))get_version));
+}
+
+bool nvidia_load_nvrtc_of_cudnn(const Nvidia *nvidia, Failure *failure) {
+  const int cuda = (int)(nvidia->cudnnGetCudartVersion() / 1000);
+  void *get_version = open_nvrtc_of_cudnn(nvidia);
   if (get_version)
     return open_builtins((nvrtcResult(*)(int *, int *))get_version);
   const bool is_known = cuda >= OLDEST_CUDA && cuda <= NEWEST_CUDA;

@@ -74,6 +74,8 @@ bool nvidia_load(Nvidia *nvidia, Library library, Failure *failure);
 // cuDNN compiles its kernels with the NVRTC of the CUDA that it was built for, which need not be
 // ours. Loading cuDNN has tried this already, and a second call says why it failed.
 bool nvidia_load_nvrtc_of_cudnn(const Nvidia *nvidia, Failure *failure);
+// That NVRTC's version and path, or "none", from malloc.
+char *nvidia_describe_nvrtc_of_cudnn(const Nvidia *nvidia);
 
 // The file that one of the functions comes from.
 const char *nvidia_library_path(void (*function)(void));
@@ -83,5 +85,7 @@ bool nvidia_check(const Nvidia *nvidia, Library library, unsigned status, const 
                   Failure *failure);
 // Whether that found the GPU full, which says nothing about what was being tried.
 bool nvidia_lacked_memory(const Failure *failure);
+// False, with a message that names --memory, if a full GPU may be behind a refusal of any kind.
+bool nvidia_check_room(const Nvidia *nvidia, const Failure *refusal, Failure *failure);
 
 #endif

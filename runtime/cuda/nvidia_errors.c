@@ -54,6 +54,11 @@ static bool lacked_memory(const Nvidia *nvidia, Library library, unsigned status
   }
 }
 
+static bool fail_for_memory(const Failure *cause, Failure *failure) {
+  return FAIL(failure, "%s (%s); free it of other programs, or compile with a smaller --memory",
+              out_of_memory, cause->message);
+}
+
 bool nvidia_check(const Nvidia *nvidia, Library library, unsigned status, const char *call,
                   Failure *failure) {
   if (status == 0)
@@ -65,10 +70,15 @@ bool nvidia_check(const Nvidia *nvidia, Library library, unsigned status, const 
   if (strcmp(call, "cuMemAllocHost") == 0)
     return FAIL(failure, "cannot pin host memory (%s); raise the job's limit on memory",
                 cause.message);
-  return FAIL(failure, "%s (%s); free it of other programs, or compile with a smaller --memory",
-              out_of_memory, cause.message);
+  return fail_for_memory(&cause, failure);
 }
 
 bool nvidia_lacked_memory(const Failure *failure) {
   return strstr(failure->message, out_of_memory);
+}
+
+bool nvidia_check_room(const Nvidia *nvidia, const Failure *refusal, Failure *failure) {
+  if (nvidia_lacked_memory(refusal))
+    return FAIL(failure, "%s", refusal->message);
+  return !has_less_free(nvidia, CODE_REQUEST) || fail_for_memory(refusal, failure);
 }

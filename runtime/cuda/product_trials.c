@@ -54,6 +54,14 @@ static bool run(void *context, int candidate) {
                             arena + offsets[BIAS], arena + offsets[ADDEND]);
 }
 
+static const char *family(void *context, int candidate) {
+  static const char *const names[] = {[EPILOGUE_NONE] = "cuBLASLt's algorithms",
+                                      [EPILOGUE_BIAS] = "cuBLASLt's bias epilogues",
+                                      [EPILOGUE_GELU] = "cuBLASLt's GELU epilogues"};
+  const ProductTrial *trial = context;
+  return names[trial->plan->methods[candidate].epilogue];
+}
+
 // All that the heuristic's list depends on, since a verdict names places in that list.
 static char *describe(const Device *device, const MlcProduct *product, const ProductPlan *plan) {
   const uint32_t *alignment = plan->alignment;
@@ -79,7 +87,8 @@ static bool try_product(Device *device, const MlcProduct *product, ProductPlan *
                  .is_worth_timing = product_multiplications(product) >= LEAST_MULTIPLICATIONS_TIMED,
                  .context = &context,
                  .prepare = prepare,
-                 .run = run};
+                 .run = run,
+                 .family = family};
   return trial_decide(device, &trial, &plan->verdict);
 }
 

@@ -207,8 +207,8 @@ bool product_adopt_verdict(Device *device, const MlcProduct *product, const Prod
             "warning: cuBLASLt has no algorithm for a product of %lld x %lld x %lld, so a slow "
             "kernel runs it; %s\n",
             (long long)product->m, (long long)product->n, (long long)product->k,
-            plan->verdict.wrong ? "another version of cuBLASLt may have a right one"
-                                : "sizes that are multiples of 8 on each rank help");
+            plan->method_count ? "another version of cuBLASLt may have one that works"
+                               : "sizes that are multiples of 8 on each rank help");
   return plain_products_load(device);
 }
 

@@ -5,24 +5,41 @@
 #include <stdlib.h>
 #include <string.h>
 
+typedef struct {
+  Device *device;
+  const Trial *trial;
+  int running;     // the candidate that a fault would be due to, or NO_CANDIDATE
+  Failure refusal; // the first in the family that is being judged
+  Failure fault;
+} Hearing;
+
 // A library may refuse to launch what it has itself proposed. But a lack of memory says nothing
 // about the candidate, and must not reach the cache.
-static bool launches(Device *device, const Trial *trial, int candidate) {
+static bool launches(Hearing *hearing, int candidate) {
+  Device *device = hearing->device;
   Failure *failure = device->setup.failure, refusal = {0};
   device->setup.failure = &refusal;
-  const bool ok = trial->run(trial->context, candidate);
+  const bool ok = hearing->trial->run(hearing->trial->context, candidate);
   device->setup.failure = failure;
-  if (nvidia_lacked_memory(&refusal))
-    failure_set(failure, "%s", refusal.message);
+  if (has_failed(&refusal) && nvidia_check_room(&device->nvidia, &refusal, failure))
+    failure_set(&hearing->refusal, "%s", refusal.message);
   return ok;
 }
 
-static bool judge(Device *device, const Trial *trial, const Expectation *expectation, int candidate,
+// The candidate runs alone between two waits, so that a fault is its own. Even one that is refused
+// may have launched a part of its work.
+static bool judge(Hearing *hearing, const Expectation *expectation, int candidate,
                   Verdict *verdict) {
-  if (!trial_reset_results(device, expectation))
+  Device *device = hearing->device;
+  if (!trial_reset_results(device, expectation) || !device_await(device, NULL, MLC_STREAM_COMPUTE))
     return false;
-  if (!launches(device, trial, candidate))
-    return !has_failed(device->setup.failure);
+  hearing->running = candidate;
+  const bool has_run = launches(hearing, candidate);
+  if (has_failed(device->setup.failure) || !device_await(device, NULL, MLC_STREAM_COMPUTE))
+    return false;
+  hearing->running = NO_CANDIDATE;
+  if (!has_run)
+    return true;
   bool is_right = false;
   if (!trial_compare(device, expectation, &is_right))
     return false;
@@ -30,32 +47,68 @@ static bool judge(Device *device, const Trial *trial, const Expectation *expecta
   return true;
 }
 
+// A family of which nothing runs points to a broken installation, which may be mended by the next
+// start.
+static void note_refused_family(const Hearing *hearing, const char *family, Verdict *verdict) {
+  verdict->is_provisional = true;
+  if (!verdict->warning)
+    verdict->warning = allocate_text("none of %s for %s would run, so it may be slower: %s", family,
+                                     verdict->subject, hearing->refusal.message);
+}
+
+static bool judge_all(Hearing *hearing, const Expectation *expectation, Verdict *verdict) {
+  const Trial *trial = hearing->trial;
+  uint64_t members = 0;
+  for (int candidate = 0; candidate < trial->count; candidate++) {
+    members |= candidate_bit(candidate);
+    if (!((trial->absent | verdict->faulted) & candidate_bit(candidate)) &&
+        !judge(hearing, expectation, candidate, verdict))
+      return false;
+    const char *family = trial->family(trial->context, candidate);
+    if (candidate + 1 < trial->count &&
+        strcmp(family, trial->family(trial->context, candidate + 1)) == 0)
+      continue;
+    if (has_failed(&hearing->refusal) && !(members & (verdict->right | verdict->wrong)))
+      note_refused_family(hearing, family, verdict);
+    hearing->refusal = (Failure){0};
+    members = 0;
+  }
+  return true;
+}
+
 static bool has_several(uint64_t candidates) {
   return candidates & (candidates - 1);
 }
 
-typedef struct {
-  Device *device;
-  const Trial *trial;
-} Hearing;
+// The errors of a kernel that went astray. Those of the hardware, as of ECC, are not among them.
+static bool has_faulted(const Device *device) {
+  const CUresult status = device->nvidia.cuStreamQuery(device->streams[MLC_STREAM_COMPUTE]);
+  return status == CUDA_ERROR_ILLEGAL_ADDRESS || status == CUDA_ERROR_ASSERT ||
+         (status >= CUDA_ERROR_HARDWARE_STACK_ERROR && status <= CUDA_ERROR_LAUNCH_FAILED);
+}
 
+// A fault ends the context, and with it the run, but only once the cache knows whose it was.
 static bool hold(void *context, Verdict *verdict) {
-  Device *device = ((Hearing *)context)->device;
-  const Trial *trial = ((Hearing *)context)->trial;
+  Hearing *hearing = context;
+  Device *device = hearing->device;
+  const Trial *trial = hearing->trial;
   Expectation expectation = {0};
-  bool ok = trial_kernels_load(device) && trial->prepare(trial->context, &expectation);
-  for (int candidate = 0; candidate < trial->count && ok; candidate++)
-    ok = trial->absent & candidate_bit(candidate) ||
-         judge(device, trial, &expectation, candidate, verdict);
+  bool ok = trial_kernels_load(device) && trial->prepare(trial->context, &expectation) &&
+            judge_all(hearing, &expectation, verdict);
   free(expectation.samples.items);
   if (ok && trial->is_worth_timing && has_several(verdict->right))
-    ok = trial_time(device, trial, verdict);
-  if (!ok) {
-    const Failure cause = *device->setup.failure;
-    *device->setup.failure = (Failure){0};
-    failure_set(device->setup.failure, "in the trial of %s: %s", trial->subject, cause.message);
-  }
-  return ok;
+    ok = trial_time(device, trial, verdict, &hearing->running);
+  if (ok)
+    return true;
+  const Failure cause = *device->setup.failure;
+  *device->setup.failure = (Failure){0};
+  if (hearing->running == NO_CANDIDATE || !has_faulted(device))
+    return FAIL(device->setup.failure, "in the trial of %s: %s", trial->subject, cause.message);
+  verdict->faulted |= candidate_bit(hearing->running);
+  verdict->is_provisional = true;
+  failure_set(&hearing->fault, "one of %s for %s faulted on noise (%s), and will not be used",
+              trial->family(trial->context, hearing->running), trial->subject, cause.message);
+  return true;
 }
 
 // A verdict holds for one GPU, since another of the same model may be faulty.
@@ -79,8 +132,10 @@ bool trial_decide(Device *device, Trial *trial, Verdict *verdict) {
   trial->is_worth_timing &= !setup->deterministic && setup->team->rank % stage_ranks == 0;
   char *key = describe(device, trial);
   *verdict = (Verdict){.subject = trial->subject};
-  const bool ok = verdict_find(verdict, key, trial->count, hold, &(Hearing){device, trial},
-                               device->setup.failure);
+  Hearing hearing = {device, trial, .running = NO_CANDIDATE};
+  bool ok = verdict_find(verdict, key, trial->count, hold, &hearing, setup->failure);
+  if (ok && has_failed(&hearing.fault))
+    ok = FAIL(setup->failure, "%s" START_AGAIN, hearing.fault.message);
   free(key);
   free(trial->key);
   return ok;

@@ -32,8 +32,11 @@ typedef struct {
   void *context;
   // Fills the operands with noise. It is not called where the cache has a verdict.
   bool (*prepare)(void *context, Expectation *expectation);
-  // Queues a candidate on the compute stream. One that will not launch is passed over.
+  // Queues a candidate on the compute stream. One that will not launch is passed over, and the
+  // device's failure says why, unless it was not even tried.
   bool (*run)(void *context, int candidate);
+  // Names the candidate's family, as "cuDNN's engines". Those of one family follow each other.
+  const char *(*family)(void *context, int candidate);
 } Trial;
 
 // Finds the verdict in the cache, or else holds the trial. It takes over the trial's two texts.
@@ -46,7 +49,8 @@ bool trial_fill(Device *device, const View *view);
 bool trial_clear(Device *device, const View *view);
 
 // What the files of trials offer each other.
-bool trial_time(Device *device, const Trial *trial, Verdict *verdict);
+// After a failure, `running` is the candidate that was being timed, if any.
+bool trial_time(Device *device, const Trial *trial, Verdict *verdict, int *running);
 bool trial_kernels_load(Device *device);
 void trial_kernels_unload(Device *device);
 bool trial_reset_results(Device *device, const Expectation *expectation);

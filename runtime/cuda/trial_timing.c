@@ -15,6 +15,7 @@ static const float burst_milliseconds = 6, near_the_lead = 1.08F, far_behind = 1
 typedef struct {
   Device *device;
   const Trial *trial;
+  int *running;
   CUevent starts[MOST_RUNS], ends[MOST_RUNS];
 } Clock;
 
@@ -22,6 +23,7 @@ typedef struct {
 static bool time_burst(const Clock *clock, int candidate, int runs, float *mean) {
   Device *device = clock->device;
   CUstream stream = device->streams[MLC_STREAM_COMPUTE];
+  *clock->running = candidate;
   bool ok = true;
   for (int run = 0; run < runs && ok; run++)
     ok = trial_evict(device) && DRIVER(device, cuEventRecord, clock->starts[run], stream) &&
@@ -93,8 +95,9 @@ static bool run_final(const Clock *clock, Verdict *verdict) {
   return true;
 }
 
-bool trial_time(Device *device, const Trial *trial, Verdict *verdict) {
+bool trial_time(Device *device, const Trial *trial, Verdict *verdict, int *running) {
   Clock clock = {.device = device, .trial = trial};
+  clock.running = running;
   bool ok = true;
   for (int run = 0; run < MOST_RUNS && ok; run++)
     ok = DRIVER(device, cuEventCreate, &clock.starts[run], 0) &&

@@ -64,7 +64,7 @@ static char *entry_path(const char *folder, const char *const *key, const char *
                        (uint64_t)hash, extension);
 }
 
-static bool make_entry(const char *path, CacheMaker *make, void *context, Failure *failure) {
+bool cache_replace(const char *path, CacheMaker *make, void *context, Failure *failure) {
   char *temporary = allocate_text("%s.XXXXXX", path);
   int descriptor = mkostemp(temporary, O_CLOEXEC);
   bool ok = descriptor >= 0 || FAIL(failure, "cannot create %s: %s", temporary, strerror(errno));
@@ -91,7 +91,7 @@ static bool make_entry_once(const char *path, CacheMaker *make, void *context, F
        waited < seconds_for_lock && access(path, R_OK) != 0;
        waited = host_seconds() - start)
     host_sleep(0.005 + waited / 32);
-  bool ok = access(path, R_OK) == 0 || make_entry(path, make, context, failure);
+  bool ok = access(path, R_OK) == 0 || cache_replace(path, make, context, failure);
   unlink(lock_path);
   if (lock >= 0)
     close(lock);

@@ -1,5 +1,5 @@
 // An entry is the subject on a line, and a line for each candidate: "right" and its milliseconds,
-// "wrong", or "refused".
+// "wrong", "faulted", "refused", or "untried".
 #include "runtime/support/verdict.h"
 
 #include "runtime/support/cache.h"
@@ -9,38 +9,47 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 // A later candidate must win by this factor, so that noise does not decide between equals.
 static const float clear_win = 0.99F;
 
 typedef struct {
-  char *subject;
+  Verdict *verdict;
   int count;
   TrialHolder *hold;
   void *context;
+  bool is_held;
 } Hearing;
 
+static char *append_line(char *text, const Verdict *verdict, int candidate) {
+  const uint64_t bit = candidate_bit(candidate);
+  const char *word = verdict->faulted & bit    ? "faulted"
+                     : verdict->is_provisional ? "untried"
+                     : verdict->wrong & bit    ? "wrong"
+                     : verdict->right & bit    ? NULL
+                                               : "refused";
+  char *longer = word ? allocate_text("%s%s\n", text, word)
+                      : allocate_text("%sright %.6f\n", text, verdict->milliseconds[candidate]);
+  free(text);
+  return longer;
+}
+
 static bool write_entry(void *context, const char *path, Failure *failure) {
-  const Hearing *hearing = context;
-  Verdict verdict = {.subject = hearing->subject};
-  if (!hearing->hold(hearing->context, &verdict))
+  Hearing *hearing = context;
+  hearing->is_held = true;
+  if (!hearing->hold(hearing->context, hearing->verdict))
     return false;
-  char *text = allocate_text("%s\n", hearing->subject);
-  for (int i = 0; i < hearing->count; i++) {
-    char *longer =
-        verdict.right & candidate_bit(i)
-            ? allocate_text("%sright %.6f\n", text, verdict.milliseconds[i])
-            : allocate_text("%s%s\n", text, verdict.wrong & candidate_bit(i) ? "wrong" : "refused");
-    free(text);
-    text = longer;
-  }
+  char *text = allocate_text("%s\n", hearing->verdict->subject);
+  for (int i = 0; i < hearing->count; i++)
+    text = append_line(text, hearing->verdict, i);
   const bool ok = file_write(path, text, strlen(text), failure);
   free(text);
   return ok;
 }
 
+// Whether the entry is a whole verdict.
 static bool parse_entry(const char *text, int count, Verdict *verdict) {
+  bool is_whole = true;
   for (int i = 0; i < count; i++) {
     text = strchr(text, '\n');
     if (!text++)
@@ -51,11 +60,22 @@ static bool parse_entry(const char *text, int count, Verdict *verdict) {
       verdict->milliseconds[i] = strtof(time, NULL);
     } else if (after_prefix(text, "wrong\n")) {
       verdict->wrong |= candidate_bit(i);
+    } else if (after_prefix(text, "faulted\n")) {
+      verdict->wrong |= candidate_bit(i);
+      verdict->faulted |= candidate_bit(i);
     } else if (!after_prefix(text, "refused\n")) {
-      return false;
+      is_whole = false;
     }
   }
-  return true;
+  return is_whole;
+}
+
+static bool read_entry(const char *path, int count, Verdict *verdict) {
+  size_t bytes;
+  char *text = file_read(path, &bytes, &(Failure){0});
+  const bool is_whole = text && parse_entry(text, count, verdict);
+  free(text);
+  return is_whole;
 }
 
 uint64_t file_fingerprint(const char *path) {
@@ -78,26 +98,25 @@ static const char *own_fingerprint(void) {
   return text;
 }
 
-// An entry that cannot be read proves nothing, so the trial is held again.
+// An entry that is not whole proves only its faults, so the trial is held again.
 bool verdict_find(Verdict *verdict, const char *key, int count, TrialHolder *hold, void *context,
                   Failure *failure) {
+  Hearing hearing = {verdict, count, hold, context, .is_held = false};
   char *path = cache_find((const char *[]){own_fingerprint(), key, NULL}, "verdict", write_entry,
-                          &(Hearing){verdict->subject, count, hold, context}, failure);
-  size_t bytes;
-  char *text = path ? file_read(path, &bytes, &(Failure){0}) : NULL;
-  bool ok = text && parse_entry(text, count, verdict);
-  if (path && !ok) {
-    unlink(path);
-    *verdict = (Verdict){.subject = verdict->subject};
-    ok = hold(context, verdict);
+                          &hearing, failure);
+  bool ok = path != NULL;
+  if (ok && !hearing.is_held && !read_entry(path, count, verdict)) {
+    *verdict = (Verdict){
+        .subject = verdict->subject, .wrong = verdict->faulted, .faulted = verdict->faulted};
+    ok = cache_replace(path, write_entry, &hearing, failure);
   }
-  free(text);
   free(path);
   return ok;
 }
 
 void verdict_free(Verdict *verdict) {
   free(verdict->subject);
+  free(verdict->warning);
 }
 
 static int quickest(const Verdict *verdict) {
@@ -130,6 +149,7 @@ static void warn_of_wrong(const Verdict *verdict, CandidateSource *source) {
 
 typedef struct {
   uint64_t unproven, wrong;
+  bool first_has_warning;
 } Objections;
 
 // Each stage has a row of the tables that all ranks merge.
@@ -137,17 +157,21 @@ void verdicts_agree(const Team *team, int stages, Verdict *const *verdicts, int 
                     CandidateSource *source) {
   const int stage_ranks = team->size / stages;
   const size_t cells = (size_t)stages * count, row = (size_t)(team->rank / stage_ranks) * count;
+  const bool is_first = team->rank % stage_ranks == 0;
   if (!count)
     return;
   Objections *objections = allocate_zeroed(cells, sizeof *objections);
   int8_t *choices = allocate_zeroed(cells, sizeof *choices);
   for (int i = 0; i < count; i++)
-    objections[row + i] = (Objections){~verdicts[i]->right, verdicts[i]->wrong};
+    objections[row + i] =
+        (Objections){~verdicts[i]->right, verdicts[i]->wrong, is_first && verdicts[i]->warning};
   team_merge(team, objections, cells * sizeof *objections);
   for (int i = 0; i < count; i++) {
     verdicts[i]->right = ~objections[row + i].unproven;
     verdicts[i]->wrong = objections[row + i].wrong;
-    if (team->rank % stage_ranks)
+    if (verdicts[i]->warning && (is_first || !objections[row + i].first_has_warning))
+      fprintf(stderr, "warning: %s\n", verdicts[i]->warning);
+    if (!is_first)
       continue;
     choices[row + i] = (int8_t)quickest(verdicts[i]);
     if (verdicts[i]->wrong && verdicts[i]->subject)

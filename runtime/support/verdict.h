@@ -6,6 +6,7 @@
 #include "runtime/support/team.h"
 
 #include <stdint.h>
+#include <string.h>
 
 enum { MOST_CANDIDATES = 64, NO_CANDIDATE = -1 };
 
@@ -13,15 +14,27 @@ enum { MOST_CANDIDATES = 64, NO_CANDIDATE = -1 };
 typedef struct {
   char *subject;                       // from malloc, as "product of 8 x 8 x 8"
   uint64_t right, wrong;               // a bit for each candidate; neither if it would not launch
+  uint64_t faulted;                    // those of the wrong ones that took the device down
   float milliseconds[MOST_CANDIDATES]; // 0 where nothing was timed
   int chosen;                          // or NO_CANDIDATE; set by `verdicts_agree`
+  // The next start must hold the trial again, and keeps only which candidates faulted.
+  bool is_provisional;
+  char *warning; // from malloc, or NULL: why a whole family of candidates did not run
 } Verdict;
 
 static inline uint64_t candidate_bit(int candidate) {
   return (uint64_t)1 << candidate;
 }
 
-// Fills in a verdict that has only its subject.
+// Ends the message of a run that a candidate's fault has ended. The cache then has the candidate as
+// wrong, so the next start gets further.
+#define START_AGAIN "; start the trainer again"
+
+static inline bool asks_to_start_again(const Failure *failure) {
+  return strstr(failure->message, START_AGAIN);
+}
+
+// Fills in a verdict that has only its subject, and the candidates that faulted in earlier trials.
 typedef bool TrialHolder(void *context, Verdict *verdict);
 
 // Reads the verdict on `count` candidates from the cache, or else has the trial held. `key` is all
@@ -35,7 +48,8 @@ typedef const char *CandidateSource(int candidate);
 
 // All ranks call it together, with the same count. Those of a stage choose one candidate, which was
 // right on all of them and is the quickest on the first, so that their copies of a value stay
-// equal. The first warns of wrong ones.
+// equal. The first warns of wrong ones. A verdict's own warning comes from the first if that has
+// one, or else from each rank that does.
 void verdicts_agree(const Team *team, int stages, Verdict *const *verdicts, int count,
                     CandidateSource *source);
 

@@ -48,6 +48,12 @@ def test_chosen_checks_run_in_the_shell_of_another_job(packed):
     assert report.startswith("2 of 2")
 
 
+def test_a_fast_path_that_does_not_run_fails_its_check(packed, tmp_path):
+    settings = dict(MLC_STANDIN_BLAS="broken", MLC_CACHE_DIR=str(tmp_path))
+    report = report_of(packed, 1, "--only", "one rank", **settings)
+    assert re.search(r"FAIL +parity: .* the trainer warns: none of cuBLASLt's", report)
+
+
 def test_it_goes_on_after_failures(packed, tmp_path):
     broken = shutil.copytree(packed, tmp_path / "broken")
     (broken / "bin/kernel-check").unlink()

@@ -118,6 +118,49 @@ def test_a_wrong_cudnn_gets_a_warning_and_is_not_used(attention):
     assert wrong_subjects(fixed) == {"cuDNN's attention_forward"}
 
 
+@pytest.mark.parametrize("flags", ["", "--dp 2"])
+def test_a_candidate_that_faults_is_ruled_out_and_the_run_goes_on(experiment, flags, tmp_path):
+    env = dict(MLC_STANDIN_BLAS="faulting", MLC_CACHE_DIR=str(tmp_path))
+    first, again = (experiment.train(flags, device="cuda", env=env) for _ in range(2))
+    assert re.match(r"warning: .*bias epilogues for product .* faulted .*ing again\n", first.stderr)
+    assert "faulted" not in again.stderr and "in 1 of 6 ways" in again.stderr
+    assert first.stderr.endswith(again.stderr)
+    assert_parity(first, experiment)
+
+
+def test_engines_that_fault_are_ruled_out_one_by_one(attention):
+    run = train_attention(attention, CUDNN="faulting")
+    faults = re.findall(r"one of cuDNN's engines for (\w+) faulted on noise", run.stderr)
+    assert faults and all(faults.count(kernel) == 2 for kernel in faults)  # a third has no room
+    assert wrong_subjects(run) == {"cuDNN's attention_forward", "cuDNN's attention_backward"}
+
+
+def test_a_cudnn_that_runs_nothing_gets_a_warning_until_it_is_mended(attention):
+    """The broken one has the sound one's version, so the two share their verdicts."""
+    for verdict in (attention.work.folder / "attention-cache").glob("*.verdict"):
+        verdict.unlink()
+    broken, again = (train_attention(attention, CUDNN="broken") for _ in range(2))
+    warning = r"warning: none of cuDNN's engines for attention_\w+ would run.*EXECUTION_FAILED.*\n"
+    assert re.fullmatch(f"({warning})+", broken.stderr) and again.stderr == broken.stderr
+    assert len(set(broken.stderr.splitlines())) == broken.stderr.count("\n")  # from one rank
+    mended = train_attention(attention)
+    assert mended.stderr == "" and not same_bits(mended, broken)
+
+
+def test_refused_epilogues_get_a_warning_unless_memory_is_short(experiment, tmp_path):
+    def train(mode: str, status: int = 0, **settings: str):
+        env = dict(MLC_STANDIN_BLAS=mode, MLC_CACHE_DIR=str(tmp_path), **settings)
+        return experiment.train("", device="cuda", env=env, status=status)
+
+    full = train("broken", 1, MLC_STANDIN_MEMORY=str(60 << 20))
+    assert re.search(r"error: in the trial of .* out of memory .*--memory\n", full.stderr)
+    broken = train("broken")
+    assert re.search(r"none of cuBLASLt's bias epilogues .* would run.*NOT_SUPP", broken.stderr)
+    assert_parity(broken, experiment)
+    assert train("all").stderr == ""
+    assert not any(re.search("refused|untried", x.read_text()) for x in tmp_path.glob("*.verdict"))
+
+
 def test_a_wrong_tensor_core_kernel_gets_a_warning_and_is_not_used(attention):
     """It would win against a slow cuDNN. Without cuDNN, the plain kernel is left."""
     subjects = {f"the tensor cores' attention_{which}" for which in ("forward", "backward")}

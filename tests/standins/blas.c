@@ -479,6 +479,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     return UNSUPPORTED("the algorithm is not the heuristic's for this product");
   if (algorithm.number == 0 && standin_setting_is("MLC_STANDIN_BLAS", "fickle"))
     return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (has_epilogue(&matmul.problem) && standin_setting_is("MLC_STANDIN_BLAS", "broken"))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (algorithm.number == FASTEST_ALGORITHM && has_epilogue(&matmul.problem) &&
+      standin_setting_is("MLC_STANDIN_BLAS", "faulting"))
+    standin_enqueue_fault(stream);
   matmul.workspace = standin_device_bytes(workspace, workspace_bytes);
   matmul.workspace_bytes = algorithm.needs.workspace;
   if (workspace_bytes < matmul.workspace_bytes ||

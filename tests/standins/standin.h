@@ -26,6 +26,8 @@ struct Work {
 };
 
 void standin_enqueue(CUstream stream, Work *work);
+// Queues a kernel that reads an illegal address.
+void standin_enqueue_fault(CUstream stream);
 // Advances the device's clock, which is made up: each piece of work takes a microsecond besides.
 void standin_spend(double seconds);
 
@@ -72,10 +74,10 @@ static inline uint64_t standin_hash(uint64_t hash, const void *bytes, size_t cou
 }
 
 // A library that behaves otherwise has another version, since verdicts are cached by version. This
-// is 0 by default, and differs among the values that a variable takes.
+// is 0 by default and for a broken installation, and differs among a variable's other values.
 static inline int standin_patch_level(const char *variable) {
-  static const char *const modes[] = {"aligned", "unfused", "fickle", "none",
-                                      "forward", "wrong",   "slow",   "lame"};
+  static const char *const modes[] = {"aligned", "unfused", "fickle", "none",    "forward",
+                                      "wrong",   "slow",    "lame",   "faulting"};
   for (size_t i = 0; i < sizeof modes / sizeof *modes; i++)
     if (standin_setting_is(variable, modes[i]))
       return (int)i + 1;

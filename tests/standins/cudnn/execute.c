@@ -257,6 +257,10 @@ cudnnStatus_t graph_enqueue(const Graph *graph, void *const *addresses, void *wo
                          .workspace = standin_device_bytes(workspace, workspace_bytes),
                          .workspace_bytes = workspace_bytes,
                          .seconds = engine.seconds};
+  if (standin_setting_is("MLC_STANDIN_CUDNN", "broken"))
+    return CUDNN_STATUS_EXECUTION_FAILED;
+  if (standin_setting_is("MLC_STANDIN_CUDNN", "faulting"))
+    standin_enqueue_fault(stream);
   if (standin_setting_is("MLC_STANDIN_CUDNN", "slow"))
     execution.seconds += 1e-3;
   if (standin_setting_is("MLC_STANDIN_CUDNN", "wrong"))

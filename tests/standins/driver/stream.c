@@ -72,6 +72,17 @@ void standin_enqueue(CUstream stream, Work *work) {
   stream->queued++;
 }
 
+static CUresult run_fault(Work *work) {
+  (void)work;
+  return CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
+void standin_enqueue_fault(CUstream stream) {
+  Work *work = standin_allocate(sizeof *work);
+  work->run = run_fault;
+  standin_enqueue(stream, work);
+}
+
 static void retire(CUstream stream) {
   Work *work = stream->first;
   stream->first = work->next;
