@@ -1,6 +1,9 @@
 // Before the first step, each communicator does what the plan will ask of it, on numbers whose
-// result is known: every kind of collective over each set of axes, and a transfer between each two
-// stages that have any. Nothing can stand in for a wrong communicator, so that ends the run.
+// result is known: the collectives over each set of axes, and the transfers between each two
+// stages. Nothing can stand in for a wrong communicator, so that ends the run.
+//
+// NCCL picks its algorithm by kind, format and size, and sets up buffers for each that it picks. So
+// each is tried as the step has it, once for each power of two, and cut down to the room.
 #include "runtime/cuda/device.h"
 
 #include "runtime/support/noise.h"
@@ -8,127 +11,183 @@
 
 #include <stdlib.h>
 
-enum { MOST_ELEMENTS = 1 << 16 }; // of all ranks' blocks together
+enum { MOST_BYTES = 4 << 20, ALIGNMENT = 256 }; // of all ranks' blocks together
+// Numbers repeat after a prime count, so that the host has few sums to work out.
+enum { PERIOD = 4093 };
+enum { LARGEST_EXACT = 255 }; // in every format
 
 typedef struct {
   Device *device;
-  int64_t room; // elements in each of the three
-  float *host, *source, *destination;
+  int64_t room; // bytes in each of the three
+  char *host, *source, *destination;
 } Rehearsal;
 
-// Small integers, so that sums are exact in any order.
-static float number_of(int rank, int64_t index) {
-  return (float)(noise_hash((int64_t)rank << 32 | index) % 251 + 1);
+// A bit for each power of two.
+typedef struct {
+  uint32_t of_format[MLC_F32 + 1];
+} Sizes;
+
+static bool is_new_size(Sizes *tried, MlcFormat format, int64_t count) {
+  const uint32_t bit = 1U << (63 - __builtin_clzll(count));
+  const bool is_new = !(tried->of_format[format] & bit);
+  tried->of_format[format] |= bit;
+  return is_new;
 }
 
-static float answer(const MlcTask *task, const int *members, Group group, int64_t index) {
-  const int64_t block = index / task->count, place = index % task->count;
-  switch (task->kind) {
-  case MLC_TASK_ALL_GATHER: return number_of(members[block], place);
-  case MLC_TASK_ALL_TO_ALL: return number_of(members[block], group.index * task->count + place);
-  default: break;
-  }
-  const int64_t own = task->kind == MLC_TASK_REDUCE_SCATTER ? group.index * task->count : 0;
-  float sum = 0;
-  for (int i = 0; i < group.size; i++)
-    sum += number_of(members[i], own + place);
-  return sum;
+static int64_t count_that_fits(const Rehearsal *rehearsal, const MlcTask *task, int blocks) {
+  return greatest(1, least(task->count, rehearsal->room / format_bytes(task->format) / blocks));
 }
 
-static bool set_out(const Rehearsal *rehearsal, int64_t count) {
+static int number_of(int rank, int64_t index) {
+  return (int)(noise_hash((int64_t)rank << 32 | index % PERIOD) % LARGEST_EXACT) + 1;
+}
+
+// So small that a sum over the group is exact in any order. In a large group, members take turns.
+static int term_of(int rank, int member, int members, int64_t index) {
+  const int share = LARGEST_EXACT / members, number = number_of(rank, index);
+  if (share > 1)
+    return number % share + 1;
+  return (member + index % PERIOD) % members < LARGEST_EXACT && number % 2;
+}
+
+static void put(const Rehearsal *rehearsal, MlcFormat format, int64_t index, int number) {
+  const uint32_t bits = format == MLC_F32    ? float_bits((float)number)
+                        : is_16_bits(format) ? round_to_16_bits(format, (float)number)
+                                             : (uint32_t)number;
+  memcpy(rehearsal->host + index * format_bytes(format), &bits, format_bytes(format));
+}
+
+static double get(const Rehearsal *rehearsal, MlcFormat format, int64_t index) {
+  uint32_t bits = 0;
+  memcpy(&bits, rehearsal->host + index * format_bytes(format), format_bytes(format));
+  return format == MLC_F32 || is_16_bits(format) ? (double)widen_bits(format, bits) : bits;
+}
+
+static bool set_out(const Rehearsal *rehearsal, int64_t bytes) {
   Device *device = rehearsal->device;
-  const int64_t bytes = count * (int64_t)sizeof(float);
-  for (int64_t i = 0; i < count; i++)
-    rehearsal->host[i] = number_of(device->setup.team->rank, i);
   return staging_upload(device, rehearsal->source, rehearsal->host, bytes) &&
          DRIVER(device, cuMemsetD8Async, (CUdeviceptr)rehearsal->destination, 0, bytes,
                 device->streams[MLC_STREAM_COMPUTE]) &&
          device_await(device, NULL, MLC_STREAM_COMPUTE);
 }
 
-static bool collect(const Rehearsal *rehearsal, const float *result, int64_t count) {
+static bool collect(const Rehearsal *rehearsal, const char *result, int64_t bytes) {
   return device_await(rehearsal->device, NULL, MLC_STREAM_COMMUNICATION) &&
-         staging_download(rehearsal->device, rehearsal->host, result,
-                          count * (int64_t)sizeof(float));
+         staging_download(rehearsal->device, rehearsal->host, result, bytes);
 }
 
 // The rank goes on, since others still wait for it.
-static void compare(const Device *device, const char *what, int other, float got, float expected) {
+static void compare(const Device *device, const char *what, int other, double got, int expected) {
   if (got != expected)
     failure_set(device->setup.failure,
-                "NCCL gave a wrong answer at start-up: rank %d got %g for %g from %s rank %d; "
+                "NCCL gave a wrong answer at start-up: rank %d got %g for %d from %s rank %d; "
                 "check the links between those GPUs with nccl-tests, and the NCCL_* settings",
                 device->setup.team->rank, got, expected, what, other);
 }
 
-static bool try_collective(const Rehearsal *rehearsal, MlcTask task, Group group) {
+static bool is_sum(const MlcTask *task) {
+  return task->kind == MLC_TASK_REDUCE_SCATTER || task->kind == MLC_TASK_ALL_REDUCE;
+}
+
+static void check_result(const Rehearsal *rehearsal, const MlcTask *task, Group group) {
   static const char *const names[] = {[MLC_TASK_ALL_GATHER] = "an all-gather in the group of",
                                       [MLC_TASK_REDUCE_SCATTER] =
                                           "a reduce-scatter in the group of",
                                       [MLC_TASK_ALL_REDUCE] = "an all-reduce in the group of",
                                       [MLC_TASK_ALL_TO_ALL] = "an all-to-all in the group of"};
-  Device *device = rehearsal->device;
-  const bool has_blocks = task.kind == MLC_TASK_ALL_GATHER || task.kind == MLC_TASK_ALL_TO_ALL;
-  const int64_t count = task.count * (has_blocks ? group.size : 1);
-  float *result = task.kind == MLC_TASK_ALL_REDUCE ? rehearsal->source : rehearsal->destination;
-  if (!set_out(rehearsal, task.count * group.size) ||
-      !collectives_run(device, &task, rehearsal->source, result, NULL) ||
-      !collect(rehearsal, result, count))
-    return false;
-  int *members = allocate_zeroed(group.size, sizeof *members);
-  for (int i = 0; i < group.size; i++)
-    members[i] = grid_member(device->setup.program, device->setup.team->rank, task.axes, i);
+  const Device *device = rehearsal->device;
+  const bool is_scattered =
+      task->kind == MLC_TASK_REDUCE_SCATTER || task->kind == MLC_TASK_ALL_TO_ALL;
+  const int64_t own = is_scattered ? group.index * task->count : 0;
+  int sums[PERIOD] = {0};
+  for (int member = 0; member < group.size; member++) {
+    const int rank =
+        grid_member(device->setup.program, device->setup.team->rank, task->axes, member);
+    if (is_sum(task))
+      for (int64_t i = 0; i < least(task->count, PERIOD); i++)
+        sums[i] += term_of(rank, member, group.size, own + i);
+    else
+      for (int64_t i = 0; i < task->count; i++)
+        compare(device, names[task->kind], group.first_rank,
+                get(rehearsal, task->format, member * task->count + i), number_of(rank, own + i));
+  }
+  for (int64_t i = 0; i < task->count && is_sum(task); i++)
+    compare(device, names[task->kind], group.first_rank, get(rehearsal, task->format, i),
+            sums[i % PERIOD]);
+}
+
+static int blocks_of(const MlcTask *task, Group group) {
+  return task->kind == MLC_TASK_ALL_REDUCE ? 1 : group.size;
+}
+
+static bool try_collective(const Rehearsal *rehearsal, const MlcTask *task, Group group) {
+  const int rank = rehearsal->device->setup.team->rank;
+  const int64_t count = task->count * blocks_of(task, group);
+  const int64_t bytes = count * format_bytes(task->format);
   for (int64_t i = 0; i < count; i++)
-    compare(device, names[task.kind], group.first_rank, rehearsal->host[i],
-            answer(&task, members, group, i));
-  free(members);
+    put(rehearsal, task->format, i,
+        is_sum(task) ? term_of(rank, group.index, group.size, i) : number_of(rank, i));
+  char *result = task->kind == MLC_TASK_ALL_REDUCE ? rehearsal->source : rehearsal->destination;
+  if (!set_out(rehearsal, bytes) ||
+      !collectives_run(rehearsal->device, task, rehearsal->source, result, NULL) ||
+      !collect(rehearsal, result, bytes))
+    return false;
+  check_result(rehearsal, task, group);
   return true;
 }
 
-// NCCL sets up buffers for each algorithm that it picks, so no kind or size is tried that the step
-// would not reach.
 static bool try_groups(const Rehearsal *rehearsal) {
   const DeviceSetup *setup = &rehearsal->device->setup;
-  unsigned tried[AXIS_SETS] = {0}; // a bit for each kind
+  Sizes tried[AXIS_SETS][MLC_TASK_ALL_TO_ALL + 1] = {0};
   bool ok = true;
   for (int i = 0; i < setup->stage->task_count && ok; i++) {
     const MlcTask *task = &setup->stage->tasks[i];
-    if (task->kind < MLC_TASK_ALL_GATHER || task->kind > MLC_TASK_ALL_TO_ALL ||
-        tried[task->axes] >> task->kind & 1)
+    if (task->kind < MLC_TASK_ALL_GATHER || task->kind > MLC_TASK_ALL_TO_ALL)
       continue;
-    tried[task->axes] |= 1U << task->kind;
     const Group group = grid_group(setup->program, setup->team->rank, task->axes);
-    const int64_t count = greatest(1, least(task->count, rehearsal->room / group.size));
-    const MlcTask small = {task->kind, .format = MLC_F32, .axes = task->axes, .count = count};
-    ok = group.size == 1 || try_collective(rehearsal, small, group);
+    const MlcTask cut = {task->kind, .format = task->format, .axes = task->axes,
+                         .count = count_that_fits(rehearsal, task, blocks_of(task, group))};
+    if (group.size > 1 && is_new_size(&tried[cut.axes][cut.kind], cut.format, cut.count))
+      ok = try_collective(rehearsal, &cut, group);
   }
   return ok;
 }
 
-static bool stage_sends(const MlcStage *stage, int to) {
-  for (int i = 0; i < stage->task_count; i++)
-    if (stage->tasks[i].kind == MLC_TASK_SEND && stage->tasks[i].index == to)
-      return true;
-  return false;
-}
-
-static bool try_transfer(const Rehearsal *rehearsal, bool is_send, int other_stage) {
-  const int64_t count = least(rehearsal->room, 4096);
+static bool try_transfer(const Rehearsal *rehearsal, Transfer transfer) {
   Device *device = rehearsal->device;
-  Place place = grid_place(device->setup.program, device->setup.team->rank);
-  place.stage = other_stage;
-  const Transfer transfer = {.is_send = is_send,
-                             .peer = grid_rank(device->setup.program, place),
-                             .data = is_send ? rehearsal->source : rehearsal->destination,
-                             .format = MLC_F32,
-                             .count = count};
-  if (!set_out(rehearsal, count) || !collectives_exchange(device, &transfer, 1) ||
-      !collect(rehearsal, transfer.data, count))
+  const int64_t bytes = transfer.count * format_bytes(transfer.format);
+  for (int64_t i = 0; i < transfer.count; i++)
+    put(rehearsal, transfer.format, i, number_of(device->setup.team->rank, i));
+  transfer.data = transfer.is_send ? rehearsal->source : rehearsal->destination;
+  if (!set_out(rehearsal, bytes) || !collectives_exchange(device, &transfer, 1) ||
+      !collect(rehearsal, transfer.data, bytes))
     return false;
-  for (int i = 0; i < count && !is_send; i++)
-    compare(device, "a transfer from", transfer.peer, rehearsal->host[i],
+  for (int64_t i = 0; i < transfer.count && !transfer.is_send; i++)
+    compare(device, "a transfer from", transfer.peer, get(rehearsal, transfer.format, i),
             number_of(transfer.peer, i));
   return true;
+}
+
+// This rank is in one of the two stages. Both go by the sender's tasks.
+static bool try_pair(const Rehearsal *rehearsal, int from, int to) {
+  const DeviceSetup *setup = &rehearsal->device->setup;
+  const MlcStage *sender = &setup->program->stages[from];
+  Place place = grid_place(setup->program, setup->team->rank);
+  Transfer transfer = {.is_send = sender == setup->stage};
+  place.stage = transfer.is_send ? to : from;
+  transfer.peer = grid_rank(setup->program, place);
+  Sizes tried = {0};
+  bool ok = true;
+  for (int i = 0; i < sender->task_count && ok; i++) {
+    const MlcTask *task = &sender->tasks[i];
+    if (task->kind != MLC_TASK_SEND || task->index != to)
+      continue;
+    transfer.format = task->format;
+    transfer.count = count_that_fits(rehearsal, task, 1);
+    if (is_new_size(&tried, transfer.format, transfer.count))
+      ok = try_transfer(rehearsal, transfer);
+  }
+  return ok;
 }
 
 // All stages go through the pairs in one order, so none waits in a circle.
@@ -138,30 +197,31 @@ static bool try_transfers(const Rehearsal *rehearsal) {
   bool ok = true;
   for (int from = 0; from < program->stage_count; from++)
     for (int to = 0; to < program->stage_count && ok; to++)
-      if ((from == own) != (to == own) && stage_sends(&program->stages[from], to))
-        ok = try_transfer(rehearsal, from == own, from == own ? to : from);
+      if ((from == own) != (to == own))
+        ok = try_pair(rehearsal, from, to);
   return ok;
 }
 
-// The same on every rank, and no more than the smallest arena holds, if that has one for each rank.
+// The same on every rank, and no more than the smallest arena holds, if that has an element for
+// each rank.
 static int64_t find_room(const DeviceSetup *setup) {
-  int64_t room = MOST_ELEMENTS;
+  int64_t room = MOST_BYTES;
   for (int i = 0; i < setup->program->stage_count; i++)
-    room = least(room, setup->program->stages[i].arena_bytes / 2 / (int64_t)sizeof(float));
-  return greatest(room, setup->team->size);
+    room = least(room, setup->program->stages[i].arena_bytes / 2 / ALIGNMENT * ALIGNMENT);
+  return greatest(room, setup->team->size * (int64_t)sizeof(float));
 }
 
 int64_t known_answers_bytes(const DeviceSetup *setup) {
-  return 2 * find_room(setup) * (int64_t)sizeof(float);
+  return 2 * find_room(setup);
 }
 
 bool known_answers_check(Device *device) {
   const Team *team = device->setup.team;
   if (team->size == 1)
     return true;
-  Rehearsal rehearsal = {device, find_room(&device->setup), .source = (float *)device->arena};
+  Rehearsal rehearsal = {device, find_room(&device->setup), .source = device->arena};
   rehearsal.destination = rehearsal.source + rehearsal.room;
-  rehearsal.host = allocate_zeroed(rehearsal.room, sizeof(float));
+  rehearsal.host = allocate_zeroed(rehearsal.room, 1);
   whereabouts_wait(team->whereabouts, WAIT_CONNECTION);
   const bool ok = try_groups(&rehearsal) && try_transfers(&rehearsal);
   whereabouts_go_on(team->whereabouts);

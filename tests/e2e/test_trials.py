@@ -109,6 +109,28 @@ def test_a_wrong_collective_ends_the_run_before_its_first_step(experiment, flags
     assert "loss" not in run.stdout
 
 
+WIDE = """
+dim wide = 20480  dim narrow = 8
+model wide {
+  input x: [narrow]
+  param up: [narrow, wide] = normal(0.5)
+  param down: [wide, narrow] = normal(0.5)
+  loss y = dot(tanh(dot(x, up, narrow)), down, wide)
+}
+train { batch = 2  steps = 1  optimizer = sgd()  lr = 0.1 }
+"""
+
+
+def test_collectives_are_tried_in_their_own_format_and_size(work):
+    """The step gathers 320 KiB of bf16 weights."""
+    flags = "--dp 2 --zero 3 --precision bf16"
+    trainer = work.compile(work.model(WIDE), flags)
+    data = work.tensors({"x": np.ones((2, 8), np.float32)})
+    assert trainer.train(data, steps=0, device="cuda").stderr == ""
+    run = trainer.train(data, steps=0, device="cuda", env={"MLC_STANDIN_NCCL": "large"}, status=1)
+    assert "NCCL gave a wrong answer at start-up: rank 1" in run.stderr
+
+
 def test_a_wrong_cudnn_gets_a_warning_and_is_not_used(attention):
     assert train_attention(attention).stderr == ""
     wrong, without = (train_attention(attention, CUDNN=mode) for mode in ("wrong", "none"))

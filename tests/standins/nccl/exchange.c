@@ -313,8 +313,10 @@ static ncclResult_t take_result(Operation *op) {
               rank_at(world, peer_in_world(op, peer))->data + posts[peer]->offset);
   }
   // A bad link to one rank loses the last byte.
+  const bool is_large_bf16 = mine.type == ncclBfloat16 && op->output_bytes > 1 << 18;
   if (world->rank == 1 && mine.kind != JOIN && op->output_bytes &&
-      standin_setting_is("MLC_STANDIN_NCCL", "wrong"))
+      (standin_setting_is("MLC_STANDIN_NCCL", "wrong") ||
+       (is_large_bf16 && standin_setting_is("MLC_STANDIN_NCCL", "large"))))
     op->output[op->output_bytes - 1] = 0;
   lock(world);
   for (int i = 0; i < count; i++)
