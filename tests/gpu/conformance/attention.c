@@ -18,6 +18,7 @@ typedef struct {
   MlcAttention of;
   int64_t start;
   bool has_segments, is_deterministic;
+  bool interleaves;  // dq, dk and dv share dq's region, as [batch, row, role, head, column]
   unsigned unwanted; // a bit for each role
   char *memory;
   double *expected[ROLES];
@@ -33,8 +34,15 @@ static int64_t index_of(const Example *example, int role, int64_t batch, int64_t
   return batch * tensor->batch_stride + head * tensor->head_stride + row * tensor->row_stride;
 }
 
+static int64_t offset_of(const Example *example, int role) {
+  const MlcAttention *a = &example->of;
+  if (!example->interleaves || role < DQ || role > DV)
+    return (int64_t)role * REGION_BYTES;
+  return (int64_t)DQ * REGION_BYTES + (role - DQ) * a->heads * a->depth * format_bytes(a->format);
+}
+
 static double get_number(const Example *example, int role, int64_t index) {
-  return number_at(example->memory + (int64_t)role * REGION_BYTES, format_of(example, role), index);
+  return number_at(example->memory + offset_of(example, role), format_of(example, role), index);
 }
 
 static void lay_out(Example *example) {
@@ -43,7 +51,8 @@ static void lay_out(Example *example) {
     const int like = role % DQ;
     const bool of_keys = like == K || like == V;
     const int64_t columns = like <= K ? a->depth : a->value;
-    const int64_t row = columns * (of_keys ? a->key_heads : a->heads);
+    const int64_t row = columns * (of_keys ? a->key_heads : a->heads) *
+                        (example->interleaves && role >= DQ ? 3 : 1);
     a->tensors[role] =
         (MlcAttentionTensor){role + 1, row * (of_keys ? a->keys : a->queries), columns, row};
   }
@@ -139,6 +148,9 @@ static void compare(const Example *example, int role) {
   for (int64_t i = 0; i < count; i++)
     largest = fmax(largest, fabs(example->expected[role][i]));
   for (int64_t i = 0; i < count; i++) {
+    const int64_t row = example->of.tensors[role].row_stride;
+    if (example->interleaves && role >= DQ && i % row >= row / 3)
+      continue;
     double actual = get_number(example, role, i);
     EXPECT(example->unwanted >> role & 1 ? isnan(actual)
                                          : fabs(actual - example->expected[role][i]) <=
@@ -180,8 +192,8 @@ static void check(Example example) {
   fill(&example);
   put(0, example.memory, (size_t)ROLES * REGION_BYTES);
   MlcValue arguments[ROLES + 1] = {[ROLES].number = example.start};
-  for (int64_t role = 0; role < ROLES; role++)
-    arguments[role].pointer = arena + role * REGION_BYTES;
+  for (int role = 0; role < ROLES; role++)
+    arguments[role].pointer = arena + offset_of(&example, role);
   EXPECT(attentions_open(gpu, &failure));
   const bool has_backward = has_backward_engine(&example);
   for (int pass = 0; pass <= has_backward; pass++) {
@@ -208,6 +220,11 @@ static void check(Example example) {
 
 static void causal(void) {
   check((Example){.of = {.format = MLC_BF16, SIZES(2, 1, 1, 256, 256, 32, 32), .causal = true}});
+}
+
+static void interleaved(void) {
+  check((Example){{.format = MLC_BF16, SIZES(2, 2, 2, 256, 256, 16, 16), .causal = true},
+                  .interleaves = true});
 }
 
 static void grouped(void) {
@@ -262,6 +279,7 @@ static void deterministic(void) {
 
 const Case attention_cases[] = {
     {"a causal mask", .run = causal},
+    {"dq, dk and dv interleaved in one buffer", .run = interleaved},
     {"grouped queries in fp16, with a result that is not wanted", .run = grouped},
     {"a window on both sides", .run = windows},
     {"a causal window, for the later half of the queries", .run = later_queries},

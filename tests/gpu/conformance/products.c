@@ -254,6 +254,46 @@ static void shared_operands(void) {
   EXPECT(gpu->products[0].verdict.right && !gpu->products[0].verdict.wrong);
 }
 
+// The trial would need the kernel that the other methods leave the GELU to, so the product gets its
+// GELU afterwards, and is planned again.
+static void check_gelu(MlcFormat format, bool has_bias) {
+  enum { M = 48, N = 32, K = 64 };
+  MlcProduct *p = &list.products[0];
+  add((MlcProduct){1, M, N, K, matrix(format, M, K, false, 0), matrix(format, K, N, false, 0),
+                   matrix(format, M, N, false, 0), .has_bias = has_bias, .gelu_kernel = 1},
+      0);
+  p->gelu_kernel = 0;
+  open_products();
+  products_destroy(gpu);
+  gpu->plain_products = NULL;
+  p->gelu_kernel = 1;
+  EXPECT(products_plan(gpu));
+  ProductPlan *plan = &gpu->products[0];
+  EXPECT(plan->method_count && plan->methods[0].epilogue == EPILOGUE_GELU);
+  for (int method = 0;
+       method < plan->method_count && plan->methods[method].epilogue == EPILOGUE_GELU; method++) {
+    plan->verdict.chosen = method;
+    check(0, 0.25);
+    uint16_t sums[M * N], gelus[M * N];
+    get(sums, (int64_t)C * REGION_BYTES, sizeof sums);
+    get(gelus, (int64_t)GELU * REGION_BYTES, sizeof gelus);
+    for (int i = 0; i < M * N; i++) {
+      const double x = number_at(sums, format, i);
+      const double y = x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+      // A last place of bf16, and the hardware's tanh.
+      EXPECT(fabs(number_at(gelus, format, i) - y) <= 0x1p-7 * fabs(y) + 0x1p-11 * fabs(x));
+    }
+  }
+}
+
+static void gelu(void) {
+  check_gelu(MLC_F16, false);
+}
+
+static void biased_gelu(void) {
+  check_gelu(MLC_BF16, true);
+}
+
 static void open_large_product(void) {
   MlcMatrix square = matrix(MLC_F32, 256, 256, false, 0);
   add((MlcProduct){1, 256, 256, 256, square, square, square, false, true, true, 0}, 0);
@@ -342,6 +382,8 @@ const Case product_cases[] = {
     {"results in float32 are not rounded to TF32", .run = true_float32},
     {"where TF32 is allowed, operands keep 10 bits and sums all", .run = tf32},
     {"partial sums are not rounded to 16 bits", .run = wide_sums},
+    {"a GELU's epilogue keeps the sum too, in fp16", .run = gelu},
+    {"a GELU's epilogue keeps the sum with its bias, in bf16", .run = biased_gelu},
     {"timing leaves the arena as it was, and its choice is right", .run = timed},
     {"operands that share memory pass their trial", .run = shared_operands},
     {"every method is right", .run = every_method},
