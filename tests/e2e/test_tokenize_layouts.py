@@ -136,7 +136,7 @@ def test_the_summary_and_a_share_from_all_over_the_input(chat):
 
 
 @pytest.mark.parametrize(
-    ("length", "context", "seq"), [(63, 999, 64), (38, 999, 192), (38, 150, 128)]
+    ("length", "context", "seq"), [(63, 999, 64), (38, 999, 192), (38, 150, 128), (13, 999, 64)]
 )
 def test_examples_are_as_short_as_packs_them_well(length, context, seq):
     Path("model/config.json").write_text(json.dumps({"max_position_embeddings": context}))
