@@ -26,6 +26,7 @@ typedef enum {
   OPTION_MIX,
   OPTION_EVAL_DATA,
   OPTION_EVAL_EVERY,
+  OPTION_EVAL_AT_START,
   OPTION_OUT,
   OPTION_RESUME,
   OPTION_FRESH,
@@ -65,6 +66,7 @@ static const struct {
     [OPTION_EVAL_DATA] = {"--eval-data", "PATH...", "held-out examples, in the same formats"},
     [OPTION_EVAL_EVERY] = {"--eval-every", "N|epoch",
                            "steps between evaluations, 500 unless given; 0: only at the end"},
+    [OPTION_EVAL_AT_START] = {"--eval-at-start", "", "also evaluate before the first step"},
     [OPTION_OUT] = {"--out", "RUN", "for metrics and checkpoints; a run goes on from its newest"},
     [OPTION_RESUME] = {"--resume", "", "go on even if the model, the data or --init differs"},
     [OPTION_FRESH] = {"--fresh", "", "move the old run aside, and start again"},
@@ -272,6 +274,7 @@ static bool parse_option(TrainerOptions *options, int argc, char **argv, int *at
                 word[0] == '-' ? "unknown option" : "unexpected argument", word, argv[0]);
   if (!*table[option].value) {
     options->resume |= option == OPTION_RESUME;
+    options->eval_at_start |= option == OPTION_EVAL_AT_START;
     options->keep_best |= option == OPTION_KEEP_BEST;
     options->fresh |= option == OPTION_FRESH;
     options->deterministic |= option == OPTION_DETERMINISTIC;
@@ -298,6 +301,7 @@ static bool check_run_options(const TrainerOptions *options, Failure *failure) {
   const Interval *every = &options->eval_every;
   Option on_evaluation = options->patience != NOT_GIVEN ? OPTION_PATIENCE
                          : options->keep_best           ? OPTION_KEEP_BEST
+                         : options->eval_at_start       ? OPTION_EVAL_AT_START
                          : every->steps != NOT_GIVEN    ? OPTION_EVAL_EVERY
                                                         : OPTION_COUNT;
   if (on_evaluation != OPTION_COUNT && !options->eval_data_count)

@@ -32,6 +32,7 @@ typedef struct {
   int mix_count;
   const char *data_ignore; // or NULL
   Interval eval_every;
+  bool eval_at_start;
   TokenFormat data_format;
   char *out;
   bool resume, fresh;

@@ -14,7 +14,7 @@ typedef struct {
 bool evaluation_is_due(const Rank *rank, int64_t step) {
   const TrainerOptions *options = &rank->job->options;
   return options->eval_data_count &&
-         (step >= rank->course.last_step ||
+         (step >= rank->course.last_step || (step == 0 && options->eval_at_start) ||
           (step > 0 && course_ends_interval(&rank->course, options->eval_every, step)));
 }
 
