@@ -106,15 +106,17 @@ static bool asks_for_device(const WordList *arguments, const char *device) {
   return false;
 }
 
-// Sets --gpus to those of this machine, if it has any, and the cluster too unless one was given.
-static bool adopt_machine(CommandLine *line, Arena *arena) {
+// If this machine has GPUs, they set --gpus and the cluster, unless a layout or a cluster was
+// given.
+static bool adopt_machine(CommandLine *line, bool has_layout, Arena *arena) {
   Runtime runtime;
   CudaSurvey *survey = ARENA_NEW(arena, CudaSurvey);
   if (!find_runtime(&runtime, arena))
     return false;
   survey_cuda(&runtime, survey, arena);
-  line->gpus = usable_gpus(survey);
-  if (!line->gpus || line->cluster)
+  if (!has_layout)
+    line->gpus = usable_gpus(survey);
+  if (!usable_gpus(survey) || line->cluster)
     return true;
   describe_gpus(&line->options.cluster, survey, false);
   line->cluster_is_this_machine = true;
@@ -130,7 +132,7 @@ int command_run(const CommandLine *line) {
   CommandLine planned = *line;
   bool has_layout = line->gpus || line->pins & MESH_PINS;
   bool on_cpu = asks_for_device(&line->trainer_arguments, "cpu");
-  bool ready = has_layout || on_cpu || adopt_machine(&planned, &arena);
+  bool ready = on_cpu || adopt_machine(&planned, has_layout, &arena);
   Target target = named_target(&planned);
   if (on_cpu || (!has_layout && !planned.gpus))
     target = TARGET_CPU;

@@ -123,6 +123,14 @@ def test_run_with_no_layout_takes_every_gpu(work, model, data):
     assert 20 << 30 < plan["layout"]["memory"] < 24 << 30
 
 
+def test_run_with_a_layout_still_plans_for_the_memory_of_the_gpus(work, model):
+    out = work.folder / "out"
+    machine = {"MLC_STANDIN_GPUS": "4", "MLC_STANDIN_MEMORY": str(24 << 30)}
+    run(SIMULATE_GPU, MLC, "run", model, "--dp", 2, "-o", out, "--", "--help", env=machine)
+    plan = Trainer(out, work).plan
+    assert plan["ranks"] == 2 and 20 << 30 < plan["layout"]["memory"] <= 24 << 30
+
+
 def test_unused_inputs_and_parameters_are_in_the_tables(work):
     model = work.model("""
         dim a = 2  dim b = 3
