@@ -19,7 +19,7 @@ mlc_embed(mlc_cli report_script ${scripts})
 target_compile_definitions(mlc_cli PRIVATE $<$<BOOL:${MLC_SANITIZE}>:MLC_SANITIZE>)
 
 add_executable(mlc main.c)
-target_link_libraries(mlc mlc_cli mlc_runtime) # for `mlc help train`
+target_link_libraries(mlc mlc_cli mlc_runtime) # for the trainer's options
 add_dependencies(mlc mlc_runtime_files)
 target_compile_definitions(mlc PRIVATE MLC_VERSION="${PROJECT_VERSION}")
 set_target_properties(mlc PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${MLC_BIN_DIR})

@@ -11,7 +11,10 @@
 #include "passes/compile.h"
 #include "support/file_text.h"
 
-enum { FOR_TRAINERS = FOR_COMPILE | FOR_RUN, FOR_MODELS = FOR_TRAINERS | FOR_VERIFY | FOR_PLAN };
+enum {
+  FOR_TRAINERS = FOR_COMPILE | FOR_TRAINING,
+  FOR_MODELS = FOR_TRAINERS | FOR_VERIFY | FOR_PLAN
+};
 
 typedef struct {
   const Command *command;
@@ -19,6 +22,7 @@ typedef struct {
   Arena *arena;
   const char *option, *value; // the one being read
   const char *cluster_path;
+  WordList *files; // where operands go, after an option that takes several
 } Parser;
 
 static bool read_count(const Parser *parser, int64_t most, int64_t *count) {
@@ -252,7 +256,7 @@ static bool set_device(Parser *parser) {
 }
 
 static bool set_task(Parser *parser) {
-  static const char *const tasks[] = {"text", "conversations", "preferences"};
+  static const char *const tasks[] = {"text", "documents", "conversations", "preferences"};
   parser->line->task = parser->value;
   return read_choice(parser, tasks, COUNT_OF(tasks)) >= 0;
 }
@@ -260,6 +264,48 @@ static bool set_task(Parser *parser) {
 static bool set_lora(Parser *parser) {
   enum { MOST_RANK = 1 << 16 };
   return read_count(parser, MOST_RANK, &parser->line->lora);
+}
+
+static bool set_seq(Parser *parser) {
+  return read_count(parser, INT32_MAX, &parser->line->seq);
+}
+
+static bool set_batch(Parser *parser) {
+  return read_count(parser, INT32_MAX, &parser->line->batch);
+}
+
+static bool add_file(Parser *parser, WordList *files) {
+  parser->files = files;
+  LIST_PUSH(parser->arena, *files, parser->value);
+  return true;
+}
+
+static bool set_data(Parser *parser) {
+  return add_file(parser, &parser->line->data);
+}
+
+static bool set_eval_data(Parser *parser) {
+  return add_file(parser, &parser->line->eval_data);
+}
+
+static bool set_run(Parser *parser) {
+  parser->line->run = parser->value;
+  return true;
+}
+
+static bool pass_on(Parser *parser, WordList *arguments) {
+  LIST_PUSH(parser->arena, *arguments, parser->option);
+  if (parser->value)
+    LIST_PUSH(parser->arena, *arguments, parser->value);
+  return true;
+}
+
+static bool to_tokenizer(Parser *parser) {
+  return pass_on(parser, &parser->line->tokenizer_arguments);
+}
+
+static bool to_trainer(Parser *parser) {
+  return pass_on(parser, &parser->line->trainer_arguments);
 }
 
 static bool set_ir(Parser *parser) {
@@ -286,7 +332,28 @@ typedef struct {
 } Option;
 
 static const Option option_table[] = {
-    {"-o", "DIR", FOR_TRAINERS, set_output, "where the trainer goes (default: out/<file stem>)"},
+    {"--data", "FILE...", FOR_FINETUNE, set_data, "JSON Lines, JSON, CSV, Parquet or text"},
+    {"--eval-data", "FILE...", FOR_FINETUNE, set_eval_data, "held-out records"},
+    {"--eval-share", "SHARE", FOR_FINETUNE, to_tokenizer, "or this much of --data, such as 0.05"},
+    {"--lora", "RANK", FOR_IMPORT | FOR_FINETUNE, set_lora,
+     "freezes the model, and trains an adapter"},
+    {"--epochs", "N", FOR_FINETUNE, to_trainer, "times through the data (default: 3)"},
+    {"--out", "RUN", FOR_FINETUNE, set_run, "the run's folder (default: runs/<model's name>)"},
+    {"--export", "DIR", FOR_FINETUNE, to_trainer, "the tuned model's folder (default: RUN/tuned)"},
+    {"--export-adapter", "DIR", FOR_FINETUNE, to_trainer,
+     "the adapter's, for PEFT (default: RUN/adapter)"},
+    {"--resume", NULL, FOR_FINETUNE, to_trainer, "goes on even if the run has changed"},
+    {"--fresh", NULL, FOR_FINETUNE, to_trainer, "moves the old run aside, and starts again"},
+    {"--columns", "PART=COLUMN,...", FOR_FINETUNE, to_tokenizer,
+     "those to read, as in prompt=query,answer (default: all)"},
+    {"--chat-template", "PATH", FOR_FINETUNE, to_tokenizer,
+     "a Jinja file, or another model's folder (default: the model's)"},
+    {"--end", "TOKEN", FOR_FINETUNE, to_tokenizer, "ends a document (default: the tokenizer's)"},
+    {"--skip-long", NULL, FOR_FINETUNE, to_tokenizer, "leaves out the records that do not fit"},
+    {"--skip-bad", NULL, FOR_FINETUNE, to_tokenizer, "leaves out every bad record"},
+    {"-o", "DIR", FOR_FINETUNE, set_output, "where the trainer goes (default: RUN/trainer)"},
+    {"-o", "DIR", FOR_COMPILE | FOR_RUN, set_output,
+     "where the trainer goes (default: out/<file stem>)"},
     {"--dump-ir", NULL, FOR_TRAINERS, set_dump_ir, "writes the IR after each pass to DIR/ir/"},
     {"-D", "name=expr", FOR_MODELS, set_define, "replaces a top-level const, dim or train setting"},
     {"--gpus", "N", FOR_MODELS, set_gpus,
@@ -327,8 +394,10 @@ static const Option option_table[] = {
      "writes a page that shows the best plan, and why the others lost"},
     {"--ir", "FILE.ir", FOR_VERIFY, set_ir, "checks this dump against the model, and no passes"},
     {"--pass", "NAME...", FOR_OPT, set_pass, "the passes to run, in order"},
-    {"--task", "NAME", FOR_IMPORT, set_task, "text (default), conversations or preferences"},
-    {"--lora", "RANK", FOR_IMPORT, set_lora, "freezes the model, and trains an adapter"},
+    {"--task", "NAME", FOR_IMPORT, set_task,
+     "text (default), documents, conversations or preferences"},
+    {"--seq", "N", FOR_IMPORT, set_seq, "tokens in an example (default: 1024, or the context)"},
+    {"--batch", "N", FOR_IMPORT, set_batch, "examples in a step (default: 16)"},
     {"--measure", NULL, FOR_DOCTOR, set_measure,
      "times this machine, and prints a cluster file for it"},
     {"--device", "auto|cuda|cpu", FOR_DOCTOR, set_device, "what to measure (default: auto)"},
@@ -359,10 +428,20 @@ static const Option *find_option(const Parser *parser, const char *name) {
     LIST_PUSH(parser->arena, names, option_table[i].name);
   }
   const char *hint = suggestion(name, names.items, names.count, parser->arena);
-  if (!*hint && command->bit == FOR_RUN)
+  static const char *const settings[] = {"--seq", "--batch", "--lr"};
+  for (int i = 0; i < COUNT_OF(settings) && command->bit & FOR_MODELS; i++)
+    if (strcmp(name, settings[i]) == 0)
+      hint = arena_printf(parser->arena, "; give -D %s=VALUE", name + 2);
+  if (!*hint && command->bit & FOR_TRAINING)
     hint = "; the trainer's options go after '--'";
   complain("'mlc %s' has no option '%s'%s", command->name, name, hint);
   return NULL;
+}
+
+static bool apply_option(Parser *parser, const Option *option) {
+  if (option->commands & FOR_COMPILE || option->set == set_output)
+    pass_on(parser, &parser->line->compiler_arguments);
+  return option->set(parser);
 }
 
 // Reads "--name value", "--name=value", "-x value" or "-xvalue". `next` is NULL at the end.
@@ -375,14 +454,16 @@ static int read_option(Parser *parser, const char *word, const char *next) {
   if (!option)
     return 0;
   bool attached = word[length];
+  parser->value = NULL;
+  parser->files = NULL;
   if (!option->value)
-    return attached ? complain("%s takes no value", option->name) : option->set(parser);
+    return attached ? complain("%s takes no value", option->name) : apply_option(parser, option);
   parser->value = attached ? word + length + (word[length] == '=') : next;
   if (!parser->value || !*parser->value || (!attached && strncmp(next, "--", 2) == 0))
     return complain("%s needs a value: %s %s", option->name, option->name, option->value);
   for (Choice choice = 0; choice < CHOICE_COUNT; choice++)
     parser->line->pins |= (Pins)(strcmp(option->name, choice_flags[choice]) == 0) << choice;
-  return option->set(parser) ? 2 - attached : 0;
+  return apply_option(parser, option) ? 2 - attached : 0;
 }
 
 static bool read_operand(Parser *parser, const char *word) {
@@ -390,6 +471,8 @@ static bool read_operand(Parser *parser, const char *word) {
   parser->value = word;
   if (!parser->command->input_kind)
     return complain("'mlc %s' takes only options, and was given '%s'", parser->command->name, word);
+  if (parser->files)
+    return add_file(parser, parser->files);
   if (line->passes.count && (line->input || find_pass(word, FORM_ELABORATED)))
     return set_pass(parser);
   if (line->input)
@@ -405,7 +488,10 @@ static bool finish_line(const Parser *parser) {
   if (!parser->command->input_kind)
     return true;
   if (!line->input)
-    return complain("'mlc %s' needs a %s", parser->command->name, parser->command->input_kind);
+    return complain("'mlc %s' needs a %s%s", parser->command->name, parser->command->input_kind,
+                    line->data.count ? ", before --data" : "");
+  if (parser->command->bit == FOR_FINETUNE && !line->data.count)
+    return complain("'mlc finetune' needs --data FILE...");
   if (parser->command->bit == FOR_PLAN && !line->gpus)
     return complain("'mlc plan' needs --gpus N");
   int64_t ranks = total_ranks(options);
@@ -433,7 +519,7 @@ ParseOutcome parse_command_line(const Command *command, int count, char **words,
       return PARSED_WRONG;
   }
   for (int i = end + 1; i < count; i++) {
-    if (command->bit == FOR_RUN)
+    if (command->bit & FOR_TRAINING)
       LIST_PUSH(arena, line->trainer_arguments, words[i]);
     else if (!read_operand(&parser, words[i]))
       return PARSED_WRONG;

@@ -14,6 +14,8 @@ enum {
   FOR_IMPORT = 1 << 4,
   FOR_PLAN = 1 << 5,
   FOR_DOCTOR = 1 << 6,
+  FOR_FINETUNE = 1 << 7,
+  FOR_TRAINING = FOR_RUN | FOR_FINETUNE, // a trainer's options follow "--"
 };
 
 typedef struct {

@@ -22,13 +22,17 @@ typedef struct {
   bool cluster_is_this_machine;
   const char *report; // `plan`: --report, or NULL
   bool dump_ir, json;
-  WordList trainer_arguments; // `run`: what follows "--"
-  const char *ir_path;        // `verify`: --ir
-  WordList passes;            // `opt`
-  bool measure;               // `doctor`
-  const char *device;         // `doctor`: --device, or NULL
-  const char *task;           // `import`: --task, or NULL
-  int64_t lora;               // `import`: --lora, or 0
+  WordList trainer_arguments;                       // `run`, `finetune`: what follows "--"
+  const char *ir_path;                              // `verify`: --ir
+  WordList passes;                                  // `opt`
+  bool measure;                                     // `doctor`
+  const char *device;                               // `doctor`: --device, or NULL
+  const char *task;                                 // `import`: --task, or NULL
+  int64_t lora;                                     // `import`, `finetune`: --lora, or 0
+  int64_t seq, batch;                               // `import`, or 0
+  WordList data, eval_data;                         // `finetune`, as are the rest
+  const char *run;                                  // --out, or NULL
+  WordList tokenizer_arguments, compiler_arguments; // options to pass on, as they were given
 } CommandLine;
 
 int command_compile(const CommandLine *line);
@@ -37,7 +41,11 @@ int command_verify(const CommandLine *line);
 int command_plan(const CommandLine *line);
 int command_opt(const CommandLine *line);
 int command_import(const CommandLine *line);
+int command_finetune(const CommandLine *line);
 int command_doctor(const CommandLine *line);
+
+// The text that `mlc import` prints. NULL after complaining.
+const char *import_model(const CommandLine *line, Arena *arena);
 
 // The model with its -D and its options applied. On failure it says why, sets `status` and returns
 // NULL.

@@ -22,13 +22,19 @@ static const char *runtime_file(const Runtime *runtime, const char *name, Arena 
   return arena_printf(arena, "%s/%s", runtime->folder, name);
 }
 
-bool find_runtime(Runtime *runtime, Arena *arena) {
+const char *own_path(Arena *arena) {
   char executable[PATH_MAX];
-  if (!realpath("/proc/self/exe", executable)) {
-    fprintf(stderr, "mlc: error: cannot find where mlc is, in /proc/self/exe: %s\n",
-            strerror(errno));
+  if (realpath("/proc/self/exe", executable))
+    return arena_strdup(arena, executable);
+  complain("cannot find where mlc is, in /proc/self/exe: %s", strerror(errno));
+  return NULL;
+}
+
+bool find_runtime(Runtime *runtime, Arena *arena) {
+  const char *path = own_path(arena);
+  if (!path)
     return false;
-  }
+  char *executable = arena_strdup(arena, path);
   *runtime = (Runtime){.folder = arena_printf(arena, "%s/lib/mlc", dirname(dirname(executable)))};
   struct dirent **entries;
   int count = access(runtime_file(runtime, "libmlc_runtime.a", arena), R_OK) == 0

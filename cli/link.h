@@ -10,6 +10,7 @@ typedef struct {
 } Runtime;
 
 // Each says why it failed.
+const char *own_path(Arena *arena);
 bool find_runtime(Runtime *runtime, Arena *arena);
 bool link_trainer(const Runtime *runtime, const char *source, const char *trainer, Arena *arena);
 

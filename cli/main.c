@@ -8,6 +8,9 @@
 #include "runtime/options.h"
 
 static const Command command_table[] = {
+    {"finetune", command_finetune, FOR_FINETUNE,
+     "MODEL_DIR --data FILE... [options] -- [trainer options]", "Hugging Face folder",
+     "Tunes a Hugging Face model on text, conversations or preferences, and exports it."},
     {"compile", command_compile, FOR_COMPILE, "MODEL [options]", "model file",
      "Writes a trainer for a model."},
     {"run", command_run, FOR_RUN, "MODEL [options] -- [trainer options]", "model file",
@@ -29,7 +32,7 @@ static void print_overview(FILE *out) {
         "usage: mlc COMMAND ...\n\n",
         out);
   for (int i = 0; i < COUNT_OF(command_table); i++)
-    fprintf(out, "  %-8s %s\n", command_table[i].name, command_table[i].summary);
+    fprintf(out, "  %-9s %s\n", command_table[i].name, command_table[i].summary);
   fputs("\n'mlc COMMAND --help' lists a command's options, and 'mlc help train' a trainer's.\n"
         "'mlc --version' prints the version.\n",
         out);
@@ -38,7 +41,7 @@ static void print_overview(FILE *out) {
 static void print_help(const Command *command) {
   printf("usage: mlc %s %s\n\n%s\n\n", command->name, command->arguments, command->summary);
   print_options(command, stdout);
-  if (command->bit == FOR_RUN)
+  if (command->bit & FOR_TRAINING)
     puts("\n'mlc help train' lists the trainer's options.");
   if (command->bit != FOR_OPT)
     return;

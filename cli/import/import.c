@@ -6,6 +6,8 @@
 #include "cli/import/families.h"
 #include "frontend/frontend.h"
 
+enum { DEFAULT_BATCH = 16 };
+
 static const char *const model_types[] = {
     [FAMILY_GPT2] = "gpt2",   [FAMILY_LLAMA] = "llama", [FAMILY_MISTRAL] = "mistral",
     [FAMILY_QWEN2] = "qwen2", [FAMILY_QWEN3] = "qwen3",
@@ -59,6 +61,12 @@ static void describe_model(Config *config, Template *model) {
 static void describe_task(const CommandLine *line, Template *model) {
   const char *task = line->task ? line->task : "text";
   template_set_if(model, task, true);
+  if (strcmp(task, "documents") == 0 || strcmp(task, "conversations") == 0)
+    template_set(model, "packed", task);
+  template_set(model, "loss", strcmp(task, "documents") == 0 ? "next_token" : "answer");
+  template_set_integer(model, "batch", line->batch ? line->batch : DEFAULT_BATCH);
+  if (line->seq)
+    template_set_integer(model, "seq", line->seq);
   if (line->lora)
     template_set_integer(model, "lora", line->lora);
   if (strcmp(task, "preferences") == 0)
@@ -67,35 +75,44 @@ static void describe_task(const CommandLine *line, Template *model) {
     template_set(model, "lr", line->lora ? "2e-4" : "5e-5");
 }
 
-// The file holds the checksums of its own functions, so it is printed twice.
-static bool describe_checksums(Template *model) {
+static const char *model_text(const Template *model) {
   char *text = NULL;
   size_t size = 0;
-  FILE *draft = open_memstream(&text, &size);
-  if (!draft)
-    return complain("out of memory");
-  template_set(model, "checksums", "");
-  template_print(model, draft);
-  fclose(draft);
-  const char *checksums = frontend_checksums(&(ModelRequest){.path = "<import>", .text = text},
-                                             "logits", model->arena, stderr);
-  template_set(model, "checksums", checksums);
+  FILE *out = open_text(&text, &size);
+  template_print(model, out);
+  fclose(out);
+  const char *copy = arena_strdup(model->arena, text);
   free(text);
+  return copy;
+}
+
+// The file holds the checksums of its own functions, so it is printed twice.
+static bool describe_checksums(Template *model) {
+  template_set(model, "checksums", "");
+  ModelRequest draft = {.path = "<import>", .text = model_text(model)};
+  const char *checksums = frontend_checksums(&draft, "logits", model->arena, stderr);
+  template_set(model, "checksums", checksums);
   return checksums;
 }
 
-int command_import(const CommandLine *line) {
-  Arena arena = {0};
-  Template model = {.arena = &arena};
+const char *import_model(const CommandLine *line, Arena *arena) {
+  Template model = {.arena = arena};
   Config config;
-  bool ok = config_open(&config, line->input, &arena);
+  bool ok = config_open(&config, line->input, arena);
   if (ok)
     describe_model(&config, &model);
   describe_task(line, &model);
   ok = ok && !config.failed && describe_checksums(&model);
-  if (ok)
-    template_print(&model, stdout);
   json_decref(config.root);
+  return ok ? model_text(&model) : NULL;
+}
+
+int command_import(const CommandLine *line) {
+  Arena arena = {0};
+  const char *text = import_model(line, &arena);
+  int status = text ? STATUS_OK : STATUS_FAILED;
+  if (text)
+    fputs(text, stdout);
   arena_free(&arena);
-  return ok ? STATUS_OK : STATUS_FAILED;
+  return status;
 }

@@ -46,7 +46,7 @@ def test_the_tutorial_works_as_written(tmp_path):
     else:
         pages = [page.read_text() for page in sorted((ROOT / "docs").glob("*.md"))]
         (tmp_path / "input.txt").write_text("".join(pages) * 3)
-    steps = (ROOT / "docs" / "fine-tuning.md").read_text().split("## Variants")[0]
+    steps = (ROOT / "docs" / "fine-tuning-by-hand.md").read_text().split("## Variants")[0]
     printed = run_blocks(code_blocks(steps), tmp_path)[-1]
     before, after = (
         json.loads((tmp_path / "runs" / name / "metrics.jsonl").read_text().splitlines()[-1])

@@ -70,6 +70,8 @@ def test_bash_completes_every_command_and_option(commands):
         ("compile --cluster ", "h100 h200 a100 a100-40g rtx4090"),
         ("opt f.ir --pass sh", "shard"),
         ("run m.dsl -- --device c", "cpu cuda"),
+        ("finetune m -- --export-dtype b", "bf16"),
+        ("finetune m --columns ", ""),
         ("compile --dump-ir ", ""),  # bash goes on to offer files
         ("run m.dsl -- --data ", ""),
     ],

@@ -1,0 +1,91 @@
+// The first step of `mlc finetune`: from the user's records to the trainer's examples.
+#include <errno.h>
+#include <string.h>
+
+#include "cli/finetune/job.h"
+#include "cli/finetune/programs.h"
+#include "cli/json_object.h"
+
+bool holds_out(const CommandLine *line) {
+  return line->eval_data.count || has_option(&line->tokenizer_arguments, "--eval-share");
+}
+
+static bool read_summary(Finetuning *job) {
+  const char *path = folder_file(&job->folder, summary_name), *kind = NULL;
+  FILE *file = fopen(path, "rb");
+  if (!file)
+    return complain("cannot open %s: %s", path, strerror(errno));
+  json_t *summary = read_json_object(file, path, JSON_ALLOW_NUL);
+  json_int_t seq = 0, records = 0, examples = 0;
+  if (!summary)
+    return false;
+  json_unpack(summary, "{s:s, s:I, s:{s:I, s:I}}", "kind", &kind, "seq", &seq, "train", "records",
+              &records, "examples", &examples);
+  job->kind = arena_strdup(job->arena, kind ? kind : "");
+  job->seq = seq, job->records = records, job->examples = examples;
+  json_decref(summary);
+  return (seq > 0 && records > 0 && examples > 0) || complain("%s is damaged; remove it", path);
+}
+
+// All that the tokenizer's output depends on but --seq, and that output itself.
+static const char *data_origin(Finetuning *job, const char *inputs) {
+  const char *names[] = {summary_name, train_name, held_out_name}, *text = inputs;
+  for (int i = 0; i < COUNT_OF(names) - !holds_out(job->line); i++)
+    text = arena_printf(job->arena, "%s %s", text,
+                        stamp_of(folder_file(&job->folder, names[i]), job->arena));
+  return checksum_of_text(text, job->arena);
+}
+
+static const char *stamp_of_inputs(Finetuning *job) {
+  const CommandLine *line = job->line;
+  Arena *arena = job->arena;
+  const WordList *options = &line->tokenizer_arguments;
+  const char *stamp = stamp_of(line->input, arena);
+  const WordList *lists[] = {&line->data, &line->eval_data, options};
+  for (int list = 0; list < COUNT_OF(lists); list++) {
+    for (int i = 0; i < lists[list]->count; i++) {
+      const char *word = lists[list]->items[i];
+      bool is_path = lists[list] != options ||
+                     (i > 0 && strcmp(options->items[i - 1], "--chat-template") == 0);
+      const char *next = is_path ? stamp_of(word, arena) : word;
+      stamp = checksum_of_text(arena_printf(arena, "%s %d %s", stamp, list, next), arena);
+    }
+  }
+  return stamp;
+}
+
+int tokenize_data(Finetuning *job, int64_t seq) {
+  const CommandLine *line = job->line;
+  RunFolder *folder = &job->folder;
+  Arena *arena = job->arena;
+  const char *inputs = stamp_of_inputs(job), *train = folder_file(folder, train_name);
+  if (strcmp(folder_recall(folder, "data"), data_origin(job, inputs)) == 0) {
+    if (!read_summary(job))
+      return STATUS_FAILED;
+    if (seq ? seq == job->seq : strcmp(folder_recall(folder, "seq"), "0") == 0) {
+      printf("%s is up to date\n", train);
+      return STATUS_OK;
+    }
+  }
+  WordList command = {0};
+  add_words(arena, &command, "mlc-tokenize", "--tokenizer", line->input, NULL);
+  add_list(arena, &command, &line->data);
+  add_words(arena, &command, "-o", train, NULL);
+  for (int i = 0; i < line->eval_data.count; i++)
+    add_words(arena, &command, "--eval-input", line->eval_data.items[i], NULL);
+  if (holds_out(line))
+    add_words(arena, &command, "--eval-output", folder_file(folder, held_out_name), NULL);
+  if (seq)
+    add_words(arena, &command, "--seq", number(arena, seq), NULL);
+  add_list(arena, &command, &line->tokenizer_arguments);
+  add_words(arena, &command, "--summary", folder_file(folder, summary_name), NULL);
+  show_command(&command, NULL);
+  if (!folder_record(folder, "data", ""))
+    return STATUS_FAILED;
+  int status = run_program(&command, arena);
+  if (status != STATUS_OK)
+    return status;
+  bool ok = read_summary(job) && folder_record(folder, "seq", number(arena, seq)) &&
+            folder_record(folder, "data", data_origin(job, inputs));
+  return ok ? STATUS_OK : STATUS_FAILED;
+}

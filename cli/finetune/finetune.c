@@ -1,0 +1,255 @@
+// `mlc finetune`: mlc-tokenize, `mlc import` and `mlc run`, one after the other. It chooses what
+// the user left open, shows each command, and in the end becomes the trainer.
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/doctor/doctor.h"
+#include "cli/finetune/job.h"
+#include "cli/finetune/programs.h"
+#include "frontend/frontend.h"
+#include "runtime/options.h"
+#include "runtime/support/host.h"
+#include "support/numbers.h"
+
+enum {
+  RECORDS_A_STEP = 8,          // for each copy of the model, as in TRL
+  CPU_MICROBATCH_TOKENS = 512, // more make a CPU no quicker, and take memory
+};
+static const double usable_host_memory = 0.9; // the rest is for the ranks' code and buffers
+
+// The last -D of that name, or NULL.
+static const char *given_define(const CommandLine *line, const char *name) {
+  for (int i = line->defines.count - 1; i >= 0; i--) {
+    const char *define = line->defines.items[i], *start = define + strspn(define, " ");
+    if (strcspn(start, " =") == strlen(name) && strncmp(start, name, strlen(name)) == 0)
+      return define;
+  }
+  return NULL;
+}
+
+static const char *default_folder(const char *model, Arena *arena) {
+  char *name = arena_strdup(arena, model);
+  for (size_t end = strlen(name); end > 1 && name[end - 1] == '/'; end--)
+    name[end - 1] = '\0';
+  name = basename(name);
+  return arena_printf(arena, "runs/%s", name[strspn(name, ".")] ? name : "model");
+}
+
+static WordList trainer_arguments(Finetuning *job) {
+  const CommandLine *line = job->line;
+  const WordList *given = &line->trainer_arguments;
+  const RunFolder *folder = &job->folder;
+  Arena *arena = job->arena;
+  WordList words = {0};
+  add_words(arena, &words, "--init", line->input, "--data", folder_file(folder, train_name), NULL);
+  if (holds_out(line))
+    add_words(arena, &words, "--eval-data", folder_file(folder, held_out_name), "--eval-at-start",
+              NULL);
+  add_words(arena, &words, "--out", folder->path, NULL);
+  if (!has_option(given, "--epochs") && !given_define(line, "steps"))
+    add_words(arena, &words, "--epochs", "3", NULL);
+  if (!job->is_idle && !has_option(given, "--export") && !has_option(given, "--export-adapter")) {
+    add_words(arena, &words, "--export", folder_file(folder, "tuned"), NULL);
+    if (line->lora)
+      add_words(arena, &words, "--export-adapter", folder_file(folder, "adapter"), NULL);
+  }
+  add_list(arena, &words, given);
+  return words;
+}
+
+// A mistake in the trainer's options is told before anything is tokenized.
+static bool check_trainer_options(Finetuning *job, DeviceChoice *device) {
+  const WordList *given = &job->line->trainer_arguments;
+  if (has_option(given, "--out") || has_option(given, "--data") || has_option(given, "--eval-data"))
+    return complain("--out, --data and --eval-data go before '--'");
+  if (has_option(given, "--export-adapter") && !job->line->lora)
+    return complain("--export-adapter needs an adapter: add --lora 16, or use --export");
+  WordList words = {0}, arguments = trainer_arguments(job);
+  add_words(job->arena, &words, "mlc finetune", NULL);
+  add_list(job->arena, &words, &arguments);
+  TrainerOptions options;
+  Failure failure = {0};
+  bool ok = trainer_options_parse(&options, &(MlcProgram){.name = ""}, words.count,
+                                  (char **)words.items, &failure);
+  *device = options.device;
+  job->is_idle = options.steps == 0;
+  trainer_options_free(&options);
+  return ok || complain("%s", failure.message);
+}
+
+static bool count_gpus(Finetuning *job) {
+  Runtime runtime;
+  CudaSurvey *survey = ARENA_NEW(job->arena, CudaSurvey);
+  if (!find_runtime(&runtime, job->arena))
+    return false;
+  survey_cuda(&runtime, survey, job->arena);
+  job->gpus = usable_gpus(survey);
+  return true;
+}
+
+static Module *load_model_file(Finetuning *job, int *status) {
+  CommandLine line = *job->line;
+  line.input = folder_file(&job->folder, model_name);
+  return load_model(&line, status);
+}
+
+static int64_t seq_of(const Module *model) {
+  const Dim *seq = module_find_dim(model, "seq");
+  return seq ? seq->size : 0;
+}
+
+// The length that -D or an edited model file asks for. 0 leaves it to the data.
+static int find_wanted_seq(Finetuning *job, const char *imported, int64_t *seq) {
+  const char *define = given_define(job->line, "seq");
+  *seq = 0;
+  if (!job->is_edited && !define)
+    return STATUS_OK;
+  int status = STATUS_USAGE;
+  Module *model =
+      job->is_edited
+          ? load_model_file(job, &status)
+          : frontend_elaborate(&(ModelRequest){model_name, imported, &define, 1}, stderr, NULL);
+  if (!model)
+    return status;
+  *seq = seq_of(model);
+  module_free(model);
+  return STATUS_OK;
+}
+
+// An example may hold several records.
+static int64_t choose_batch(const Finetuning *job) {
+  const CommandLine *line = job->line;
+  int64_t copies = line->gpus ? line->gpus : job->gpus;
+  if (!copies || line->pins & MESH_PINS)
+    copies = data_ranks(&line->options);
+  int64_t each = llround(RECORDS_A_STEP * (double)job->examples / (double)job->records);
+  return least(copies * greatest(each, 1), job->examples);
+}
+
+// The file stays as it is while the run goes on, also under another layout or release.
+static bool import(Finetuning *job) {
+  RunFolder *folder = &job->folder;
+  Arena *arena = job->arena;
+  CommandLine line = *job->line;
+  line.task = strcmp(job->kind, "text") == 0 ? "documents" : job->kind;
+  line.seq = job->seq;
+  line.batch = choose_batch(job);
+  const char *path = folder_file(folder, model_name);
+  const char *config = checksum_of_file(arena_printf(arena, "%s/config.json", line.input), arena);
+  const char *origin = arena_printf(arena, "%s, --lora %" PRId64 ", config.json with checksum %s",
+                                    job->kind, line.lora, config);
+  const char *sizes = arena_printf(arena, "%" PRId64 " x %" PRId64, job->examples, job->seq);
+  bool is_same = strcmp(folder_recall(folder, "model"), origin) == 0;
+  if (job->is_edited && !is_same)
+    return complain("%s has been edited, and this command needs another model file\n"
+                    "  it is for: %s\n  this is for: %s\n  move it, or choose another --out",
+                    path, folder_recall(folder, "model"), origin);
+  if (job->is_edited || (is_same && folder_has(folder, model_name) &&
+                         strcmp(folder_recall(folder, "examples"), sizes) == 0)) {
+    printf("%s is %s\n", path, job->is_edited ? "used as you edited it" : "up to date");
+    return true;
+  }
+  WordList command = {0};
+  add_words(arena, &command, "mlc", "import", line.input, "--task", line.task, NULL);
+  if (line.lora)
+    add_words(arena, &command, "--lora", number(job->arena, line.lora), NULL);
+  add_words(arena, &command, "--seq", number(job->arena, line.seq), "--batch",
+            number(job->arena, line.batch), NULL);
+  show_command(&command, path);
+  const char *text = import_model(&line, arena);
+  // In this order, a kill at any point leaves no file that seems edited.
+  remove(path);
+  return text && folder_record(folder, "model", origin) &&
+         folder_record(folder, "examples", sizes) &&
+         folder_record(folder, model_name, checksum_of_text(text, arena)) &&
+         folder_write(folder, model_name, text);
+}
+
+// Without a GPU, `mlc run` would plan for the memory and the microbatches that suit an H100. Most
+// CPUs gain little from bf16, and in float32 the losses are exactly those of the exported model.
+static int plan_for_cpu(Finetuning *job, WordList *command) {
+  const CommandLine *line = job->line;
+  int status = STATUS_FAILED;
+  Module *model = load_model_file(job, &status);
+  if (!model)
+    return status;
+  int64_t copies = data_ranks(&line->options), own = divide_up(model->batch->size, copies);
+  int64_t tokens = seq_of(model) * (strcmp(job->kind, "preferences") == 0 ? 2 : 1), microbatch = 1;
+  module_free(model);
+  for (int64_t size = 2; size * line->options.pp <= own && size * tokens <= CPU_MICROBATCH_TOKENS;
+       size++)
+    microbatch = own % size ? microbatch : size;
+  if (!has_option(&line->compiler_arguments, "--precision"))
+    add_words(job->arena, command, "--precision", "fp32", NULL);
+  if (!is_pinned(line->pins, CHOICE_MICROBATCH))
+    add_words(job->arena, command, "--microbatch", number(job->arena, microbatch), NULL);
+  int64_t bytes = (int64_t)(usable_host_memory * (double)host_free_bytes());
+  int64_t mebibytes = bytes / total_ranks(&line->options) >> 20;
+  if (!line->memory)
+    add_words(job->arena, command, "--memory",
+              arena_printf(job->arena, "%" PRId64 "MiB", mebibytes), NULL);
+  return STATUS_OK;
+}
+
+static int train(Finetuning *job) {
+  const CommandLine *line = job->line;
+  Arena *arena = job->arena;
+  WordList command = {0}, arguments = trainer_arguments(job);
+  add_words(arena, &command, "mlc", "run", folder_file(&job->folder, model_name), NULL);
+  if (!has_option(&line->compiler_arguments, "-o"))
+    add_words(arena, &command, "-o", folder_file(&job->folder, "trainer"), NULL);
+  add_list(arena, &command, &line->compiler_arguments);
+  int status = job->gpus || line->gpus || line->cluster ? STATUS_OK : plan_for_cpu(job, &command);
+  if (status != STATUS_OK)
+    return status;
+  add_words(arena, &command, "--", NULL);
+  add_list(arena, &command, &arguments);
+  show_command(&command, NULL);
+  return become_program(&command, arena);
+}
+
+// Files of these names are replaced only where an earlier command has left its record.
+static bool check_folder(Finetuning *job) {
+  const RunFolder *folder = &job->folder;
+  const char *names[] = {model_name, summary_name, train_name, held_out_name, "tuned", "adapter"};
+  for (int i = 0; i < COUNT_OF(names) && !json_object_size(folder->record); i++)
+    if (folder_has(folder, names[i]))
+      return complain("%s is in the way, and 'mlc finetune' did not write it\n"
+                      "  move it, or choose another folder with --out",
+                      folder_file(folder, names[i]));
+  const char *checksum = checksum_of_file(folder_file(folder, model_name), job->arena);
+  job->is_edited =
+      folder_has(folder, model_name) && strcmp(checksum, folder_recall(folder, model_name)) != 0;
+  return true;
+}
+
+static int finetune(Finetuning *job) {
+  const CommandLine *line = job->line;
+  const char *path = line->run ? line->run : default_folder(line->input, job->arena);
+  job->folder = (RunFolder){path, .arena = job->arena};
+  DeviceChoice device = DEVICE_AUTO;
+  if (!check_trainer_options(job, &device))
+    return STATUS_USAGE;
+  // Which model file it takes depends on the data, but any tells whether the model can be imported.
+  const char *imported = import_model(line, job->arena);
+  if (!imported || !folder_open(&job->folder, path, job->arena) || !check_folder(job))
+    return STATUS_FAILED;
+  int64_t seq = 0;
+  int status = find_wanted_seq(job, imported, &seq);
+  if (status == STATUS_OK)
+    status = tokenize_data(job, seq);
+  if (status != STATUS_OK)
+    return status;
+  return (device == DEVICE_CPU || count_gpus(job)) && import(job) ? train(job) : STATUS_FAILED;
+}
+
+int command_finetune(const CommandLine *line) {
+  Arena arena = {0};
+  Finetuning job = {line, .arena = &arena};
+  int status = finetune(&job);
+  json_decref(job.folder.record);
+  arena_free(&arena);
+  return status;
+}

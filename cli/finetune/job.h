@@ -1,0 +1,28 @@
+// What the steps of `mlc finetune` share.
+#ifndef MLC_CLI_FINETUNE_JOB_H
+#define MLC_CLI_FINETUNE_JOB_H
+
+#include "cli/finetune/run_folder.h"
+
+// Files in the run's folder.
+static const char model_name[] = "model.dsl", summary_name[] = "data.json";
+static const char train_name[] = "train.safetensors", held_out_name[] = "held-out.safetensors";
+
+typedef struct {
+  const CommandLine *line;
+  RunFolder folder;
+  Arena *arena;
+  int gpus;       // that the run will find here
+  bool is_edited; // the model file
+  bool is_idle;   // --steps 0
+  // What mlc-tokenize found.
+  const char *kind;
+  int64_t seq, records, examples;
+} Finetuning;
+
+bool holds_out(const CommandLine *line);
+// Runs mlc-tokenize unless its output is up to date, and reads its summary. A `seq` of 0 is left to
+// the data. Returns the exit status.
+int tokenize_data(Finetuning *job, int64_t seq);
+
+#endif

@@ -1,0 +1,110 @@
+#include "cli/finetune/run_folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include "cli/json_object.h"
+#include "runtime/support/host.h"
+
+static const char record_name[] = "finetune.json";
+
+bool folder_open(RunFolder *folder, const char *path, Arena *arena) {
+  *folder = (RunFolder){path, .arena = arena};
+  const char *record = folder_file(folder, record_name);
+  for (const char *slash = strchr(record + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+    const char *above = arena_strndup(arena, record, (size_t)(slash - record));
+    if (mkdir(above, 0777) != 0 && errno != EEXIST)
+      return complain("cannot create %s: %s; choose another folder with --out", above,
+                      strerror(errno));
+  }
+  FILE *file = fopen(record, "rb");
+  if (!file && errno != ENOENT)
+    return complain("cannot open %s: %s", record, strerror(errno));
+  folder->record = file ? read_json_object(file, record, 0) : json_object();
+  return folder->record;
+}
+
+const char *folder_file(const RunFolder *folder, const char *name) {
+  bool has_slash = folder->path[strlen(folder->path) - 1] == '/';
+  return arena_printf(folder->arena, "%s%s%s", folder->path, has_slash ? "" : "/", name);
+}
+
+bool folder_has(const RunFolder *folder, const char *name) {
+  return access(folder_file(folder, name), F_OK) == 0;
+}
+
+bool folder_write(const RunFolder *folder, const char *name, const char *text) {
+  const char *path = folder_file(folder, name);
+  const char *draft = arena_printf(folder->arena, "%s.%d.partial", path, getpid());
+  FILE *file = fopen(draft, "w");
+  bool written = file && fputs(text, file) >= 0 && fflush(file) == 0 && fsync(fileno(file)) == 0;
+  if (file)
+    written &= fclose(file) == 0;
+  if (written && rename(draft, path) == 0)
+    return true;
+  complain("cannot write %s: %s", path, strerror(errno));
+  unlink(draft);
+  return false;
+}
+
+const char *folder_recall(const RunFolder *folder, const char *key) {
+  const char *text = json_string_value(json_object_get(folder->record, key));
+  return text ? text : "";
+}
+
+bool folder_record(RunFolder *folder, const char *key, const char *text) {
+  json_object_set_new(folder->record, key, json_string(text));
+  char *whole = json_dumps(folder->record, JSON_INDENT(2));
+  bool ok = whole ? folder_write(folder, record_name, arena_printf(folder->arena, "%s\n", whole))
+                  : complain("out of memory");
+  free(whole);
+  return ok;
+}
+
+const char *checksum_of_text(const char *text, Arena *arena) {
+  return arena_printf(arena, "%08lx", crc32_z(0, (const Bytef *)text, strlen(text)));
+}
+
+const char *checksum_of_file(const char *path, Arena *arena) {
+  FILE *file = fopen(path, "rb");
+  if (!file)
+    return "";
+  Bytef block[BUFSIZ];
+  uLong checksum = 0;
+  while (!feof(file) && !ferror(file))
+    checksum = crc32_z(checksum, block, fread(block, 1, sizeof block, file));
+  fclose(file);
+  return arena_printf(arena, "%08lx", checksum);
+}
+
+// The time of the last change cannot be set back, as `cp -p` does with that of modification.
+static const char *stamp_of_file(const struct stat *status, Arena *arena) {
+  return arena_printf(arena, "%ju %jd %jd.%ld;", (uintmax_t)status->st_ino,
+                      (intmax_t)status->st_size, (intmax_t)status->st_ctim.tv_sec,
+                      status->st_ctim.tv_nsec);
+}
+
+const char *stamp_of(const char *path, Arena *arena) {
+  struct stat status;
+  if (stat(path, &status) == 0 && S_ISREG(status.st_mode))
+    return stamp_of_file(&status, arena);
+  struct dirent **entries;
+  int count = scandir(path, &entries, NULL, alphasort);
+  if (count < 0)
+    return arena_printf(arena, "%a", host_seconds());
+  const char *stamp = "";
+  for (int i = 0; i < count; i++) {
+    const char *inner = arena_printf(arena, "%s/%s", path, entries[i]->d_name);
+    if (stat(inner, &status) == 0 && S_ISREG(status.st_mode))
+      stamp = checksum_of_text(arena_printf(arena, "%s%s", stamp, stamp_of_file(&status, arena)),
+                               arena);
+    free(entries[i]);
+  }
+  free(entries);
+  return stamp;
+}
