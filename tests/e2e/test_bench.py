@@ -53,6 +53,21 @@ def test_an_experts_changes_keep_the_losses():
     ] * 2
 
 
+@pytest.mark.long
+def test_fine_tuning_has_trls_loss(tmp_path):
+    from published import random_model  # here, since their libraries are slow to load
+    from tokenizing import chat_model, each, prompted
+
+    answer = "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+    turn = "<|im_start|>{% if m.role == 'user' %}{{ m.content }}{% else %}" + answer + "{% endif %}"
+    tokenizer = chat_model(tmp_path, each(turn) + prompted("<|im_start|>"))
+    random_model("qwen3", vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tool = [sys.executable, ROOT / "tools" / "bench-finetune", tmp_path, "--mlc", MLC]
+    cells = cells_of(run(*tool, "--records", 8, "--flags=", "--peers", "default", "packed").stdout)
+    assert [row[0] for row in cells] == ["mlc finetune", "TRL default", "TRL packed"]
+    assert all(float(row[-1]) < 5e-3 for row in cells)
+
+
 def test_mlc_alone_runs_on_the_stand_ins():
     output = run(
         SIMULATE_GPU, *BENCH, "--device", "cuda", "--warmup", 1, "--steps", 1, "gpt-tiny:bf16=none"

@@ -33,6 +33,7 @@ class Record:
     ratios: list[float] = field(default_factory=list)  # of a peer's time to mlc's
     first_step_ended: float = 0  # seconds from the source
     peak_bytes: int = 0  # of the fullest process, or of its GPU
+    total_bytes: int = 0  # the peaks of all its processes
     is_cold: bool = True  # no compiled code was cached
     note: str = ""
 
@@ -85,10 +86,14 @@ def end(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def read_steps(out: Path) -> list[dict[str, float]]:
+def read_log(out: Path) -> list[dict[str, float]]:
     path = out / "metrics.jsonl"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
+
+
+def read_steps(out: Path) -> list[dict[str, float]]:
+    return [row for row in read_log(out) if "eval_loss" not in row]
 
 
 class Trainer:
@@ -129,7 +134,8 @@ class Trainer:
         family = self.family()
         send(family, signal.SIGSTOP)
         self.paused_at = time.perf_counter()
-        self.record.peak_bytes = max(map(peak_resident_bytes, family))
+        peaks = list(map(peak_resident_bytes, family))
+        self.record.peak_bytes, self.record.total_bytes = max(peaks), sum(peaks)
         taken = self.record.seconds[first:]
         return taken if len(taken) >= steps else []
 
