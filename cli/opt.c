@@ -10,8 +10,8 @@ int command_opt(const CommandLine *line) {
     return STATUS_FAILED;
   bool ok = module_verify(module, stderr) || complain("%s is not valid IR", line->input);
   for (int i = 0; ok && i < line->passes.count; i++) {
+    ok = run_named_pass(line->passes.items[i], pass, module, stderr);
     pass = line->passes.items[i];
-    ok = run_pass(find_pass(pass, module->form), module, stderr);
   }
   if (ok && pass)
     module_dump(module, pass, stdout);

@@ -40,8 +40,15 @@ static const char *dumped_pass(int number) {
   return number ? pipeline[number - 1].name : "elaborate";
 }
 
+// A step has the number of the pass before it, and a letter: 12-compress, 12a-half_tables, 13-fuse.
 const char *dump_file_name(int number, Arena *arena) {
-  return arena_printf(arena, "ir/%02d-%s.ir", number, dumped_pass(number));
+  int passes = 0, steps = 0;
+  for (int i = 0; i < number; i++) {
+    passes += !pipeline[i].step;
+    steps = pipeline[i].step ? steps + 1 : 0;
+  }
+  const char letter[] = {(char)(steps ? 'a' + steps - 1 : 0), 0};
+  return arena_printf(arena, "ir/%02d%s-%s.ir", passes, letter, dumped_pass(number));
 }
 
 static const char *final_path(const Writer *writer, const char *name) {

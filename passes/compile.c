@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "passes/fuse/fuse.h"
 #include "passes/memory/memory.h"
 #include "passes/passes.h"
 #include "plan/module.h"
@@ -18,31 +19,40 @@ static bool offloads(const Options *options) {
   return options->offload;
 }
 
+// clang-format off
 const Pass pipeline[] = {
-    {"simplify", pass_simplify, FORM_ELABORATED, "folds, merges and drops values", NULL},
-    {"autodiff", pass_autodiff, FORM_ELABORATED, "adds the gradients, their norm and clipping",
-     NULL},
-    {"simplify", pass_simplify, FORM_DIFFERENTIATED, "tidies the backward pass", NULL},
-    {"precision", pass_precision, FORM_DIFFERENTIATED, "chooses each value's format", NULL},
-    {"microbatch", pass_microbatch, FORM_DIFFERENTIATED, "turns the batch into a loop", NULL},
-    {"pipeline", pass_pipeline, FORM_MICROBATCHED, "cuts the graph into stages", NULL},
-    {"shard", pass_shard, FORM_PIPELINED, "gives every value a layout", NULL},
-    {"comm", pass_comm, FORM_SHARDED, "inserts collectives where layouts disagree", NULL},
-    {"chunk", pass_chunk, FORM_LOCAL, "computes huge products a window at a time", NULL},
-    {"training", pass_training, FORM_LOCAL, "drops what only evaluation needs", NULL},
-    {"checkpoint", pass_checkpoint, FORM_LOCAL, "chooses what the backward pass recomputes", NULL},
-    {"compress", pass_compress, FORM_LOCAL, "shrinks what waits for the backward pass", compresses},
-    {"fuse", pass_fuse, FORM_LOCAL, "forms kernels, and orders dimensions in memory", NULL},
-    {"pair", pass_pair, FORM_FUSED, "gives each turn two microbatches", pairs},
-    {"schedule", pass_schedule, FORM_FUSED, "orders each stage's tasks", NULL},
-    {"offload", pass_offload, FORM_SCHEDULED, "moves buffers to the host, and adds their copies",
-     offloads},
-    {"memory", pass_memory, FORM_SCHEDULED, "places every buffer in the arena", NULL},
+  {"simplify", FORM_ELABORATED, "folds, merges and drops values", .run = pass_simplify},
+  {"autodiff", FORM_ELABORATED, "adds the gradients, their norm and clipping", .run = pass_autodiff},
+  {"simplify", FORM_DIFFERENTIATED, "tidies the backward pass", .run = pass_simplify},
+  {"precision", FORM_DIFFERENTIATED, "chooses each value's format", .run = pass_precision},
+  {"microbatch", FORM_DIFFERENTIATED, "turns the batch into a loop", .run = pass_microbatch},
+  {"pipeline", FORM_MICROBATCHED, "cuts the graph into stages", .run = pass_pipeline},
+  {"shard", FORM_PIPELINED, "gives every value a layout", .run = pass_shard},
+  {"comm", FORM_SHARDED, "inserts collectives where layouts disagree", .run = pass_comm},
+  {"chunk", FORM_LOCAL, "computes huge products a window at a time", .run = pass_chunk},
+  {"training", FORM_LOCAL, "drops what only evaluation needs", .run = pass_training},
+  {"checkpoint", FORM_LOCAL, "chooses what the backward pass recomputes", .run = pass_checkpoint},
+  {"compress", FORM_LOCAL, "shrinks what waits for the backward pass", .run = pass_compress,
+   .is_asked_for = compresses},
+  {"half_tables", FORM_LOCAL, "gathers lookup tables in 16 bits", .step = narrow_gathered_tables},
+  {"gather_once", FORM_LOCAL, "reuses the last forward all-gather", .step = gather_once_at_the_turn},
+  {"horizontal", FORM_LOCAL, "merges matmuls that share an input", .step = join_products},
+  {"chain_sums", FORM_LOCAL, "reorders sums of matmuls", .step = chain_sums},
+  {"dim_order", FORM_LOCAL, "orders dimensions in memory", .step = order_dimensions},
+  {"epilogues", FORM_LOCAL, "prepares the biases that matmuls add", .step = prepare_sums},
+  {"cache_casts", FORM_LOCAL, "has the optimizer write the 16-bit weights", .step = carry_copies},
+  {"fuse", FORM_LOCAL, "forms kernels, after the seven steps before it", .run = pass_fuse},
+  {"pair", FORM_FUSED, "gives each turn two microbatches", .run = pass_pair, .is_asked_for = pairs},
+  {"schedule", FORM_FUSED, "orders each stage's tasks", .run = pass_schedule},
+  {"offload", FORM_SCHEDULED, "moves buffers to the host, and adds their copies",
+   .run = pass_offload, .is_asked_for = offloads},
+  {"memory", FORM_SCHEDULED, "places every buffer in the arena", .run = pass_memory},
 };
+// clang-format on
 const int pipeline_length = COUNT_OF(pipeline);
-const Pass evaluation_pass = {"evaluation", pass_evaluation, FORM_LOCAL,
+const Pass evaluation_pass = {"evaluation", FORM_LOCAL,
                               "in place of training: keeps the forward pass, without dropout",
-                              NULL};
+                              .run = pass_evaluation};
 
 const Pass *find_pass(const char *name, Form form) {
   const Pass *found = strcmp(evaluation_pass.name, name) == 0 ? &evaluation_pass : NULL;
@@ -52,7 +62,7 @@ const Pass *find_pass(const char *name, Form form) {
   return found;
 }
 
-bool run_pass(const Pass *pass, Module *module, FILE *errors) {
+static bool run_row(const Pass *pass, Module *module, bool verifies, FILE *errors) {
   if (module->form != pass->needs) {
     fprintf(errors, "mlc: error: '%s' takes a module that is %s, and this one is %s\n", pass->name,
             form_names[pass->needs], form_names[module->form]);
@@ -60,22 +70,41 @@ bool run_pass(const Pass *pass, Module *module, FILE *errors) {
   }
   if (pass->is_asked_for && !pass->is_asked_for(&module->options))
     return true;
-  if (!pass->run(module, errors))
+  if (pass->step) {
+    Arena scratch = {0};
+    pass->step(module, &scratch);
+    arena_free(&scratch);
+  } else if (!pass->run(module, errors)) {
     return false;
-  if (module->drafted || module_verify(module, errors))
+  }
+  if (!verifies || module->drafted || module_verify(module, errors))
     return true;
   fprintf(errors, "mlc: internal error: pass '%s' left an invalid module\n", pass->name);
   return false;
 }
 
+bool run_pass(const Pass *pass, Module *module, FILE *errors) {
+  return run_row(pass, module, true, errors);
+}
+
+bool run_named_pass(const char *name, const char *after, Module *module, FILE *errors) {
+  const Pass *last = find_pass(name, module->form), *pass = last;
+  while (!last->step && last->needs == module->form && pass != pipeline &&
+         pass != &evaluation_pass && pass[-1].step && !(after && strcmp(pass[-1].name, after) == 0))
+    pass--;
+  while (pass <= last && run_pass(pass, module, errors))
+    pass++;
+  return pass > last;
+}
+
 // Takes a copy through `evaluation`, and through the passes that follow `training`.
-static bool derive_evaluation(Module *module, int training_row, FILE *errors) {
+static bool derive_evaluation(Module *module, int training_row, bool verifies_steps, FILE *errors) {
   Module *whole = module_clone(module);
   bool ok = run_pass(&evaluation_pass, whole, errors);
   module->evaluation = ok ? module_clone(whole) : NULL; // without all that the pass dropped
   module_free(whole);
   for (int i = training_row + 1; i < pipeline_length && ok; i++)
-    ok = run_pass(&pipeline[i], module->evaluation, errors);
+    ok = run_row(&pipeline[i], module->evaluation, verifies_steps || !pipeline[i].step, errors);
   return ok;
 }
 
@@ -85,8 +114,8 @@ Module *compile_exactly(const Module *elaborated, const Options *options, Observ
   module_set_options(module, options);
   bool ok = !observer || observer(context, "elaborate", module);
   for (int i = module->drafted; i < pipeline_length && ok; i++)
-    ok = (pipeline[i].run != pass_training || derive_evaluation(module, i, errors)) &&
-         run_pass(&pipeline[i], module, errors) &&
+    ok = (pipeline[i].run != pass_training || derive_evaluation(module, i, observer, errors)) &&
+         run_row(&pipeline[i], module, observer || !pipeline[i].step, errors) &&
          (!observer || observer(context, pipeline[i].name, module));
   if (ok) {
     share_arenas(module->evaluation, module);

@@ -8,9 +8,12 @@
 
 typedef struct {
   const char *name;
-  bool (*run)(Module *module, FILE *errors);
   Form needs;
   const char *summary;
+  bool (*run)(Module *module, FILE *errors);
+  // In place of `run`, for a step: a row that cannot fail, and prepares for the next row that is no
+  // step. Dumps and `mlc opt` count it as a part of that one.
+  void (*step)(Module *module, Arena *scratch);
   bool (*is_asked_for)(const Options *options); // NULL for a pass that always runs
 } Pass;
 
@@ -23,12 +26,16 @@ extern const Pass evaluation_pass;
 const Pass *find_pass(const char *name, Form form);
 // Runs one pass, if the module has the form that it needs, and verifies the result.
 bool run_pass(const Pass *pass, Module *module, FILE *errors);
+// The same by name, with those of the pass's steps that follow `after`: the pass that the module
+// has last been through, or NULL.
+bool run_named_pass(const char *name, const char *after, Module *module, FILE *errors);
 
 // Sees the module after "elaborate" and after each pass. Returning false stops the compilation.
 typedef bool Observer(void *context, const char *pass, const Module *module);
 
 // Runs every pass on a copy of an elaborated module, under these options, whether the plan then
-// fits or not. Returns NULL after saying why on `errors`.
+// fits or not. Each result is verified, but a step's only if there is an observer. Returns NULL
+// after saying why on `errors`.
 Module *compile_exactly(const Module *elaborated, const Options *options, Observer *observer,
                         void *context, FILE *errors);
 

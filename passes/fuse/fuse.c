@@ -42,19 +42,14 @@ Node *cast_in_prologue(Module *module, Node *weights, Format format) {
   return cast;
 }
 
+void order_dimensions(Module *module, Arena *scratch) {
+  settle_orders(module, prefer_orders(module, scratch), scratch);
+  module_finish(module);
+}
+
 bool pass_fuse(Module *module, FILE *errors) {
   (void)errors;
   Arena scratch = {0};
-  narrow_gathered_tables(module, &scratch);
-  gather_once_at_the_turn(module, &scratch);
-  join_products(module, &scratch);
-  chain_sums(module, &scratch);
-  settle_orders(module, prefer_orders(module, &scratch), &scratch);
-  module_finish(module);
-  prepare_sums(module, &scratch);
-  carry_copies(module, &scratch);
-  arena_free(&scratch);
-
   const NodeList *users = module_users(module, &scratch);
   Node *const *adding = find_adding_products(module, users, &scratch);
   form_kernels(module, users, choose_roles(module, users, adding, &scratch), adding, &scratch);

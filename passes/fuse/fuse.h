@@ -1,4 +1,5 @@
-// The steps of `fuse`, in order. docs/kernels.md tells the whole story.
+// The steps of `fuse`, which are rows of the table in passes/compile.c, and their parts.
+// docs/kernels.md tells the whole story.
 #ifndef MLC_PASSES_FUSE_FUSE_H
 #define MLC_PASSES_FUSE_FUSE_H
 
@@ -38,6 +39,8 @@ Shape arrange_collective(const Module *module, const Node *collective, const Sha
 // The order of an unflatten whose operand has this one.
 Shape unflattened_order(const Node *unflatten, const Shape *flat);
 
+// Chooses the order of each value's dimensions in memory, by means of the next two.
+void order_dimensions(Module *module, Arena *scratch);
 // The order in memory that would suit each node, by id; NULL where nothing asks for one.
 const Shape **prefer_orders(const Module *module, Arena *scratch);
 // Gives every node its order, and every task operands that it can use, with copies if need be.

@@ -51,6 +51,13 @@ def test_opt_runs_several_passes_or_none(dumps):
     assert mlc("opt", dumps[-1]).stdout == last
 
 
+def test_fuse_runs_those_of_its_steps_that_are_left(dumps):
+    fused = dump_after(dumps, "fuse")
+    assert fused.name == "13-fuse.ir"
+    for start in ("compress", "dim_order"):
+        assert mlc("opt", dump_after(dumps, start), "--pass", "fuse").stdout == fused.read_text()
+
+
 def test_opt_refuses_a_pass_out_of_turn(dumps):
     result = mlc("opt", "--pass", "fuse", dumps[0], status=1)
     assert "elaborated" in result.stderr and not result.stdout

@@ -19,7 +19,7 @@ Options plain_options(void) {
 }
 
 static Fused finish(Fused fused) {
-  assert_true(run_pass(find_pass("fuse", FORM_LOCAL), fused.module, stderr));
+  assert_true(run_named_pass("fuse", NULL, fused.module, stderr));
   fused.storage = module_storage(fused.module, &fused.arena);
   fused.set = kernels_generate(fused.module, fused.storage, &fused.arena);
   return fused;
@@ -39,7 +39,7 @@ Fused fuse_model(const char *model, const char *defines, Options options) {
   fused.module = frontend_elaborate(&request, stderr, NULL);
   assert_non_null(fused.module);
   module_set_options(fused.module, &options);
-  for (const Pass *pass = pipeline; strcmp(pass->name, "fuse") != 0; pass++)
+  for (const Pass *pass = pipeline; !pass->step; pass++)
     assert_true(run_pass(pass, fused.module, stderr));
   return finish(fused);
 }

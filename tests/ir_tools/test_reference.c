@@ -76,7 +76,7 @@ static void test_every_collective_is_missed(void **state) {
   Arena arena = {0};
   assert_string_equal(objection(&reference, local, &arena), "");
 
-  const Pass faulty = {"comm", drop_collective, FORM_LOCAL, "", NULL};
+  const Pass faulty = {"comm", FORM_LOCAL, "", .run = drop_collective};
   int counts[OP_COUNT] = {0};
   for (dropped_id = 0; dropped_id < local->nodes.count; dropped_id++) {
     const Node *node = local->nodes.items[dropped_id];
