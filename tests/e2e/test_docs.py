@@ -19,7 +19,7 @@ def test_the_ir_in_the_pass_docs_is_real(tmp_path):
     def dumps(more_options):
         mlc(*shlex.split(command + more_options), "-o", tmp_path, cwd=ROOT)
         by_pass = {}
-        for dump in (tmp_path / "ir").iterdir():
+        for dump in (tmp_path / "ir").glob("??-*"):  # passes, and not their steps
             lines = by_pass.setdefault(dump.stem.split("-")[1], set())
             lines.update(map(without_numbering, dump.read_text().splitlines()))
         return by_pass
