@@ -336,6 +336,19 @@ def stream(rng, layer_count):
     return lines
 
 
+def reflection(rng):
+    """Statements that find parameters and functions by name, and that shape an export."""
+    choices = [
+        'x = x + 0.2 * mean(parameter("table"), vocab)',
+        'x = x * (1 + 0.1 * tanh(parameter("/position")))',
+        # No function has this checksum, so the condition holds.
+        'if edited("layer0", "none") == "layer0" { x = x * parameter("gain") }',
+        'config "width" = embed',
+        "export position = -position",
+    ]
+    return [choice for choice in choices if rng.random() < 0.15]
+
+
 def head(rng):
     lines = [
         "if tied {",
@@ -387,6 +400,7 @@ def random_model(seed):
         *stream(rng, layer_count),
         'param scale as "gain": [embed] = 1',
         "x = x * scale",
+        *reflection(random.Random(f"reflection {seed}")),
         *head(rng),
     ]
     parts.append("model random {\n" + "".join(f"  {line}\n" for line in lines) + "}\n")
