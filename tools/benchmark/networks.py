@@ -123,7 +123,7 @@ class LlamaBlock(nn.Module):
         weights = [linears.get_parameter(f"{name}_proj.weight") for name in names]
         if not self.operations.joins_weights:
             return [self.operations.linear(x, weight, None) for weight in weights]
-        joined = self.operations.linear(x, torch.cat(weights), None)
+        joined = self.operations.linear(x, torch.cat(tuple(weights)), None)
         return torch.split(joined, [len(weight) for weight in weights], dim=-1)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

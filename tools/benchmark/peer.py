@@ -85,7 +85,7 @@ def compile_network(job: Job, network: Gpt | Llama) -> None:
 
 def replayed(take_step: Step) -> Step:
     """After a few steps, in which the libraries allocate, each is one CUDA graph."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
     kept: list[Tensor] = []  # the graph's batch and loss
     calls = itertools.count()
 
