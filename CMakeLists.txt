@@ -32,7 +32,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 set(MLC_BIN_DIR ${PROJECT_BINARY_DIR}/bin)
 set(MLC_RUNTIME_DIR ${PROJECT_BINARY_DIR}/lib/mlc)
 
-# The back ends go on finding an MPI or a oneDNN that is outside the system's folders.
+# The back ends go on finding an MPI that is outside the system's folders.
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 include(cmake/embed.cmake)

@@ -62,7 +62,7 @@ static bool load_backend(Job *job, Failure *failure) {
   unsetenv("GOMP_CPU_AFFINITY");
   job->backend = job_load_library(
       job, job->on_gpu ? "cuda" : "cpu", "mlc_backend",
-      job->on_gpu ? "the CUDA toolkit (--device cpu does without)" : "oneDNN", failure);
+      job->on_gpu ? "the CUDA toolkit (--device cpu does without)" : "OpenMP", failure);
   return job->backend != NULL;
 }
 

@@ -13,7 +13,7 @@ announce() {
 
 # Installs the Debian packages that building and training need, and those named.
 install_packages() {
-  local wanted=(gcc libc6-dev cmake ninja-build flex bison libjansson-dev libdnnl-dev
+  local wanted=(gcc libc6-dev cmake ninja-build flex bison libjansson-dev
     libopenmpi-dev openmpi-bin librhash-dev zlib1g-dev "$@")
   if ! command -v apt-get >/dev/null; then
     echo "This system has no apt-get. Going on, in the hope that it has: ${wanted[*]}"

@@ -134,7 +134,7 @@ static void print_findings(const Runtime *runtime, Arena *arena) {
                                     (double)host_free_bytes() / 0x1p30));
   check_back_end(runtime, "cpu", "mlc_backend",
                  (Need){"CPU back end", "trainers need a GPU",
-                        "it needs OpenMP and oneDNN (on Debian, libdnnl-dev)"},
+                        "it needs OpenMP (on Debian, libgomp1, which gcc brings)"},
                  arena);
   check_back_end(runtime, "mpi", "MPI_Init",
                  (Need){"Open MPI", several_ranks, "on Debian, it is in libopenmpi-dev"}, arena);

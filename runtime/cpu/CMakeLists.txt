@@ -1,7 +1,4 @@
 # The CPU back end, and MPI as a library of its own, which one rank does without.
-# oneDNN's CMake package asks for OpenCL, so its files are found directly.
-find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.h)
-find_library(DNNL_LIBRARY dnnl)
 find_package(OpenMP COMPONENTS C)
 
 # tile/<source> as tile_multiply_<name>, for the instructions that the other arguments allow.
@@ -12,11 +9,10 @@ function(mlc_tile_variant name source)
   target_link_libraries(mlc_cpu_parts PUBLIC mlc_tile_${name})
 endfunction()
 
-if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND OpenMP_C_FOUND)
+if(OpenMP_C_FOUND)
   file(GLOB sources CONFIGURE_DEPENDS *.c)
   add_library(mlc_cpu_parts OBJECT ${sources})
-  target_include_directories(mlc_cpu_parts SYSTEM PUBLIC ${DNNL_INCLUDE_DIR})
-  target_link_libraries(mlc_cpu_parts PUBLIC ${DNNL_LIBRARY} OpenMP::OpenMP_C ${CMAKE_DL_LIBS})
+  target_link_libraries(mlc_cpu_parts PUBLIC OpenMP::OpenMP_C ${CMAKE_DL_LIBS})
   mlc_tile_variant(portable tile.c)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     mlc_tile_variant(avx2 tile.c -mavx2 -mfma -mtune=haswell)
@@ -29,7 +25,7 @@ if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND OpenMP_C_FOUND)
   mlc_runtime_module(mlc_cpu)
   target_link_libraries(mlc_cpu PRIVATE mlc_cpu_parts)
 else()
-  message(WARNING "No oneDNN or no OpenMP (on Debian, libdnnl-dev): trainers will need a GPU.")
+  message(WARNING "The C compiler has no OpenMP (gcc has): trainers will need a GPU.")
 endif()
 
 find_package(MPI COMPONENTS C)

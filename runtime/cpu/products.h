@@ -7,7 +7,7 @@
 
 typedef struct Products Products;
 
-// NULL on failure. OpenMP must already be set to `threads`.
+// NULL on failure.
 Products *products_open(const MlcProgram *program, const MlcStage *stage, Instructions instructions,
                         int threads, Failure *failure);
 void products_close(Products *products);
@@ -16,7 +16,7 @@ bool products_try(Products *products, char *arena, Failure *failure);
 // All ranks call it together. A product leaves AMX for vectors unless it was right on a whole
 // stage.
 void products_agree(Products *products, const Team *team);
-bool products_run(Products *products, int index, const void *a, const void *b, void *c,
-                  const void *bias, const void *addend, Failure *failure);
+void products_run(Products *products, int index, const void *a, const void *b, void *c,
+                  const void *bias, const void *addend);
 
 #endif

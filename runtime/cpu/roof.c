@@ -44,10 +44,9 @@ static bool product_rate(MlcFormat format, int threads, double *rate, Failure *f
     return false;
   char *a = filled(bytes), *b = filled(bytes), *c = filled(bytes);
   double best = INFINITY;
-  bool ok = true;
-  for (int round = 0; round < ROUNDS && ok; round++) {
+  for (int round = 0; round < ROUNDS; round++) {
     double start = host_seconds();
-    ok = products_run(products, 0, a, b, c, NULL, NULL, failure);
+    products_run(products, 0, a, b, c, NULL, NULL);
     best = fmin(best, host_seconds() - start);
   }
   *rate = 2.0 * (double)rows * SIDE * SIDE / best;
@@ -55,7 +54,7 @@ static bool product_rate(MlcFormat format, int threads, double *rate, Failure *f
   free(b);
   free(c);
   products_close(products);
-  return ok;
+  return true;
 }
 
 bool roof_measure(const Team *team, int threads, Roof *roof, Failure *failure) {

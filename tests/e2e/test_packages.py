@@ -64,7 +64,7 @@ def test_the_unpacked_deb_trains(packages, place):
 
 def test_the_deb_depends_on_what_a_trainer_needs(packages):
     depends = run("dpkg-deb", "--field", packages[".deb"], "Depends").stdout
-    for name in ("gcc", "libc6-dev", "openmpi-bin", r"libopenmpi\d", r"libdnnl\d", "libgomp1"):
+    for name in ("gcc", "libc6-dev", "openmpi-bin", r"libopenmpi\d", "libgomp1"):
         assert re.search(rf"(^|, ){name}", depends), depends
 
 

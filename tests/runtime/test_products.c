@@ -9,7 +9,6 @@
 
 #include <float.h>
 #include <math.h>
-#include <omp.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -89,10 +88,9 @@ static void run(const MlcProduct *product, Instructions instructions, int thread
   MlcProgram program = {.product_count = 1, .products = product};
   MlcStage stage = {.task_count = 1, .tasks = &(MlcTask){.kind = MLC_TASK_PRODUCT}};
   Failure failure = {0};
-  omp_set_num_threads(threads);
   Products *products = products_open(&program, &stage, instructions, threads, &failure);
   assert_non_null(products);
-  assert_true(products_run(products, 0, a->stored, b->stored, c->stored, bias, addend, &failure));
+  products_run(products, 0, a->stored, b->stored, c->stored, bias, addend);
   products_close(products);
 }
 
@@ -127,7 +125,6 @@ static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, in
   free_operands((Operand *[]){&a, &b, &bias, &addend, &c, NULL});
 }
 
-// With portable instructions, float32 goes to oneDNN.
 static void check_formats(const int64_t size[4], int variant, int threads) {
   for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
     check_product(size, MLC_F32, MLC_F32, variant, threads, set);
@@ -279,18 +276,15 @@ static void bits_do_not_depend_on_the_threads(void **state) {
     MlcProduct product = {.batch = 1, .m = 50, .n = 130, .k = 1100};
     Operand a = make_operand(formats[f], 1, product.m, product.k, false, 0, true);
     Operand b = make_operand(formats[f], 1, product.k, product.n, false, 0, true);
-    // oneDNN, whose bits may depend on them, takes only float32 results.
-    MlcFormat out =
-        formats[f] == MLC_F32 && best_instructions() == INSTRUCTIONS_PORTABLE ? MLC_F16 : MLC_F32;
-    Operand alone = make_operand(out, 1, product.m, product.n, false, 0, false);
-    Operand shared = make_operand(out, 1, product.m, product.n, false, 0, false);
+    Operand alone = make_operand(MLC_F32, 1, product.m, product.n, false, 0, false);
+    Operand shared = make_operand(MLC_F32, 1, product.m, product.n, false, 0, false);
     for (int64_t i = 0; i < a.count; i++)
       a.values[i] /= (float)(1 + i % 1000);
     store_values(&a);
     product.a = a.matrix, product.b = b.matrix, product.c = alone.matrix;
     run(&product, best_instructions(), 1, NULL, NULL, &a, &b, &alone);
     run(&product, best_instructions(), 5, NULL, NULL, &a, &b, &shared);
-    assert_memory_equal(alone.stored, shared.stored, alone.count * format_bytes(out));
+    assert_memory_equal(alone.stored, shared.stored, alone.count * sizeof(float));
     free_operands((Operand *[]){&a, &b, &alone, &shared, NULL});
   }
 }

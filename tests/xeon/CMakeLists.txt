@@ -9,10 +9,9 @@ add_compile_options(-Wno-psabi)
 add_executable(xeon_test_products ../runtime/test_products.c processor.c ${cpu}/products.c
                ${cpu}/tiled_product.c ${cpu}/instructions.c ${cpu}/amx_trial.c)
 target_include_directories(xeon_test_products PRIVATE .)
-target_include_directories(xeon_test_products SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 find_package(OpenMP COMPONENTS C)
 target_link_libraries(xeon_test_products runtime_test_support mlc_tile_portable mlc_tile_avx2
-                      ${DNNL_LIBRARY} OpenMP::OpenMP_C)
+                      OpenMP::OpenMP_C)
 add_test(NAME xeon/test_products
          COMMAND ${PROJECT_SOURCE_DIR}/tests/offline $<TARGET_FILE:xeon_test_products>)
 
@@ -22,9 +21,7 @@ file(GLOB sources CONFIGURE_DEPENDS ${cpu}/*.c)
 add_library(xeon_cpu MODULE ${sources} processor.c $<TARGET_OBJECTS:mlc_runtime_support>)
 set_target_properties(xeon_cpu PROPERTIES C_VISIBILITY_PRESET hidden EXPORT_COMPILE_COMMANDS OFF)
 target_include_directories(xeon_cpu PRIVATE .)
-target_include_directories(xeon_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
-target_link_libraries(xeon_cpu mlc_tile_portable mlc_tile_avx2 ${DNNL_LIBRARY} OpenMP::OpenMP_C
-                      ${CMAKE_DL_LIBS} m)
+target_link_libraries(xeon_cpu mlc_tile_portable mlc_tile_avx2 OpenMP::OpenMP_C ${CMAKE_DL_LIBS} m)
 
 # As mlc_tile_variant, with the compiler's macros for the instructions in place of its options.
 function(xeon_tile name source)
