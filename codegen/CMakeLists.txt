@@ -11,3 +11,20 @@ mlc_embed(mlc_codegen attention_cuda_text text/attention.cu)
 mlc_embed(mlc_codegen tensor_core_cuda_text text/tensor_core.cu text/attention_walk.cu
           text/attention_tensor_core.cu)
 mlc_embed(mlc_codegen loops_c_text text/loops.c)
+
+# prelude_functions.h has an enumerator for each function of each prelude. expression.c uses those
+# that the tables of operations and formats need, so one that is missing fails the build.
+foreach(language c cu)
+  set(preludes text/prelude.${language} text/prelude_common.inc)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${preludes})
+  foreach(prelude ${preludes})
+    file(READ ${prelude} text)
+    string(REGEX MATCHALL "\n(INLINE [a-z0-9_]+ |FROM_LIBRARY\\()[a-z0-9_]+" heads "${text}")
+    list(TRANSFORM heads REPLACE "^.*[ (]" "prelude_${language}_defines_")
+    list(APPEND defined ${heads})
+  endforeach()
+endforeach()
+list(REMOVE_DUPLICATES defined)
+list(JOIN defined ",\n" defined)
+file(CONFIGURE OUTPUT prelude_functions.h CONTENT "enum {\nno_prelude_function,\n${defined}\n};\n")
+target_include_directories(mlc_codegen PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

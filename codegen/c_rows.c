@@ -27,7 +27,7 @@ static bool is_slow(const Keeper *keeper, const Value *value) {
     return gathers;
   }
   return value->kind == VALUE_RANDOM ||
-         (value->kind == VALUE_COMPUTE && op_is_transcendental(value->op));
+         (value->kind == VALUE_COMPUTE && op_table[value->op].cost >= op_table[OP_EXP].cost);
 }
 
 // Operands have lower ids than their users.

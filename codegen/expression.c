@@ -9,18 +9,14 @@
 // How tightly an expression binds. Compilers warn about mixing the loosest, so those never mix.
 typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_PRODUCT, BINDS_PREFIX, BINDS_WHOLE } Binding;
 
-// Other operations, and these on integers where they can overflow, are calls to the prelude.
-static const struct {
-  const char *text;
-  Binding binding;
-} operators[OP_COUNT] = {
-    [OP_ADD] = {"+", BINDS_SUM},     [OP_SUB] = {"-", BINDS_SUM},
-    [OP_MUL] = {"*", BINDS_PRODUCT}, [OP_DIV] = {"/", BINDS_PRODUCT},
-    [OP_EQ] = {"==", BINDS_LOOSELY}, [OP_NE] = {"!=", BINDS_LOOSELY},
-    [OP_LT] = {"<", BINDS_LOOSELY},  [OP_LE] = {"<=", BINDS_LOOSELY},
-    [OP_AND] = {"&", BINDS_LOOSELY}, [OP_OR] = {"|", BINDS_LOOSELY},
-    [OP_NEG] = {"-", BINDS_PREFIX},  [OP_NOT] = {"!", BINDS_PREFIX},
-};
+// The build lists the functions that each prelude defines. A row of ir/ops.h that needs one more
+// fails to compile here, as in "prelude_cu_defines_erf_f32 undeclared".
+#include "prelude_functions.h"
+#define DEFINED(function) &&prelude_c_defines_##function &&prelude_cu_defines_##function
+#define FOR_FLOATS(name) DEFINED(name##_f32)
+#define FOR_NUMBERS(name) DEFINED(name##_f32) DEFINED(name##_i32)
+#define CALLED(id, name, operands, takes, ...) FOR_##takes(name)
+_Static_assert(true MLC_FUNCTIONS(CALLED), "kernels call these");
 
 const char *element_type(Format format) {
   static const char *const types[FORMAT_COUNT] = {"u8", "int", "bf16", "f16", "float", "q8", "u8"};
@@ -80,8 +76,17 @@ void print_index(FILE *out, const Nest *nest, const Index *index) {
     fputc('0', out);
 }
 
+// On integers, which may overflow, operators too are calls to the prelude.
 static bool is_operator(const Value *value) {
-  return operators[value->op].text && value->format != FORMAT_I32;
+  return op_table[value->op].symbol && value->format != FORMAT_I32;
+}
+
+static Binding operator_binding(Op op) {
+  if (op_table[op].min_operands == 1)
+    return BINDS_PREFIX;
+  return op == OP_ADD || op == OP_SUB   ? BINDS_SUM
+         : op == OP_MUL || op == OP_DIV ? BINDS_PRODUCT
+                                        : BINDS_LOOSELY;
 }
 
 static Binding binding_of(const Value *value) {
@@ -97,7 +102,7 @@ static Binding binding_of(const Value *value) {
     return value->format == FORMAT_F32 ? BINDS_WHOLE : BINDS_LOOSELY;
   if (value->op == OP_NOT)
     return BINDS_LOOSELY;
-  return is_operator(value) ? operators[value->op].binding : BINDS_WHOLE;
+  return is_operator(value) ? operator_binding(value->op) : BINDS_WHOLE;
 }
 
 static void print_bound(FILE *out, const Nest *nest, const Value *value, Binding least) {
@@ -132,7 +137,7 @@ static void print_cast(FILE *out, const Nest *nest, const Value *value) {
 
 static void print_compute(FILE *out, const Nest *nest, const Value *value) {
   Value *const *operands = value->operands;
-  Binding binding = operators[value->op].binding;
+  Binding binding = operator_binding(value->op);
   if (value->op == OP_CAST) {
     print_cast(out, nest, value);
   } else if (value->op == OP_SELECT && value->format == FORMAT_F32) {
@@ -146,11 +151,11 @@ static void print_compute(FILE *out, const Nest *nest, const Value *value) {
     print_call(out, nest, op_table[value->op].name, value->format == FORMAT_F32 ? "_f32" : "_i32",
                value);
   } else if (binding == BINDS_PREFIX) {
-    fputs(operators[value->op].text, out);
+    fputs(op_table[value->op].symbol, out);
     print_bound(out, nest, operands[0], BINDS_WHOLE);
   } else {
     print_bound(out, nest, operands[0], binding == BINDS_LOOSELY ? BINDS_SUM : binding);
-    fprintf(out, " %s ", operators[value->op].text);
+    fprintf(out, " %s ", op_table[value->op].symbol);
     print_bound(out, nest, operands[1], binding + 1);
   }
 }
@@ -214,7 +219,8 @@ const char *reduce_identity(const Value *reduce) {
   switch (reduce->op) {
   case OP_MAX: return real ? "-INFINITY" : "-2147483647 - 1";
   case OP_MIN: return real ? "INFINITY" : "2147483647";
-  default: return real ? "0.0F" : "0";
+  case OP_SUM: return real ? "0.0F" : "0";
+  default: unhandled_op(reduce->op);
   }
 }
 
@@ -223,7 +229,8 @@ const char *reduce_function(const Value *reduce) {
   switch (reduce->op) {
   case OP_MAX: return real ? "maximum_f32" : "maximum_i32";
   case OP_MIN: return real ? "minimum_f32" : "minimum_i32";
-  default: return real ? NULL : "add_i32";
+  case OP_SUM: return real ? NULL : "add_i32";
+  default: unhandled_op(reduce->op);
   }
 }
 

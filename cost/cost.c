@@ -156,29 +156,13 @@ double attention_waves(const Module *module, const Node *node) {
   return ceil(rows / ATTENTION_BLOCK_ROWS) / gpu_processors(module);
 }
 
-// About how many instructions an element takes.
-static double operation_weight(const Cluster *cluster, const Node *node) {
-  switch (node->op) {
-  case OP_RANDOM: return cluster->random_cost;
-  case OP_ERF: // both are an exponential and more
-  case OP_POW: return 24;
-  case OP_DIV:
-  case OP_FLOOR_DIV:
-  case OP_MOD:
-  case OP_SQRT:
-  case OP_RSQRT: return 4;
-  default: return op_is_transcendental(node->op) ? 12 : node_class(node) != CLASS_MOVE;
-  }
-}
-
 static double element_operations(const Module *module, const Node *node) {
   const Mesh *mesh = &module->mesh;
   bool reads_more =
       node_class(node) == CLASS_REDUCE || node->op == OP_SCATTER_ADD || node->op == OP_TOP_K;
   const Type *type = reads_more ? node->operands[0]->type : node->type;
-  return node_is_heavy(node)
-             ? 0
-             : operation_weight(cluster_of(module), node) * (double)type_elements(mesh, type);
+  double cost = node->op == OP_RANDOM ? cluster_of(module)->random_cost : op_table[node->op].cost;
+  return cost * (double)type_elements(mesh, type);
 }
 
 double operation_seconds(const Module *module, double operations) {

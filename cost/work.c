@@ -43,7 +43,8 @@ double attention_flops(const Mesh *mesh, const Node *node, double keys, double e
   case OP_ATTENTION_DQ:
   case OP_ATTENTION_DV: return 2 * scores * (depth + value);
   case OP_ATTENTION_DK: return 2 * scores * depth;
-  default: return 0;
+  case OP_ATTENTION_LSE: return 0;
+  default: unhandled_op(node->op);
   }
 }
 

@@ -91,28 +91,15 @@ static Value builtin_edited(Elaborator *e, const BuiltinCall *call) {
   return (Value){.kind = VALUE_STRING, .string = name};
 }
 
-#define POINTWISE(name, operation, ...)                                                            \
-  { name, builtin_pointwise, {__VA_ARGS__}, .op = operation }
+// The pointwise ones come from ir/ops.h. A row that is not IS_BUILTIN leaves an entry with no name.
+#define POINTWISE(id, name, operands, takes, cost, gradient, flags, ...)                           \
+  {IS_BUILTIN & (flags) ? #name : NULL, builtin_pointwise, {FORMALS_##operands}, .op = OP_##id},
+#define FORMALS_1 "x"
+#define FORMALS_2 "a", "b"
+#define FORMALS_3 "test", "a", "b"
 
 const Builtin builtins[] = {
-    POINTWISE("exp", OP_EXP, "x"),
-    POINTWISE("log", OP_LOG, "x"),
-    POINTWISE("sqrt", OP_SQRT, "x"),
-    POINTWISE("rsqrt", OP_RSQRT, "x"),
-    POINTWISE("tanh", OP_TANH, "x"),
-    POINTWISE("sigmoid", OP_SIGMOID, "x"),
-    POINTWISE("erf", OP_ERF, "x"),
-    POINTWISE("sin", OP_SIN, "x"),
-    POINTWISE("cos", OP_COS, "x"),
-    POINTWISE("abs", OP_ABS, "x"),
-    POINTWISE("sign", OP_SIGN, "x"),
-    POINTWISE("floor", OP_FLOOR, "x"),
-    POINTWISE("ceil", OP_CEIL, "x"),
-    POINTWISE("stop_gradient", OP_STOP_GRADIENT, "x"),
-    POINTWISE("pow", OP_POW, "a", "b"),
-    POINTWISE("maximum", OP_MAXIMUM, "a", "b"),
-    POINTWISE("minimum", OP_MINIMUM, "a", "b"),
-    POINTWISE("select", OP_SELECT, "test", "a", "b"),
+    {"stop_gradient", builtin_pointwise, {"x"}, .op = OP_STOP_GRADIENT},
     {"sum", builtin_reduce, {"x", "over"}, .op = OP_SUM},
     {"max", builtin_reduce, {"x", "over"}, .op = OP_MAX},
     {"min", builtin_reduce, {"x", "over"}, .op = OP_MIN},
@@ -139,6 +126,6 @@ const Builtin builtins[] = {
     {"named", builtin_named, .formals = {"w", "globs"}},
     {"parameter", builtin_parameter, .formals = {"name"}},
     {"edited", builtin_edited, .formals = {"function", "checksums"}},
-};
+    MLC_FUNCTIONS(POINTWISE) MLC_OPERATORS(POINTWISE)};
 
 const int builtin_count = COUNT_OF(builtins);

@@ -40,7 +40,8 @@ static _Noreturn void fail_unknown_function(Elaborator *e, Name name) {
       spelling_consider(&suggestion, symbol->text);
   }
   for (int i = 0; i < builtin_count; i++)
-    spelling_consider(&suggestion, builtins[i].name);
+    if (builtins[i].name)
+      spelling_consider(&suggestion, builtins[i].name);
   bool is_value = find_local(e, name.symbol) || name.symbol->defined[SPACE_VALUE];
   FAIL(e, name.span, "unknown function '%s'%s", name.symbol->text,
        is_value ? "\nit names a value, and a value cannot be called"
@@ -58,7 +59,7 @@ static Callee find_callee(Elaborator *e, Name name) {
     return callee;
   }
   for (int i = 0; i < builtin_count && !callee.builtin; i++)
-    if (strcmp(builtins[i].name, callee.name) == 0)
+    if (builtins[i].name && strcmp(builtins[i].name, callee.name) == 0)
       callee.builtin = &builtins[i];
   if (!callee.builtin)
     fail_unknown_function(e, name);

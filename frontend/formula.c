@@ -127,22 +127,22 @@ static int translate(Translation *t, const Node *node, const Cursor *cursor) {
   for (int i = 0; t->optimized && i < t->optimized->kept.count; i++)
     if (t->optimized->kept.items[i].value == node)
       return add_indexed(t, OP_PARAM, t->optimized->kept.items[i].stored, cursor);
-  switch (node->op) {
-  case OP_CONST: return add_node(t, (FormulaNode){OP_CONST, .number = node->attr->number});
-  case OP_IOTA: return add_indexed(t, OP_IOTA, node, cursor);
-  case OP_PARAM: return read_parameter(t, node, cursor);
-  case OP_RENAME: return translate_rename(t, node, cursor);
-  case OP_SLICE:
+  if (node->op == OP_CONST)
+    return add_node(t, (FormulaNode){OP_CONST, .number = node->attr->number});
+  if (node->op == OP_IOTA || node->op == OP_PARAM)
+    return node->op == OP_IOTA ? add_indexed(t, OP_IOTA, node, cursor)
+                               : read_parameter(t, node, cursor);
+  if (node->op == OP_RENAME)
+    return translate_rename(t, node, cursor);
+  if (node->op == OP_SLICE)
     return translate(t, node->operands[0],
                      &(Cursor){node->attr->dim, -1, node->attr->index, cursor});
-  case OP_BROADCAST:
-  case OP_CAST: // the language casts only numbers that stay the same
-  case OP_STOP_GRADIENT: return translate(t, node->operands[0], cursor);
-  default: break;
-  }
+  // The language casts only numbers that stay the same.
+  if (node->op == OP_BROADCAST || node->op == OP_CAST || node->op == OP_STOP_GRADIENT)
+    return translate(t, node->operands[0], cursor);
   if (node_class(node) == CLASS_REDUCE || node->op == OP_DOT)
     return translate_reduction(t, node, cursor);
-  if (node_class(node) != CLASS_POINTWISE || node->op == OP_GRADIENT_OF)
+  if (!op_table[node->op].meaning)
     refuse(t, node);
   FormulaNode result = {node->op, .operand_count = node->operand_count};
   enter_nesting(t->e, t->span);

@@ -11,25 +11,10 @@ enum { MOST_OPERANDS = 3 };
 
 // The narrowest format that an operation computes in.
 static Format least_format(Op op) {
-  switch (op) {
-  case OP_AND:
-  case OP_OR:
-  case OP_NOT:
-  case OP_SELECT:
-  case OP_STOP_GRADIENT: return FORMAT_BOOL;
-  case OP_DIV:
-  case OP_POW:
-  case OP_EXP:
-  case OP_LOG:
-  case OP_SQRT:
-  case OP_RSQRT:
-  case OP_TANH:
-  case OP_SIGMOID:
-  case OP_ERF:
-  case OP_SIN:
-  case OP_COS: return FORMAT_F32;
-  default: return FORMAT_I32;
-  }
+  const OperandKinds takes = op_table[op].takes;
+  if (takes == TAKES_ANY || takes == TAKES_BOOLEANS)
+    return FORMAT_BOOL;
+  return takes == TAKES_FLOATS && op != OP_FLOOR && op != OP_CEIL ? FORMAT_F32 : FORMAT_I32;
 }
 
 static Value fold_integers(Elaborator *e, Op op, int64_t a, int64_t b, Span span) {
@@ -65,7 +50,9 @@ static Value fold_integers(Elaborator *e, Op op, int64_t a, int64_t b, Span span
       result = a / b - rounded_up;
     break;
   }
-  default: assert(op == OP_FLOOR || op == OP_CEIL);
+  case OP_FLOOR:
+  case OP_CEIL: break;
+  default: unhandled_op(op);
   }
   if (overflowed)
     FAIL(e, span,
@@ -76,7 +63,7 @@ static Value fold_integers(Elaborator *e, Op op, int64_t a, int64_t b, Span span
 
 static Value fold_reals(Elaborator *e, Op op, double a, double b, Span span) {
   double result = scalar_apply(op, FORMAT_F32, (double[]){a, b});
-  if (op == OP_EQ || op == OP_NE || op == OP_LT || op == OP_LE)
+  if (op_table[op].takes == TAKES_NUMBERS_TO_BOOLEAN)
     return boolean_value(result != 0, span);
   if (op == OP_FLOOR || op == OP_CEIL)
     return integer_value(as_whole(e, real_value(result, span), "the result"), span);
@@ -103,7 +90,7 @@ static Value fold(Elaborator *e, Op op, const Value *operands, Format format, Sp
 
 // How many of the leading operands must be boolean.
 static int test_count(Op op) {
-  return op == OP_AND || op == OP_OR ? 2 : op == OP_NOT || op == OP_SELECT;
+  return op_table[op].takes == TAKES_BOOLEANS ? op_table[op].min_operands : op == OP_SELECT;
 }
 
 Value apply_pointwise(Elaborator *e, Op op, const Value *operands, Span span) {

@@ -8,18 +8,9 @@ enum { MOST_NODES = 48, POINTS = 16 };
 
 // A formula of these has no kinks, so it is GELU everywhere if it is at many points.
 static bool is_smooth(const Node *node) {
-  switch (node->op) {
-  case OP_ADD:
-  case OP_SUB:
-  case OP_MUL:
-  case OP_DIV:
-  case OP_NEG:
-  case OP_POW:
-  case OP_EXP:
-  case OP_TANH:
-  case OP_SIGMOID: return true;
-  default: return false;
-  }
+  const Op op = node->op;
+  return op == OP_ADD || op == OP_SUB || op == OP_MUL || op == OP_DIV || op == OP_NEG ||
+         op == OP_POW || op == OP_EXP || op == OP_TANH || op == OP_SIGMOID;
 }
 
 static bool is_product(const Node *node) {

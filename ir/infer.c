@@ -1,67 +1,64 @@
-// The dimensions and the kind of number that each operation gives. The builder and the verifier
-// share these rules.
-#include "ir/ir.h"
+// Type inference: the dimensions and the kind of number that each operation gives. The builder and
+// the verifier share it. Most of it follows from the operation's row in ir/ops.h: the result has
+// the operands' dimensions, less those that the row drops, plus those that it adds.
+#include "ir/layout.h"
 
 static Format kind_of(const Node *node) {
   return format_is_real(node->type->format) ? FORMAT_F32 : node->type->format;
 }
 
-static bool operands_are(const Node *node, int first, Format kind) {
-  for (int i = first; i < node->operand_count; i++)
-    if (kind_of(node->operands[i]) != kind)
-      return false;
-  return true;
-}
+enum { BOOLEANS = 1 << FORMAT_BOOL, INTEGERS = 1 << FORMAT_I32, FLOATS = 1 << FORMAT_F32 };
+#define SAME FORMAT_COUNT
 
-static const char *infer_pointwise_format(const Node *node, Format *format) {
-  switch (node->op) {
-  case OP_CAST: *format = kind_of(node); return NULL;
-  case OP_COPY:
-  case OP_MATERIALIZE:
-  case OP_STOP_GRADIENT: return NULL;
-  case OP_AND:
-  case OP_OR:
-  case OP_NOT: return operands_are(node, 0, FORMAT_BOOL) ? NULL : "its operands must be boolean";
-  case OP_SELECT:
-    if (*format != FORMAT_BOOL)
-      return "its test must be boolean";
-    *format = kind_of(node->operands[1]);
-    return operands_are(node, 1, *format) ? NULL : "its two sides are different kinds of number";
-  case OP_EQ:
-  case OP_NE:
-  case OP_LT:
-  case OP_LE:
-  case OP_NEG:
-  case OP_ABS:
-  case OP_SIGN:
-  case OP_ADD:
-  case OP_SUB:
-  case OP_MUL:
-  case OP_FLOOR_DIV:
-  case OP_MOD:
-  case OP_MAXIMUM:
-  case OP_MINIMUM:
-    if (*format == FORMAT_BOOL || !operands_are(node, 0, *format))
-      return "its operands must be all real or all integer";
-    if (node->op == OP_EQ || node->op == OP_NE || node->op == OP_LT || node->op == OP_LE)
-      *format = FORMAT_BOOL;
-    return NULL;
-  default: return operands_are(node, 0, FORMAT_F32) ? NULL : "its operands must be real";
+static const struct {
+  int allowed;
+  Format result;
+  const char *problem;
+} kind_rules[] = {
+    [TAKES_ANY] = {~0, SAME, "its operands are different kinds of number"},
+    [TAKES_NUMBERS] = {INTEGERS | FLOATS, SAME, "its operands must be all real or all integer"},
+    [TAKES_FLOATS] = {FLOATS, SAME, "its operands must be real"},
+    [TAKES_BOOLEANS] = {BOOLEANS, SAME, "its operands must be boolean"},
+    [TAKES_NUMBERS_TO_BOOLEAN] = {INTEGERS | FLOATS, FORMAT_BOOL,
+                                  "its operands must be all real or all integer"},
+    [TAKES_NUMBERS_TO_INTEGER] = {INTEGERS | FLOATS, FORMAT_I32, "its operand must not be boolean"},
+    [TAKES_INTEGERS_TO_FLOAT] = {INTEGERS, FORMAT_F32, "its operand must be integer"}};
+
+static const char *infer_kind(const Node *node, Format *format) {
+  const OperandKinds takes = op_table[node->op].takes;
+  const Format shared = kind_of(node->operand_count ? node->operands[node->op == OP_SELECT] : node);
+  *format = node->op == OP_CAST                ? kind_of(node)
+            : kind_rules[takes].result == SAME ? shared
+                                               : kind_rules[takes].result;
+  for (int i = 0; i < node->operand_count; i++) {
+    const Format kind = kind_of(node->operands[i]);
+    if (!operand_chooses(node, i) && (kind != shared || !(kind_rules[takes].allowed >> kind & 1)))
+      return kind_rules[takes].problem;
+    if (operand_chooses(node, i) && kind != (i ? FORMAT_I32 : FORMAT_BOOL))
+      return i ? "its index must be integer" : "its test must be boolean";
   }
-}
-
-static const char *add_new_dim(Shape *shape, Dim *dim) {
-  if (!dim || shape_has(shape, dim))
-    return "it needs a dimension that its operands lack";
-  shape_add(shape, dim);
   return NULL;
 }
 
-static const char *drop_dims(Shape *shape, const Shape *dropped) {
-  if (!shape->overflowed && !shape_includes(shape, dropped))
+// `before` is the union of the operands' dimensions.
+static const char *apply_role(DimRole role, Shape dims, const Shape *before, Shape *shape) {
+  if (!(role & DIM_KEPT))
+    return NULL;
+  if (role & DIM_IN_OPERAND && !before->overflowed && !shape_includes(before, &dims))
     return "an operand lacks a dimension that it works along";
-  *shape = shape_minus(shape, dropped);
+  if (!(role & DIM_IN_OPERAND) && shape_common(before, &dims).rank)
+    return "it adds a dimension that an operand has";
+  *shape = role & DIM_IN_RESULT ? shape_union(shape, &dims) : shape_minus(shape, &dims);
   return NULL;
+}
+
+static const char *apply_roles(const Node *node, Shape *shape) {
+  const OpInfo *info = &op_table[node->op];
+  if (info->dim & DIM_KEPT && !node->attr->dim)
+    return "it needs a dimension to work along";
+  const Shape before = *shape;
+  const char *problem = apply_role(info->over, node->attr->over, &before, shape);
+  return problem ? problem : apply_role(info->dim, shape_of(node->attr->dim), &before, shape);
 }
 
 static const char *infer_rename(const Attributes *attr, Shape *shape) {
@@ -80,50 +77,25 @@ static const char *infer_rename(const Attributes *attr, Shape *shape) {
   return NULL;
 }
 
-static const char *infer_flattening(const Node *node, Shape *shape) {
-  if (!node->attr->dim || !node->attr->over.rank)
-    return "it needs dimensions on both of its sides";
-  Shape flat = shape_of(node->attr->dim);
-  const Shape *dropped = node->op == OP_FLATTEN ? &node->attr->over : &flat;
-  const Shape *added = node->op == OP_FLATTEN ? &flat : &node->attr->over;
-  if (!shape_includes(shape, dropped) || shape_common(shape, added).rank)
-    return "it must replace dimensions of its operand with others";
-  *shape = shape_replace(shape, dropped, added);
-  return NULL;
-}
-
-static const char *infer_move(const Node *node, Format format, Shape *shape) {
+static const char *infer_move(const Node *node, Shape *shape) {
   const Attributes *attr = node->attr;
-  if (!operands_are(node, 0, format))
-    return "its operands are different kinds of number";
-  switch (node->op) {
-  case OP_BROADCAST:
-    if (shape_common(shape, &attr->over).rank)
-      return "it adds a dimension that its operand has";
-    *shape = shape_union(shape, &attr->over);
-    return NULL;
-  case OP_SLICE:
-    if (!shape_has(shape, attr->dim) || attr->index < 0 || attr->index >= attr->dim->size)
-      return "its operand has no such position";
-    *shape = shape_without(shape, attr->dim);
-    return NULL;
-  case OP_STACK:
-    if (attr->dim && attr->dim->size != node->operand_count)
-      return "it needs one operand for each position";
-    return add_new_dim(shape, attr->dim);
-  case OP_RENAME: return infer_rename(attr, shape);
-  case OP_FLATTEN:
-  case OP_UNFLATTEN: return infer_flattening(node, shape);
-  default: return shape_has(shape, attr->dim) ? NULL : "its operand lacks that dimension";
+  if (node->op == OP_SLICE && (attr->index < 0 || attr->index >= attr->dim->size))
+    return "its operand has no such position";
+  if (node->op == OP_STACK && attr->dim->size != node->operand_count)
+    return "it needs one operand for each position";
+  if (node->op == OP_FLATTEN || node->op == OP_UNFLATTEN) { // the new ones stand where the old did
+    const Shape *operand = &node->operands[0]->type->shape, flat = shape_of(attr->dim);
+    *shape = node->op == OP_FLATTEN ? shape_replace(operand, &attr->over, &flat)
+                                    : shape_replace(operand, &flat, &attr->over);
+    return attr->over.rank ? NULL : "it needs dimensions on both of its sides";
   }
+  return node->op == OP_RENAME ? infer_rename(attr, shape) : NULL;
 }
 
 static const char *infer_dot(const Node *node, Shape *shape) {
   const Shape *over = &node->attr->over;
-  if (!operands_are(node, 0, FORMAT_F32))
-    return "its operands must be real";
   Shape a = node->operands[0]->type->shape, b = node->operands[1]->type->shape;
-  if (drop_dims(&a, over) || drop_dims(&b, over))
+  if (apply_role(DIM_SUM, *over, &a, &a) || apply_role(DIM_SUM, *over, &b, &b))
     return "both operands must have the dimensions that it sums over";
   *shape = shape_union(&a, &b);
   return NULL;
@@ -131,8 +103,7 @@ static const char *infer_dot(const Node *node, Shape *shape) {
 
 static bool numbers_each(const Node *segments, Dim *along, const Shape *shared) {
   Shape others = shape_without(&segments->type->shape, along);
-  return segments->type->format == FORMAT_I32 && node_has(segments, along) &&
-         shape_includes(shared, &others);
+  return node_has(segments, along) && shape_includes(shared, &others);
 }
 
 static const char *infer_segments(const Node *node, const Shape *shared) {
@@ -149,9 +120,6 @@ static const char *infer_segments(const Node *node, const Shape *shared) {
 static const char *infer_attention(const Node *node, Shape *shape) {
   const Attention *attention = &node->attr->attention;
   const Node *q = node->operands[0], *k = node->operands[1], *v = node->operands[2];
-  for (int i = 0; i < attention_real_operands(node); i++)
-    if (!format_is_real(node->operands[i]->type->format))
-      return "its operands must be real";
   if (!node_has(q, attention->positions) || node_has(k, attention->positions) ||
       node_has(v, attention->positions) || node_has(q, attention->keys) ||
       !node_has(k, attention->keys) || !node_has(v, attention->keys))
@@ -170,50 +138,30 @@ static const char *infer_attention(const Node *node, Shape *shape) {
                                       !shape_same_set(&node->operands[4]->type->shape, &rows) ||
                                       !shape_same_set(&node->operands[5]->type->shape, &output)))
     return "the output, its statistics or its gradient has the wrong dimensions";
-  switch (node->op) {
-  case OP_ATTENTION: *shape = output; break;
-  case OP_ATTENTION_LSE: *shape = rows; break;
-  default: *shape = node->operands[node->op - OP_ATTENTION_DQ]->type->shape; break;
-  }
+  *shape = attention_is_backward(node) ? node->operands[node->op - OP_ATTENTION_DQ]->type->shape
+           : node->op == OP_ATTENTION  ? output
+                                       : rows;
   return infer_segments(node, &dims.shared);
 }
 
-static const char *infer_indexed(const Node *node, Format *format, Shape *shape) {
+static const char *infer_indexed(const Node *node, Shape *shape) {
   const Attributes *attr = node->attr;
-  const Node *x = node->operands[0], *index = node->operands[node->operand_count - 1];
-  if (!operands_are(node, 1, FORMAT_I32))
-    return "its index must be integer";
-  if (node->op != OP_TAKE && *format == FORMAT_BOOL)
-    return "its operand must not be boolean";
-  const char *problem = NULL;
-  switch (node->op) {
-  case OP_TAKE: {
-    if (!node_has(x, attr->dim) || node_has(index, attr->dim))
+  const Shape *x = &node->operands[0]->type->shape;
+  const Shape *index = &node->operands[node->operand_count - 1]->type->shape;
+  if (node->op == OP_TAKE) {
+    Shape others = shape_without(x, attr->dim);
+    *shape = shape_union(index, &others);
+    if (!shape_has(x, attr->dim) || shape_has(index, attr->dim))
       return "the table alone must have the dimension that it reads along";
-    Shape others = shape_without(&x->type->shape, attr->dim);
-    *shape = shape_union(&index->type->shape, &others);
-    return NULL;
   }
-  case OP_CUMSUM: return node_has(x, attr->dim) ? NULL : "its operand lacks that dimension";
-  case OP_SCATTER_ADD:
-    if (!x->type->shape.overflowed && !shape_includes(&x->type->shape, &index->type->shape))
-      problem = "its index has a dimension that its values lack";
-    break;
-  default:
-    *format = FORMAT_I32;
-    if (attr->over.rank != 1 || (attr->dim && attr->dim->size > attr->over.dims[0]->size))
-      problem = "it must pick along one dimension, and no more than there are";
-    break;
-  }
-  if (!problem && shape_has(&attr->over, attr->dim))
-    problem = "it needs a dimension that its operands lack";
-  problem = problem ? problem : drop_dims(shape, &attr->over);
-  return problem ? problem : add_new_dim(shape, attr->dim);
+  if (node->op == OP_SCATTER_ADD && !x->overflowed && !shape_includes(x, index))
+    return "its index has a dimension that its values lack";
+  if (node->op == OP_TOP_K && (attr->over.rank != 1 || attr->dim->size > attr->over.dims[0]->size))
+    return "it must pick along one dimension, and no more than there are";
+  return NULL;
 }
 
-static const char *infer_sink(const Node *node, Format format, const Shape *shape) {
-  if (!operands_are(node, 0, FORMAT_F32) || format != FORMAT_F32)
-    return "its operands must be real";
+static const char *infer_sink(const Node *node, const Shape *shape) {
   if (node->op == OP_REPORT)
     return shape->rank ? "it takes a scalar" : NULL;
   const Node *target = node->operands[0];
@@ -224,23 +172,11 @@ static const char *infer_sink(const Node *node, Format format, const Shape *shap
   return NULL;
 }
 
-static const char *infer_generator(const Node *node, Format *format, Shape *shape) {
-  if (node->op == OP_IOTA) {
-    *format = FORMAT_I32;
-    return add_new_dim(shape, node->attr->dim);
-  }
-  if (shape->rank || !operands_are(node, 0, FORMAT_I32))
-    return "its step must be an integer scalar";
-  *format = FORMAT_F32;
-  *shape = node->attr->over;
-  return NULL;
-}
-
 const char *infer_type(const Node *node, Format *format, Shape *shape) {
   const OpInfo *info = &op_table[node->op];
   if (node->operand_count < info->min_operands || node->operand_count > info->max_operands)
     return "it has the wrong number of operands";
-  *format = kind_of(node->operand_count ? node->operands[0] : node);
+  const char *problem = infer_kind(node, format);
   *shape = (Shape){0};
   // The widest operand first, so that its order carries over.
   for (int i = 0; i < node->operand_count; i++)
@@ -249,26 +185,32 @@ const char *infer_type(const Node *node, Format *format, Shape *shape) {
   for (int i = 0; i < node->operand_count; i++)
     *shape = shape_union(shape, &node->operands[i]->type->shape);
 
+  if (!problem && (info->over | info->dim) & DIM_KEPT)
+    problem = apply_roles(node, shape);
+  if (problem)
+    return problem;
+
+  // What the row cannot say.
   switch (info->op_class) {
   case CLASS_LEAF: *shape = node->type->shape; return NULL;
-  case CLASS_GENERATOR: return infer_generator(node, format, shape);
-  case CLASS_POINTWISE: return infer_pointwise_format(node, format);
-  case CLASS_MOVE: return infer_move(node, *format, shape);
-  case CLASS_REDUCE:
-    return *format == FORMAT_BOOL ? "its operand must not be boolean"
-                                  : drop_dims(shape, &node->attr->over);
+  case CLASS_GENERATOR:
+    return node->operand_count && node->operands[0]->type->shape.rank ? "its step must be a scalar"
+                                                                      : NULL;
+  case CLASS_MOVE: return infer_move(node, shape);
   case CLASS_DOT: return infer_dot(node, shape);
   case CLASS_ATTENTION: return infer_attention(node, shape);
-  case CLASS_INDEXED: return infer_indexed(node, format, shape);
+  case CLASS_INDEXED: return infer_indexed(node, shape);
   case CLASS_ACCUMULATE:
     if (node->operand_count == 2 &&
         (node->operands[1]->op != OP_ACCUMULATE ||
          !shape_same_set(&node->operands[0]->type->shape, &node->operands[1]->type->shape)))
       return "it can only join an accumulate with the same dimensions";
     return NULL;
+  case CLASS_POINTWISE:
+  case CLASS_REDUCE:
   case CLASS_COLLECTIVE:
   case CLASS_TRANSFER: return NULL;
-  case CLASS_SINK: return infer_sink(node, *format, shape);
+  case CLASS_SINK: return infer_sink(node, shape);
   }
   return NULL;
 }

@@ -217,11 +217,6 @@ static inline bool node_in_body(const Node *node) {
   return region_is_body(node->region);
 }
 
-static inline bool op_is_transcendental(Op op) {
-  return op == OP_POW || op == OP_EXP || op == OP_LOG || op == OP_TANH || op == OP_SIGMOID ||
-         op == OP_ERF || op == OP_SIN || op == OP_COS;
-}
-
 // A product or an attention: what the arithmetic goes into.
 static inline bool node_is_heavy(const Node *node) {
   return node_class(node) == CLASS_DOT || node_class(node) == CLASS_ATTENTION;
@@ -239,7 +234,8 @@ static inline bool node_writes_target(const Node *node) {
 
 // How it combines the elements along a dimension that it drops.
 static inline Reduction node_reduction(const Node *node) {
-  return node->op == OP_MAX ? REDUCE_MAX : node->op == OP_MIN ? REDUCE_MIN : REDUCE_SUM;
+  const DimRole over = op_table[node->op].over;
+  return over & DIM_BY_MAX ? REDUCE_MAX : over & DIM_BY_MIN ? REDUCE_MIN : REDUCE_SUM;
 }
 
 // Whether it is a parameter that is stored in 16 bits, and so never updated. Its padding is zero.

@@ -1,12 +1,26 @@
 #include "ir/layout.h"
 
 bool node_converts(const Node *node, Axis axis) {
-  switch (node->op) {
-  case OP_ACCUMULATE: return axis == AXIS_MICRO;
-  case OP_NARROW:
+  if (node->op == OP_NARROW)
     return node->type->on[axis].kind == PLACE_SPLIT && node->type->on[axis].dim == node->attr->dim;
-  default: return node->attr->axes & AXIS_BIT(axis);
-  }
+  return node->op == OP_ACCUMULATE ? axis == AXIS_MICRO : node->attr->axes & AXIS_BIT(axis);
+}
+
+DimRole node_dim_role(const Node *node, const Dim *dim) {
+  const OpInfo *info = &op_table[node->op];
+  return info->dim && dim == node->attr->dim               ? info->dim
+         : info->over && shape_has(&node->attr->over, dim) ? info->over
+                                                           : DIM_KEPT;
+}
+
+bool operand_chooses(const Node *node, int operand) {
+  if (node_class(node) == CLASS_ATTENTION)
+    return operand >= attention_real_operands(node);
+  return operand ? op_table[node->op].dim & DIM_INDEXED : node->op == OP_SELECT;
+}
+
+bool node_can_alias(const Node *node) {
+  return op_is(node->op, IS_VIEW) && node->type->format == node->operands[0]->type->format;
 }
 
 static bool attention_can_split(const Node *node, const Dim *dim) {
@@ -16,22 +30,12 @@ static bool attention_can_split(const Node *node, const Dim *dim) {
 }
 
 bool node_can_split(const Node *node, const Dim *dim) {
-  const Attributes *attr = node->attr;
-  switch (node->op) {
-  case OP_STACK:
-  case OP_CUMSUM:
-  case OP_TOP_K: return dim != attr->dim && node_has(node, dim);
-  case OP_TAKE:
-    return node_has(node, dim) || (dim == attr->dim && node->type->format != FORMAT_BOOL);
-  case OP_SUM:
-  case OP_MAX:
-  case OP_MIN:
-  case OP_DOT:
-  case OP_SCATTER_ADD: return node_has(node, dim) || shape_has(&attr->over, dim);
-  default:
-    return node_class(node) == CLASS_ATTENTION ? attention_can_split(node, dim)
-                                               : node_has(node, dim);
-  }
+  if (node_class(node) == CLASS_ATTENTION)
+    return attention_can_split(node, dim);
+  const DimRole role = node_dim_role(node, dim);
+  if (role == DIM_GATHERED) // each rank gives its own entries or 0, and those are summed
+    return node->type->format != FORMAT_BOOL;
+  return !(role & DIM_WHOLE) && (role & DIM_REDUCED || node_has(node, dim));
 }
 
 Placement placement_when_split(const Node *node, Dim *dim) {
@@ -43,18 +47,15 @@ Placement placement_when_split(const Node *node, Dim *dim) {
 bool node_passes_partial(const Node *node) {
   if (node->op == OP_CAST)
     return format_is_real(node->type->format) && format_is_real(node->operands[0]->type->format);
-  return (op_table[node->op].linear || node->op == OP_SELECT) && node->type->format != FORMAT_BOOL;
+  return op_is(node->op, IS_LINEAR) && node->type->format != FORMAT_BOOL;
 }
 
 Placement placement_required(const Node *node, Placement result, int operand) {
   const Placement replicated = {0};
   if (result.kind == PLACE_REPLICATED)
     return replicated;
-  if (!result.dim) {
-    bool is_index = node_class(node) == CLASS_INDEXED && operand == 1;
-    bool is_test = node->op == OP_SELECT && operand == 0;
-    return is_index || is_test ? replicated : result;
-  }
+  if (!result.dim)
+    return operand_chooses(node, operand) ? replicated : result;
   Dim *dim = result.dim;
   int renamed = node->op == OP_RENAME ? shape_find(&node->attr->onto, dim) : -1;
   if (renamed >= 0)

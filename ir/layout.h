@@ -5,6 +5,13 @@
 
 #include "ir/ir.h"
 
+// What the node's row says of that dimension. One that its attributes do not name is DIM_KEPT.
+DimRole node_dim_role(const Node *node, const Dim *dim);
+// Whether the operand only chooses among values: an index, a test, or an attention's segments.
+bool operand_chooses(const Node *node, int operand);
+// Whether its row and its format let it be a view of its operand's memory.
+bool node_can_alias(const Node *node);
+
 // Whether the node changes a layout, so that the rules below do not hold for it on `axis`: the
 // collectives and `apportion` on their axes, `narrow`, and `accumulate` on the microbatch axis.
 bool node_converts(const Node *node, Axis axis);

@@ -1,5 +1,9 @@
-// The one table of operations. Operands match dimensions by name and broadcast by name.
-// `over`, `onto`, `dim` and the rest in the comments are fields of Attributes (ir/ir.h).
+// The operations, with one row each. Other tables are generated from the rows: the language's
+// built-in functions, the gradient rules, the scalar interpreter, and the list of functions that
+// kernel text must define. So a row that lacks one of its rules does not compile.
+//
+// Operands match dimensions by name and broadcast by name. `over`, `onto`, `dim` and the rest in
+// the comments are fields of Attributes (ir/ir.h). docs/extending.md says how to add a row.
 #ifndef MLC_IR_OPS_H
 #define MLC_IR_OPS_H
 
@@ -20,9 +24,66 @@ typedef enum {
   CLASS_SINK,       // an effect: never dead, and never an operand
 } OpClass;
 
+// The kind of number that the operands share, and that the result has too unless another is named.
+// An index is always an integer, and the test of `select` a boolean.
+typedef enum {
+  TAKES_ANY,
+  TAKES_NUMBERS, // floats or integers
+  TAKES_FLOATS,
+  TAKES_BOOLEANS,
+  TAKES_NUMBERS_TO_BOOLEAN,
+  TAKES_NUMBERS_TO_INTEGER,
+  TAKES_INTEGERS_TO_FLOAT,
+} OperandKinds;
+
+// Where `autodiff` finds the gradient. The functions are in passes/autodiff/rules.c.
+typedef enum {
+  GRADIENT_SLOPE,   // the result's gradient times the derivative, slope_of_NAME
+  GRADIENT_RULE,    // from rule_NAME
+  GRADIENT_THROUGH, // the result's gradient itself, summed or broadcast to fit
+  GRADIENT_ZERO,    // none passes
+  GRADIENT_NONE,    // a leaf, or an operation that only `autodiff` and later passes add
+} GradientKind;
+
+enum {
+  IS_BUILTIN = 1 << 0,   // a function or operator that models call by its name
+  IS_LINEAR = 1 << 1,    // partial sums in, a partial sum out, with no all-reduce before it
+  IS_VIEW = 1 << 2,      // in its operand's format, it can be the same memory with other strides
+  IS_STORED = 1 << 3,    // always written to memory, never recomputed inside its users' kernels
+  IS_IN_PLACE = 1 << 4,  // it writes or sends the buffer of its first operand
+  IS_SENSITIVE = 1 << 5, // it magnifies an operand's rounding error, so that is never compressed
+};
+
+// What an operation does with the dimensions that its attributes `over` and `dim` name. All others
+// pass from the operands to the result, and may be split. The type rule (ir/infer.c), the layouts
+// allowed (ir/layout.c) and the masks on padding (passes/comm/padding.c) follow from these bits.
+typedef enum {
+  DIM_IN_OPERAND = 1 << 0,
+  DIM_IN_RESULT = 1 << 1,
+  DIM_WHOLE = 1 << 2,   // never split between ranks
+  DIM_REDUCED = 1 << 3, // padding must hold the identity, and a split leaves a partial result
+  DIM_BY_MAX = 1 << 4,  // the reduction is a sum without one of these two
+  DIM_BY_MIN = 1 << 5,  //
+  DIM_INDEXED = 1 << 6, // the last operand holds positions along it
+
+  // The rows use these:
+  DIM_NONE = 0,     // it has no such attribute
+  DIM_OWN = 1 << 7, // it has the attribute, and rules of its own for it
+  DIM_KEPT = DIM_IN_OPERAND | DIM_IN_RESULT,
+  DIM_ADDED = DIM_IN_RESULT,
+  DIM_ADDED_WHOLE = DIM_IN_RESULT | DIM_WHOLE,
+  DIM_DROPPED = DIM_IN_OPERAND | DIM_WHOLE,
+  DIM_SUM = DIM_IN_OPERAND | DIM_REDUCED,
+  DIM_MAX = DIM_SUM | DIM_BY_MAX,
+  DIM_MIN = DIM_SUM | DIM_BY_MIN,
+  DIM_SCANNED = DIM_KEPT | DIM_WHOLE | DIM_REDUCED,
+  DIM_GATHERED = DIM_IN_OPERAND | DIM_INDEXED,
+  DIM_SCATTERED = DIM_IN_RESULT | DIM_INDEXED,
+} DimRole;
+
 // Which attributes an operation has. The text form, the verifier and value numbering read this.
 enum {
-  HAS_OVER = 1 << 0,
+  HAS_OVER = 1 << 0, // this and HAS_DIM follow from a row's roles
   HAS_ONTO = 1 << 1,
   HAS_DIM = 1 << 2,
   HAS_NUMBER = 1 << 3,
@@ -38,148 +99,178 @@ enum {
 
 enum { ANY_COUNT = 1 << 20 };
 
+// Every row begins: X(enum name, name, operands, TAKES_ kinds, cost, GRADIENT_ kind, IS_ flags, ...
+//
+// The cost is about how many instructions an element takes. The cost model is fitted with these
+// numbers, and fusion weighs them against a trip to memory.
+
 // clang-format off
-// X(enum name, text name, class, fewest operands, most, linear in its real operands, attributes)
-#define MLC_OPS(X) \
-  /* A scalar `number`. Constants have no region, stage or layout, and any node may use one. */ \
-  X(CONST, "const", LEAF, 0, 0, false, HAS_NUMBER) \
-  /* One microbatch of data, read where it stands. Indices are below `dim`, which reals lack. */ \
-  X(INPUT, "input", LEAF, 0, 0, false, HAS_LABEL | HAS_DIM | HAS_STORED) \
-  /* These two last from step to step. State starts at zero. */ \
-  X(PARAM, "param", LEAF, 0, 0, false, HAS_LABEL | HAS_STORED) \
-  X(STATE, "state", LEAF, 0, 0, false, HAS_LABEL | HAS_STORED) \
-  /* The step's number, from 1. After the pass `evaluation`, how many examples the batch holds. */ \
-  X(STEP, "step", LEAF, 0, 0, false, 0) \
-  /* The global position along `dim`. */ \
-  X(IOTA, "iota", GENERATOR, 0, 0, false, HAS_DIM) \
-  /* Uniform in [0, 1): random_uniform(key, step, index) of ir/philox.h. The operand is the step, \
-     0 if absent. The index is the row-major one in `over`, from global positions and sizes. */ \
-  X(RANDOM, "random", GENERATOR, 0, 1, false, HAS_OVER | HAS_KEY) \
-  /* Operands are all real or all integer, unless noted. */ \
-  X(NEG, "neg", POINTWISE, 1, 1, true, 0) \
-  X(ABS, "abs", POINTWISE, 1, 1, false, 0) \
-  X(SIGN, "sign", POINTWISE, 1, 1, false, 0) \
-  X(ADD, "add", POINTWISE, 2, 2, true, 0) \
-  X(SUB, "sub", POINTWISE, 2, 2, true, 0) \
-  X(MUL, "mul", POINTWISE, 2, 2, false, 0) \
+// Pointwise functions, which end with their meaning: C in terms of the operands a, b and c.
+// Kernels call NAME_f32, and NAME_i32 if it takes integers, which codegen/text/ must define.
+#define MLC_FUNCTIONS(X) \
+  X(ABS, abs, 1, NUMBERS, 1, SLOPE, IS_BUILTIN, fabs(a)) \
+  X(SIGN, sign, 1, NUMBERS, 1, ZERO, IS_BUILTIN, a > 0 ? 1 : a < 0 ? -1 : a) \
   /* These two round toward minus infinity. An integer divided by 0 gives 0; integers wrap. */ \
-  X(FLOOR_DIV, "floor_div", POINTWISE, 2, 2, false, 0) \
-  X(MOD, "mod", POINTWISE, 2, 2, false, 0) \
+  X(FLOOR_DIV, floor_div, 2, NUMBERS, 4, ZERO, IS_SENSITIVE, floor(a / b)) \
+  X(MOD, mod, 2, NUMBERS, 4, RULE, IS_SENSITIVE, a - b * floor(a / b)) \
   /* NaN if either operand is, and so are the reductions max and min. */ \
-  X(MAXIMUM, "maximum", POINTWISE, 2, 2, false, 0) \
-  X(MINIMUM, "minimum", POINTWISE, 2, 2, false, 0) \
-  /* Reals only, with real results. */ \
-  X(DIV, "div", POINTWISE, 2, 2, false, 0) \
-  X(POW, "pow", POINTWISE, 2, 2, false, 0) \
-  X(EXP, "exp", POINTWISE, 1, 1, false, 0) \
-  X(LOG, "log", POINTWISE, 1, 1, false, 0) \
-  X(SQRT, "sqrt", POINTWISE, 1, 1, false, 0) \
-  X(RSQRT, "rsqrt", POINTWISE, 1, 1, false, 0) \
-  X(TANH, "tanh", POINTWISE, 1, 1, false, 0) \
-  X(SIGMOID, "sigmoid", POINTWISE, 1, 1, false, 0) \
-  X(ERF, "erf", POINTWISE, 1, 1, false, 0) \
-  X(SIN, "sin", POINTWISE, 1, 1, false, 0) \
-  X(COS, "cos", POINTWISE, 1, 1, false, 0) \
-  X(FLOOR, "floor", POINTWISE, 1, 1, false, 0) \
-  X(CEIL, "ceil", POINTWISE, 1, 1, false, 0) \
-  /* Boolean results. `and`, `or` and `not` take booleans, as does select's first operand. */ \
-  X(EQ, "eq", POINTWISE, 2, 2, false, 0) \
-  X(NE, "ne", POINTWISE, 2, 2, false, 0) \
-  X(LT, "lt", POINTWISE, 2, 2, false, 0) \
-  X(LE, "le", POINTWISE, 2, 2, false, 0) \
-  X(AND, "and", POINTWISE, 2, 2, false, 0) \
-  X(OR, "or", POINTWISE, 2, 2, false, 0) \
-  X(NOT, "not", POINTWISE, 1, 1, false, 0) \
-  X(SELECT, "select", POINTWISE, 3, 3, false, 0) \
+  X(MAXIMUM, maximum, 2, NUMBERS, 1, RULE, IS_BUILTIN, a > b || isnan(a) ? a : b) \
+  X(MINIMUM, minimum, 2, NUMBERS, 1, RULE, IS_BUILTIN, a < b || isnan(a) ? a : b) \
+  X(POW, pow, 2, FLOATS, 24, RULE, IS_BUILTIN, pow(a, b)) \
+  X(EXP, exp, 1, FLOATS, 12, SLOPE, IS_BUILTIN, exp(a)) \
+  X(LOG, log, 1, FLOATS, 12, RULE, IS_BUILTIN | IS_SENSITIVE, log(a)) \
+  X(SQRT, sqrt, 1, FLOATS, 4, SLOPE, IS_BUILTIN | IS_SENSITIVE, sqrt(a)) \
+  X(RSQRT, rsqrt, 1, FLOATS, 4, SLOPE, IS_BUILTIN | IS_SENSITIVE, 1 / sqrt(a)) \
+  X(TANH, tanh, 1, FLOATS, 12, SLOPE, IS_BUILTIN, tanh(a)) \
+  X(SIGMOID, sigmoid, 1, FLOATS, 12, SLOPE, IS_BUILTIN, 1 / (1 + exp(-a))) \
+  X(ERF, erf, 1, FLOATS, 24, SLOPE, IS_BUILTIN, erf(a)) \
+  X(SIN, sin, 1, FLOATS, 12, SLOPE, IS_BUILTIN | IS_SENSITIVE, sin(a)) \
+  X(COS, cos, 1, FLOATS, 12, SLOPE, IS_BUILTIN | IS_SENSITIVE, cos(a)) \
+  X(FLOOR, floor, 1, FLOATS, 1, ZERO, IS_BUILTIN | IS_SENSITIVE, floor(a)) \
+  X(CEIL, ceil, 1, FLOATS, 1, ZERO, IS_BUILTIN | IS_SENSITIVE, ceil(a))
+
+// Pointwise operators, which end with their meaning and the C operator that kernels use.
+#define MLC_OPERATORS(X) \
+  X(NEG, neg, 1, NUMBERS, 1, RULE, IS_LINEAR, -a, "-") \
+  X(ADD, add, 2, NUMBERS, 1, THROUGH, IS_LINEAR, a + b, "+") \
+  X(SUB, sub, 2, NUMBERS, 1, RULE, IS_LINEAR, a - b, "-") \
+  X(MUL, mul, 2, NUMBERS, 1, RULE, 0, a * b, "*") \
+  X(DIV, div, 2, FLOATS, 4, RULE, 0, a / b, "/") \
+  X(EQ, eq, 2, NUMBERS_TO_BOOLEAN, 1, ZERO, 0, a == b, "==") \
+  X(NE, ne, 2, NUMBERS_TO_BOOLEAN, 1, ZERO, 0, a != b, "!=") \
+  X(LT, lt, 2, NUMBERS_TO_BOOLEAN, 1, ZERO, 0, a < b, "<") \
+  X(LE, le, 2, NUMBERS_TO_BOOLEAN, 1, ZERO, 0, a <= b, "<=") \
+  X(AND, and, 2, BOOLEANS, 1, ZERO, 0, a != 0 && b != 0, "&") \
+  X(OR, or, 2, BOOLEANS, 1, ZERO, 0, a != 0 || b != 0, "|") \
+  X(NOT, not, 1, BOOLEANS, 1, ZERO, 0, a == 0, "!") \
+  X(SELECT, select, 3, ANY, 1, RULE, IS_BUILTIN | IS_LINEAR, a != 0 ? b : c, "?")
+
+// All others, which end: CLASS_ class, most operands, DIM_ role of `over`, of `dim`, HAS_ flags.
+#define MLC_TENSOR_OPS(X) \
+  /* A scalar `number`. Constants have no region, stage or layout, and any node may use one. */ \
+  X(CONST, const, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, HAS_NUMBER) \
+  /* One microbatch of data, read where it stands. Indices are below `dim`, which floats lack. */ \
+  X(INPUT, input, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, OWN, HAS_LABEL | HAS_STORED) \
+  /* These two last from step to step. State starts at zero. */ \
+  X(PARAM, param, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, HAS_LABEL | HAS_STORED) \
+  X(STATE, state, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, HAS_LABEL | HAS_STORED) \
+  /* The step's number, from 1. After the pass `evaluation`, how many examples the batch holds. */ \
+  X(STEP, step, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, 0) \
+  /* The global position along `dim`. */ \
+  X(IOTA, iota, 0, NUMBERS_TO_INTEGER, 1, NONE, 0, GENERATOR, 0, NONE, ADDED, 0) \
+  /* Uniform in [0, 1): random_uniform(key, step, index) of ir/philox.h. The operand is the step, \
+     0 if absent. The index is the row-major one in `over`, from global positions and sizes. \
+     The cost model takes the cluster's random_cost in place of this one. */ \
+  X(RANDOM, random, 0, INTEGERS_TO_FLOAT, 100, NONE, 0, GENERATOR, 1, ADDED, NONE, HAS_KEY) \
   /* To the result's format. To integer: truncates and saturates, NaN gives 0. To boolean: != 0. */ \
-  X(CAST, "cast", POINTWISE, 1, 1, false, 0) \
-  /* Identities. `copy` gives a buffer or an order of its own. `materialize` is always stored, and \
-     read back by each user, so that all of them see the same bits. */ \
-  X(COPY, "copy", POINTWISE, 1, 1, true, 0) \
-  X(MATERIALIZE, "materialize", POINTWISE, 1, 1, false, 0) \
-  X(STOP_GRADIENT, "stop_gradient", POINTWISE, 1, 1, false, 0) \
+  X(CAST, cast, 1, ANY, 1, THROUGH, IS_VIEW, POINTWISE, 1, NONE, NONE, 0) \
+  /* Identities. `copy` gives a buffer or an order of its own. `materialize` is read back by each \
+     user, so that all of them see the same bits. */ \
+  X(COPY, copy, 1, ANY, 1, THROUGH, IS_LINEAR | IS_STORED, POINTWISE, 1, NONE, NONE, 0) \
+  X(MATERIALIZE, materialize, 1, ANY, 1, THROUGH, IS_STORED, POINTWISE, 1, NONE, NONE, 0) \
+  X(STOP_GRADIENT, stop_gradient, 1, ANY, 1, ZERO, IS_VIEW, POINTWISE, 1, NONE, NONE, 0) \
   /* The clipped gradient of its operand, a parameter. `autodiff` replaces it. */ \
-  X(GRADIENT_OF, "gradient_of", POINTWISE, 1, 1, false, 0) \
+  X(GRADIENT_OF, gradient_of, 1, FLOATS, 1, NONE, 0, POINTWISE, 1, NONE, NONE, 0) \
   /* An identity that marks the whole, unclipped gradient of the parameter `label`. */ \
-  X(GRADIENT, "gradient", POINTWISE, 1, 1, false, HAS_LABEL) \
+  X(GRADIENT, gradient, 1, FLOATS, 1, NONE, IS_VIEW | IS_STORED, \
+    POINTWISE, 1, NONE, NONE, HAS_LABEL) \
   /* Divides by the number of ranks on `axes`: replicated to a partial sum. */ \
-  X(APPORTION, "apportion", POINTWISE, 1, 1, false, HAS_AXES) \
-  /* Adds the dimensions `over`. */ \
-  X(BROADCAST, "broadcast", MOVE, 1, 1, true, HAS_OVER) \
-  /* Drops `dim`, at `index`. */ \
-  X(SLICE, "slice", MOVE, 1, 1, true, HAS_DIM | HAS_INDEX) \
-  /* Adds `dim`, with one operand for each real position. */ \
-  X(STACK, "stack", MOVE, 1, ANY_COUNT, true, HAS_DIM) \
+  X(APPORTION, apportion, 1, FLOATS, 1, NONE, 0, POINTWISE, 1, NONE, NONE, HAS_AXES) \
+  X(BROADCAST, broadcast, 1, ANY, 0, THROUGH, IS_LINEAR, MOVE, 1, ADDED, NONE, 0) \
+  /* Position `index` of `dim`. */ \
+  X(SLICE, slice, 1, ANY, 0, RULE, IS_LINEAR | IS_VIEW, MOVE, 1, NONE, DROPPED, HAS_INDEX) \
+  /* One operand for each position of `dim`, padding aside. */ \
+  X(STACK, stack, 1, ANY, 0, RULE, IS_LINEAR, MOVE, ANY_COUNT, NONE, ADDED_WHOLE, 0) \
   /* over[i] becomes onto[i]. The two have the same padded size. */ \
-  X(RENAME, "rename", MOVE, 1, 1, true, HAS_OVER | HAS_ONTO) \
+  X(RENAME, rename, 1, ANY, 0, RULE, IS_LINEAR | IS_VIEW, MOVE, 1, OWN, NONE, HAS_ONTO) \
   /* The part of its operand that the result's type holds along `dim`: more splits, or a window. */ \
-  X(NARROW, "narrow", MOVE, 1, 1, true, HAS_DIM) \
+  X(NARROW, narrow, 1, ANY, 0, NONE, IS_LINEAR | IS_VIEW, MOVE, 1, NONE, KEPT, 0) \
   /* Joins consecutive windows of `dim`. */ \
-  X(CONCAT, "concat", MOVE, 1, ANY_COUNT, true, HAS_DIM) \
+  X(CONCAT, concat, 1, ANY, 0, NONE, IS_LINEAR, MOVE, ANY_COUNT, NONE, KEPT, 0) \
   /* A rank's parts of `over`, in that order and padding included, become a window of `dim`; and \
      back. The axes that split any of them split `dim`. Only a concat reads a flatten. */ \
-  X(FLATTEN, "flatten", MOVE, 1, 1, true, HAS_OVER | HAS_DIM) \
-  X(UNFLATTEN, "unflatten", MOVE, 1, 1, true, HAS_OVER | HAS_DIM) \
-  /* These, `dot`, `scatter_add` and `cumsum` read padding too: `comm` masks their operands. */ \
-  X(SUM, "sum", REDUCE, 1, 1, true, HAS_OVER) \
-  X(MAX, "max", REDUCE, 1, 1, false, HAS_OVER) \
-  X(MIN, "min", REDUCE, 1, 1, false, HAS_OVER) \
-  /* Both operands have `over` and the same real format. The result's may be wider. */ \
-  X(DOT, "dot", DOT, 2, 2, false, HAS_OVER) \
+  X(FLATTEN, flatten, 1, ANY, 0, NONE, IS_LINEAR, MOVE, 1, DROPPED, ADDED, 0) \
+  X(UNFLATTEN, unflatten, 1, ANY, 0, NONE, IS_LINEAR | IS_VIEW, MOVE, 1, ADDED, DROPPED, 0) \
+  X(SUM, sum, 1, NUMBERS, 1, THROUGH, IS_LINEAR | IS_STORED, REDUCE, 1, SUM, NONE, 0) \
+  X(MAX, max, 1, NUMBERS, 1, RULE, IS_STORED, REDUCE, 1, MAX, NONE, 0) \
+  X(MIN, min, 1, NUMBERS, 1, RULE, IS_STORED, REDUCE, 1, MIN, NONE, 0) \
+  /* A matmul. Both operands have `over` and the same format. The result's may be wider. The cost \
+     model counts its FLOPs, and an attention's. */ \
+  X(DOT, dot, 2, FLOATS, 0, RULE, 0, DOT, 2, SUM, NONE, 0) \
   /* (q, k, v) to the output, and to the log of each row's sum of exponentials, which is 0 for a \
      row that sees no key. See AttentionDims. Padded keys are never read. \
      All five may end with two more operands: the segment of each query, and of each key. */ \
-  X(ATTENTION, "attention", ATTENTION, 3, 5, false, HAS_OVER | HAS_ATTENTION) \
-  X(ATTENTION_LSE, "attention_lse", ATTENTION, 3, 5, false, HAS_OVER | HAS_ATTENTION) \
+  X(ATTENTION, attention, 3, FLOATS, 0, RULE, 0, ATTENTION, 5, OWN, NONE, HAS_ATTENTION) \
+  X(ATTENTION_LSE, attention_lse, 3, FLOATS, 0, NONE, 0, ATTENTION, 5, OWN, NONE, HAS_ATTENTION) \
   /* (q, k, v, output, lse, the output's gradient) to the gradients of q, k and v. */ \
-  X(ATTENTION_DQ, "attention_dq", ATTENTION, 6, 8, false, HAS_OVER | HAS_ATTENTION) \
-  X(ATTENTION_DK, "attention_dk", ATTENTION, 6, 8, false, HAS_OVER | HAS_ATTENTION) \
-  X(ATTENTION_DV, "attention_dv", ATTENTION, 6, 8, false, HAS_OVER | HAS_ATTENTION) \
+  X(ATTENTION_DQ, attention_dq, 6, FLOATS, 0, NONE, 0, ATTENTION, 8, OWN, NONE, HAS_ATTENTION) \
+  X(ATTENTION_DK, attention_dk, 6, FLOATS, 0, NONE, 0, ATTENTION, 8, OWN, NONE, HAS_ATTENTION) \
+  X(ATTENTION_DV, attention_dv, 6, FLOATS, 0, NONE, 0, ATTENTION, 8, OWN, NONE, HAS_ATTENTION) \
   /* (x, index) along `dim`, which the index lacks. Indices are global. One that is out of range, \
      in the padding or on another rank gives 0. */ \
-  X(TAKE, "take", INDEXED, 2, 2, true, HAS_DIM) \
-  /* (x, index) summed over `over` into `dim`, which x lacks. x has all the index's dimensions. */ \
-  X(SCATTER_ADD, "scatter_add", INDEXED, 2, 2, true, HAS_OVER | HAS_DIM) \
-  X(CUMSUM, "cumsum", INDEXED, 1, 1, true, HAS_DIM | HAS_REVERSE) \
+  X(TAKE, take, 2, ANY, 1, RULE, IS_LINEAR, INDEXED, 2, NONE, GATHERED, 0) \
+  /* (x, index) summed over `over` into `dim`. x has all the index's dimensions. */ \
+  X(SCATTER_ADD, scatter_add, 2, NUMBERS, 1, RULE, IS_LINEAR, INDEXED, 2, SUM, SCATTERED, 0) \
+  X(CUMSUM, cumsum, 1, NUMBERS, 1, RULE, IS_LINEAR, INDEXED, 1, NONE, SCANNED, HAS_REVERSE) \
   /* Indices along the one dimension `over`, picks along `dim`. Ignores padding; NaN is highest. */ \
-  X(TOP_K, "top_k", INDEXED, 1, 1, false, HAS_OVER | HAS_DIM) \
+  X(TOP_K, top_k, 1, NUMBERS_TO_INTEGER, 1, ZERO, IS_SENSITIVE, \
+    INDEXED, 1, DROPPED, ADDED_WHOLE, 0) \
   /* The sum of its first operand over the microbatches, complete once its loop has ended. A second \
      operand is another accumulate with no other user: the two add into one buffer. */ \
-  X(ACCUMULATE, "accumulate", ACCUMULATE, 1, 2, true, 0) \
+  X(ACCUMULATE, accumulate, 1, ANY, 1, NONE, IS_LINEAR | IS_STORED, ACCUMULATE, 2, NONE, NONE, 0) \
   /* Over `axes`. The operand's and the result's types say which dimensions and which reduction. \
      An all-reduce may also add up the copies on an axis where its operand is replicated. */ \
-  X(ALL_GATHER, "all_gather", COLLECTIVE, 1, 1, false, HAS_AXES) \
-  X(ALL_REDUCE, "all_reduce", COLLECTIVE, 1, 1, false, HAS_AXES) \
-  X(REDUCE_SCATTER, "reduce_scatter", COLLECTIVE, 1, 1, false, HAS_AXES) \
-  X(ALL_TO_ALL, "all_to_all", COLLECTIVE, 1, 1, false, HAS_AXES) \
+  X(ALL_GATHER, all_gather, 1, ANY, 1, NONE, 0, COLLECTIVE, 1, NONE, NONE, HAS_AXES) \
+  X(ALL_REDUCE, all_reduce, 1, ANY, 1, NONE, IS_IN_PLACE, COLLECTIVE, 1, NONE, NONE, HAS_AXES) \
+  X(REDUCE_SCATTER, reduce_scatter, 1, ANY, 1, NONE, 0, COLLECTIVE, 1, NONE, NONE, HAS_AXES) \
+  X(ALL_TO_ALL, all_to_all, 1, ANY, 1, NONE, 0, COLLECTIVE, 1, NONE, NONE, HAS_AXES) \
   /* Identities, between ranks with the same coordinates. A send's one user is a receive of the same \
      region on another stage: the next in `forward`, the previous in `backward`, any in `epilogue`. */ \
-  X(SEND, "send", TRANSFER, 1, 1, true, 0) \
-  X(RECEIVE, "receive", TRANSFER, 1, 1, true, 0) \
+  X(SEND, send, 1, ANY, 1, NONE, IS_LINEAR | IS_IN_PLACE, TRANSFER, 1, NONE, NONE, 0) \
+  X(RECEIVE, receive, 1, ANY, 1, NONE, IS_LINEAR, TRANSFER, 1, NONE, NONE, 0) \
   /* (parameter or state, value with the same dimensions): before the first step, and in each. \
      Every read of the old value stands before the update. An update may also give a derived \
      value, or a view of one, what the next step would compute for it. */ \
-  X(INITIALIZE, "initialize", SINK, 2, 2, false, 0) \
-  X(UPDATE, "update", SINK, 2, 2, false, 0) \
+  X(INITIALIZE, initialize, 2, FLOATS, 1, NONE, IS_STORED | IS_IN_PLACE, SINK, 2, NONE, NONE, 0) \
+  X(UPDATE, update, 2, FLOATS, 1, NONE, IS_STORED | IS_IN_PLACE, SINK, 2, NONE, NONE, 0) \
   /* A float32 scalar for the log. */ \
-  X(REPORT, "report", SINK, 1, 1, false, HAS_LABEL | HAS_REPORT)
-// clang-format on
+  X(REPORT, report, 1, FLOATS, 1, NONE, IS_STORED, SINK, 1, NONE, NONE, HAS_LABEL | HAS_REPORT)
 
-typedef enum {
-#define X(name, ...) OP_##name,
-  MLC_OPS(X)
-#undef X
-      OP_COUNT
-} Op;
+#define MLC_OPS(X) MLC_TENSOR_OPS(X) MLC_OPERATORS(X) MLC_FUNCTIONS(X)
+
+// Groups of cases. `case ARITHMETIC_OPS:` stands for every function and operator, and for `cast`.
+#define OP_AND_NEXT_CASE(id, ...) OP_##id: case
+#define ARITHMETIC_OPS MLC_FUNCTIONS(OP_AND_NEXT_CASE) MLC_OPERATORS(OP_AND_NEXT_CASE) OP_CAST
+#define LEAF_OPS OP_CONST: case OP_INPUT: case OP_PARAM: case OP_STATE: case OP_STEP
+#define COLLECTIVE_OPS OP_ALL_GATHER: case OP_ALL_REDUCE: case OP_REDUCE_SCATTER: case OP_ALL_TO_ALL
+#define ATTENTION_OPS OP_ATTENTION: case OP_ATTENTION_LSE: \
+  case OP_ATTENTION_DQ: case OP_ATTENTION_DK: case OP_ATTENTION_DV
+
+#define OP_ENUMERATOR(id, ...) OP_##id,
+typedef enum { MLC_OPS(OP_ENUMERATOR) OP_COUNT } Op;
+// clang-format on
 
 typedef struct {
   const char *name;
+  int min_operands;
+  OperandKinds takes;
+  int cost;
+  GradientKind gradient;
+  unsigned flags;
   OpClass op_class;
-  int min_operands, max_operands;
-  bool linear; // partial sums in, a partial sum out
+  int max_operands;
+  DimRole over, dim;
   unsigned attributes;
+  const char *meaning, *symbol; // of a function or an operator, as text; else NULL
 } OpInfo;
 
 extern const OpInfo op_table[OP_COUNT];
+
+static inline bool op_is(Op op, unsigned flag) {
+  return op_table[op].flags & flag;
+}
+
+// A switch on an operation lists them all, or has `default: unhandled_op(op);`, which aborts.
+_Noreturn void unhandled_op(Op op);
 
 #endif

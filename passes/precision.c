@@ -89,21 +89,13 @@ static const bool *find_trained(const Module *module, Arena *scratch) {
 // spread over more dimensions, as a gain or a frequency is, counts as read here.
 static bool hands_on(const Module *module, const Node *node, const Node *operand) {
   Shape example = shape_without(&node->type->shape, module->batch);
-  switch (node->op) {
-  case OP_TAKE:
-  case OP_SUM:
-  case OP_SLICE:
-  case OP_STACK:
-  case OP_RENAME: return true;
-  case OP_ADD: return shape_includes(&operand->type->shape, &example); // a table of positions
-  case OP_NEG:
-  case OP_SUB:
-  case OP_MUL:
-  case OP_DIV:
-  case OP_SELECT:
-  case OP_COPY: return shape_includes(&operand->type->shape, &node->type->shape);
-  default: return false;
-  }
+  const Op op = node->op;
+  if (op == OP_ADD) // a table of positions
+    return shape_includes(&operand->type->shape, &example);
+  if (op == OP_NEG || op == OP_SUB || op == OP_MUL || op == OP_DIV || op == OP_SELECT ||
+      op == OP_COPY)
+    return shape_includes(&operand->type->shape, &node->type->shape);
+  return op == OP_TAKE || op == OP_SUM || op == OP_SLICE || op == OP_STACK || op == OP_RENAME;
 }
 
 // By id: what the forward pass hands on to a product or an attention with narrow operands.

@@ -87,13 +87,11 @@ TaskKind node_task_kind(const Module *module, const NodeList *users, const Node 
     bool first = node->id == 0 || module->nodes.items[node->id - 1]->kernel != node->kernel;
     return first ? TASK_KERNEL : TASK_KINDS;
   }
-  switch (node->op) {
-  case OP_INPUT:
-  case OP_STEP: return users[node->id].count ? TASK_LOAD : TASK_KINDS;
-  case OP_SEND: return TASK_SEND;
-  case OP_RECEIVE: return TASK_RECEIVE;
-  default: return node_class(node) == CLASS_COLLECTIVE ? TASK_COLLECTIVE : TASK_KINDS;
-  }
+  if (node->op == OP_INPUT || node->op == OP_STEP)
+    return users[node->id].count ? TASK_LOAD : TASK_KINDS;
+  if (node_class(node) == CLASS_TRANSFER)
+    return node->op == OP_SEND ? TASK_SEND : TASK_RECEIVE;
+  return node_class(node) == CLASS_COLLECTIVE ? TASK_COLLECTIVE : TASK_KINDS;
 }
 
 int64_t add_bytes(int64_t a, int64_t b) {

@@ -40,9 +40,7 @@ static bool moves(const Probe *probe, const char *label) {
 
 static bool is_held(void *context, const Node *node) {
   (void)context;
-  return !format_is_real(node->type->format) || node->op == OP_STOP_GRADIENT ||
-         node->op == OP_SIGN || node->op == OP_FLOOR || node->op == OP_CEIL ||
-         node->op == OP_FLOOR_DIV;
+  return !format_is_real(node->type->format) || op_table[node->op].gradient == GRADIENT_ZERO;
 }
 
 static void move_parameter(const Probe *probe, const char *label, Tensor *value) {

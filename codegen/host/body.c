@@ -278,11 +278,15 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
     print_payload(body, node,
                   range_bytes(body->printer, &task->nodes) / format_bytes(node->type->format));
     break;
-  default:
-    begin_row(body, node->op == OP_ALL_TO_ALL ? "ALL_TO_ALL" : "REDUCE_SCATTER");
-    print_payload(body, node,
-                  node->op == OP_ALL_TO_ALL ? operand_elements / mesh_ranks(mesh, node->attr->axes)
-                                            : type_elements(mesh, node->type));
+  case OP_ALL_TO_ALL:
+    begin_row(body, "ALL_TO_ALL");
+    print_payload(body, node, operand_elements / mesh_ranks(mesh, node->attr->axes));
+    break;
+  case OP_REDUCE_SCATTER:
+    begin_row(body, "REDUCE_SCATTER");
+    print_payload(body, node, type_elements(mesh, node->type));
+    break;
+  default: unhandled_op(node->op);
   }
   print_group(body, node);
   add_value(body, operand);

@@ -121,7 +121,8 @@ bool lower_indexed(KernelNodes *kernel) {
   case OP_TOP_K: lower_top_k(kernel, node); break;
   case OP_CAST: lower_bit_cast(kernel, node); break;
   case OP_CONCAT: lower_concat(kernel, node); break;
-  default: lower_long_stack(kernel, node); break;
+  case OP_STACK: lower_long_stack(kernel, node); break;
+  default: unhandled_op(node->op);
   }
   return true;
 }

@@ -115,18 +115,10 @@ static Value *lower_pointwise(Lowering *lowering, const Node *node, const Point 
   Value *operands[3] = {0};
   for (int i = 0; i < node->operand_count; i++)
     operands[i] = lower_node(lowering, node->operands[i], point);
-  switch (node->op) {
-  case OP_COPY:
-  case OP_MATERIALIZE:
-  case OP_STOP_GRADIENT:
-  case OP_GRADIENT: return operands[0];
-  case OP_APPORTION: {
-    int ranks = mesh_ranks(&lowering->module->mesh, node->attr->axes);
-    return value_binary(lowering, OP_DIV, operands[0], value_constant(lowering, FORMAT_F32, ranks));
-  }
-  default:
+  if (node->op != OP_APPORTION)
     return value_pointwise(lowering, node->op, node->type->format, node->operand_count, operands);
-  }
+  int ranks = mesh_ranks(&lowering->module->mesh, node->attr->axes);
+  return value_binary(lowering, OP_DIV, operands[0], value_constant(lowering, FORMAT_F32, ranks));
 }
 
 // The last operand serves for the padding too.
@@ -183,8 +175,7 @@ static Value *lower_move(Lowering *lowering, const Node *node, const Point *poin
   case OP_UNFLATTEN:
     return lower_moved(lowering, operand, point, attr->dim,
                        flat_index(lowering, node->type, &attr->over, point));
-  case OP_STACK: return lower_stack(lowering, node, point);
-  default: assert(node->op == OP_BROADCAST); return lower_node(lowering, operand, point);
+  default: unhandled_op(node->op);
   }
 }
 
@@ -241,17 +232,46 @@ static Value *lower_reduce(Lowering *lowering, const Node *node, const Point *po
   return value_reduce(lowering, node->op, lower_node(lowering, operand, &along));
 }
 
+// With no default, so that a new operation does not compile until it has its kernel text.
 static Value *compute_node(Lowering *lowering, const Node *node, const Point *point) {
-  switch (node_class(node)) {
-  case CLASS_GENERATOR:
-    return (node->op == OP_IOTA ? lower_iota : lower_random)(lowering, node, point);
-  case CLASS_POINTWISE: return lower_pointwise(lowering, node, point);
-  case CLASS_MOVE: return lower_move(lowering, node, point);
-  case CLASS_REDUCE: return lower_reduce(lowering, node, point);
-  case CLASS_ACCUMULATE: return lower_node(lowering, node->operands[0], point);
-  case CLASS_SINK: return lower_node(lowering, node->operands[node->operand_count - 1], point);
-  default: assert(node->op == OP_TAKE); return lower_take(lowering, node, point);
+  switch (node->op) {
+  case ARITHMETIC_OPS:
+  case OP_APPORTION: return lower_pointwise(lowering, node, point);
+  case OP_IOTA: return lower_iota(lowering, node, point);
+  case OP_RANDOM: return lower_random(lowering, node, point);
+  case OP_COPY:
+  case OP_MATERIALIZE:
+  case OP_STOP_GRADIENT:
+  case OP_GRADIENT:
+  case OP_BROADCAST:
+  case OP_ACCUMULATE:
+  case OP_REPORT: return lower_node(lowering, node->operands[0], point);
+  case OP_INITIALIZE:
+  case OP_UPDATE: return lower_node(lowering, node->operands[1], point);
+  case OP_SLICE:
+  case OP_NARROW:
+  case OP_RENAME:
+  case OP_UNFLATTEN: return lower_move(lowering, node, point);
+  case OP_STACK: return lower_stack(lowering, node, point);
+  case OP_SUM:
+  case OP_MAX:
+  case OP_MIN: return lower_reduce(lowering, node, point);
+  case OP_TAKE: return lower_take(lowering, node, point);
+  case OP_CONCAT: // these have kernels of their own: see lower_indexed
+  case OP_FLATTEN:
+  case OP_SCATTER_ADD:
+  case OP_CUMSUM:
+  case OP_TOP_K:
+  case LEAF_OPS: // and these are only ever read from memory
+  case ATTENTION_OPS:
+  case COLLECTIVE_OPS:
+  case OP_DOT:
+  case OP_SEND:
+  case OP_RECEIVE:
+  case OP_GRADIENT_OF:
+  case OP_COUNT: break;
   }
+  unhandled_op(node->op);
 }
 
 static void **slot_of(Lowering *lowering, const Node *node, const Point *point) {

@@ -18,7 +18,7 @@ static double add(Format format, double a, double b) {
   return format_is_real(format) ? a + b : scalar_apply(OP_ADD, format, (double[]){a, b});
 }
 
-static void run_take(Work *work) {
+void run_take(Work *work) {
   const Shape *table = &work->operands[0]->shape, *index = &work->operands[1]->shape;
   Shape dim = shape_of(work->node->attr->dim), matched = shape_common(index, table);
   Shape lookups = shape_minus(index, table), row = shape_minus(table, index);
@@ -39,7 +39,7 @@ static void run_take(Work *work) {
   }
 }
 
-static void run_scatter_add(Work *work) {
+void run_scatter_add(Work *work) {
   const Attributes *attr = work->node->attr;
   const Shape *index = &work->operands[1]->shape;
   Shape dim = shape_of(attr->dim), matched = shape_minus(index, &attr->over);
@@ -62,7 +62,7 @@ static void run_scatter_add(Work *work) {
   }
 }
 
-static void run_cumsum(Work *work) {
+void run_cumsum(Work *work) {
   const Attributes *attr = work->node->attr;
   Shape dim = shape_of(attr->dim), rows = shape_minus(&work->result.shape, &dim);
   Shape order = shape_union(&rows, &dim);
@@ -92,7 +92,7 @@ static int largest_first(const void *left, const void *right) {
   return (a->index > b->index) - (a->index < b->index);
 }
 
-static void run_top_k(Work *work) {
+void run_top_k(Work *work) {
   const Attributes *attr = work->node->attr;
   Shape picks = shape_of(attr->dim), rows = shape_minus(&work->result.shape, &picks);
   Shape x_order = shape_union(&rows, &attr->over), order = shape_union(&rows, &picks);
@@ -109,13 +109,4 @@ static void run_top_k(Work *work) {
       out[row * pick_count + i] = (double)candidates[i].index;
   }
   free(candidates);
-}
-
-void run_indexed(Work *work) {
-  switch (work->node->op) {
-  case OP_TAKE: run_take(work); break;
-  case OP_SCATTER_ADD: run_scatter_add(work); break;
-  case OP_CUMSUM: run_cumsum(work); break;
-  default: run_top_k(work); break;
-  }
 }

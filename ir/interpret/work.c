@@ -95,21 +95,16 @@ static bool run_arithmetic(const Node *node, const Elements *in, double *out, in
   int64_t a_stride = in[0].stride, b_stride = in[1].stride;
   if (!format_is_real(node->type->format))
     return false;
-  switch (node->op) {
-  case OP_ADD:
+  if (node->op == OP_ADD)
     for (int64_t i = 0; i < count; i++)
       out[i] = a[i * a_stride] + b[i * b_stride];
-    return true;
-  case OP_SUB:
+  else if (node->op == OP_SUB)
     for (int64_t i = 0; i < count; i++)
       out[i] = a[i * a_stride] - b[i * b_stride];
-    return true;
-  case OP_MUL:
+  else if (node->op == OP_MUL)
     for (int64_t i = 0; i < count; i++)
       out[i] = a[i * a_stride] * b[i * b_stride];
-    return true;
-  default: return false;
-  }
+  return node->op == OP_ADD || node->op == OP_SUB || node->op == OP_MUL;
 }
 
 static void run_pointwise(Work *work) {
@@ -223,33 +218,48 @@ static void run_reduce(Work *work) {
   }
 }
 
+// With no default, so that a new operation does not compile until it has its meaning here.
 static void dispatch(Work *work) {
   const Node *node = work->node;
+  bool rounds_only = node->op == OP_CAST && format_is_real(node->type->format);
   switch (node->op) {
+  case ARITHMETIC_OPS: (rounds_only ? run_identity : run_pointwise)(work); return;
+  case OP_IOTA:
+  case OP_RANDOM: run_generator(work); return;
+  case OP_COPY:
+  case OP_MATERIALIZE:
+  case OP_STOP_GRADIENT:
+  case OP_GRADIENT_OF:
+  case OP_GRADIENT:
+  case OP_APPORTION:
+  case OP_BROADCAST:
+  case OP_RENAME:
+  case OP_SEND:
+  case OP_RECEIVE: run_identity(work); return;
   case OP_SLICE: run_slice(work); return;
   case OP_STACK: run_stack(work); return;
   case OP_NARROW:
   case OP_CONCAT: run_overlap(work); return;
   case OP_FLATTEN:
   case OP_UNFLATTEN: run_flattening(work); return;
-  default: break;
+  case OP_SUM:
+  case OP_MAX:
+  case OP_MIN: run_reduce(work); return;
+  case OP_DOT: run_dot(work); return;
+  case ATTENTION_OPS: run_attention(work); return;
+  case OP_TAKE: run_take(work); return;
+  case OP_SCATTER_ADD: run_scatter_add(work); return;
+  case OP_CUMSUM: run_cumsum(work); return;
+  case OP_TOP_K: run_top_k(work); return;
+  case LEAF_OPS: // these need more than their operands
+  case COLLECTIVE_OPS:
+  case OP_ACCUMULATE:
+  case OP_INITIALIZE:
+  case OP_UPDATE:
+  case OP_REPORT:
+  case OP_COUNT: break;
   }
-  bool rounds_only = node->op == OP_CAST && format_is_real(node->type->format);
-  switch (node_class(node)) {
-  case CLASS_GENERATOR: run_generator(work); return;
-  case CLASS_POINTWISE: (rounds_only ? run_identity : run_pointwise)(work); return;
-  case CLASS_REDUCE: run_reduce(work); return;
-  case CLASS_DOT: run_dot(work); return;
-  case CLASS_ATTENTION: run_attention(work); return;
-  case CLASS_INDEXED: run_indexed(work); return;
-  case CLASS_MOVE:
-  case CLASS_TRANSFER: run_identity(work); return;
-  case CLASS_LEAF:
-  case CLASS_ACCUMULATE:
-  case CLASS_COLLECTIVE:
-  case CLASS_SINK: break;
-  }
-  assert(!"the node needs more than its operands");
+  unhandled_op(node->op);
 }
 
 void work_run(Work *work) {

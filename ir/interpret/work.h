@@ -31,6 +31,9 @@ Shape shape_join(const Shape *a, const Shape *b, const Shape *c);
 
 void run_dot(Work *work);
 void run_attention(Work *work);
-void run_indexed(Work *work);
+void run_take(Work *work);
+void run_scatter_add(Work *work);
+void run_cumsum(Work *work);
+void run_top_k(Work *work);
 
 #endif

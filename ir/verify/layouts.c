@@ -158,9 +158,10 @@ static bool check_conversion(Checker *checker, Axis axis) {
   case OP_NARROW:
     return placement_equal(from, to) ||
            (check_operand(checker, axis, 0, replicated) && check_nesting(checker, axis, to));
-  default:
+  case COLLECTIVE_OPS:
     return check_collective(checker, axis) && check_nesting(checker, axis, from) &&
            check_nesting(checker, axis, to);
+  default: unhandled_op(node->op);
   }
 }
 

@@ -48,17 +48,13 @@ static bool check_attributes(Checker *checker) {
 }
 
 static Form first_form_with(const Node *node) {
-  switch (node->op) {
-  case OP_ACCUMULATE:
-  case OP_APPORTION:
-  case OP_NARROW: return FORM_MICROBATCHED;
-  case OP_SEND:
-  case OP_RECEIVE: return FORM_PIPELINED;
-  case OP_FLATTEN:
-  case OP_UNFLATTEN:
-  case OP_CONCAT: return FORM_LOCAL;
-  default: return node_class(node) == CLASS_COLLECTIVE ? FORM_LOCAL : FORM_ELABORATED;
-  }
+  const Op op = node->op;
+  if (op == OP_FLATTEN || op == OP_UNFLATTEN || op == OP_CONCAT ||
+      node_class(node) == CLASS_COLLECTIVE)
+    return FORM_LOCAL;
+  if (op == OP_ACCUMULATE || op == OP_APPORTION || op == OP_NARROW)
+    return FORM_MICROBATCHED;
+  return node_class(node) == CLASS_TRANSFER ? FORM_PIPELINED : FORM_ELABORATED;
 }
 
 static bool constant_fits(const Node *node) {
@@ -84,7 +80,9 @@ static bool check_leaf(Checker *checker) {
   case OP_INPUT:
     return (node->attr->dim ? format == FORMAT_I32 : format_is_real(format)) ||
            reject(checker, "an input is real, or integer along a dimension");
-  default: return format_is_real(format) || reject(checker, "parameters and state are real");
+  case OP_PARAM:
+  case OP_STATE: return format_is_real(format) || reject(checker, "parameters and state are real");
+  default: unhandled_op(node->op);
   }
 }
 

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "ir/analysis.h"
+#include "ir/layout.h"
 #include "ir/verify/checker.h"
 
 struct Walk {
@@ -24,16 +25,17 @@ static bool region_suits(const Checker *checker, const Node *node) {
   Region region = node->region;
   if (checker->module->form < FORM_MICROBATCHED)
     return region_is_body(region);
+  if (node_class(node) == CLASS_TRANSFER)
+    return region_is_body(region) || region == REGION_EPILOGUE;
+  if (node->op == OP_INPUT || node->op == OP_ACCUMULATE)
+    return region_is_loop(region) || (node->op == OP_INPUT && !checker->uses[node->id].count);
+  if (node_class(node) != CLASS_SINK)
+    return node->op != OP_STEP || region > REGION_DERIVE;
   switch (node->op) {
   case OP_INITIALIZE: return region == REGION_INIT;
   case OP_UPDATE: return region == REGION_EPILOGUE;
   case OP_REPORT: return region == REGION_PROLOGUE || region == REGION_EPILOGUE;
-  case OP_ACCUMULATE: return region_is_loop(region);
-  case OP_INPUT: return region_is_loop(region) || !checker->uses[node->id].count;
-  case OP_STEP: return region > REGION_DERIVE;
-  case OP_SEND:
-  case OP_RECEIVE: return region_is_body(region) || region == REGION_EPILOGUE;
-  default: return true;
+  default: unhandled_op(node->op);
   }
 }
 
@@ -107,21 +109,6 @@ static bool check_stage(Checker *checker) {
   return true;
 }
 
-static bool may_be_view(const Node *node) {
-  switch (node->op) {
-  case OP_SLICE:
-  case OP_RENAME:
-  case OP_NARROW:
-  case OP_UNFLATTEN:
-  case OP_COPY:
-  case OP_MATERIALIZE:
-  case OP_STOP_GRADIENT:
-  case OP_GRADIENT: return true;
-  case OP_CAST: return node->type->format == node->operands[0]->type->format;
-  default: return false;
-  }
-}
-
 static bool check_kernel(Walk *walk) {
   Checker *checker = walk->checker;
   const Node *node = checker->node, *previous = walk->previous;
@@ -138,7 +125,7 @@ static bool check_kernel(Walk *walk) {
                   "its operands cannot be written in place, so it must be part of a kernel");
   }
   if (node->kernel <= 0)
-    return (!node->kernel && (op_class == CLASS_SINK || may_be_view(node))) ||
+    return (!node->kernel && (op_class == CLASS_SINK || node_can_alias(node))) ||
            reject(checker, "it computes, so it must be part of a kernel");
   if (previous && previous->kernel == node->kernel)
     return (previous->region == node->region && previous->stage == node->stage &&
@@ -197,7 +184,7 @@ static bool check_effects(Walk *walk) {
   }
   if (node_lasts(node) || node->region == REGION_DERIVE)
     walk->target[node->id] = node;
-  else if (checker->module->form >= FORM_FUSED && !node->kernel && may_be_view(node))
+  else if (checker->module->form >= FORM_FUSED && !node->kernel && node_can_alias(node))
     walk->target[node->id] = walk->target[node->operands[0]->id];
   else if (node->op == OP_UPDATE)
     walk->update[node->operands[0]->id] = node;

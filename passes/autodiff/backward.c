@@ -14,7 +14,7 @@ typedef struct {
 } Backward;
 
 static bool varies_with_operands(const Backward *backward, const Node *node) {
-  if (!format_is_real(node->type->format) || blocks_gradient(node->op))
+  if (!format_is_real(node->type->format) || op_table[node->op].gradient == GRADIENT_ZERO)
     return false;
   for (int i = 0; i < node->operand_count; i++)
     if (backward->varies[node->operands[i]->id])
@@ -90,7 +90,7 @@ static void differentiate_node(Backward *backward, Node *node) {
     Node *operand = node->operands[i];
     if (!backward->varies[operand->id])
       continue;
-    Gradient part = gradient_rule(node->op)(&at, i);
+    Gradient part = operand_gradient(&at, i);
     if (incoming.gate)
       part.gate =
           part.gate ? build_binary(&builder, OP_AND, incoming.gate, part.gate) : incoming.gate;
@@ -118,7 +118,7 @@ Node **append_with_backward(Module *module, const NodeList *forward, const NodeL
     Node *node = forward->items[i];
     if (!backward.gradients[node->id].value || node->op == OP_PARAM)
       continue;
-    if (!gradient_rule(node->op)) {
+    if (op_table[node->op].gradient == GRADIENT_NONE) {
       fprintf(errors, "mlc: error: the loss depends on %s, and '%s' has no derivative\n",
               node->name, op_table[node->op].name);
       return NULL;

@@ -37,10 +37,11 @@ static Gradient rule_through(const Derivation *at, int operand) {
   return ungated(at->gradient);
 }
 
-static Gradient rule_negate(const Derivation *at, int operand) {
+static Gradient rule_neg(const Derivation *at, int operand) {
   bool negated = at->node->op == OP_NEG || operand == 1;
   return ungated(negated ? unary(at, OP_NEG, at->gradient) : at->gradient);
 }
+#define rule_sub rule_neg
 
 static Gradient rule_mul(const Derivation *at, int operand) {
   return times_slope(at, at->node->operands[1 - operand]);
@@ -83,32 +84,44 @@ static Gradient rule_pow(const Derivation *at, int operand) {
 }
 
 // It is 0 at NaN, so that a gradient of 0 from a masked element stays 0.
-static Node *slope_of_abs(const Derivation *at, Node *x) {
+static Node *slope_of_abs(const Derivation *at) {
+  Node *x = at->node->operands[0];
   return build_select(at->builder, binary(at, OP_EQ, x, x), unary(at, OP_SIGN, x), real(at, 0));
 }
 
-static Node *slope_of_function(const Derivation *at) {
-  Node *x = at->node->operands[0], *y = at->node;
-  switch (y->op) {
-  case OP_EXP: return y;
-  case OP_SQRT: return binary(at, OP_DIV, real(at, 0.5), y);
-  case OP_RSQRT: return scaled(at, binary(at, OP_MUL, binary(at, OP_MUL, y, y), y), -0.5);
-  case OP_TANH: {
-    Node *square = binary(at, OP_MUL, y, y);
-    return binary(at, OP_SUB, real(at, 1), square);
-  }
-  case OP_SIGMOID: return binary(at, OP_MUL, y, binary(at, OP_SUB, real(at, 1), y));
-  case OP_ERF:
-    return scaled(at, unary(at, OP_EXP, unary(at, OP_NEG, binary(at, OP_MUL, x, x))), M_2_SQRTPI);
-  case OP_SIN: return unary(at, OP_COS, x);
-  case OP_COS: return unary(at, OP_NEG, unary(at, OP_SIN, x));
-  default: return slope_of_abs(at, x);
-  }
+static Node *slope_of_exp(const Derivation *at) {
+  return at->node;
 }
 
-static Gradient rule_function(const Derivation *at, int operand) {
-  (void)operand;
-  return times_slope(at, slope_of_function(at));
+static Node *slope_of_sqrt(const Derivation *at) {
+  return binary(at, OP_DIV, real(at, 0.5), at->node);
+}
+
+static Node *slope_of_rsqrt(const Derivation *at) {
+  Node *y = at->node;
+  return scaled(at, binary(at, OP_MUL, binary(at, OP_MUL, y, y), y), -0.5);
+}
+
+static Node *slope_of_tanh(const Derivation *at) {
+  Node *square = binary(at, OP_MUL, at->node, at->node);
+  return binary(at, OP_SUB, real(at, 1), square);
+}
+
+static Node *slope_of_sigmoid(const Derivation *at) {
+  return binary(at, OP_MUL, at->node, binary(at, OP_SUB, real(at, 1), at->node));
+}
+
+static Node *slope_of_erf(const Derivation *at) {
+  Node *x = at->node->operands[0];
+  return scaled(at, unary(at, OP_EXP, unary(at, OP_NEG, binary(at, OP_MUL, x, x))), M_2_SQRTPI);
+}
+
+static Node *slope_of_sin(const Derivation *at) {
+  return unary(at, OP_COS, at->node->operands[0]);
+}
+
+static Node *slope_of_cos(const Derivation *at) {
+  return unary(at, OP_NEG, unary(at, OP_SIN, at->node->operands[0]));
 }
 
 static Gradient rule_log(const Derivation *at, int operand) {
@@ -120,7 +133,7 @@ static Gradient rule_select(const Derivation *at, int operand) {
   return (Gradient){at->gradient, operand == 1 ? test : unary(at, OP_NOT, test)};
 }
 
-static Gradient rule_extreme_of_two(const Derivation *at, int operand) {
+static Gradient rule_maximum(const Derivation *at, int operand) {
   Node *own = at->node->operands[operand], *other = at->node->operands[1 - operand];
   Node *tied = binary(at, OP_EQ, own, other);
   Node *half = scaled(at, at->gradient, 0.5);
@@ -128,16 +141,18 @@ static Gradient rule_extreme_of_two(const Derivation *at, int operand) {
   bool largest = at->node->op == OP_MAXIMUM;
   return (Gradient){share, binary(at, OP_LE, largest ? other : own, largest ? own : other)};
 }
+#define rule_minimum rule_maximum
 
 // The forward pass may have taken its extreme before x was rounded, and then no stored element
 // would equal it. So the extreme is taken again, of the very bits that it is compared with.
-static Gradient rule_extreme(const Derivation *at, int operand) {
+static Gradient rule_max(const Derivation *at, int operand) {
   const Shape *over = &at->node->attr->over;
   Node *x = unary(at, OP_MATERIALIZE, at->node->operands[operand]);
   Node *hit = binary(at, OP_EQ, x, build_reduce(at->builder, at->node->op, x, over));
   Node *ties = build_reduce(at->builder, OP_SUM, build_cast(at->builder, hit, FORMAT_F32), over);
   return (Gradient){binary(at, OP_DIV, at->gradient, ties), hit};
 }
+#define rule_min rule_max
 
 static bool is_mostly_sliced(const Derivation *at, const Node *x, const Dim *dim) {
   const NodeList *users = &at->users[x->id];
@@ -205,49 +220,20 @@ static Gradient rule_cumsum(const Derivation *at, int operand) {
   return ungated(build_cumsum(at->builder, at->gradient, attr->dim, !attr->reverse));
 }
 
-static Rule *const rules[OP_COUNT] = {
-    [OP_NEG] = rule_negate,
-    [OP_ABS] = rule_function,
-    [OP_ADD] = rule_through,
-    [OP_SUB] = rule_negate,
-    [OP_MUL] = rule_mul,
-    [OP_MOD] = rule_mod,
-    [OP_MAXIMUM] = rule_extreme_of_two,
-    [OP_MINIMUM] = rule_extreme_of_two,
-    [OP_DIV] = rule_div,
-    [OP_POW] = rule_pow,
-    [OP_EXP] = rule_function,
-    [OP_LOG] = rule_log,
-    [OP_SQRT] = rule_function,
-    [OP_RSQRT] = rule_function,
-    [OP_TANH] = rule_function,
-    [OP_SIGMOID] = rule_function,
-    [OP_ERF] = rule_function,
-    [OP_SIN] = rule_function,
-    [OP_COS] = rule_function,
-    [OP_SELECT] = rule_select,
-    [OP_CAST] = rule_through,
-    [OP_COPY] = rule_through,
-    [OP_MATERIALIZE] = rule_through,
-    [OP_BROADCAST] = rule_through,
-    [OP_SLICE] = rule_slice,
-    [OP_STACK] = rule_stack,
-    [OP_RENAME] = rule_rename,
-    [OP_SUM] = rule_through,
-    [OP_MAX] = rule_extreme,
-    [OP_MIN] = rule_extreme,
-    [OP_DOT] = rule_dot,
-    [OP_ATTENTION] = rule_attention,
-    [OP_TAKE] = rule_take,
-    [OP_SCATTER_ADD] = rule_scatter_add,
-    [OP_CUMSUM] = rule_cumsum,
-};
+// Each row of ir/ops.h says which function it needs from this file.
+#define SLOPE(name) .slope = slope_of_##name
+#define RULE(name) .rule = rule_##name
+#define THROUGH(name) .rule = rule_through
+#define ZERO(name) .rule = NULL
+#define NONE(name) .rule = NULL
+#define ROW(id, name, operands, takes, cost, gradient, ...) [OP_##id] = {gradient(name)},
 
-Rule *gradient_rule(Op op) {
-  return rules[op];
-}
+static const struct {
+  Node *(*slope)(const Derivation *at);
+  Gradient (*rule)(const Derivation *at, int operand);
+} rules[OP_COUNT] = {MLC_OPS(ROW)};
 
-bool blocks_gradient(Op op) {
-  return op == OP_STOP_GRADIENT || op == OP_SIGN || op == OP_FLOOR || op == OP_CEIL ||
-         op == OP_FLOOR_DIV;
+Gradient operand_gradient(const Derivation *at, int operand) {
+  const Op op = at->node->op;
+  return rules[op].slope ? times_slope(at, rules[op].slope(at)) : rules[op].rule(at, operand);
 }

@@ -23,12 +23,7 @@ typedef struct {
 } Derivation;
 
 // What the node contributes to one operand's gradient. The caller sums or broadcasts that to the
-// operand's dimensions.
-typedef Gradient Rule(const Derivation *at, int operand);
-
-// NULL for the operations that only later passes add.
-Rule *gradient_rule(Op op);
-// Whether no gradient passes through the operation.
-bool blocks_gradient(Op op);
+// operand's dimensions. Not for operations of GRADIENT_ZERO or GRADIENT_NONE.
+Gradient operand_gradient(const Derivation *at, int operand);
 
 #endif

@@ -4,10 +4,6 @@
 // A value that is spread over this many elements is worth computing only once.
 enum { WIDE_BROADCAST = 8 };
 
-static bool is_view(const Node *node) {
-  return node->op == OP_SLICE || node->op == OP_RENAME || node->op == OP_NARROW;
-}
-
 // By id: the elementwise values that the forward pass writes to memory in any case, or that are far
 // smaller than what they are used for.
 static bool *find_stored_anyway(const Module *module, Arena *arena) {
@@ -19,7 +15,7 @@ static bool *find_stored_anyway(const Module *module, Arena *arena) {
     bool reads_memory = node_is_heavy(user) || user->op == OP_ALL_GATHER || user->op == OP_SEND;
     for (int j = 0; j < user->operand_count; j++) {
       const Node *value = user->operands[j];
-      while (reads_memory && is_view(value))
+      while (reads_memory && node_class(value) == CLASS_MOVE && op_is(value->op, IS_VIEW))
         value = value->operands[0];
       stored[value->id] |=
           reads_memory || type_elements(&module->mesh, value->type) <=

@@ -2,6 +2,7 @@
 // is reduced along a padded dimension goes through select(iota < size, x, identity) first.
 #include <math.h>
 
+#include "ir/layout.h"
 #include "passes/comm/comm.h"
 
 static Shape *summed_dims(Comm *comm, const Node *dot, int operand) {
@@ -22,31 +23,27 @@ void note_summed_dims(Comm *comm, const Node *dot) {
 
 // The dimensions along which the node combines that operand's elements, padding and all.
 static Shape combined_dims(Comm *comm, const Node *node, int operand) {
-  const Attributes *attr = node->attr;
-  switch (node->op) {
-  case OP_SUM:
-  case OP_MAX:
-  case OP_MIN: return attr->over;
-  case OP_DOT: return *summed_dims(comm, node, operand);
-  case OP_SCATTER_ADD: return operand == 0 ? attr->over : (Shape){0};
-  case OP_CUMSUM: return attr->reverse ? shape_of(attr->dim) : (Shape){0};
-  case OP_INITIALIZE:
-    return operand == 1 && node_is_frozen_narrow(node->operands[0]) ? node->type->shape
-                                                                    : (Shape){0};
-  case OP_ATTENTION:
-  case OP_ATTENTION_LSE: return attr->over;
-  case OP_ATTENTION_DQ:
-  case OP_ATTENTION_DK:
-  case OP_ATTENTION_DV: {
-    if (operand >= attention_real_operands(node))
-      return (Shape){0};
+  const Shape *own = &node->operands[operand]->type->shape;
+  Shape combined = {0};
+  // A cumulative sum that runs forward reaches the padding last.
+  if (operand_chooses(node, operand) || (node->op == OP_CUMSUM && !node->attr->reverse))
+    return combined;
+  if (node->op == OP_DOT)
+    return *summed_dims(comm, node, operand);
+  if (node->op == OP_INITIALIZE && operand == 1 && node_is_frozen_narrow(node->operands[0]))
+    return node->type->shape;
+  if (node_class(node) == CLASS_ATTENTION && !attention_is_backward(node))
+    return node->attr->over;
+  if (node_class(node) == CLASS_ATTENTION) {
     // The same for all three, so that they keep the same operands and can run as one.
     AttentionDims dims = attention_dims(node);
-    Shape combined = shape_without(&node->operands[operand]->type->shape, attr->attention.keys);
+    combined = shape_without(own, node->attr->attention.keys);
     return shape_minus(&combined, &dims.shared);
   }
-  default: return (Shape){0};
-  }
+  for (int i = 0; i < own->rank; i++)
+    if (node_dim_role(node, own->dims[i]) & DIM_REDUCED)
+      shape_add(&combined, own->dims[i]);
+  return combined;
 }
 
 static Node *build_is_real(Builder *builder, const Node *value, Dim *dim) {

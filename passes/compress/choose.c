@@ -33,26 +33,12 @@ static bool *find_inner(const Module *module, Arena *arena) {
 }
 
 static bool magnifies_error(const Node *node, int operand) {
-  switch (node->op) {
-  case OP_DIV: return operand == 1;
-  case OP_EXP: return node->recomputed; // the one in the slope of erf has no large argument
-  case OP_CAST: return node->type->format == FORMAT_I32;
-  case OP_POW: {
-    const Node *exponent = node->operands[1];
-    return exponent->op != OP_CONST || exponent->attr->number < 1;
-  }
-  case OP_LOG:
-  case OP_SQRT:
-  case OP_RSQRT:
-  case OP_SIN:
-  case OP_COS:
-  case OP_FLOOR:
-  case OP_CEIL:
-  case OP_FLOOR_DIV:
-  case OP_MOD:
-  case OP_TOP_K: return true;
-  default: return false;
-  }
+  if (node->op == OP_POW)
+    return node->operands[1]->op != OP_CONST || node->operands[1]->attr->number < 1;
+  // The exponential in the slope of erf has no large argument.
+  return op_is(node->op, IS_SENSITIVE) || (node->op == OP_DIV && operand == 1) ||
+         (node->op == OP_EXP && node->recomputed) ||
+         (node->op == OP_CAST && node->type->format == FORMAT_I32);
 }
 
 // By id: what the backward pass takes, element by element, to a pole, a jump or an exponential.

@@ -17,19 +17,8 @@ bool is_generated(const Node *node) {
 }
 
 bool can_be_view(const Node *node) {
-  switch (node->op) {
-  case OP_NARROW:
-    return node->operands[0]->op != OP_CONST && !narrow_deals(node) && !node_changes_overhang(node);
-  case OP_SLICE:
-  case OP_RENAME:
-  case OP_UNFLATTEN:
-  case OP_CAST:
-  case OP_STOP_GRADIENT:
-  case OP_GRADIENT:
-    return node->operands[0]->op != OP_CONST &&
-           node->operands[0]->type->format == node->type->format;
-  default: return false;
-  }
+  return node_can_alias(node) && node->operands[0]->op != OP_CONST &&
+         (node->op != OP_NARROW || (!narrow_deals(node) && !node_changes_overhang(node)));
 }
 
 Node *cast_in_prologue(Module *module, Node *weights, Format format) {

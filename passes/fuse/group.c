@@ -44,15 +44,8 @@ static void add_read(Group *group, Read read, Arena *arena) {
 
 // Whether no kernel may hand the node this operand in a register.
 static bool moves(const Node *node, int operand) {
-  switch (node->op) {
-  case OP_SLICE:
-  case OP_RENAME:
-  case OP_UNFLATTEN:
-  case OP_NARROW: return true;
-  case OP_TAKE: return operand == 0;
-  case OP_ACCUMULATE: return operand == 1;
-  default: return false;
-  }
+  return (node_class(node) == CLASS_MOVE && op_is(node->op, IS_VIEW)) ||
+         node->op == (operand ? OP_ACCUMULATE : OP_TAKE);
 }
 
 static void find_reads(Group *group, const Role *roles, const Node *node, bool moved,

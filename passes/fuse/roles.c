@@ -33,27 +33,11 @@ typedef struct {
   const Node **destinations; // the concat that is the only end of all of its uses, if any
 } Chooser;
 
+// What a kernel pays to repeat the node. Moving and converting come free with its loads.
 static int operations_of(const Node *node) {
-  switch (node->op) {
-  case OP_CAST:
-  case OP_STOP_GRADIENT: return 0;
-  case OP_DIV:
-  case OP_SQRT:
-  case OP_RSQRT: return 4;
-  case OP_FLOOR_DIV:
-  case OP_MOD:
-  case OP_EXP:
-  case OP_LOG:
-  case OP_TANH:
-  case OP_SIGMOID:
-  case OP_ERF: return 12;
-  case OP_POW:
-  case OP_SIN:
-  case OP_COS: return 36;
-  case OP_TAKE: // its loads are scattered
-  case OP_RANDOM: return 100;
-  default: return node_class(node) == CLASS_POINTWISE;
-  }
+  if (node->op == OP_TAKE) // its loads are scattered
+    return MOST_REPEATED + 1;
+  return op_is(node->op, IS_VIEW) || node->op == OP_IOTA ? 0 : op_table[node->op].cost;
 }
 
 static void add_source(Recipe *recipe, const Node *source) {
@@ -141,15 +125,7 @@ static Role least_role(const Node *node) {
     return ROLE_TASK;
   if (is_alone_in_kernel(node))
     return ROLE_ALONE;
-  switch (node->op) {
-  case OP_COPY:
-  case OP_MATERIALIZE:
-  case OP_GRADIENT:
-  case OP_ACCUMULATE: return ROLE_ROOT;
-  default:
-    return node_class(node) == CLASS_REDUCE || node_class(node) == CLASS_SINK ? ROLE_ROOT
-                                                                              : ROLE_CLONED;
-  }
+  return op_is(node->op, IS_STORED) ? ROLE_ROOT : ROLE_CLONED;
 }
 
 // What a task reads must be in memory, as a view where its operand is stored or has other users.

@@ -43,17 +43,11 @@ static double relative_latency_bytes(const Module *module) {
 }
 
 static Role role_of(const Node *node, bool ambient) {
-  switch (node->op) {
-  case OP_ACCUMULATE:
-  case OP_RECEIVE:
-  case OP_INITIALIZE:
-  case OP_UPDATE: return ROLE_FOLLOWER;
-  case OP_PARAM:
-  case OP_STATE:
-  case OP_GRADIENT:
-  case OP_REPORT: return ROLE_LISTED;
-  default: return ambient ? ROLE_AMBIENT : node_is_heavy(node) ? ROLE_LISTED : ROLE_CHOSEN;
-  }
+  if (node->op == OP_ACCUMULATE || node->op == OP_RECEIVE || node_writes_target(node))
+    return ROLE_FOLLOWER;
+  if (node_lasts(node) || node->op == OP_GRADIENT || node->op == OP_REPORT)
+    return ROLE_LISTED;
+  return ambient ? ROLE_AMBIENT : node_is_heavy(node) ? ROLE_LISTED : ROLE_CHOSEN;
 }
 
 static Vertex *vertex_at(const Labeling *labeling, int place) {

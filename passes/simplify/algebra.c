@@ -96,7 +96,8 @@ static Node *simplify_add(Simplifier *s, const Node *node) {
   return merge_stacks(s, a, b);
 }
 
-static Node *simplify_sub(Simplifier *s, Node *a, Node *b) {
+static Node *simplify_sub(Simplifier *s, const Node *node) {
+  Node *a = node->operands[0], *b = node->operands[1];
   if (node_is_constant(b, 0))
     return a;
   if (node_is_constant(a, 0))
@@ -110,7 +111,8 @@ static Node *simplify_mul(Simplifier *s, const Node *node) {
 }
 
 // Only a power of two has a reciprocal that gives the same bits.
-static Node *simplify_div(Simplifier *s, Node *a, const Node *b) {
+static Node *simplify_div(Simplifier *s, const Node *node) {
+  Node *a = node->operands[0], *b = node->operands[1];
   int exponent;
   if (b->op != OP_CONST || fabs(frexp(b->attr->number, &exponent)) != 0.5 ||
       !isnormal((float)(1 / b->attr->number)))
@@ -118,7 +120,8 @@ static Node *simplify_div(Simplifier *s, Node *a, const Node *b) {
   return make_binary(s, OP_MUL, a, make_constant(s, FORMAT_F32, 1 / b->attr->number));
 }
 
-static Node *simplify_pow(Simplifier *s, Node *base, const Node *exponent) {
+static Node *simplify_pow(Simplifier *s, const Node *node) {
+  Node *base = node->operands[0], *exponent = node->operands[1];
   if (node_is_constant(exponent, 1))
     return base;
   if (node_is_constant(exponent, 2))
@@ -128,7 +131,8 @@ static Node *simplify_pow(Simplifier *s, Node *base, const Node *exponent) {
   return NULL;
 }
 
-static Node *simplify_logic(const Node *node) {
+static Node *simplify_logic(Simplifier *s, const Node *node) {
+  (void)s;
   double neutral = node->op == OP_AND;
   Node *a = node->operands[0], *b = node->operands[1];
   if (a == b || node_is_constant(a, !neutral))
@@ -136,7 +140,8 @@ static Node *simplify_logic(const Node *node) {
   return node_is_constant(b, !neutral) ? b : beside_constant(node, neutral);
 }
 
-static Node *simplify_select(Simplifier *s, Node *test, Node *a, Node *b) {
+static Node *simplify_select(Simplifier *s, const Node *node) {
+  Node *test = node->operands[0], *a = node->operands[1], *b = node->operands[2];
   if (test->op == OP_CONST)
     return test->attr->number != 0 ? a : b;
   if (test->op == OP_NOT)
@@ -147,7 +152,8 @@ static Node *simplify_select(Simplifier *s, Node *test, Node *a, Node *b) {
 }
 
 // A boolean is 0 or 1 in every format, so a cast in between changes nothing.
-static Node *simplify_cast(Simplifier *s, const Node *node, Node *x) {
+static Node *simplify_cast(Simplifier *s, const Node *node) {
+  Node *x = node->operands[0];
   if (x->type->format == node->type->format)
     return x;
   if (x->op == OP_CAST && x->operands[0]->type->format == FORMAT_BOOL)
@@ -155,29 +161,14 @@ static Node *simplify_cast(Simplifier *s, const Node *node, Node *x) {
   return NULL;
 }
 
-static Node *simplify_pointwise(Simplifier *s, const Node *node) {
-  Node *simpler = sink_broadcasts(s, node);
-  simpler = simpler ? simpler : fold_constants(s, node);
-  if (simpler)
-    return simpler;
-  Node *const *x = node->operands;
-  switch (node->op) {
-  case OP_NEG:
-  case OP_NOT: return x[0]->op == node->op ? x[0]->operands[0] : NULL;
-  case OP_ADD: return simplify_add(s, node);
-  case OP_SUB: return simplify_sub(s, x[0], x[1]);
-  case OP_MUL: return simplify_mul(s, node);
-  case OP_DIV: return simplify_div(s, x[0], x[1]);
-  case OP_POW: return simplify_pow(s, x[0], x[1]);
-  case OP_AND:
-  case OP_OR: return simplify_logic(node);
-  case OP_SELECT: return simplify_select(s, x[0], x[1], x[2]);
-  case OP_CAST: return simplify_cast(s, node, x[0]);
-  default: return NULL;
-  }
+// -(-x) and !(!x) are x. So are two broadcasts of x, since the caller broadcasts any result to fit.
+static Node *simplify_repeated(Simplifier *s, const Node *node) {
+  (void)s;
+  return node->operands[0]->op == node->op ? node->operands[0]->operands[0] : NULL;
 }
 
-static Node *simplify_reduction(Simplifier *s, const Node *node, Node *x) {
+static Node *simplify_reduction(Simplifier *s, const Node *node) {
+  Node *x = node->operands[0];
   const Shape *over = &node->attr->over;
   if (x->op == OP_NEG && node->op == OP_SUM)
     return make_unary(s, OP_NEG, make_over(s, OP_SUM, x->operands[0], over));
@@ -193,7 +184,8 @@ static Node *simplify_reduction(Simplifier *s, const Node *node, Node *x) {
   return make_binary(s, OP_MUL, once, make_constant(s, node->type->format, (double)repeats));
 }
 
-static Node *simplify_slice(Simplifier *s, const Node *node, Node *x) {
+static Node *simplify_slice(Simplifier *s, const Node *node) {
+  Node *x = node->operands[0];
   if (x->op == OP_STACK && x->attr->dim == node->attr->dim)
     return x->operands[node->attr->index];
   if (x->op != OP_BROADCAST)
@@ -206,7 +198,8 @@ static Dim *renamed(const Node *rename, Dim *dim) {
   return place < 0 ? dim : rename->attr->onto.dims[place];
 }
 
-static Node *simplify_rename(Simplifier *s, const Node *node, Node *x) {
+static Node *simplify_rename(Simplifier *s, const Node *node) {
+  Node *x = node->operands[0];
   if (x->op != OP_RENAME && x->op != OP_BROADCAST)
     return NULL;
   Node *source = x->operands[0];
@@ -222,22 +215,33 @@ static Node *simplify_rename(Simplifier *s, const Node *node, Node *x) {
   return direct.over.rank ? make(s, OP_RENAME, 1, &source, &direct) : source;
 }
 
-static Node *simplify_move(Simplifier *s, const Node *node) {
-  Node *x = node->operands[0];
-  switch (node->op) {
-  case OP_BROADCAST: return x->op == OP_BROADCAST ? x->operands[0] : NULL;
-  case OP_SLICE: return simplify_slice(s, node, x);
-  case OP_STACK: return sink_broadcasts(s, node);
-  case OP_RENAME: return simplify_rename(s, node, x);
-  default: return NULL;
-  }
-}
+// Gives a simpler node, or NULL where it does not apply. An operation need not have one.
+typedef Node *Rewrite(Simplifier *s, const Node *node);
+
+static Rewrite *const rewrites[OP_COUNT] = {
+    [OP_NEG] = simplify_repeated,
+    [OP_NOT] = simplify_repeated,
+    [OP_BROADCAST] = simplify_repeated,
+    [OP_ADD] = simplify_add,
+    [OP_SUB] = simplify_sub,
+    [OP_MUL] = simplify_mul,
+    [OP_DIV] = simplify_div,
+    [OP_POW] = simplify_pow,
+    [OP_AND] = simplify_logic,
+    [OP_OR] = simplify_logic,
+    [OP_SELECT] = simplify_select,
+    [OP_CAST] = simplify_cast,
+    [OP_SLICE] = simplify_slice,
+    [OP_STACK] = sink_broadcasts,
+    [OP_RENAME] = simplify_rename,
+    [OP_SUM] = simplify_reduction,
+    [OP_MAX] = simplify_reduction,
+    [OP_MIN] = simplify_reduction,
+};
 
 Node *apply_algebra(Simplifier *simplifier, Node *node) {
-  switch (node_class(node)) {
-  case CLASS_POINTWISE: return simplify_pointwise(simplifier, node);
-  case CLASS_MOVE: return simplify_move(simplifier, node);
-  case CLASS_REDUCE: return simplify_reduction(simplifier, node, node->operands[0]);
-  default: return NULL;
-  }
+  Node *simpler = NULL;
+  if (node_class(node) == CLASS_POINTWISE && !(simpler = sink_broadcasts(simplifier, node)))
+    simpler = fold_constants(simplifier, node);
+  return !simpler && rewrites[node->op] ? rewrites[node->op](simplifier, node) : simpler;
 }

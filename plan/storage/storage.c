@@ -65,18 +65,9 @@ Storage storage_of_view(const Mesh *mesh, const Node *view, const Storage *opera
 
 // The operand whose buffer the node writes or sends; -1 if there is none.
 static int in_place_operand(const Node *node) {
-  switch (node->op) {
-  case OP_ALL_REDUCE:
-  case OP_SEND:
-  case OP_INITIALIZE:
-  case OP_UPDATE: return 0;
-  case OP_ACCUMULATE: return node->operand_count == 2 ? 1 : -1;
-  default: return -1;
-  }
-}
-
-static bool is_view(const Node *node) {
-  return !node->kernel && (node_class(node) == CLASS_MOVE || node_class(node) == CLASS_POINTWISE);
+  if (node->op == OP_ACCUMULATE && node->operand_count == 2)
+    return 1;
+  return op_is(node->op, IS_IN_PLACE) ? 0 : -1;
 }
 
 // A sum that nothing else reads is scattered into this rank's own block of it. On the host, that
@@ -134,7 +125,7 @@ Storage *module_storage(const Module *module, Arena *arena) {
       storage[node->id] = own_block(&module->mesh, node, &storage[node->operands[0]->id]);
     else if (is_stacked_in_place(node))
       place_parts(&module->mesh, node, storage);
-    else if (is_view(node))
+    else if (!node->kernel && op_is(node->op, IS_VIEW))
       storage[node->id] = storage_of_view(&module->mesh, node, &storage[node->operands[0]->id]);
     else if (node->kernel
                  ? read_outside[node->id] || op_class == CLASS_SINK || op_class == CLASS_ACCUMULATE

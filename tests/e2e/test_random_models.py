@@ -30,7 +30,8 @@ def test_models_use_the_whole_language():
     text = "".join(map(random_model, SEEDS))
     frontend = ROOT / "frontend"
     table = (frontend / "builtin.c").read_text().partition("builtins[] =")[2]
-    builtins = set(re.findall(r'(?:POINTWISE\(|\{)"(\w+)",\s+(?:OP_|builtin_)', table))
+    builtins = set(re.findall(r'\{"(\w+)",\s+builtin_', table))
+    builtins |= set(re.findall(r"X\(\w+, (\w+),.*IS_BUILTIN", (ROOT / "ir/ops.h").read_text()))
     prelude = set(re.findall(r"^fn ([a-z]\w*)", (frontend / "prelude.dsl").read_text(), re.M))
     keywords = set(re.findall(r'^"([a-z]+)" +return', (frontend / "lexer.l").read_text(), re.M))
     assert {"exp", "attention", "named"} <= builtins and "adamw" in prelude and "where" in keywords

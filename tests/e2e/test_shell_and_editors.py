@@ -98,7 +98,8 @@ def words_of_the_language():
     lexer = (ROOT / "frontend" / "lexer.l").read_text()
     table = (ROOT / "frontend" / "builtin.c").read_text().split("builtins[] =")[1]
     keywords = re.findall(r'^"([a-z]+)" +return', lexer, re.MULTILINE)
-    builtins = re.findall(r'^    (?:POINTWISE\(|\{)"(\w+)"', table, re.MULTILINE)
+    builtins = re.findall(r'^    \{"(\w+)"', table, re.MULTILINE)
+    builtins += re.findall(r"X\(\w+, (\w+),.*IS_BUILTIN", (ROOT / "ir/ops.h").read_text())
     assert "where" in keywords and {"exp", "attention"} <= set(builtins)
     return (
         dict.fromkeys([*keywords, 'shared "x"', "return (a)"], "keyword")

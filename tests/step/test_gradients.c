@@ -157,42 +157,14 @@ static void gradients_match_finite_differences(void **state) {
     check_case(&cases[i]);
 }
 
-// A new operation fails the test below until it has a rule and a case, or stands here.
-static bool is_never_differentiated(Op op) {
-  switch (op) {
-  case OP_EQ: // no real result
-  case OP_NE:
-  case OP_LT:
-  case OP_LE:
-  case OP_AND:
-  case OP_OR:
-  case OP_NOT:
-  case OP_TOP_K:
-  case OP_STOP_GRADIENT: // checked by value
-  case OP_GRADIENT_OF:   // these follow the forward graph, or come from later passes
-  case OP_GRADIENT:
-  case OP_APPORTION:
-  case OP_NARROW:
-  case OP_CONCAT:
-  case OP_FLATTEN:
-  case OP_UNFLATTEN:
-  case OP_ATTENTION_LSE:
-  case OP_ATTENTION_DQ:
-  case OP_ATTENTION_DK:
-  case OP_ATTENTION_DV: return true;
-  default: return op_table[op].op_class < CLASS_POINTWISE || op_table[op].op_class > CLASS_INDEXED;
-  }
-}
-
-static void every_operation_has_a_rule_and_a_case(void **state) {
+static void every_gradient_has_a_case(void **state) {
   (void)state;
   bool has_case[OP_COUNT] = {0};
   for (int i = 0; i < COUNT_OF(cases); i++)
     has_case[cases[i].op] = true;
   for (Op op = 0; op < OP_COUNT; op++)
-    if (!is_never_differentiated(op) &&
-        !(has_case[op] && (gradient_rule(op) || blocks_gradient(op))))
-      fail_msg("'%s' lacks a gradient rule, or a case in this file", op_table[op].name);
+    if (op_table[op].gradient < GRADIENT_ZERO && !has_case[op])
+      fail_msg("'%s' has a gradient, and no case in this file", op_table[op].name);
 }
 
 static void kinks_have_the_gradients_that_the_language_promises(void **state) {
@@ -261,7 +233,7 @@ static void clipping_scales_by_the_norm_of_all_trained_gradients(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(gradients_match_finite_differences),
-      cmocka_unit_test(every_operation_has_a_rule_and_a_case),
+      cmocka_unit_test(every_gradient_has_a_case),
       cmocka_unit_test(kinks_have_the_gradients_that_the_language_promises),
       cmocka_unit_test(clipping_scales_by_the_norm_of_all_trained_gradients),
   };
