@@ -114,6 +114,7 @@ typedef struct {
   Program *program;
   Module *module;
   Builder builder;
+  int loop_count; // of those that nodes record: see Source
 
   Phase phase;
   Frame frame;

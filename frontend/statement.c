@@ -36,14 +36,20 @@ static bool run_loop(Elaborator *e, const Statement *loop, Value *result) {
     FAIL(e, loop->extra->span,
          "this loop would run %" PRIu64 " times\nloops are unrolled, and may run at most %d times",
          turns, LONGEST_LOOP);
-  bool returned = false;
+  Source *source = &e->builder.source;
+  bool is_recorded = !source->loop && turns >= MIN_LOOP_ITERATIONS, returned = false;
+  if (is_recorded)
+    source->loop = ++e->loop_count;
   for (int64_t i = first; i < end && !returned; i++) {
     int outer = e->locals.count;
     spend(e, 1, loop->name.span);
     bind_local(e, loop->name.symbol, integer_value(i, loop->name.span), NULL);
     returned = run_block(e, &loop->body, result);
     drop_locals(e, outer);
+    source->iteration += is_recorded;
   }
+  if (is_recorded)
+    source->loop = source->iteration = 0;
   return returned;
 }
 

@@ -137,6 +137,7 @@ static void optimize(Elaborator *e, const Definition *optimizer, Declared *decla
 
 void elaborate_optimizer(Elaborator *e) {
   DeclaredList trained = trained_parameters(e);
+  e->builder.source.loop = e->builder.source.iteration = 0;
   elaborate_lr(e);
   const Definition *optimizer = e->program->settings[SETTING_OPTIMIZER];
   if (optimizer->value->kind != EXPR_CALL)

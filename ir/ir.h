@@ -37,7 +37,13 @@ static inline bool region_is_body(Region region) {
 typedef struct {
   const char *file; // as the user named it; NULL for what the compiler added
   int line;
+  // The unrolled `for` of the model that made the node, or its forward node or parameter. Loops are
+  // numbered from 1 as they start, and iterations from 0. Only the outermost loop of at least
+  // MIN_LOOP_ITERATIONS counts, which is usually the one over layers. Outside any, both are 0.
+  int loop, iteration;
 } Source;
+
+enum { MIN_LOOP_ITERATIONS = 4 };
 
 typedef enum {
   REPORT_TOTAL, // the loss that is trained on

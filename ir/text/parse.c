@@ -170,9 +170,9 @@ static Source read_source(Reader *reader) {
   if (end == start || !digits || !strchr("\r\n", end[1 + digits + strspn(end + 1 + digits, " \t")]))
     return (Source){0};
   reader->at = quoted ? start : end;
-  Source source = {quoted ? read_string(reader)
-                          : arena_strndup(&reader->module->arena, start, (size_t)(end - start)),
-                   0};
+  Source source = {
+      .file = quoted ? read_string(reader)
+                     : arena_strndup(&reader->module->arena, start, (size_t)(end - start))};
   read_token(reader, ":");
   source.line = (int)read_integer(reader, 0, INT32_MAX);
   return source;
@@ -233,7 +233,16 @@ static void read_node(Parser *parser) {
   node->recomputed = read_if(reader, "recomputed");
   if (read_if(reader, "for"))
     read_forward_link(parser, node);
+  int loop = 0, iteration = 0;
+  if (read_if(reader, "loop")) {
+    loop = (int)read_integer(reader, 1, INT32_MAX);
+    read_token(reader, "[");
+    iteration = (int)read_integer(reader, 0, INT32_MAX);
+    read_token(reader, "]");
+  }
   node->source = read_source(reader);
+  node->source.loop = loop;
+  node->source.iteration = iteration;
   node->name = name;
   node->region = parser->region;
   node->stage = parser->stage;

@@ -102,6 +102,8 @@ void print_node(const Node *node, const char *const *names, FILE *out) {
     fputs(" recomputed", out);
   if (node->forward)
     fprintf(out, " for %s", names[node->forward->id]);
+  if (node->source.loop)
+    fprintf(out, " loop %d[%d]", node->source.loop, node->source.iteration);
   if (node->source.file)
     print_source(node->source, out);
 }

@@ -1,53 +1,51 @@
+// Picks the iterations of the model's loops that stand for the rest. Of 96 equal layers, the search
+// for a layout sees the first three and the last three. A layer that differs is kept too.
 #include "passes/shard/sample.h"
 
-#include "ir/analysis.h"
-
-// Forward nodes on each side of a new kind: a few layers, so that the cut ends count for little.
-enum { REACH = 300 };
+// Iterations on each side of one that is needed, so that the cut ends count for little.
+enum { REACH = 2 };
 
 static bool is_first_of_its_kind(Table *kinds, Node *node) {
-  int key[2 + MAX_RANK] = {node->op, node->source.line};
-  for (int i = 0; i < node->type->shape.rank; i++)
-    key[2 + i] = node->type->shape.dims[i]->id + 1;
+  // Types are interned, so equal ones have one address.
+  uintptr_t key[] = {node->op, (uintptr_t)node->source.line, (uintptr_t)node->type};
   void **seen = table_slot(kinds, key, sizeof key);
   bool is_first = !*seen;
   *seen = node;
   return is_first;
 }
 
-static void sample_forward(const Module *module, bool *sampled, Arena *arena) {
-  NodeList forward = {0};
-  for (int i = 0; i < module->nodes.count; i++)
-    if (module->nodes.items[i]->region == REGION_FORWARD)
-      LIST_PUSH(arena, forward, module->nodes.items[i]);
-  Table kinds = {.arena = arena};
-  for (int i = 0, next = 0; i < forward.count; i++) {
-    if (!is_first_of_its_kind(&kinds, forward.items[i]))
+// The set of pairs (loop, iteration) that are near a new kind of node, or the end of a loop.
+static Table choose_iterations(const Module *module, Arena *arena) {
+  Table kinds = {.arena = arena}, chosen = {.arena = arena};
+  Source previous = {0};
+  for (int i = 0; i < module->nodes.count; i++) {
+    Node *node = module->nodes.items[i];
+    if (node->region != REGION_FORWARD || node_class(node) == CLASS_TRANSFER)
       continue;
-    for (next = next > i - REACH ? next : i - REACH; next <= i + REACH && next < forward.count;
-         next++)
-      sampled[forward.items[next]->id] = true;
+    if (is_first_of_its_kind(&kinds, node)) {
+      Source near = node->source.loop ? node->source : previous;
+      for (int j = near.iteration - REACH; j <= near.iteration + REACH; j++)
+        *table_slot(&chosen, (int[]){near.loop, j}, 2 * sizeof(int)) = node;
+    }
+    previous = node->source.loop ? node->source : previous;
   }
+  return chosen;
 }
 
 bool *sample_body(const Module *module, Arena *arena) {
   bool *sampled = ARENA_ARRAY(arena, bool, module->id_limit);
-  const bool *ambient = find_ambient(module, arena);
-  sample_forward(module, sampled, arena);
-  // A backward node goes with the forward value that the backward pass read last.
-  bool follows_sample = true;
+  Table chosen = choose_iterations(module, arena);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
+    int key[] = {node->source.loop, node->source.iteration};
+    sampled[i] = node_in_body(node) && (!key[0] || table_find(&chosen, key, sizeof key));
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
-      if (node->region == REGION_BACKWARD && operand->region == REGION_FORWARD &&
-          !ambient[operand->id])
-        follows_sample = sampled[operand->id];
-      sampled[i] |= !node_in_body(node) && node_in_body(operand) && sampled[operand->id];
+      if (node_in_body(node) && !node_in_body(operand))
+        sampled[operand->id] |= sampled[i];
+      if (!node_in_body(node) && node_in_body(operand))
+        sampled[i] |= sampled[operand->id];
     }
-    sampled[i] |= node->region == REGION_BACKWARD && follows_sample;
-    for (int j = 0; j < node->operand_count && node_in_body(node) && sampled[i]; j++)
-      sampled[node->operands[j]->id] |= !node_in_body(node->operands[j]);
   }
   return sampled;
 }

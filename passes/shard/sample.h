@@ -4,8 +4,8 @@
 
 #include "ir/ir.h"
 
-// By id: the forward nodes near the first of any kind, their backward pass, and the weights and
-// gradients that those touch.
+// By id: the body outside the model's loops and in a few of their iterations, and the weights and
+// gradients that those nodes touch.
 bool *sample_body(const Module *module, Arena *arena);
 
 #endif

@@ -23,6 +23,23 @@ static void labels_build_stored_names(void **state) {
     find_node(module, OP_PARAM, names[i]);
 }
 
+static void nodes_record_the_outermost_long_loop(void **state) {
+  Bench *bench = *state;
+  const Module *module = accepted(
+      bench, model_with(bench,
+                        "for i in 0..2 { for j in 3..8 { x = deep(x) as \"{i}.{j}\" } }\n"
+                        "x = scale(x) as \"last\"",
+                        "fn deep(y) { for k in 0..6 { y = scale(y) as \"{k}\" } return y }\n"
+                        "fn scale(y) { param gain: [] = 1 return y * gain }"));
+  const char *labels[] = {"0.3.0.gain", "0.7.5.gain", "1.4.2.gain", "last.gain"};
+  const int expected[][2] = {{1, 0}, {1, 4}, {2, 1}, {0, 0}};
+  for (int i = 0; i < COUNT_OF(labels); i++) {
+    Source source = find_node(module, OP_PARAM, labels[i])->source;
+    assert_int_equal(source.loop, expected[i][0]);
+    assert_int_equal(source.iteration, expected[i][1]);
+  }
+}
+
 static void a_frozen_call_copies_only_what_is_trained(void **state) {
   Bench *bench = *state;
   const Module *module =
@@ -280,6 +297,7 @@ static void the_examples_have_their_published_sizes(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       BENCH_TEST(labels_build_stored_names),
+      BENCH_TEST(nodes_record_the_outermost_long_loop),
       BENCH_TEST(a_frozen_call_copies_only_what_is_trained),
       BENCH_TEST(the_words_of_exports_are_names_too),
       BENCH_TEST(config_statements_are_no_part_of_what_a_run_records),

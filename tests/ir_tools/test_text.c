@@ -36,7 +36,7 @@ static void test_user_text_survives(void **state) {
   for (int i = 0; i < COUNT_OF(texts); i++) {
     const char *text = texts[i];
     Module *module = module_new(text);
-    Builder builder = {module, text, {text, 9}, .region = REGION_FORWARD};
+    Builder builder = {module, text, {text, 9, 2, 7}, .region = REGION_FORWARD};
     Shape shape = shape_of(module_add_dim(module, text, 3));
     Node *x = build_leaf(&builder, OP_INPUT, FORMAT_F32, &shape, &(Attributes){.label = text});
     build_report(&builder, REPORT_METRIC, text, build_reduce(&builder, OP_SUM, x, &shape));
@@ -50,6 +50,8 @@ static void test_user_text_survives(void **state) {
     assert_string_equal(report->attr->label, text);
     assert_string_equal(report->source.file, text);
     assert_int_equal(report->source.line, 9);
+    assert_int_equal(report->source.loop, 2);
+    assert_int_equal(report->source.iteration, 7);
     module_free(module);
   }
 }
