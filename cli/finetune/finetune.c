@@ -1,5 +1,5 @@
 // `mlc finetune`: mlc-tokenize, `mlc import` and `mlc run`, one after the other. It chooses what
-// the user left open, shows each command, and in the end becomes the trainer.
+// the user left open, and shows each command.
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -8,6 +8,7 @@
 #include "cli/doctor/doctor.h"
 #include "cli/finetune/job.h"
 #include "cli/finetune/programs.h"
+#include "cli/import/config.h"
 #include "frontend/frontend.h"
 #include "runtime/options.h"
 #include "runtime/support/host.h"
@@ -50,13 +51,25 @@ static WordList trainer_arguments(Finetuning *job) {
   add_words(arena, &words, "--out", folder->path, NULL);
   if (!has_option(given, "--epochs") && !given_define(line, "steps"))
     add_words(arena, &words, "--epochs", "3", NULL);
-  if (!job->is_idle && !has_option(given, "--export") && !has_option(given, "--export-adapter")) {
+  if (job->exported && !has_option(given, "--export") && !has_option(given, "--export-adapter")) {
     add_words(arena, &words, "--export", folder_file(folder, "tuned"), NULL);
     if (line->lora)
       add_words(arena, &words, "--export-adapter", folder_file(folder, "adapter"), NULL);
   }
   add_list(arena, &words, given);
   return words;
+}
+
+static const char *exported_checkpoint(const TrainerOptions *options, Arena *arena) {
+  if (options->checkpoint > 0)
+    return number(arena, options->checkpoint);
+  if (options->checkpoint != NOT_GIVEN)
+    return options->checkpoint == CHECKPOINT_BEST ? "best" : "latest";
+  if (options->steps == 0)
+    return NULL;
+  return options->keep_best   ? "best"
+         : options->steps > 0 ? number(arena, options->steps)
+                              : "latest";
 }
 
 // A mistake in the trainer's options is told before anything is tokenized.
@@ -74,7 +87,7 @@ static bool check_trainer_options(Finetuning *job, DeviceChoice *device) {
   bool ok = trainer_options_parse(&options, &(MlcProgram){.name = ""}, words.count,
                                   (char **)words.items, &failure);
   *device = options.device;
-  job->is_idle = options.steps == 0;
+  job->exported = exported_checkpoint(&options, job->arena);
   trainer_options_free(&options);
   return ok || complain("%s", failure.message);
 }
@@ -167,8 +180,7 @@ static bool import(Finetuning *job) {
          folder_write(folder, model_name, text);
 }
 
-// Without a GPU, `mlc run` would plan for the memory and the microbatches that suit an H100. Most
-// CPUs gain little from bf16, and in float32 the losses are exactly those of the exported model.
+// Without a GPU, `mlc run` would plan for the memory and the microbatches that suit an H100.
 static int plan_for_cpu(Finetuning *job, WordList *command) {
   const CommandLine *line = job->line;
   int status = STATUS_FAILED;
@@ -181,8 +193,6 @@ static int plan_for_cpu(Finetuning *job, WordList *command) {
   for (int64_t size = 2; size * line->options.pp <= own && size * tokens <= CPU_MICROBATCH_TOKENS;
        size++)
     microbatch = own % size ? microbatch : size;
-  if (!has_option(&line->compiler_arguments, "--precision"))
-    add_words(job->arena, command, "--precision", "fp32", NULL);
   if (!is_pinned(line->pins, CHOICE_MICROBATCH))
     add_words(job->arena, command, "--microbatch", number(job->arena, microbatch), NULL);
   int64_t bytes = (int64_t)(usable_host_memory * (double)host_free_bytes());
@@ -193,21 +203,64 @@ static int plan_for_cpu(Finetuning *job, WordList *command) {
   return STATUS_OK;
 }
 
+// Only where it is quicker, and the weights lose nothing by it.
+static bool bf16_suits_cpu(const Finetuning *job) {
+  bool has_instructions = false;
+#ifdef __x86_64__
+  has_instructions = __builtin_cpu_supports("avx512bf16");
+#endif
+  Config config;
+  if (!has_instructions || !config_open(&config, job->line->input, job->arena))
+    return false;
+  const char *key = config_has(&config, "dtype") ? "dtype" : "torch_dtype";
+  const char *dtype = json_string_value(config_find(&config, key));
+  bool suits = dtype && strcmp(dtype, "bfloat16") == 0;
+  json_decref(config.root);
+  return suits;
+}
+
+// In 16 bits, rounding moves the held-out loss away from the one that transformers gives for the
+// export. `model_and_options` are those of the training.
+static int evaluate_in_float32(Finetuning *job, const WordList *model_and_options) {
+  const RunFolder *folder = &job->folder;
+  WordList command = {0};
+  add_list(job->arena, &command, model_and_options);
+  add_words(job->arena, &command, "--precision", "fp32", "-o", folder_file(folder, "trainer-fp32"),
+            "--", "--eval-data", folder_file(folder, held_out_name), "--out", folder->path,
+            "--checkpoint", job->exported, "--device", "cpu", NULL);
+  puts("the held-out loss of the export, in float32:");
+  show_command(&command, NULL);
+  int status = run_program(&command, job->arena);
+  if (status == STATUS_FAILED)
+    complain("only this evaluation failed; the training and the export are done");
+  return status;
+}
+
 static int train(Finetuning *job) {
   const CommandLine *line = job->line;
   Arena *arena = job->arena;
-  WordList command = {0}, arguments = trainer_arguments(job);
-  add_words(arena, &command, "mlc", "run", folder_file(&job->folder, model_name), NULL);
-  if (!has_option(&line->compiler_arguments, "-o"))
-    add_words(arena, &command, "-o", folder_file(&job->folder, "trainer"), NULL);
-  add_list(arena, &command, &line->compiler_arguments);
-  int status = job->gpus || line->gpus || line->cluster ? STATUS_OK : plan_for_cpu(job, &command);
+  WordList start = {0}, command = {0}, arguments = trainer_arguments(job);
+  add_words(arena, &start, "mlc", "run", folder_file(&job->folder, model_name), NULL);
+  add_list(arena, &start, &line->compiler_arguments);
+  bool on_cpu = !job->gpus && !line->gpus && !line->cluster;
+  int status = on_cpu ? plan_for_cpu(job, &start) : STATUS_OK;
   if (status != STATUS_OK)
     return status;
+  add_list(arena, &command, &start);
+  bool is_float32 = line->options.precision == PRECISION_FP32;
+  if (on_cpu && !has_option(&start, "--precision") && !bf16_suits_cpu(job)) {
+    add_words(arena, &command, "--precision", "fp32", NULL);
+    is_float32 = true;
+  }
+  if (!has_option(&start, "-o"))
+    add_words(arena, &command, "-o", folder_file(&job->folder, "trainer"), NULL);
   add_words(arena, &command, "--", NULL);
   add_list(arena, &command, &arguments);
   show_command(&command, NULL);
-  return become_program(&command, arena);
+  if (!on_cpu || is_float32 || !holds_out(line) || !job->exported)
+    return become_program(&command, arena);
+  status = run_program(&command, arena);
+  return status == STATUS_OK ? evaluate_in_float32(job, &start) : status;
 }
 
 // Files of these names are replaced only where an earlier command has left its record.
@@ -247,7 +300,7 @@ static int finetune(Finetuning *job) {
 
 int command_finetune(const CommandLine *line) {
   Arena arena = {0};
-  Finetuning job = {line, .arena = &arena};
+  Finetuning job = {line, .arena = &arena, .exported = "latest"};
   int status = finetune(&job);
   json_decref(job.folder.record);
   arena_free(&arena);

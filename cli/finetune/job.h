@@ -12,9 +12,9 @@ typedef struct {
   const CommandLine *line;
   RunFolder folder;
   Arena *arena;
-  int gpus;       // that the run will find here
-  bool is_edited; // the model file
-  bool is_idle;   // --steps 0
+  int gpus;             // that the run will find here
+  bool is_edited;       // the model file
+  const char *exported; // the checkpoint, as --checkpoint names it; NULL under --steps 0
   // What mlc-tokenize found.
   const char *kind;
   int64_t seq, records, examples;

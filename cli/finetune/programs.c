@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -90,7 +91,7 @@ static int wait_for(pid_t child, const sigset_t *signals) {
 }
 
 int run_program(const WordList *command, Arena *arena) {
-  static const int stops[] = {SIGHUP, SIGINT, SIGTERM};
+  static const int stops[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
   sigset_t signals, before;
   sigemptyset(&signals);
   sigaddset(&signals, SIGCHLD);
@@ -104,6 +105,7 @@ int run_program(const WordList *command, Arena *arena) {
   fflush(stdout);
   pid_t child = fork();
   if (child == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL); // a kill of mlc leaves no trainer to hold the run
     sigprocmask(SIG_SETMASK, &before, NULL);
     _exit(become_program(command, arena));
   }
