@@ -213,7 +213,7 @@ static void print_load(Body *body, const Task *task, Node *node) {
   if (node->op == OP_INPUT)
     fprintf(body->tasks, ", .index = %d", input_number(body->printer->training, node));
   else if (node->type->format == FORMAT_F32)
-    fputs(", .format = MLC_F32", body->tasks);
+    fputs(", .format = FORMAT_F32", body->tasks);
   add_value(body, node);
   end_row(body, task, node, NULL);
 }

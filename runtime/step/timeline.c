@@ -114,7 +114,7 @@ static bool play_load(Timeline *timeline, const MlcTask *task, void *destination
   void *source = timeline->inbox_next ? timeline->inbox_next : timeline->microbatch;
   if (timeline->inbox_next)
     timeline->inbox_next += inbox_room(bytes);
-  if (task->kind == MLC_TASK_STEP && task->format == MLC_F32)
+  if (task->kind == MLC_TASK_STEP && task->format == FORMAT_F32)
     memcpy(source, &(float){course_schedule_step(&rank->course, timeline->step)}, sizeof(float));
   else if (task->kind == MLC_TASK_STEP)
     memcpy(source, &timeline->step, sizeof timeline->step);

@@ -45,7 +45,7 @@ static Replay plan(Sketch sketch) {
                            .turns = turns};
   }
   MlcInput input = {
-      .format = MLC_F32, .rank = 1, .dims = &(MlcDim){.extent = sketch.input_elements}};
+      .format = FORMAT_F32, .rank = 1, .dims = &(MlcDim){.extent = sketch.input_elements}};
   MlcProgram program = {
       .axis_size = {sketch.microbatches}, .stage_count = 2, .stages = stages, .inputs = &input};
   Job job = {.program = &program, .backend = &(Backend){.replay = replay_nothing}};
