@@ -226,6 +226,12 @@ typedef struct {
 // describing a deadlock, or a send that meets the wrong receive, on `errors`.
 bool plan_play(const Module *module, const Spectator *spectator, FILE *errors);
 
+typedef LIST(int) GroupList;
+
+// By stage, for each transfer that runs, in order: its send/receive group within its run, from 0.
+// `due` has TIMING_FILL and TIMING_AHEAD as bits, for the turns that run. The plan must be sound.
+const GroupList *plan_groups(const Module *module, unsigned due, Arena *arena);
+
 // The plan is the last section of a module's text, from a line that starts with `plan`.
 void plan_print(const Module *module, const char *const *names, FILE *out);
 void plan_parse(Reader *reader);

@@ -4,7 +4,16 @@
 //
 // Collectives need no playing: the ranks of a stage share one list of tasks. That list is also an
 // order in which both streams of communication could run as one, and so it is played.
+//
+// The same simulation finds the send/receive groups, which become NCCL groups. NCCL may reorder a
+// group, so none may hold both a send and the answer to it. Think of all stages moving in rounds. A
+// stage posts a run in the round after its previous run ends, and a send meets its receive in the
+// first round in which both are posted. A run's transfers of one round are one group, at both ends.
+#include <assert.h>
+#include <limits.h>
+
 #include "plan/plan.h"
+#include "support/numbers.h"
 
 // A transfer, and the work between it and the one before.
 typedef struct {
@@ -18,7 +27,7 @@ typedef LIST(Leg) LegList;
 typedef struct {
   const Leg *leg;
   Turn turn;
-  bool met;
+  int round; // in which it met its partner, from 1; else 0
 } Posting;
 
 typedef struct {
@@ -27,14 +36,16 @@ typedef struct {
   int turn, leg;                   // the next to take
   LIST(Posting) run;               // what it waits at; empty once it has ended
   int unmet;
+  int round; // in which it posted the run
 } Rank;
 
 typedef struct {
   const Module *module;
   const Spectator *spectator;
   Rank *ranks;
+  GroupList *groups;      // by stage, or NULL
   LIST(int) newly_posted; // stages whose run has yet to look for its partners
-  Arena arena;
+  Arena arena, *result_arena;
   FILE *errors;
 } Game;
 
@@ -57,11 +68,24 @@ static LegList find_legs(const TaskList *tasks, TurnPosition position, Arena *ar
   return legs;
 }
 
+static void end_run(Game *game, int stage) {
+  Rank *rank = &game->ranks[stage];
+  int first = INT_MAX;
+  for (int i = 0; i < rank->run.count; i++) {
+    first = (int)least(first, rank->run.items[i].round);
+    rank->round = (int)greatest(rank->round, rank->run.items[i].round);
+  }
+  for (int i = 0; game->groups && i < rank->run.count; i++)
+    LIST_PUSH(game->result_arena, game->groups[stage], rank->run.items[i].round - first);
+  rank->round++;
+  rank->run.count = 0;
+}
+
 // Works up to the next run, and posts all of it.
 static void advance(Game *game, int stage) {
   const Spectator *spectator = game->spectator;
   Rank *rank = &game->ranks[stage];
-  rank->run.count = 0;
+  end_run(game, stage);
   while (rank->turn < rank->turns.count) {
     Turn turn = rank->turns.items[rank->turn];
     const LegList *legs = &rank->legs[turn.part][turn_position(game->module, turn)];
@@ -76,7 +100,7 @@ static void advance(Game *game, int stage) {
     if (spectator && leg->after_work)
       spectator->work(spectator->context, stage, turn, leg->first, leg->end);
     if (leg->transfer)
-      LIST_PUSH(&game->arena, rank->run, (Posting){leg, turn, false});
+      LIST_PUSH(&game->arena, rank->run, (Posting){leg, turn, 0});
     rank->leg++;
   }
   rank->unmet = rank->run.count;
@@ -90,7 +114,7 @@ static Posting *first_unmet(const Rank *rank, TaskKind kind, int peer) {
   for (int i = 0; i < rank->run.count; i++) {
     Posting *posting = &rank->run.items[i];
     const Task *task = posting->leg->transfer;
-    if (!posting->met && task->kind == kind && task->peer == peer)
+    if (!posting->round && task->kind == kind && task->peer == peer)
       return posting;
   }
   return NULL;
@@ -125,7 +149,7 @@ static bool meet_sends(Game *game, int from, int to) {
       game->spectator->meet(game->spectator->context, from, to, send->turn.part, send->leg->end,
                             follows);
     follows = true;
-    send->met = receive->met = true;
+    send->round = receive->round = (int)greatest(sender->round, receiver->round);
     sender->unmet--;
     receiver->unmet--;
   }
@@ -137,7 +161,7 @@ static bool find_partners(Game *game, int stage) {
   for (int i = 0; i < rank->run.count; i++) {
     const Task *task = rank->run.items[i].leg->transfer;
     int peer = task->peer;
-    if (rank->run.items[i].met)
+    if (rank->run.items[i].round)
       continue;
     if (!(task->kind == TASK_SEND ? meet_sends(game, stage, peer) : meet_sends(game, peer, stage)))
       return false;
@@ -158,28 +182,29 @@ static bool all_have_ended(Game *game) {
       fputs("error: the plan deadlocks, where\n", game->errors);
     }
     for (int i = 0; rank->unmet && i < rank->run.count; i++)
-      if (!rank->run.items[i].met)
+      if (!rank->run.items[i].round)
         describe(game, stage, &rank->run.items[i], names);
   }
   return !names;
 }
 
-static TurnList steady_turns(const Stage *stage, Arena *arena) {
+static TurnList due_turns(const Stage *stage, unsigned due, Arena *arena) {
   TurnList turns = {0};
   for (int i = 0; i < stage->timeline.count; i++)
-    if (stage->timeline.items[i].timing != TIMING_FILL)
+    if (!(stage->timeline.items[i].timing & ~due))
       LIST_PUSH(arena, turns, stage->timeline.items[i]);
   return turns;
 }
 
-bool plan_play(const Module *module, const Spectator *spectator, FILE *errors) {
-  Game game = {.module = module, .spectator = spectator, .errors = errors};
+// With a spectator or for groups, one step with the turns that are `due`.
+static bool simulate(Game game, unsigned due) {
+  const Module *module = game.module;
   game.ranks = ARENA_ARRAY(&game.arena, Rank, module->plan->stage_count);
   for (int stage = 0; stage < module->plan->stage_count; stage++) {
     Rank *rank = &game.ranks[stage];
     const Stage *plan = &module->plan->stages[stage];
-    rank->turns =
-        spectator ? steady_turns(plan, &game.arena) : stage_run(module, plan, &game.arena);
+    rank->turns = game.spectator || game.groups ? due_turns(plan, due, &game.arena)
+                                                : stage_run(module, plan, &game.arena);
     rank->legs = arena_alloc(&game.arena, sizeof *rank->legs * (size_t)plan->part_count);
     for (Part part = 0; part < plan->part_count; part++)
       for (TurnPosition position = 0; position < TURN_POSITIONS; position++)
@@ -192,4 +217,16 @@ bool plan_play(const Module *module, const Spectator *spectator, FILE *errors) {
   sound = sound && all_have_ended(&game);
   arena_free(&game.arena);
   return sound;
+}
+
+bool plan_play(const Module *module, const Spectator *spectator, FILE *errors) {
+  return simulate((Game){.module = module, .spectator = spectator, .errors = errors}, TIMING_AHEAD);
+}
+
+const GroupList *plan_groups(const Module *module, unsigned due, Arena *arena) {
+  GroupList *groups = ARENA_ARRAY(arena, GroupList, module->plan->stage_count);
+  bool sound =
+      simulate((Game){module, .groups = groups, .result_arena = arena, .errors = stderr}, due);
+  assert(sound);
+  return groups;
 }
