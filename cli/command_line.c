@@ -318,7 +318,8 @@ static bool set_pass(Parser *parser) {
   for (int i = 0; i < pipeline_length; i++)
     if (find_pass(pipeline[i].name, FORM_ELABORATED) == &pipeline[i])
       LIST_PUSH(parser->arena, names, pipeline[i].name);
-  LIST_PUSH(parser->arena, names, evaluation_pass.name);
+  for (int i = 0; i < entry_pass_count; i++)
+    LIST_PUSH(parser->arena, names, entry_passes[i].name);
   parser->option = "--pass";
   LIST_PUSH(parser->arena, parser->line->passes, parser->value);
   return read_choice(parser, names.items, names.count) >= 0;

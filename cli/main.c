@@ -48,7 +48,8 @@ static void print_help(const Command *command) {
   puts("\nThe passes, as the compiler runs them:");
   for (int i = 0; i < pipeline_length; i++)
     printf("  %-11s %s\n", pipeline[i].name, pipeline[i].summary);
-  printf("  %-11s %s\n", evaluation_pass.name, evaluation_pass.summary);
+  for (int i = 0; i < entry_pass_count; i++)
+    printf("  %-11s %s\n", entry_passes[i].name, entry_passes[i].summary);
 }
 
 static void print_trainer_help(void) {

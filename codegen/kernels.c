@@ -248,10 +248,11 @@ static LaunchList *add_module(Generator *generator, const Module *module, const 
 KernelSet kernels_generate(const Module *module, const Storage *storage, Arena *arena) {
   Arena scratch = {0};
   Generator generator = {.arena = arena, .numbers = {.arena = &scratch}};
-  generator.set.launches = add_module(&generator, module, storage);
-  if (module->evaluation)
-    generator.set.evaluation_launches =
-        add_module(&generator, module->evaluation, module_storage(module->evaluation, &scratch));
+  for (const Module *entry = module; entry; entry = entry->next_entry) {
+    LaunchList *launches =
+        add_module(&generator, entry, entry == module ? storage : module_storage(entry, &scratch));
+    LIST_PUSH(arena, generator.set.launches, launches);
+  }
   arena_free(&scratch);
   return generator.set;
 }

@@ -43,8 +43,8 @@ typedef LIST(Launch) LaunchList;
 
 typedef struct {
   LIST(Kernel) kernels;
-  LaunchList *launches;            // by node->kernel; none for a product; a bundle's with its first
-  LaunchList *evaluation_launches; // likewise, for the module's evaluation
+  // By entry point, and then by node->kernel. None for a product; a bundle's are with its first.
+  LIST(LaunchList *) launches;
 } KernelSet;
 
 KernelSet kernels_generate(const Module *module, const Storage *storage, Arena *arena);

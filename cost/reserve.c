@@ -56,7 +56,7 @@ static int64_t reserve_for(const Options *options, const Mesh *mesh, Traffic tra
 }
 
 static void note_traffic(Traffic *traffic, const Module *module) {
-  for (int i = 0; module && i < module->nodes.count; i++) {
+  for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (op_table[node->op].op_class == CLASS_COLLECTIVE)
       traffic->collectives |= (uint64_t)1 << node->attr->axes;
@@ -67,8 +67,8 @@ static void note_traffic(Traffic *traffic, const Module *module) {
 
 int64_t module_reserve(const Module *module) {
   Traffic traffic = {0};
-  note_traffic(&traffic, module);
-  note_traffic(&traffic, module->evaluation);
+  for (const Module *entry = module; entry; entry = entry->next_entry)
+    note_traffic(&traffic, entry);
   return reserve_for(&module->options, &module->mesh, traffic);
 }
 

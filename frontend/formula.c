@@ -111,16 +111,16 @@ static int translate_rename(Translation *t, const Node *node, const Cursor *curs
 }
 
 static _Noreturn void refuse(const Translation *t, const Node *node) {
-  if (node->op == OP_GRADIENT_OF || node->op == OP_STEP || node->op == OP_STATE)
+  if (node->op == OP_GRADIENT_OF || node_is_supplied_scalar(node) || node->op == OP_STATE)
     FAIL(t->e, t->span,
          "an export is computed from what a checkpoint holds, and this one needs %s\n"
          "keep the value in a 'state', and export that after its last assignment",
-         node->op == OP_STEP    ? "the step"
-         : node->op == OP_STATE ? "the state of the step before"
-                                : "the gradient");
+         node_is_supplied_scalar(node) ? "the step"
+         : node->op == OP_STATE        ? "the state of the step before"
+                                       : "the gradient");
   FAIL(t->e, t->span,
        "an export cannot use '%s'\nit may work element by element, reduce, index and rename",
-       op_table[node->op].name);
+       node->op == OP_TRAINS ? "dropout" : op_table[node->op].name);
 }
 
 static int translate(Translation *t, const Node *node, const Cursor *cursor) {

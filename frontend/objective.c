@@ -35,6 +35,22 @@ static ObjectiveTerm mean(Elaborator *e, Value x, Span span) {
   return (ObjectiveTerm){quotient.node, total.node, as_node(e, count, FORMAT_F32)};
 }
 
+// Evaluation's last batch may be short, so its sum and count leave out the absent examples.
+static void mask_absent_examples(Elaborator *e, ObjectiveTerm *term, Value x, Value mask,
+                                 Span span) {
+  Builder *builder = &e->builder;
+  const char *name = builder->name;
+  builder->name = arena_printf(&e->module->arena, "%s.held_out", name);
+  Node *examples = build_leaf(builder, OP_EXAMPLES, FORMAT_I32, &(Shape){0}, NULL);
+  Node *present = build_binary(builder, OP_LT, build_iota(builder, e->module->batch), examples);
+  if (mask.kind != VALUE_BOOLEAN || !mask.integer)
+    present = build_binary(builder, OP_AND, present, as_test(e, mask, "the mask"));
+  Node *mean = term->mean;
+  *term = masked_mean(e, x, tensor_value(e, present, span), span);
+  term->mean = mean;
+  builder->name = name;
+}
+
 static Objective *find_objective(Elaborator *e, ReportKind kind, const char *name) {
   const char *key = arena_printf(e->arena, "%s %s", report_names[kind], name);
   Objective *objective = table_get(&e->objectives_by_name, key);
@@ -57,6 +73,8 @@ void add_objective_term(Elaborator *e, const Statement *statement) {
   mask = without_gaps(e, x, mask, span);
   bool keeps_all = mask.kind == VALUE_BOOLEAN && mask.integer;
   ObjectiveTerm term = keeps_all ? mean(e, x, span) : masked_mean(e, x, mask, span);
+  if (term.sum->op == OP_SUM && shape_has(&term.sum->attr->over, e->module->batch))
+    mask_absent_examples(e, &term, x, mask, span);
   Objective *objective =
       find_objective(e, is_loss ? REPORT_LOSS : REPORT_METRIC, statement->name.symbol->text);
   LIST_PUSH(e->arena, objective->terms, term);
@@ -66,15 +84,20 @@ static Node *add_to(Elaborator *e, Node *sum, Node *term) {
   return sum ? build_binary(&e->builder, OP_ADD, sum, term) : term;
 }
 
-// Evaluation adds these up over many batches before it divides.
-static void report_terms(Elaborator *e, const Objective *objective) {
+// The sinks of the entry point "evaluation". The trainer adds them up over many batches, and then
+// divides.
+static void report_terms(Elaborator *e, const Objective *objective, int *term_count) {
   e->builder.name = objective->name;
   for (int i = 0; i < objective->terms.count; i++) {
     const ObjectiveTerm *term = &objective->terms.items[i];
-    const char *label = term_label(objective->kind, objective->name, i, &e->module->arena);
+    Attributes attr = {.report = objective->kind,
+                       .label = objective->name,
+                       .term = ++*term_count,
+                       .entry = "evaluation"};
     e->builder.source = term->mean->source;
-    build_report(&e->builder, REPORT_SUM, label, term->sum);
-    build_report(&e->builder, REPORT_COUNT, label, term->count);
+    build(&e->builder, OP_REPORT, 1, &term->sum, &attr);
+    attr.report = REPORT_COUNT;
+    build(&e->builder, OP_REPORT, 1, &term->count, &attr);
   }
 }
 
@@ -97,6 +120,6 @@ void report_objectives(Elaborator *e) {
          "the model has no loss, so there is nothing to train on\nadd one: loss name = ...");
   locate(e, e->program->model->name.span);
   build_report(&e->builder, REPORT_TOTAL, "loss", total);
-  for (int i = 0; i < e->objectives.count; i++)
-    report_terms(e, e->objectives.items[i]);
+  for (int i = 0, terms = 0; i < e->objectives.count; i++)
+    report_terms(e, e->objectives.items[i], &terms);
 }

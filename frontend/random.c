@@ -79,9 +79,10 @@ Value builtin_dropout(Elaborator *e, const BuiltinCall *call) {
     shape_add(&attributes.over, dims.dims[i]);
   Value draw = tensor_value(e, build(&e->builder, OP_RANDOM, 1, &e->step, &attributes), span);
   Value kept = apply_binary(e, OP_LE, real_value(p, span), draw, span);
-  // The passes `training` and `evaluation` each take their own side of this choice.
-  Value trains =
-      apply_binary(e, OP_LT, integer_value(0, span), tensor_value(e, e->step, span), span);
+  Node *mode = build_leaf(&e->builder, OP_TRAINS, FORMAT_BOOL, &(Shape){0}, NULL);
+  kept.node =
+      build_select(&e->builder, mode, kept.node, build_constant(&e->builder, FORMAT_BOOL, 1));
+  Value trains = tensor_value(e, mode, span);
   Value gain = apply_pointwise(
       e, OP_SELECT, (Value[]){trains, real_value(1 / (1 - p), span), real_value(1, span)}, span);
   Value scaled = apply_binary(e, OP_MUL, x, gain, span);

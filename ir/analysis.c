@@ -1,7 +1,5 @@
 #include "ir/analysis.h"
 
-#include <string.h>
-
 bool node_is_elementwise(const Node *node) {
   OpClass op_class = node_class(node);
   return (op_class == CLASS_GENERATOR || op_class == CLASS_POINTWISE || op_class == CLASS_MOVE) &&
@@ -13,7 +11,7 @@ bool *find_ambient(const Module *module, Arena *arena) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     bool all = node_is_elementwise(node) || node->op == OP_CONST || node->op == OP_INPUT ||
-               node->op == OP_STEP;
+               node->op == OP_TRAINS || node_is_supplied_scalar(node);
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
       bool is_step_scalar = node_in_body(node) && operand->region == REGION_PROLOGUE &&
@@ -50,7 +48,8 @@ const bool *find_weights(const Module *module, Arena *arena) {
   bool *is_weight = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
-    is_weight[id] = node->op == OP_PARAM || (is_delay_state(node) && node->attr->stored.owner);
+    is_weight[id] =
+        node->op == OP_PARAM || (node->attr->stored.delayed && node->attr->stored.owner);
     for (int i = 0; (node->region == REGION_DERIVE || node->region == REGION_PROLOGUE) &&
                     i < node->operand_count;
          i++)
@@ -100,9 +99,4 @@ bool can_stack_in_place(const Node *stack, const NodeList *users) {
         return false;
   }
   return true;
-}
-
-bool is_delay_state(const Node *node) {
-  return node->op == OP_STATE && node->attr->stored.optional &&
-         strstr(node->attr->label, "@previous");
 }

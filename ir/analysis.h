@@ -25,7 +25,4 @@ static inline bool is_stacked_in_place(const Node *node) {
 // reads, and their rows stay whole.
 bool can_stack_in_place(const Node *stack, const NodeList *users);
 
-// One of the states that the 2bw schedule's delay adds.
-bool is_delay_state(const Node *node);
-
 #endif

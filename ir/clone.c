@@ -66,6 +66,7 @@ Module *module_clone(const Module *module) {
   assert(!module->plan && module->id_limit == module->nodes.count);
   Module *copy = module_new(module->name);
   module_set_options(copy, &module->options);
+  copy->entry = module_intern_text(copy, module->entry);
   copy->form = module->form;
   copy->drafted = module->drafted;
   copy->steps = module->steps;

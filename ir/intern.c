@@ -65,12 +65,14 @@ void node_set_type(Node *node, Type type) {
 void node_set_attributes(Node *node, Attributes attr) {
   attr.label = module_intern_text(node->module, attr.label);
   attr.stored.owner = module_intern_text(node->module, attr.stored.owner);
+  attr.entry = module_intern_text(node->module, attr.entry);
   Key key;
   key.count = 0;
   add_shape(&key, &attr.over);
   add_shape(&key, &attr.onto);
   add_word(&key, dim_number(attr.dim) << 32 | attr.axes << 16 | attr.report << 8 |
-                     attr.reverse << 2 | attr.attention.causal << 1 | attr.stored.optional);
+                     attr.stored.delayed << 3 | attr.reverse << 2 | attr.attention.causal << 1 |
+                     attr.stored.optional);
   add_bytes(&key, &attr.number, sizeof attr.number);
   add_word(&key, (uint64_t)attr.index);
   add_word(&key, attr.key);
@@ -79,7 +81,8 @@ void node_set_attributes(Node *node, Attributes attr) {
   add_bytes(&key, &attr.attention.scale, sizeof attr.attention.scale);
   add_word(&key, (uint64_t)attr.attention.window);
   add_bytes(&key, &attr.attention.softcap, sizeof attr.attention.softcap);
-  add_word(&key, (uint64_t)attr.stored.axis_count);
+  add_word(&key, (uint64_t)attr.term << 32 | (uint32_t)attr.stored.axis_count);
+  add_word(&key, (uintptr_t)attr.entry);
   add_bytes(&key, attr.stored.dims_in_axis, sizeof attr.stored.dims_in_axis);
   add_word(&key, (uintptr_t)attr.stored.owner);
   node->attr = intern(&node->module->attributes, &key, &attr, sizeof attr);

@@ -5,18 +5,14 @@
 
 const char *const region_names[REGION_KINDS] = {"init",    "derive",   "count",   "prologue",
                                                 "forward", "backward", "epilogue"};
-const char *const report_names[REPORT_KINDS] = {
-    "total", "loss", "metric", "grad_norm", "lr", "loss_scale", "skipped", "sum", "count"};
+const char *const report_names[REPORT_KINDS] = {"total", "loss",       "metric",  "grad_norm",
+                                                "lr",    "loss_scale", "skipped", "count"};
 const char *const form_names[FORM_COUNT] = {"elaborated", "differentiated", "microbatched",
                                             "pipelined",  "sharded",        "local",
                                             "fused",      "scheduled",      "placed"};
 
 bool report_has_label(ReportKind kind) {
-  return kind == REPORT_LOSS || kind == REPORT_METRIC || kind == REPORT_SUM || kind == REPORT_COUNT;
-}
-
-const char *term_label(ReportKind kind, const char *name, int term, Arena *arena) {
-  return arena_printf(arena, "%s.%s.%d", report_names[kind], name, term);
+  return kind == REPORT_LOSS || kind == REPORT_METRIC || kind == REPORT_COUNT;
 }
 
 bool region_is_loop(Region region) {
@@ -28,6 +24,7 @@ Module *module_new(const char *name) {
   Module *module = ARENA_NEW(&arena, Module);
   module->arena = arena;
   module->name = arena_strdup(&module->arena, name);
+  module->entry = "training";
   module->options = default_options();
   module->dims_by_name = module->types = module->attributes = module->texts =
       (Table){.arena = &module->arena};
@@ -40,7 +37,7 @@ Module *module_new(const char *name) {
 void module_free(Module *module) {
   if (!module)
     return;
-  module_free(module->evaluation);
+  module_free(module->next_entry);
   Arena arena = module->arena; // the module is inside it
   arena_free(&arena);
 }
@@ -228,11 +225,6 @@ bool node_is_derived(const Node *node) {
   while (node->region != REGION_DERIVE && (node->op == OP_UNFLATTEN || node->op == OP_NARROW))
     node = node->operands[0];
   return node->region == REGION_DERIVE;
-}
-
-bool node_reports_term(const Node *node) {
-  return node->op == OP_REPORT &&
-         (node->attr->report == REPORT_SUM || node->attr->report == REPORT_COUNT);
 }
 
 bool node_is_constant(const Node *node, double number) {

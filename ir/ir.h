@@ -1,4 +1,5 @@
-// A module is one training step: a list of nodes, each with one result, operands first.
+// A module is a training step, with the other entry points that share its parameters: a list of
+// nodes, each with one result, operands first.
 //
 // The list is an order of execution. From `microbatch` on it is sorted by region, and from
 // `pipeline` on a stage runs its own nodes in that order. All ranks of a stage run the same nodes.
@@ -53,16 +54,12 @@ typedef enum {
   REPORT_LR,
   REPORT_LOSS_SCALE, // the factor on this step's gradients
   REPORT_SKIPPED,    // 1 if they overflowed, and the next step tries a smaller factor
-  // One term of a loss or metric is its sum over its count. Only evaluation keeps these two.
-  REPORT_SUM,
-  REPORT_COUNT,
+  REPORT_COUNT,      // of the elements in a term's sum
   REPORT_KINDS
 } ReportKind;
 
 extern const char *const report_names[REPORT_KINDS];
 bool report_has_label(ReportKind kind);
-// The label of the sum and the count of a loss's or metric's term, which are numbered from 0.
-const char *term_label(ReportKind kind, const char *name, int term, Arena *arena);
 
 typedef struct {
   Dim *positions, *keys; // never the same
@@ -81,6 +78,7 @@ typedef struct {
   // State that exists only under some options. Where a checkpoint lacks it, it keeps its initial
   // value.
   bool optional;
+  bool delayed; // state by which the 2bw schedule reads the weights of one update earlier
 } Stored;
 
 // What ir/ops.h does not list for an operation is zero.
@@ -96,6 +94,10 @@ typedef struct {
   Attention attention;
   Stored stored;
   ReportKind report;
+  // From 1, for the reports of one term of a loss or metric: its sum over the batch, and its count.
+  int term;
+  // The entry point that a sink belongs to; NULL for the module's own. See passes/entry.c.
+  const char *entry;
 } Attributes;
 
 typedef struct Module Module;
@@ -165,8 +167,10 @@ struct Module {
   NodeList nodes;
   int id_limit;
   Plan *plan; // from `schedule` on
-  // What compile_module derives for held-out examples. It is freed with this module.
-  struct Module *evaluation;
+  // The name of its own entry point: "training", unless another has been extracted. A compiled
+  // module is followed by one for each other entry point, which is freed with it.
+  const char *entry;
+  Module *next_entry;
 };
 
 // The module starts with default options and one dimension, `batch`, of size 1.
@@ -233,6 +237,16 @@ static inline bool node_lasts(const Node *node) {
   return node->op == OP_PARAM || node->op == OP_STATE;
 }
 
+// A number that the trainer supplies each time that it runs an entry point.
+static inline bool node_is_supplied_scalar(const Node *node) {
+  return node->op == OP_STEP || node->op == OP_SCHEDULE_STEP || node->op == OP_EXAMPLES;
+}
+
+// An update by the module's own entry point.
+static inline bool node_is_own_update(const Node *node) {
+  return node->op == OP_UPDATE && !node->attr->entry;
+}
+
 // Its target is its first operand.
 static inline bool node_writes_target(const Node *node) {
   return node->op == OP_INITIALIZE || node->op == OP_UPDATE;
@@ -245,14 +259,12 @@ static inline Reduction node_reduction(const Node *node) {
 }
 
 // Whether it is a parameter that is stored in 16 bits, and so never updated. Its padding is zero.
-static inline bool node_is_frozen(const Node *node) {
-  return node->op == OP_PARAM && format_is_half(node->type->format);
+static inline bool node_is_frozen_narrow(const Node *node) {
+  return node->op == OP_PARAM && format_is_narrow(node->type->format);
 }
 
 // Whether it is a value of REGION_DERIVE, or a flattened part of one.
 bool node_is_derived(const Node *node);
-// A sum or a count that only evaluation reports.
-bool node_reports_term(const Node *node);
 // A microbatch visits chunk 0 of every stage, then chunk 1, and so on. This counts those stops.
 static inline int node_stop(const Module *module, const Node *node) {
   return node->chunk * module->options.pp + node->stage;

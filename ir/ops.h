@@ -95,6 +95,7 @@ enum {
   HAS_ATTENTION = 1 << 9,
   HAS_STORED = 1 << 10,
   HAS_REPORT = 1 << 11,
+  HAS_ENTRY = 1 << 12,
 };
 
 enum { ANY_COUNT = 1 << 20 };
@@ -154,8 +155,13 @@ enum { ANY_COUNT = 1 << 20 };
   /* These two last from step to step. State starts at zero. */ \
   X(PARAM, param, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, HAS_LABEL | HAS_STORED) \
   X(STATE, state, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, HAS_LABEL | HAS_STORED) \
-  /* The step's number, from 1. After the pass `evaluation`, how many examples the batch holds. */ \
+  /* The trainer supplies these scalars: the step's number, from 1; the same as a float, stretched \
+     to the learning-rate schedule; and how many of the batch's examples are present. */ \
   X(STEP, step, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, 0) \
+  X(SCHEDULE_STEP, schedule_step, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, 0) \
+  X(EXAMPLES, examples, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, 0) \
+  /* True in the training step, and false in other entry points. passes/entry.c folds it. */ \
+  X(TRAINS, trains, 0, ANY, 1, NONE, 0, LEAF, 0, NONE, NONE, 0) \
   /* The global position along `dim`. */ \
   X(IOTA, iota, 0, NUMBERS_TO_INTEGER, 1, NONE, 0, GENERATOR, 0, NONE, ADDED, 0) \
   /* Uniform in [0, 1): random_uniform(key, step, index) of ir/philox.h. The operand is the step, \
@@ -232,16 +238,17 @@ enum { ANY_COUNT = 1 << 20 };
      Every read of the old value stands before the update. An update may also give a derived \
      value, or a view of one, what the next step would compute for it. */ \
   X(INITIALIZE, initialize, 2, FLOATS, 1, NONE, IS_STORED | IS_IN_PLACE, SINK, 2, NONE, NONE, 0) \
-  X(UPDATE, update, 2, FLOATS, 1, NONE, IS_STORED | IS_IN_PLACE, SINK, 2, NONE, NONE, 0) \
+  X(UPDATE, update, 2, FLOATS, 1, NONE, IS_STORED | IS_IN_PLACE, SINK, 2, NONE, NONE, HAS_ENTRY) \
   /* A float32 scalar for the log. */ \
-  X(REPORT, report, 1, FLOATS, 1, NONE, IS_STORED, SINK, 1, NONE, NONE, HAS_LABEL | HAS_REPORT)
+  X(REPORT, report, 1, FLOATS, 1, NONE, IS_STORED, SINK, 1, NONE, NONE, HAS_LABEL | HAS_REPORT | HAS_ENTRY)
 
 #define MLC_OPS(X) MLC_TENSOR_OPS(X) MLC_OPERATORS(X) MLC_FUNCTIONS(X)
 
 // Groups of cases. `case ARITHMETIC_OPS:` stands for every function and operator, and for `cast`.
 #define OP_AND_NEXT_CASE(id, ...) OP_##id: case
 #define ARITHMETIC_OPS MLC_FUNCTIONS(OP_AND_NEXT_CASE) MLC_OPERATORS(OP_AND_NEXT_CASE) OP_CAST
-#define LEAF_OPS OP_CONST: case OP_INPUT: case OP_PARAM: case OP_STATE: case OP_STEP
+#define LEAF_OPS OP_CONST: case OP_INPUT: case OP_PARAM: case OP_STATE: case OP_STEP: \
+  case OP_SCHEDULE_STEP: case OP_EXAMPLES: case OP_TRAINS
 #define COLLECTIVE_OPS OP_ALL_GATHER: case OP_ALL_REDUCE: case OP_REDUCE_SCATTER: case OP_ALL_TO_ALL
 #define ATTENTION_OPS OP_ATTENTION: case OP_ATTENTION_LSE: \
   case OP_ATTENTION_DQ: case OP_ATTENTION_DK: case OP_ATTENTION_DV

@@ -30,7 +30,8 @@ const Pass pipeline[] = {
   {"shard", FORM_PIPELINED, "gives every value a layout", .run = pass_shard},
   {"comm", FORM_SHARDED, "inserts collectives where layouts disagree", .run = pass_comm},
   {"chunk", FORM_LOCAL, "computes huge products a window at a time", .run = pass_chunk},
-  {"training", FORM_LOCAL, "drops what only evaluation needs", .run = pass_training},
+  {"training", FORM_LOCAL, "drops the other entry points", .is_entry = true},
+  // The rest run once for each entry point.
   {"checkpoint", FORM_LOCAL, "chooses what the backward pass recomputes", .run = pass_checkpoint},
   {"compress", FORM_LOCAL, "shrinks what waits for the backward pass", .run = pass_compress,
    .is_asked_for = compresses},
@@ -50,12 +51,17 @@ const Pass pipeline[] = {
 };
 // clang-format on
 const int pipeline_length = COUNT_OF(pipeline);
-const Pass evaluation_pass = {"evaluation", FORM_LOCAL,
-                              "in place of training: keeps the forward pass, without dropout",
-                              .run = pass_evaluation};
+const Pass entry_passes[] = {
+    {"evaluation", FORM_LOCAL, "in place of training: keeps the forward pass, without dropout",
+     .is_entry = true},
+};
+const int entry_pass_count = COUNT_OF(entry_passes);
 
 const Pass *find_pass(const char *name, Form form) {
-  const Pass *found = strcmp(evaluation_pass.name, name) == 0 ? &evaluation_pass : NULL;
+  for (int i = 0; i < entry_pass_count; i++)
+    if (strcmp(entry_passes[i].name, name) == 0)
+      return &entry_passes[i];
+  const Pass *found = NULL;
   for (int i = 0; i < pipeline_length; i++)
     if (strcmp(pipeline[i].name, name) == 0 && (!found || pipeline[i].needs == form))
       found = &pipeline[i];
@@ -74,7 +80,8 @@ static bool run_row(const Pass *pass, Module *module, bool verifies, FILE *error
     Arena scratch = {0};
     pass->step(module, &scratch);
     arena_free(&scratch);
-  } else if (!pass->run(module, errors)) {
+  } else if (!(pass->is_entry ? extract_entry(module, pass->name, errors)
+                              : pass->run(module, errors))) {
     return false;
   }
   if (!verifies || module->drafted || module_verify(module, errors))
@@ -89,39 +96,48 @@ bool run_pass(const Pass *pass, Module *module, FILE *errors) {
 
 bool run_named_pass(const char *name, const char *after, Module *module, FILE *errors) {
   const Pass *last = find_pass(name, module->form), *pass = last;
-  while (!last->step && last->needs == module->form && pass != pipeline &&
-         pass != &evaluation_pass && pass[-1].step && !(after && strcmp(pass[-1].name, after) == 0))
+  while (last->run && last->needs == module->form && pass != pipeline && pass[-1].step &&
+         !(after && strcmp(pass[-1].name, after) == 0))
     pass--;
   while (pass <= last && run_pass(pass, module, errors))
     pass++;
   return pass > last;
 }
 
-// Takes a copy through `evaluation`, and through the passes that follow `training`.
-static bool derive_evaluation(Module *module, int training_row, bool verifies_steps, FILE *errors) {
-  Module *whole = module_clone(module);
-  bool ok = run_pass(&evaluation_pass, whole, errors);
-  module->evaluation = ok ? module_clone(whole) : NULL; // without all that the pass dropped
-  module_free(whole);
-  for (int i = training_row + 1; i < pipeline_length && ok; i++)
-    ok = run_row(&pipeline[i], module->evaluation, verifies_steps || !pipeline[i].step, errors);
+// Takes a copy of the module through the rows from `first` on, for each of its other entry points.
+// `*next` starts the chain of the results, also after a failure.
+static bool compile_other_entries(const Module *module, int first, bool verifies_steps,
+                                  Module **next, FILE *errors) {
+  Arena scratch = {0};
+  const NameList names = module_other_entries(module, &scratch);
+  bool ok = true;
+  for (int entry = 0; entry < names.count && ok; entry++, next = &(*next)->next_entry) {
+    Pass extract = pipeline[first];
+    extract.name = names.items[entry];
+    Module *whole = module_clone(module);
+    ok = run_pass(&extract, whole, errors);
+    *next = module_clone(whole); // without all that the pass dropped
+    module_free(whole);
+    for (int i = first + 1; i < pipeline_length && ok; i++)
+      ok = run_row(&pipeline[i], *next, verifies_steps || !pipeline[i].step, errors);
+  }
+  arena_free(&scratch);
   return ok;
 }
 
 Module *compile_exactly(const Module *elaborated, const Options *options, Observer *observer,
                         void *context, FILE *errors) {
-  Module *module = module_clone(elaborated);
+  Module *module = module_clone(elaborated), *others = NULL;
   module_set_options(module, options);
   bool ok = !observer || observer(context, "elaborate", module);
   for (int i = module->drafted; i < pipeline_length && ok; i++)
-    ok = (pipeline[i].run != pass_training || derive_evaluation(module, i, observer, errors)) &&
+    ok = (!pipeline[i].is_entry || compile_other_entries(module, i, observer, &others, errors)) &&
          run_row(&pipeline[i], module, observer || !pipeline[i].step, errors) &&
          (!observer || observer(context, pipeline[i].name, module));
-  if (ok) {
-    share_arenas(module->evaluation, module);
-    ok = module->drafted || module_verify(module->evaluation, errors);
-  }
-  if (ok)
+  module->next_entry = others;
+  for (Module *entry = others; entry && ok; entry = entry->next_entry)
+    share_arenas(entry, module);
+  if (ok && (module->drafted || !others || module_verify(others, errors)))
     return module;
   module_free(module);
   return NULL;

@@ -14,13 +14,15 @@ typedef struct {
   // In place of `run`, for a step: a row that cannot fail, and prepares for the next row that is no
   // step. Dumps and `mlc opt` count it as a part of that one.
   void (*step)(Module *module, Arena *scratch);
+  bool is_entry; // in place of both: extracts the entry point of that name
   bool (*is_asked_for)(const Options *options); // NULL for a pass that always runs
 } Pass;
 
 extern const Pass pipeline[];
 extern const int pipeline_length;
-// Makes the program for held-out examples out of the module that `training` takes.
-extern const Pass evaluation_pass;
+// What `mlc opt` can run in place of `training`: a row for each other entry point of the language.
+extern const Pass entry_passes[];
+extern const int entry_pass_count;
 
 // The row with that name that suits the module's form; else any with that name; else NULL.
 const Pass *find_pass(const char *name, Form form);
@@ -34,15 +36,15 @@ bool run_named_pass(const char *name, const char *after, Module *module, FILE *e
 typedef bool Observer(void *context, const char *pass, const Module *module);
 
 // Runs every pass on a copy of an elaborated module, under these options, whether the plan then
-// fits or not. Each result is verified, but a step's only if there is an observer. Returns NULL
-// after saying why on `errors`.
+// fits or not. Each result is verified, but a step's only if there is an observer. The other entry
+// points follow the result, by `next_entry`. Returns NULL after saying why on `errors`.
 Module *compile_exactly(const Module *elaborated, const Options *options, Observer *observer,
                         void *context, FILE *errors);
 
-// For planning: runs the passes before the one named `until`, or all for NULL, with no verifier and
-// no evaluation. This function and compile_exactly take the result in place of an elaborated
-// module, and go on from there unverified. The options that its passes have read must then stay the
-// same.
+// For planning: runs the passes before the one named `until`, or all for NULL, with no verifier,
+// and for the training step alone. This function and compile_exactly take the result in place of an
+// elaborated module, and go on from there unverified. The options that its passes have read must
+// then stay the same.
 Module *compile_draft(const Module *start, const Options *options, const char *until, FILE *errors);
 
 #endif

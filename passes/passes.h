@@ -17,8 +17,6 @@ bool pass_pipeline(Module *module, FILE *errors);
 bool pass_shard(Module *module, FILE *errors);
 bool pass_comm(Module *module, FILE *errors);
 bool pass_chunk(Module *module, FILE *errors);
-bool pass_training(Module *module, FILE *errors);
-bool pass_evaluation(Module *module, FILE *errors); // in place of `training`
 bool pass_checkpoint(Module *module, FILE *errors);
 bool pass_compress(Module *module, FILE *errors);
 bool pass_fuse(Module *module, FILE *errors);
@@ -26,5 +24,12 @@ bool pass_pair(Module *module, FILE *errors);
 bool pass_schedule(Module *module, FILE *errors);
 bool pass_offload(Module *module, FILE *errors);
 bool pass_memory(Module *module, FILE *errors);
+
+typedef LIST(const char *) NameList;
+
+// The entry points that a module holds besides its own.
+NameList module_other_entries(const Module *module, Arena *arena);
+// The pass that keeps one entry point, which becomes the module's own.
+bool extract_entry(Module *module, const char *name, FILE *errors);
 
 #endif

@@ -38,5 +38,6 @@ Module *module_parse(const char *text, const char *path, FILE *errors) {
 
 bool module_verify(const Module *module, FILE *errors) {
   return graph_verify(module, errors) &&
-         (module->form < FORM_SCHEDULED || plan_check(module, errors));
+         (module->form < FORM_SCHEDULED || plan_check(module, errors)) &&
+         (!module->next_entry || module_verify(module->next_entry, errors));
 }

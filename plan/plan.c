@@ -87,7 +87,7 @@ TaskKind node_task_kind(const Module *module, const NodeList *users, const Node 
     bool first = node->id == 0 || module->nodes.items[node->id - 1]->kernel != node->kernel;
     return first ? TASK_KERNEL : TASK_KINDS;
   }
-  if (node->op == OP_INPUT || node->op == OP_STEP)
+  if (node->op == OP_INPUT || node_is_supplied_scalar(node))
     return users[node->id].count ? TASK_LOAD : TASK_KINDS;
   if (node_class(node) == CLASS_TRANSFER)
     return node->op == OP_SEND ? TASK_SEND : TASK_RECEIVE;

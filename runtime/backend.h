@@ -47,10 +47,10 @@ typedef struct {
   bool is_send;
   int peer; // a rank of the whole team
   void *data;
-  Format format;
+  MlcFormat format;
   int64_t count;
   const MlcTask *task; // that it comes from
-  int meeting;         // the same at both ends
+  int group;           // its send/receive group: a number from 0 within its run
 } Transfer;
 
 typedef struct {
@@ -94,7 +94,7 @@ typedef struct {
   bool (*collective)(Device *device, const MlcTask *task, void *source, void *destination,
                      void *scratch);
   // A run of sends and receives that progress as one. Those between two ranks match in order.
-  // A back end may also run them meeting by meeting, from the lowest, with each in any order.
+  // A back end may also run them group by group, from the lowest, with each in any order.
   bool (*exchange)(Device *device, const Transfer *transfers, int count);
 
   // Between the two arenas: to the device on the fetch stream, from it on the store stream. A fetch

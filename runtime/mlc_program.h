@@ -1,15 +1,14 @@
 // The runtime's public header: the tables that a generated train.c hands to mlc_main.
 //
 // A rank owns one arena, whose every byte the compiler has placed. It belongs to one stage, and
-// plays that stage's timeline once a step. Ranks count through the last axis first, then the
-// earlier ones, then the stages. With offload it has a second arena, in pinned host memory.
+// runs that stage's timeline for each call of an entry point. Ranks count through the last axis
+// first, then the earlier ones, then the stages. With offload it has a second arena, in pinned host
+// memory.
 #ifndef MLC_PROGRAM_H
 #define MLC_PROGRAM_H
 
 #include <stdbool.h>
 #include <stdint.h>
-
-#include "support/formats.h"
 
 // The coordinate on the first axis is the microbatch in hand. The others are the rank's.
 enum {
@@ -22,6 +21,7 @@ enum {
   MLC_AXES
 };
 
+typedef enum { MLC_BOOL, MLC_I32, MLC_BF16, MLC_F16, MLC_F32 } MlcFormat;
 typedef enum { MLC_SUM, MLC_MAX, MLC_MIN } MlcReduction;
 
 // base + the sum of step[axis] * coordinate[axis]
@@ -88,7 +88,7 @@ typedef struct {
   int rank, stored_rank;
   const MlcDim *dims;
   const int64_t *stored_shape;
-  Format format; // FORMAT_F32, or 16 bits for a frozen parameter
+  MlcFormat format; // MLC_F32, or 16 bits for a frozen parameter
   // State that exists only under some options. Where a checkpoint lacks it, it keeps its initial
   // value.
   bool is_optional;
@@ -102,8 +102,8 @@ typedef struct {
 // One microbatch of an input, dense in the order of `dims`. The first is the batch.
 typedef struct {
   const char *name;
-  Format format; // FORMAT_I32 or FORMAT_F32
-  int64_t limit; // indices must be below it
+  MlcFormat format; // MLC_I32 or MLC_F32
+  int64_t limit;    // indices must be below it
   int rank;
   const MlcDim *dims;
   // One example in a file, without the batch. NULL where each dimension is an axis of its own.
@@ -147,7 +147,7 @@ typedef struct {
 // workspace. Query i stands at start + i * stride. Each that is not padding sees a key.
 typedef struct {
   bool backward;
-  Format format; // of 16 bits
+  MlcFormat format; // of 16 bits
   int64_t batch, heads, key_heads, queries, keys, depth, value;
   int start_argument; // counted from 1; 0 where start is 0
   int64_t stride;
@@ -169,7 +169,7 @@ typedef struct {
 // [heads..., row, column], with a stride of 1 between columns, and of 0 along what it lacks.
 typedef struct {
   int argument; // as in MlcAttentionTensor
-  Format format;
+  MlcFormat format;
   int64_t row_stride, head_strides[MLC_MOST_HEAD_DIMS];
 } MlcAttentionOperand;
 
@@ -218,7 +218,7 @@ typedef struct {
 // c[m, n] = a[m, k] b[k, n], `batch` times. Strides are in elements. Each matrix has a stride of
 // 1, which for c is the one between columns. a and b have the same format.
 typedef struct {
-  Format format;
+  MlcFormat format;
   int64_t batch_stride, row_stride, column_stride;
 } MlcMatrix;
 
@@ -234,13 +234,17 @@ typedef struct {
 } MlcProduct;
 
 typedef enum {
+  MLC_SCALAR_STEP,          // int32, from 1
+  MLC_SCALAR_SCHEDULE_STEP, // float32: the step as the learning-rate schedule counts it
+  MLC_SCALAR_EXAMPLES,      // int32: how many of the batch's examples are present
+} MlcScalar;
+
+typedef enum {
   MLC_TASK_KERNEL,  // kernels[index] on its arguments
   MLC_TASK_PRODUCT, // products[index] on the arguments a, b, c, then its bias and its addend
   MLC_TASK_ZERO,    // `count` bytes at the argument
   MLC_TASK_INPUT,   // this microbatch of inputs[index], to the argument
-  // To the argument, as an int32: the step, or an evaluated batch's examples. With a `format` of
-  // FORMAT_F32, the step as the learning-rate schedule counts it.
-  MLC_TASK_STEP,
+  MLC_TASK_SCALAR,  // the MlcScalar `index`, to the argument
   // These run on the communication stream or the buckets', from the first argument to the second,
   // among the ranks that differ only on `axes`. Each rank's block has `count` elements, in the
   // order of the ranks. Where `rows` exceeds 1, the blocks are interleaved as [rows][rank][count /
@@ -280,7 +284,7 @@ typedef struct {
   int index;
   int first_argument, argument_count; // in the stage's table
   MlcStream stream;
-  Format format;
+  MlcFormat format;
   MlcReduction reduction;
   unsigned axes; // a bit for each
   int64_t count, rows, sent_rows, received_rows;
@@ -308,6 +312,16 @@ typedef struct {
   MlcTiming timing;
 } MlcTurn;
 
+// What one stage does in one call of an entry point. All streams are idle before and after it.
+typedef struct {
+  int turn_count;
+  const MlcTurn *turns;
+  // For each send or receive that runs, in order: its send/receive group within its run, from 0.
+  // If the program runs ahead, the index has MLC_TURN_FILL and MLC_TURN_AHEAD as bits, for the
+  // turns that are due; else it is 0. NULL stands for zeros.
+  const int *groups[(MLC_TURN_FILL | MLC_TURN_AHEAD) + 1];
+} MlcTimeline;
+
 typedef enum {
   MLC_REPORT_TOTAL,
   MLC_REPORT_LOSS,
@@ -315,43 +329,42 @@ typedef enum {
   MLC_REPORT_GRAD_NORM,
   MLC_REPORT_LR,
   MLC_REPORT_LOSS_SCALE, // these two under fp16 only
-  MLC_REPORT_SKIPPED
+  MLC_REPORT_SKIPPED,
+  MLC_REPORT_COUNT
 } MlcReportKind;
 
-// A float32 that every rank of one stage holds when the step has ended.
+// A float32 that every rank of one stage holds when its entry point has ended.
 typedef struct {
   MlcReportKind kind;
   const char *name;
   int stage;
   int64_t offset;
+  // From 1, where it holds only a term of its loss or metric: that term's sum over the batch, or
+  // with MLC_REPORT_COUNT the number of elements in that sum.
+  int term;
 } MlcReport;
 
-// Likewise, when a batch of an evaluation has ended.
-typedef struct {
-  int stage;
-  int64_t offset;
-} MlcScalar;
+enum { MLC_TRAINING };
 
-// Over the held-out examples, a loss or metric is the sum of its terms' means.
+// One of the programs that work on the parameters. Number MLC_TRAINING is the training step. Of the
+// arena, the others keep only parameters and state.
 typedef struct {
-  int report;
-  MlcScalar sum, count;
-} MlcTerm;
+  const char *name;
+  int report_count;
+  const MlcReport *reports;
+} MlcEntry;
 
 typedef struct {
   int64_t arena_bytes, host_bytes;
   int64_t library_bytes; // the most that a GPU's libraries should take, once it has a context
   int64_t workspace_offset, workspace_bytes; // scratch for the compute stream's current task
   int event_count;
-  int tensor_count, task_count, turn_count;
+  int tensor_count, task_count;
   const MlcTensor *tensors;
   const MlcArgument *arguments;
   const MlcTask *tasks;
-  MlcTurn init;         // gives the parameters their first values, in an arena of zeros
-  const MlcTurn *turns; // one step; all streams are idle before it, and waited for after it
-  // One batch of held-out examples. Of the arena, it keeps only parameters and state as they were.
-  int evaluation_turn_count;
-  const MlcTurn *evaluation_turns;
+  MlcTurn init;                 // gives the parameters their first values, in an arena of zeros
+  const MlcTimeline *timelines; // by entry point
 } MlcStage;
 
 // A definition as the user wrote it, without comments, and with one space between tokens.
@@ -371,14 +384,15 @@ typedef struct {
   uint64_t seed;
   int axis_size[MLC_AXES];
   bool allows_tf32; // a GPU may round the float32 operands of products to 10 bits after the point
+  bool runs_ahead;  // steps overlap, so one takes up the slots where the one before left off
   int stage_count, input_count, kernel_count, product_count, report_count;
   const MlcStage *stages;
   const MlcInput *inputs;
   const MlcKernel *kernels;
   const MlcProduct *products;
-  const MlcReport *reports;
-  int term_count;
-  const MlcTerm *terms;
+  const MlcReport *reports; // the training step's
+  int entry_count;
+  const MlcEntry *entries;
   int definition_count;
   const MlcDefinition *definitions; // a run resumes only under the same ones, unless told to
   int config_key_count;

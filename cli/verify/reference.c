@@ -175,8 +175,8 @@ static bool compare_result(const Comparison *comparison, const Result *expected,
   double scale = magnitude(wanted);
   if (!found && expected->kind == RESULT_STATE && scale == 0)
     return true; // state that stays zero may be folded away
-  if (!found && node_reports_term(expected->node))
-    return true; // the pass `training` leaves it to evaluation
+  if (!found && expected->node->attr->entry)
+    return true; // the pass `training` leaves it to another entry point
   if (!found || !same_dimensions(&found->shape, &wanted->shape)) {
     start_report(comparison, expected);
     fputs(found ? "it has other dimensions or sizes\n" : "it is missing\n", comparison->errors);

@@ -7,6 +7,8 @@
 #include "codegen/host/printer.h"
 #include "ir/layout.h"
 
+enum { GROUPS_IN_LINE = 8 };
+
 // The two tables grow side by side, a row for each task.
 typedef struct {
   HostPrinter *printer;
@@ -67,7 +69,7 @@ static const char *file_name(const Node *node) {
 }
 
 static void print_line(Body *body, const Node *node) {
-  HostPrinter *printer = body->printer->training;
+  HostPrinter *printer = body->printer->first;
   int file = 0;
   while (file < printer->files.count && strcmp(printer->files.items[file], file_name(node)) != 0)
     file++;
@@ -80,7 +82,7 @@ static void print_line(Body *body, const Node *node) {
 
 // Only training steps are traced.
 static void print_work(Body *body, const Task *task) {
-  if (body->printer != body->printer->training)
+  if (body->printer != body->printer->first)
     return;
   if (body->task_count > body->first_row) {
     fputs(", .continues = true", body->tasks);
@@ -164,7 +166,7 @@ static void print_product(Body *body, const Task *task, const Node *dot) {
   const Node *gelu = product_gelu(printer, &product, task, body->next_task);
   const int gelu_kernel = gelu ? printer->launches[gelu->kernel].items[0].kernel + 1 : 0;
   begin_row(body, "PRODUCT");
-  fprintf(body->tasks, ", .index = %d", product_number(printer->training, &product, gelu_kernel));
+  fprintf(body->tasks, ", .index = %d", product_number(printer->first, &product, gelu_kernel));
   add_value(body, product.a.node);
   add_value(body, product.b.node);
   add_value(body, product.c.node);
@@ -191,6 +193,7 @@ static const Node *main_result(const HostPrinter *printer, const Node *first) {
 static void print_kernel(Body *body, const Task *task, const Node *first) {
   const KernelSet *kernels = body->printer->kernels;
   const LaunchList *launches = &body->printer->launches[first->kernel];
+  assert(launches->count); // or the trainer would join the runs of transfers around it
   for (int i = 0; i < launches->count; i++) {
     const Launch *launch = &launches->items[i];
     begin_row(body, "KERNEL");
@@ -209,11 +212,13 @@ static void print_kernel(Body *body, const Task *task, const Node *first) {
 }
 
 static void print_load(Body *body, const Task *task, Node *node) {
-  begin_row(body, node->op == OP_INPUT ? "INPUT" : "STEP");
+  static const char *const scalars[OP_COUNT] = {
+      [OP_STEP] = "STEP", [OP_SCHEDULE_STEP] = "SCHEDULE_STEP", [OP_EXAMPLES] = "EXAMPLES"};
+  begin_row(body, node->op == OP_INPUT ? "INPUT" : "SCALAR");
   if (node->op == OP_INPUT)
-    fprintf(body->tasks, ", .index = %d", input_number(body->printer->training, node));
-  else if (node->type->format == FORMAT_F32)
-    fputs(", .format = FORMAT_F32", body->tasks);
+    fprintf(body->tasks, ", .index = %d", input_number(body->printer->first, node));
+  else
+    fprintf(body->tasks, ", .index = MLC_SCALAR_%s", scalars[node->op]);
   add_value(body, node);
   end_row(body, task, node, NULL);
 }
@@ -358,8 +363,35 @@ static void print_turn(Turn turn, bool repeated, Arena *arena, FILE *out) {
 }
 
 const char *stage_name(HostPrinter *printer, int number) {
-  return arena_printf(&printer->arena, "stage%d%s", number,
-                      printer == printer->training ? "" : "_evaluation");
+  return arena_printf(&printer->arena, "stage%d_%s", number, printer->module->entry);
+}
+
+// Nearly all are 0, so only the others are written.
+static void print_groups(const GroupList *groups, FILE *out) {
+  int written = 0;
+  for (int i = 0; i < groups->count; i++) {
+    if (!groups->items[i])
+      continue;
+    if (!written)
+      fprintf(out, "(const int[%d]){", groups->count);
+    fprintf(out, "%s[%d] = %d,", written++ % GROUPS_IN_LINE ? " " : "\n     ", i, groups->items[i]);
+  }
+  fputs(written ? "}, " : "0, ", out);
+}
+
+static void print_timelines_table(HostPrinter *first, int number) {
+  fprintf(first->out, "static const MlcTimeline stage%d_timelines[] = {\n", number);
+  for (HostPrinter *printer = first; printer; printer = printer->next) {
+    const int turns = printer->module->plan->stages[number].timeline.count;
+    fprintf(first->out, "  {.turn_count = %d, ", turns);
+    if (turns)
+      fprintf(first->out, ".turns = %s_turns, ", stage_name(printer, number));
+    fputs(".groups = {", first->out);
+    for (int due = 0; due < DUE_SETS && printer->groups[due]; due++)
+      print_groups(&printer->groups[due][number], first->out);
+    fputs("}},\n", first->out);
+  }
+  fputs("};\n\n", first->out);
 }
 
 static void print_timeline(HostPrinter *printer, int number, const int *starts) {
@@ -398,9 +430,8 @@ static const int *print_parts(Body *body, HostPrinter *printer, int number) {
   for (Part part = 0; part < stage->part_count; part++) {
     starts[part] = body->task_count;
     if (stage->parts[part].count)
-      fprintf(body->tasks, "  // ---- %s%s, from %d\n",
-              printer == printer->training ? "" : "evaluation: ", part_name(part, &printer->arena),
-              body->task_count);
+      fprintf(body->tasks, "  // ---- %s: %s, from %d\n", printer->module->entry,
+              part_name(part, &printer->arena), body->task_count);
     for (int i = 0; i < stage->parts[part].count; i++) {
       body->next_task = i + 1 < stage->parts[part].count ? &stage->parts[part].items[i + 1] : NULL;
       print_task(body, &stage->parts[part].items[i]);
@@ -415,8 +446,13 @@ int print_stage_body(HostPrinter *printer, int number, int *init_count) {
   size_t task_bytes, argument_bytes;
   Body body = {.tasks = open_memstream(&tasks, &task_bytes),
                .arguments = open_memstream(&arguments, &argument_bytes)};
-  const int *starts = print_parts(&body, printer, number);
-  const int *evaluation_starts = print_parts(&body, printer->evaluation, number);
+  for (HostPrinter *entry = printer; entry; entry = entry->next) {
+    const int *starts = print_parts(&body, entry, number);
+    print_timeline(entry, number, starts);
+    if (entry == printer)
+      *init_count = starts[PART_INIT + 1];
+  }
+  print_timelines_table(printer, number);
   fclose(body.tasks);
   fclose(body.arguments);
   if (body.task_count) {
@@ -424,10 +460,7 @@ int print_stage_body(HostPrinter *printer, int number, int *init_count) {
     fprintf(printer->out, "static const MlcArgument stage%d_arguments[] = {\n%s};\n\n", number,
             arguments);
   }
-  print_timeline(printer, number, starts);
-  print_timeline(printer->evaluation, number, evaluation_starts);
   free(tasks);
   free(arguments);
-  *init_count = starts[PART_INIT + 1];
   return body.task_count;
 }

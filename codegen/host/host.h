@@ -9,7 +9,7 @@
 // Every train.c starts with this line.
 extern const char host_heading[];
 
-// The module comes from compile_module, and so has an evaluation.
+// With all of the module's entry points.
 void host_print(const Module *module, const Storage *storage, const KernelSet *kernels, FILE *out);
 
 #endif

@@ -29,7 +29,7 @@ static Rate find_rate(const Module *module, Arena *arena) {
 }
 
 static double compute(const Node *node, const double *values, int64_t step) {
-  if (node->op == OP_CONST || node->op == OP_STEP)
+  if (node->op == OP_CONST || node->op == OP_SCHEDULE_STEP)
     return node->op == OP_CONST ? node->attr->number : (double)step;
   if (node_class(node) != CLASS_POINTWISE)
     return NAN;

@@ -6,9 +6,11 @@
 #include "cost/reserve.h"
 #include "cost/work.h"
 
-// One prints the training step, and another its evaluation. They add to the first one's tables.
+enum { DUE_SETS = (TIMING_FILL | TIMING_AHEAD) + 1 };
+
+// There is one for each entry point. They all add to the first one's tables.
 typedef struct HostPrinter {
-  struct HostPrinter *training, *evaluation;
+  struct HostPrinter *first, *next;
   const Module *module;
   const Storage *storage;
   const KernelSet *kernels;
@@ -19,6 +21,7 @@ typedef struct HostPrinter {
   LIST(const char *) products; // likewise, as rows of text
   LIST(const char *) files;    // likewise
   Table input_numbers, product_numbers;
+  const GroupList *groups[DUE_SETS]; // by the turns that are due, and then by stage
   Meter meter;
   int64_t reserve;
   Arena arena;
@@ -37,9 +40,8 @@ void print_position_terms(const Position *position, FILE *out);
 // The entry of the program's inputs that delivers this one, added if need be.
 int input_number(HostPrinter *printer, Node *input);
 
-// Prints stageN_arguments, stageN_tasks, stageN_turns and the function stageN_timeline, those that
-// would be empty aside, and the last two for evaluation too. Returns the number of tasks, and sets
-// how many of them, at the start, initialize.
+// Prints the stage's tasks and their arguments, unless it has none, and its timelines. Returns the
+// number of tasks, and sets how many of them, at the start, initialize.
 int print_stage_body(HostPrinter *printer, int number, int *init_count);
 
 // The further fields of a parameter's MlcTensor.
@@ -47,14 +49,11 @@ void print_parameter_note(const ParameterNote *note, FILE *out);
 // Prints `config_keys`, unless there are none.
 void print_config_keys(const Exports *exports, FILE *out);
 
-// Prints `terms`, and returns their number.
-int print_terms(HostPrinter *printer);
-
 // The step after which the learning rate is 0 or less for good, and at least the model's `steps`.
 // 0 if there is none.
 int64_t schedule_end(HostPrinter *printer);
 
-// As "stage0" or "stage0_evaluation".
+// As "stage0_training".
 const char *stage_name(HostPrinter *printer, int number);
 
 // The GELU of the product's result, if the next task computes just that and the two can run as one.

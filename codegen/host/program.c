@@ -5,6 +5,7 @@
 #include "codegen/attention.h"
 #include "codegen/host/printer.h"
 #include "runtime/mlc_program.h"
+#include "support/numbers.h"
 
 _Static_assert((int)AXIS_COUNT == MLC_AXES && (int)AXIS_MICRO == MLC_AXIS_MICRO &&
                    (int)AXIS_DP == MLC_AXIS_DP && (int)AXIS_CP == MLC_AXIS_CP &&
@@ -38,7 +39,7 @@ static const char preamble[] =
     "  return part;\n"
     "}\n\n";
 
-// Evaluation has dimensions of its own, with the same numbers.
+// Each entry point has dimensions of its own, with the same numbers.
 int input_number(HostPrinter *printer, Node *input) {
   const char *key = arena_printf(&printer->arena, "%d %s", input->type->half, input->attr->label);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
@@ -137,14 +138,15 @@ typedef struct {
 
 static void print_stage_entry(const HostPrinter *printer, int number, const StageTables *tables) {
   const Stage *stage = &printer->module->plan->stages[number];
-  const Stage *evaluation = &printer->evaluation->module->plan->stages[number];
+  int64_t events = 0;
+  for (const Module *entry = printer->module; entry; entry = entry->next_entry)
+    events = greatest(events, entry->plan->stages[number].event_count);
   FILE *out = printer->out;
   fprintf(out,
           "  {.arena_bytes = %" PRId64 ", .workspace_offset = %" PRId64
-          ", .workspace_bytes = %" PRId64 ",\n   .event_count = %d",
-          stage->arena_bytes, stage->workspace_offset, stage->workspace_bytes,
-          stage->event_count > evaluation->event_count ? stage->event_count
-                                                       : evaluation->event_count);
+          ", .workspace_bytes = %" PRId64
+          ",\n   .timelines = stage%d_timelines, .event_count = %" PRId64,
+          stage->arena_bytes, stage->workspace_offset, stage->workspace_bytes, number, events);
   if (printer->reserve)
     fprintf(out, ", .library_bytes = %" PRId64, printer->reserve - CONTEXT_BYTES);
   if (stage->host_bytes)
@@ -157,11 +159,6 @@ static void print_stage_entry(const HostPrinter *printer, int number, const Stag
             ",\n   .task_count = %d, .tasks = stage%d_tasks, .arguments = stage%d_arguments"
             ",\n   .init = {.task_count = %d}",
             tables->task_count, number, number, tables->init_count);
-  if (stage->timeline.count)
-    fprintf(out, ", .turn_count = %d, .turns = stage%d_turns", stage->timeline.count, number);
-  if (evaluation->timeline.count)
-    fprintf(out, ",\n   .evaluation_turn_count = %d, .evaluation_turns = stage%d_evaluation_turns",
-            evaluation->timeline.count, number);
   fputs("},\n", out);
 }
 
@@ -243,8 +240,8 @@ static void print_products(const HostPrinter *printer) {
 }
 
 static int print_reports(const HostPrinter *printer) {
-  static const char *const kinds[REPORT_KINDS] = {"TOTAL", "LOSS",       "METRIC", "GRAD_NORM",
-                                                  "LR",    "LOSS_SCALE", "SKIPPED"};
+  static const char *const kinds[REPORT_KINDS] = {"TOTAL", "LOSS",       "METRIC",  "GRAD_NORM",
+                                                  "LR",    "LOSS_SCALE", "SKIPPED", "COUNT"};
   const NodeList *nodes = &printer->module->nodes;
   FILE *out = printer->out;
   int count = 0;
@@ -252,13 +249,30 @@ static int print_reports(const HostPrinter *printer) {
     const Node *node = nodes->items[i];
     if (node->op != OP_REPORT)
       continue;
-    fputs(count++ ? "" : "static const MlcReport reports[] = {\n", out);
+    if (!count++)
+      fprintf(out, "static const MlcReport %s_reports[] = {\n", printer->module->entry);
     open_entry(node->attr->label, out);
-    fprintf(out, ", .kind = MLC_REPORT_%s, .stage = %d, .offset = %" PRId64 "},\n",
-            kinds[node->attr->report], node->stage, printer->buffers[i]->offset);
+    fprintf(out, ", .kind = MLC_REPORT_%s, .stage = %d, .offset = %" PRId64 ", .term = %d},\n",
+            kinds[node->attr->report], node->stage, printer->buffers[i]->offset, node->attr->term);
   }
   close_table(count, out);
   return count;
+}
+
+// Returns the fields of the program that describe them.
+static const char *print_entries(HostPrinter *first) {
+  Arena *arena = &first->arena;
+  const char *rows = "", *training = NULL;
+  for (const HostPrinter *printer = first; printer; printer = printer->next) {
+    const char *name = printer->module->entry;
+    const int count = print_reports(printer);
+    const char *reports =
+        count ? arena_printf(arena, ".report_count = %d, .reports = %s_reports,", count, name) : "";
+    rows = arena_printf(arena, "%s    {.name = \"%s\", %s},\n", rows, name, reports);
+    training = training ? training : reports;
+  }
+  return arena_printf(arena, "  %s\n  .entry_count = %d, .entries = (const MlcEntry[]){\n%s  },\n",
+                      training, first->kernels->launches.count, rows);
 }
 
 static void print_definitions(const Module *module, FILE *out) {
@@ -296,7 +310,7 @@ static void print_timeline_calls(HostPrinter *printer) {
 }
 
 static void print_program(HostPrinter *printer) {
-  int report_count = print_reports(printer), term_count = print_terms(printer);
+  const char *entries = print_entries(printer);
   const Module *module = printer->module;
   FILE *out = printer->out;
   fputs("static const MlcProgram program = {\n  .name = ", out);
@@ -311,18 +325,19 @@ static void print_program(HostPrinter *printer) {
   fputs("}, // microbatches, dp, ep, cp, tp, inner tp\n", out);
   if (module->options.precision == PRECISION_TF32)
     fputs("  .allows_tf32 = true,\n", out);
+  if (module->plan->runs_ahead)
+    fputs("  .runs_ahead = true,\n", out);
   print_table_field("stage", module->plan->stage_count, out);
   print_table_field("input", printer->inputs.count, out);
   print_table_field("kernel", printer->kernels->kernels.count, out);
   print_table_field("product", printer->products.count, out);
-  print_table_field("report", report_count, out);
-  print_table_field("term", term_count, out);
+  fputs(entries, out);
   print_table_field("file", printer->files.count, out);
   print_table_field("definition", module->written.count, out);
   print_table_field("config_key", module->exports.config.count, out);
   fputs("};\n\nint main(int argc, char **argv) {\n", out);
-  print_timeline_calls(printer);
-  print_timeline_calls(printer->evaluation);
+  for (HostPrinter *entry = printer; entry; entry = entry->next)
+    print_timeline_calls(entry);
   fputs("  return mlc_main(&program, argc, argv);\n}\n", out);
 }
 
@@ -330,24 +345,28 @@ static void look_up_values(HostPrinter *printer) {
   printer->buffers = plan_buffers(printer->module, &printer->arena);
   printer->meter = meter_make(printer->module, printer->storage, &printer->arena);
   printer->names = module_value_names(printer->module, &printer->arena);
+  for (unsigned due = 0; due < (printer->first->module->plan->runs_ahead ? DUE_SETS : 1); due++)
+    printer->groups[due] = plan_groups(printer->module, due, &printer->arena);
 }
 
 void host_print(const Module *module, const Storage *storage, const KernelSet *kernels, FILE *out) {
   HostPrinter printer = {.module = module,
                          .storage = storage,
                          .kernels = kernels,
-                         .launches = kernels->launches,
+                         .launches = kernels->launches.items[0],
                          .reserve = module_reserve(module),
                          .out = out};
-  printer.training = &printer;
-  HostPrinter evaluation = printer;
-  evaluation.module = module->evaluation;
-  evaluation.storage = module_storage(module->evaluation, &evaluation.arena);
-  evaluation.launches = kernels->evaluation_launches;
-  printer.evaluation = &evaluation;
+  printer.first = &printer;
   printer.input_numbers.arena = printer.product_numbers.arena = &printer.arena;
   look_up_values(&printer);
-  look_up_values(&evaluation);
+  HostPrinter *last = &printer;
+  for (int entry = 1; entry < kernels->launches.count; entry++, last = last->next) {
+    HostPrinter *next = last->next = ARENA_NEW(&printer.arena, HostPrinter);
+    *next = (HostPrinter){&printer, .module = last->module->next_entry, .kernels = kernels,
+                          .launches = kernels->launches.items[entry], .out = out};
+    next->storage = module_storage(next->module, &next->arena);
+    look_up_values(next);
+  }
   for (int i = 0; i < module->nodes.count; i++)
     if (module->nodes.items[i]->op == OP_INPUT)
       input_number(&printer, module->nodes.items[i]);
@@ -362,6 +381,7 @@ void host_print(const Module *module, const Storage *storage, const KernelSet *k
   print_definitions(module, out);
   print_config_keys(&module->exports, out);
   print_program(&printer);
-  arena_free(&evaluation.arena);
+  for (HostPrinter *entry = printer.next; entry; entry = entry->next)
+    arena_free(&entry->arena);
   arena_free(&printer.arena);
 }

@@ -28,6 +28,8 @@ const char *result_name(const Node *node, Arena *arena) {
   const char *prefix = node->op == OP_REPORT ? report_names[attr->report] : attr->stored.owner;
   if (node->op == OP_REPORT && !report_has_label(attr->report))
     return prefix;
+  if (attr->term)
+    return arena_printf(arena, "%s %s, term %d", prefix, attr->label, attr->term);
   return arena_printf(arena, "%s%s%s", prefix ? prefix : "", prefix ? " " : "", attr->label);
 }
 
@@ -132,16 +134,20 @@ static void set_everywhere(Interpreter *self, const Node *node, double number) {
 static void run_leaf(Interpreter *self, const Node *node) {
   if (!node_lasts(node))
     self->values[node->id] = value_new(self->module, node->type, 0);
-  if (node->op == OP_CONST || node->op == OP_STEP)
-    set_everywhere(self, node, node->op == OP_CONST ? node->attr->number : self->step);
+  if (node->op == OP_CONST || node->op == OP_TRAINS)
+    set_everywhere(self, node, node->op == OP_CONST ? node->attr->number : 1);
+  else if (node_is_supplied_scalar(node))
+    set_everywhere(self, node,
+                   node->op == OP_EXAMPLES ? (double)self->module->batch->size : self->step);
   else if (node->op == OP_INPUT || (self->step && self->experiment->supply))
     supply_leaf(self, node);
 }
 
 static void write_target(Interpreter *self, const Node *sink) {
   const Node *target = sink->operands[0];
-  if (!node_lasts(target))
-    return; // a derived value, which every step here computes anew
+  // Every step here computes a derived value anew, and no other entry point's updates run.
+  if (!node_lasts(target) || sink->attr->entry)
+    return;
   Value stored = value_stored(self->module, target, &self->values[sink->operands[1]->id]);
   value_free(&self->values[target->id]);
   self->values[target->id] = stored;

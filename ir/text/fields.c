@@ -62,11 +62,27 @@ static AxisSet read_axes(Reader *reader) {
 
 static void print_report(const Node *node, FILE *out) {
   fprintf(out, " as %s", report_names[node->attr->report]);
+  if (node->attr->term)
+    fprintf(out, " term %d", node->attr->term);
 }
 
 static void read_report(Reader *reader, Attributes *attr) {
   read_token(reader, "as");
   attr->report = read_choice(reader, report_names, REPORT_KINDS);
+  if (read_if(reader, "term"))
+    attr->term = (int)read_integer(reader, 1, INT32_MAX);
+}
+
+static void print_entry(const Node *node, FILE *out) {
+  if (node->attr->entry) {
+    fputs(" in ", out);
+    print_string(node->attr->entry, out);
+  }
+}
+
+static void read_entry(Reader *reader, Attributes *attr) {
+  if (read_if(reader, "in"))
+    attr->entry = read_string(reader);
 }
 
 static void print_label(const Node *node, FILE *out) {
@@ -179,6 +195,7 @@ static void print_stored(const Node *node, FILE *out) {
     print_string(stored->owner, out);
   }
   fputs(stored->optional ? " optional" : "", out);
+  fputs(stored->delayed ? " delayed" : "", out);
   bool one_each = stored->axis_count == node->type->shape.rank;
   for (int i = 0; i < stored->axis_count; i++)
     one_each &= stored->dims_in_axis[i] == 1;
@@ -195,6 +212,7 @@ static void read_stored(Reader *reader, Attributes *attr) {
   if (read_if(reader, "of"))
     stored->owner = read_string(reader);
   stored->optional = read_if(reader, "optional");
+  stored->delayed = read_if(reader, "delayed");
   if (!read_if(reader, "stored")) {
     stored->axis_count = -1;
     return;
@@ -216,6 +234,7 @@ static const struct {
 } attribute_table[] = {
     {HAS_REPORT, print_report, read_report},
     {HAS_LABEL, print_label, read_label},
+    {HAS_ENTRY, print_entry, read_entry},
     {HAS_STORED, print_stored, read_stored},
     {HAS_OVER, print_over, read_over},
     {HAS_ONTO, print_onto, read_onto},

@@ -13,7 +13,7 @@ static unsigned attributes_set(const Attributes *attr) {
          (attr->axes ? HAS_AXES : 0) | (attr->reverse ? HAS_REVERSE : 0) |
          (has_attention ? HAS_ATTENTION : 0) |
          (attr->stored.axis_count || attr->stored.owner ? HAS_STORED : 0) |
-         (attr->report ? HAS_REPORT : 0);
+         (attr->report || attr->term ? HAS_REPORT : 0) | (attr->entry ? HAS_ENTRY : 0);
 }
 
 static bool needs_label(const Node *node) {
@@ -75,8 +75,12 @@ static bool check_leaf(Checker *checker) {
     return (scalar && constant_fits(node)) ||
            reject(checker, "a constant must be a scalar that its format can hold");
   case OP_STEP:
-    return (scalar && (format == FORMAT_I32 || format == FORMAT_F32)) ||
-           reject(checker, "the step is an integer scalar, or the schedule's float32");
+  case OP_EXAMPLES:
+    return (scalar && format == FORMAT_I32) || reject(checker, "it must be an integer scalar");
+  case OP_SCHEDULE_STEP:
+    return (scalar && format == FORMAT_F32) || reject(checker, "it must be a float32 scalar");
+  case OP_TRAINS:
+    return (scalar && format == FORMAT_BOOL) || reject(checker, "it must be a boolean scalar");
   case OP_INPUT:
     return (node->attr->dim ? format == FORMAT_I32 : format_is_real(format)) ||
            reject(checker, "an input is real, or integer along a dimension");
@@ -116,8 +120,6 @@ static bool check_type(Checker *checker) {
 static bool check_formats(Checker *checker) {
   const Node *node = checker->node;
   OpClass op_class = node_class(node);
-  if (!format_table[node->type->format].c_type)
-    return reject(checker, "only files hold %s", format_names[node->type->format]);
   if (node->op == OP_DOT && checker->module->form >= FORM_MICROBATCHED &&
       node->operands[0]->type->format != node->operands[1]->type->format)
     return reject(checker, "its operands have different formats");
@@ -132,10 +134,8 @@ static bool check_formats(Checker *checker) {
     Format format = node->operands[i]->type->format;
     if (format == FORMAT_BIT && (node->op != OP_CAST || node->type->format != FORMAT_BOOL))
       return reject(checker, "bits can only be cast to booleans");
-    if ((format_table[format].kind == NUMBER_QUANTIZED ||
-         format_table[node->type->format].kind == NUMBER_QUANTIZED) &&
-        op_class != CLASS_POINTWISE)
-      return reject(checker, "only pointwise operations read and write quantized values");
+    if ((format == FORMAT_Q8 || node->type->format == FORMAT_Q8) && op_class != CLASS_POINTWISE)
+      return reject(checker, "only pointwise operations read and write q8");
   }
   return true;
 }

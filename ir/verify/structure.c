@@ -30,7 +30,7 @@ static bool region_suits(const Checker *checker, const Node *node) {
   if (node->op == OP_INPUT || node->op == OP_ACCUMULATE)
     return region_is_loop(region) || (node->op == OP_INPUT && !checker->uses[node->id].count);
   if (node_class(node) != CLASS_SINK)
-    return node->op != OP_STEP || region > REGION_DERIVE;
+    return !node_is_supplied_scalar(node) || region > REGION_DERIVE;
   switch (node->op) {
   case OP_INITIALIZE: return region == REGION_INIT;
   case OP_UPDATE: return region == REGION_EPILOGUE;
@@ -176,6 +176,8 @@ static bool check_effects(Walk *walk) {
     walk->initialized[node->operands[0]->id] = true;
     return true;
   }
+  if (node->attr->entry)
+    return true; // its turn comes once its entry point has been extracted
   for (int i = 0; i < node->operand_count; i++) {
     const Node *target = walk->target[node->operands[i]->id];
     if (target && walk->update[target->id])

@@ -10,7 +10,7 @@
 static const double clip_epsilon = 1e-6;
 
 static bool belongs_to_optimizer(const Node *node) {
-  return node->op == OP_GRADIENT_OF || node->op == OP_UPDATE;
+  return node->op == OP_GRADIENT_OF || node_is_own_update(node);
 }
 
 static NodeList before_optimizer(const NodeList *nodes) {

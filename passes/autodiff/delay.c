@@ -5,26 +5,16 @@
 // step those versions are for. Any other step reads the parameter itself. That is right for the
 // first step, for the first after a checkpoint of another schedule, and for a step that begins
 // before the update of the one before it, as it does in a full pipeline. For that last reason the
-// loss scale is delayed along with the weights.
+// loss scale is delayed along with the weights. Entry points that do not train read the newest.
 #include "passes/autodiff/delay.h"
-
-#include <string.h>
 
 #include "ir/builder.h"
 
 // Float32 counts this far exactly.
 static const double step_cycle = 1 << 22;
-static const char marker[] = "@previous";
-
-Node *without_delay(Node *value) {
-  const Node *test = value->op == OP_SELECT ? value->operands[0] : NULL;
-  bool chooses = test && test->op == OP_EQ &&
-                 (is_delay_state(test->operands[0]) || is_delay_state(test->operands[1]));
-  return chooses ? value->operands[2] : value;
-}
 
 static Node *build_state(Builder *builder, const char *label, const Shape *shape, Stored stored) {
-  stored.optional = true;
+  stored.optional = stored.delayed = true;
   return build_leaf(builder, OP_STATE, FORMAT_F32, shape,
                     &(Attributes){.label = label, .stored = stored});
 }
@@ -70,15 +60,17 @@ static void add_previous(Delay *delay, Node *leaf) {
   Builder builder = builder_at(delay->module, leaf);
   if (!delay->due) {
     builder.name = "previous_for";
-    delay->due =
-        build_state(&builder, arena_printf(arena, "%s_for", marker), &(Shape){0}, (Stored){0});
-    delay->is_due = build_binary(&builder, OP_EQ, delay->due, build_step_tag(&builder, 0));
+    delay->due = build_state(&builder, "@previous_for", &(Shape){0}, (Stored){0});
+    Node *matches = build_binary(&builder, OP_EQ, delay->due, build_step_tag(&builder, 0));
+    Node *trains = build_leaf(&builder, OP_TRAINS, FORMAT_BOOL, &(Shape){0}, NULL);
+    delay->is_due =
+        build_select(&builder, trains, matches, build_constant(&builder, FORMAT_BOOL, 0));
   }
   Stored stored = leaf->attr->stored;
   stored.owner = leaf->op == OP_PARAM ? leaf->attr->label : stored.owner;
   builder.name = arena_printf(arena, "%s.previous", leaf->name);
   Node *previous = delay->previous[leaf->id] = build_state(
-      &builder, arena_printf(arena, "%s%s", leaf->attr->label, marker), &leaf->type->shape, stored);
+      &builder, arena_printf(arena, "%s@previous", leaf->attr->label), &leaf->type->shape, stored);
   builder.name = arena_printf(arena, "%s.stale", leaf->name);
   delay->stale[leaf->id] = build_select(&builder, delay->is_due, previous, leaf);
 }
@@ -116,7 +108,7 @@ void delay_gradients(Module *module) {
   const bool *loss_side = find_loss_side(&nodes, &scratch);
   bool *updated = ARENA_ARRAY(&scratch, bool, count);
   for (int i = 0; i < count; i++)
-    if (nodes.items[i]->op == OP_UPDATE)
+    if (node_is_own_update(nodes.items[i]))
       updated[nodes.items[i]->operands[0]->id] = true;
 
   Delay delay = {module, .stale = ARENA_ARRAY(&scratch, Node *, count),
@@ -127,7 +119,7 @@ void delay_gradients(Module *module) {
     delay.learned[i] = node->op == OP_PARAM;
     for (int j = 0; j < node->operand_count; j++)
       delay.learned[i] |= delay.learned[node->operands[j]->id];
-    Node *previous = node->op == OP_UPDATE ? delay.previous[node->operands[0]->id] : NULL;
+    Node *previous = node_is_own_update(node) ? delay.previous[node->operands[0]->id] : NULL;
     if (previous) {
       Builder builder = builder_at(module, previous);
       build_binary(&builder, OP_UPDATE, previous, node->operands[0]);

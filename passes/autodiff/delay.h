@@ -7,7 +7,4 @@
 // Takes a finished, differentiated module, and leaves one.
 void delay_gradients(Module *module);
 
-// The newest version of a value that the delay chooses between versions; any other value itself.
-Node *without_delay(Node *value);
-
 #endif

@@ -41,7 +41,7 @@ static Node *append_with_unskipped(Module *module, Node *node, Node *const *unsk
                                    Node *skips) {
   module_append(module, node);
   Builder builder = builder_at(module, node);
-  if (node->op == OP_STEP && node->type->format == FORMAT_I32)
+  if (node->op == OP_STEP)
     return build_binary(&builder, OP_SUB, node, build_cast(&builder, skips, FORMAT_I32));
   Node *copy = NULL;
   for (int i = 0; i < node->operand_count; i++)
@@ -101,7 +101,7 @@ void loss_scale_guard(Module *module, LossScale scale, Node *norm) {
   Builder builder = scale_builder(module);
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
-    if (node->op == OP_UPDATE)
+    if (node_is_own_update(node))
       append_guarded(module, node, unskipped, finite);
     else if (node == lr || node_has(node, module->batch) || node_class(node) == CLASS_SINK ||
              node->op == OP_GRADIENT)

@@ -82,7 +82,7 @@ static int64_t place_next(const Module *module, Stage *stage, const Buffer *buff
   return offset;
 }
 
-// Places what evaluation shares with training, and returns where that ends.
+// Places what all entry points share, and returns where that ends.
 static int64_t place_front(const Module *module, Stage *stage, int number) {
   int64_t used = 0;
   for (int i = 0; i < stage->buffers.count; i++) {

@@ -14,8 +14,9 @@ typedef struct {
 // By stage.
 const StageUses *plan_uses(const Module *module, Arena *arena);
 
-// Moves a placed evaluation into the arenas of its training step, and enlarges those if it must.
-// It then overwrites anything there that does not last between steps.
-void share_arenas(Module *evaluation, Module *training);
+// Moves a placed entry point into the arenas of the training step, and enlarges those if it must.
+// It then overwrites anything there that does not last between steps. The training step must hold
+// all of its state, if only by initializing it.
+void share_arenas(Module *entry, Module *training);
 
 #endif

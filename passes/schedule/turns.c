@@ -1,5 +1,4 @@
 // Turns a stage's row of the timetable into its timeline.
-#include "passes/autodiff/delay.h"
 #include "passes/schedule/schedule.h"
 
 // A prologue that runs a step early finds the weights one update older, which is just what the
@@ -16,7 +15,7 @@ bool can_run_ahead(Scheduler *scheduler) {
       return false;
     if (node->op == OP_UPDATE) {
       updated[node->operands[0]->id] = true;
-      is_delayed |= is_delay_state(node->operands[0]);
+      is_delayed |= node->operands[0]->attr->stored.delayed;
     }
   }
   for (int s = 0; s < module->plan->stage_count; s++) {

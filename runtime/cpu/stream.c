@@ -19,10 +19,9 @@ static int64_t operations_in(const MlcStage *stage, const MlcTurn *turn) {
 void stream_open(Stream *stream, const MlcProgram *program, const MlcStage *stage,
                  const Team *team) {
   *stream = (Stream){.stage = stage, .capacity = 1 + operations_in(stage, &stage->init)};
-  for (int i = 0; i < stage->turn_count; i++)
-    stream->capacity += operations_in(stage, &stage->turns[i]);
-  for (int i = 0; i < stage->evaluation_turn_count; i++)
-    stream->capacity += operations_in(stage, &stage->evaluation_turns[i]);
+  for (int entry = 0; entry < program->entry_count; entry++)
+    for (int i = 0; i < stage->timelines[entry].turn_count; i++)
+      stream->capacity += operations_in(stage, &stage->timelines[entry].turns[i]);
   stream->ring = allocate_zeroed(stream->capacity, sizeof *stream->ring);
   mailroom_open(&stream->mailroom, program, team);
 }

@@ -5,19 +5,18 @@
 #include "runtime/support/messages.h"
 #include "runtime/support/numbers.h"
 
-static const ncclDataType_t types[] = {[FORMAT_BOOL] = ncclUint8,
-                                       [FORMAT_I32] = ncclInt32,
-                                       [FORMAT_BF16] = ncclBfloat16,
-                                       [FORMAT_F16] = ncclFloat16,
-                                       [FORMAT_F32] = ncclFloat32};
+static const ncclDataType_t types[] = {[MLC_BOOL] = ncclUint8,
+                                       [MLC_I32] = ncclInt32,
+                                       [MLC_BF16] = ncclBfloat16,
+                                       [MLC_F16] = ncclFloat16,
+                                       [MLC_F32] = ncclFloat32};
 static const ncclRedOp_t reductions[] = {
     [MLC_SUM] = ncclSum, [MLC_MAX] = ncclMax, [MLC_MIN] = ncclMin};
 
 extern const char interleave_text[], ordered_bits_text[];
 
 static bool finds_real_extremes(const MlcTask *task) {
-  return task->kind == MLC_TASK_ALL_REDUCE && task->format == FORMAT_F32 &&
-         task->reduction != MLC_SUM;
+  return task->kind == MLC_TASK_ALL_REDUCE && task->format == MLC_F32 && task->reduction != MLC_SUM;
 }
 
 bool collectives_load(Device *device) {
@@ -64,33 +63,32 @@ static bool transfer(Device *device, ncclComm_t comm, Transfer what) {
              : NCCL(device, ncclRecv, what.data, what.count, type, what.peer, comm, stream);
 }
 
-// The first transfer of the earliest meeting after `meeting`, or `count`.
-static int next_meeting(const Transfer *transfers, int count, int meeting) {
+// The first transfer of the lowest send/receive group after `group`, or `count`.
+static int next_group(const Transfer *transfers, int count, int group) {
   int next = count;
   for (int i = 0; i < count; i++)
-    if (transfers[i].meeting > meeting &&
-        (next == count || transfers[i].meeting < transfers[next].meeting))
+    if (transfers[i].group > group && (next == count || transfers[i].group < transfers[next].group))
       next = i;
   return next;
 }
 
-static bool meet(Device *device, const Transfer *transfers, int count) {
+static bool exchange_group(Device *device, const Transfer *transfers, int count) {
   if (!marks_enter(device, MLC_STREAM_COMMUNICATION, transfers[0].task) || !start_group(device))
     return false;
   bool ok = true;
   for (int i = 0; i < count && ok; i++)
-    if (transfers[i].meeting == transfers[0].meeting)
+    if (transfers[i].group == transfers[0].group)
       ok = transfer(device, device->world, transfers[i]);
   return end_group(device) && ok;
 }
 
-// A group for each meeting. NCCL orders a group's transfers as it likes, and sets up both
-// directions to a peer in one message, so the two ends of a group must match.
+// An NCCL group for each send/receive group. NCCL orders a group's transfers as it likes, and sets
+// up both directions to a peer in one message, so the two ends of a group must match.
 bool collectives_exchange(Device *device, const Transfer *transfers, int count) {
   bool ok = true;
-  for (int first = next_meeting(transfers, count, -1); first < count && ok;
-       first = next_meeting(transfers, count, transfers[first].meeting))
-    ok = meet(device, transfers + first, count - first);
+  for (int first = next_group(transfers, count, -1); first < count && ok;
+       first = next_group(transfers, count, transfers[first].group))
+    ok = exchange_group(device, transfers + first, count - first);
   return ok && marks_leave(device, MLC_STREAM_COMMUNICATION);
 }
 

@@ -6,6 +6,7 @@
 #include "runtime/support/numbers.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct {
   double sum, count;
@@ -18,57 +19,62 @@ bool evaluation_is_due(const Rank *rank, int64_t step) {
           (step > 0 && course_ends_interval(&rank->course, options->eval_every, step)));
 }
 
-// Every rank of the scalar's stage has it, and the first of them speaks for all.
-static void add_scalar(Rank *rank, const MlcScalar *scalar, double *total) {
-  if (rank->team->rank != grid_rank(rank->job->program, (Place){.stage = scalar->stage}))
+// Every rank of the report's stage has it, and the first of them speaks for all.
+static void add_report(Rank *rank, const MlcReport *report, Total *total) {
+  if (rank->team->rank != grid_rank(rank->job->program, (Place){.stage = report->stage}))
     return;
   float value = 0;
-  rank->is_lost |= !rank->job->backend->download(rank->device, &value, rank->arena + scalar->offset,
+  rank->is_lost |= !rank->job->backend->download(rank->device, &value, rank->arena + report->offset,
                                                  sizeof value);
-  *total += value;
+  *(report->kind == MLC_REPORT_COUNT ? &total->count : &total->sum) += value;
 }
 
-// A model with no inputs has no examples, and still takes one batch.
-static bool add_up_batches(Timeline *timeline, Total *totals) {
+// `totals` is by term. A model with no inputs has no examples, and still takes one batch.
+static bool add_up_batches(Timeline *timeline, int entry, int64_t step, Total *totals) {
   Rank *rank = timeline->rank;
   const MlcProgram *program = rank->job->program;
+  const MlcReport *terms = program->entries[entry].reports;
   int64_t left = greatest(rank->job->held_out.examples, 1);
   for (int64_t batch = 1; left > 0 && !stop_agree(rank->team); batch++, left -= program->batch) {
-    if (!timeline_play_evaluation(timeline, batch, least(left, program->batch)))
+    if (!timeline_play_entry(
+            timeline, entry,
+            (Call){step, &rank->job->held_out, batch, least(left, program->batch)}))
       return false;
-    for (int i = 0; i < program->term_count; i++) {
-      add_scalar(rank, &program->terms[i].sum, &totals[i].sum);
-      add_scalar(rank, &program->terms[i].count, &totals[i].count);
-    }
+    for (int i = 0; i < program->entries[entry].report_count; i++)
+      add_report(rank, &terms[i], &totals[terms[i].term - 1]);
     if (rank->is_lost || !ranks_agree(rank->team, rank->failure))
       return false;
   }
   return true;
 }
 
-// Fills in the losses, the metrics and the total among the program's reports.
-static void gather_reports(const Rank *rank, Total *totals, float *reports) {
-  const MlcProgram *program = rank->job->program;
-  team_merge(rank->team, totals, program->term_count * sizeof *totals);
-  double *means = allocate_zeroed(program->report_count, sizeof *means), loss = 0;
-  for (int i = 0; i < program->term_count; i++) {
-    int report = program->terms[i].report;
-    double mean = totals[i].count > 0 ? totals[i].sum / totals[i].count : 0;
-    means[report] += mean;
-    loss += program->reports[report].kind == MLC_REPORT_LOSS ? mean : 0;
+// The held-out value of one of the training step's reports; 0 if it has none.
+static float held_out_value(const MlcReport *report, const MlcEntry *entry, const Total *totals) {
+  double value = 0;
+  for (const MlcReport *term = entry->reports; term < entry->reports + entry->report_count;
+       term++) {
+    const Total *total = &totals[term->term - 1];
+    bool belongs = report->kind == MLC_REPORT_TOTAL
+                       ? term->kind == MLC_REPORT_LOSS
+                       : term->kind == report->kind && strcmp(term->name, report->name) == 0;
+    value += belongs && total->count > 0 ? total->sum / total->count : 0;
   }
-  for (int i = 0; i < program->report_count; i++)
-    reports[i] = (float)(program->reports[i].kind == MLC_REPORT_TOTAL ? loss : means[i]);
-  free(means);
+  return (float)value;
 }
 
 bool evaluate(Timeline *timeline, int64_t step, float *reports) {
   Rank *rank = timeline->rank;
-  Total *totals = allocate_zeroed(rank->job->program->term_count, sizeof *totals);
+  const MlcProgram *program = rank->job->program;
+  const int entry = find_entry(program, "evaluation"),
+            terms = program->entries[entry].report_count / 2;
+  Total *totals = allocate_zeroed(terms, sizeof *totals);
   whereabouts_enter(rank->team->whereabouts, PHASE_EVALUATION, step);
-  bool ok = add_up_batches(timeline, totals);
-  if (ok && !stop_signal())
-    gather_reports(rank, totals, reports);
+  bool ok = add_up_batches(timeline, entry, step, totals);
+  if (ok && !stop_signal()) {
+    team_merge(rank->team, totals, terms * sizeof *totals);
+    for (int i = 0; i < program->report_count; i++)
+      reports[i] = held_out_value(&program->reports[i], &program->entries[entry], totals);
+  }
   free(totals);
   return ok;
 }

@@ -19,26 +19,18 @@ enum {
 int64_t load_bytes(const MlcProgram *program, const MlcTask *task) {
   if (task->kind == MLC_TASK_INPUT)
     return input_bytes(&program->inputs[task->index]);
-  return task->kind == MLC_TASK_STEP ? sizeof(int32_t) : 0;
+  return task->kind == MLC_TASK_SCALAR ? sizeof(int32_t) : 0;
 }
 
 int64_t inbox_room(int64_t bytes) {
   return divide_up(bytes, INBOX_ALIGNMENT) * INBOX_ALIGNMENT;
 }
 
-static bool runs_ahead(const MlcProgram *program) {
-  for (const MlcStage *stage = program->stages; stage < program->stages + program->stage_count;
-       stage++)
-    for (int i = 0; i < stage->turn_count; i++)
-      if (stage->turns[i].timing == MLC_TURN_AHEAD)
-        return true;
-  return false;
-}
-
 static bool slots_come_round(const MlcProgram *program, const MlcStage *stage, int period) {
   int64_t microbatches = (int64_t)period * program->axis_size[MLC_AXIS_MICRO], end = 0;
-  for (int i = 0; i < stage->turn_count; i++)
-    end = greatest(end, stage->turns[i].first_task + stage->turns[i].task_count);
+  const MlcTimeline *step = &stage->timelines[MLC_TRAINING];
+  for (int i = 0; i < step->turn_count; i++)
+    end = greatest(end, step->turns[i].first_task + step->turns[i].task_count);
   for (const MlcTask *task = stage->tasks; task < stage->tasks + end; task++) {
     for (int i = 0; i < task->argument_count; i++) {
       const MlcBuffer *buffer = &stage->arguments[task->first_argument + i].buffer;
@@ -65,7 +57,8 @@ static int find_period(const MlcProgram *program) {
 // Also finds the size of the inbox.
 static bool step_is_small(Replay *replay, const MlcProgram *program, const MlcStage *stage) {
   int64_t tasks = 0;
-  for (const MlcTurn *turn = stage->turns; turn < stage->turns + stage->turn_count; turn++) {
+  const MlcTimeline *step = &stage->timelines[MLC_TRAINING];
+  for (const MlcTurn *turn = step->turns; turn < step->turns + step->turn_count; turn++) {
     if (turn->timing == MLC_TURN_FILL)
       continue;
     tasks += (int64_t)turn->task_count * replay->period;
@@ -82,8 +75,8 @@ Replay replay_plan(const Rank *rank) {
   if (!rank->job->backend->replay)
     return (Replay){0};
   const char *setting = getenv("MLC_CUDA_GRAPH");
-  Replay replay = {.runs_ahead = runs_ahead(program)};
-  replay.period = replay.runs_ahead ? find_period(program) : 1;
+  Replay replay = {0};
+  replay.period = program->runs_ahead ? find_period(program) : 1;
   bool suits =
       !(setting && strcmp(setting, "0") == 0) && step_is_small(&replay, program, rank->stage);
   return team_any(rank->team, !suits) ? (Replay){0} : replay;

@@ -7,7 +7,6 @@
 // All ranks come to the same decisions, since a recorded collective only meets its own kind.
 typedef struct {
   int period;          // steps that lie this far apart share a recording; 0 where there are none
-  bool runs_ahead;     // on some stage
   int64_t inbox_bytes; // for all that a step loads
   char *inbox;
   bool is_recorded[MOST_RECORDINGS];

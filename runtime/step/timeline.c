@@ -2,12 +2,15 @@
 // sends and receives into runs.
 #include "runtime/step/timeline.h"
 
-#include "runtime/step/meetings.h"
 #include "runtime/support/numbers.h"
 
 #include <stdlib.h>
 
 enum { FIXED_ARGUMENTS = 4 }; // of any task but a kernel, at most
+
+static bool task_is_transfer(const MlcTask *task) {
+  return task->kind == MLC_TASK_SEND || task->kind == MLC_TASK_RECEIVE;
+}
 
 static int64_t transfers_in(const MlcStage *stage, const MlcTurn *turn) {
   int64_t count = 0;
@@ -18,22 +21,17 @@ static int64_t transfers_in(const MlcStage *stage, const MlcTurn *turn) {
 
 Timeline timeline_make(Rank *rank) {
   const MlcStage *stage = rank->stage;
-  int64_t arguments = FIXED_ARGUMENTS, bytes = 0, transfers = transfers_in(stage, &stage->init);
+  int64_t arguments = FIXED_ARGUMENTS, bytes = 0, transfers = 0;
   for (int i = 0; i < stage->task_count; i++) {
     const MlcTask *task = &stage->tasks[i];
     arguments = greatest(arguments, task->argument_count);
     bytes = greatest(bytes, load_bytes(rank->job->program, task));
   }
-  bool runs_ahead = false;
-  for (int i = 0; i < stage->turn_count; i++) {
-    transfers += transfers_in(stage, &stage->turns[i]);
-    runs_ahead |= stage->turns[i].timing == MLC_TURN_AHEAD;
-  }
-  for (int i = 0; i < stage->evaluation_turn_count; i++)
-    transfers += transfers_in(stage, &stage->evaluation_turns[i]);
+  for (int entry = 0; entry < rank->job->program->entry_count; entry++)
+    for (int i = 0; i < stage->timelines[entry].turn_count; i++)
+      transfers += transfers_in(stage, &stage->timelines[entry].turns[i]);
   return (Timeline){.rank = rank,
                     .place = rank->place,
-                    .runs_ahead = runs_ahead,
                     .arguments = allocate_zeroed(arguments, sizeof(MlcValue)),
                     .microbatch = allocate_zeroed(bytes, 1),
                     .transfers = allocate_zeroed(transfers, sizeof(Transfer))};
@@ -43,15 +41,13 @@ void timeline_free(Timeline *timeline) {
   free(timeline->arguments);
   free(timeline->microbatch);
   free(timeline->transfers);
-  for (Play play = 0; play < PLAYS; play++)
-    free(timeline->meetings[play]);
   trace_free(&timeline->trace);
 }
 
 static int64_t slot_offset(const Timeline *timeline, const MlcBuffer *buffer) {
   if (!buffer->slot_bytes)
     return 0;
-  int64_t user = timeline->runs_ahead ? timeline->step : 0;
+  int64_t user = timeline->rank->job->program->runs_ahead ? timeline->call.step : 0;
   if (!buffer->by_step)
     user = user * timeline->rank->job->program->axis_size[MLC_AXIS_MICRO] +
            timeline->place.coordinate[MLC_AXIS_MICRO];
@@ -74,7 +70,7 @@ static void resolve_arguments(Timeline *timeline, const MlcTask *task) {
 
 static Span span_of(const Timeline *timeline, const MlcTask *task) {
   return (Span){.task = (int)(task - timeline->rank->stage->tasks),
-                .step = timeline->step,
+                .step = timeline->call.step,
                 .microbatch = timeline->place.coordinate[MLC_AXIS_MICRO],
                 .bytes = task->bytes};
 }
@@ -94,7 +90,7 @@ static void add_transfer(Timeline *timeline, const MlcTask *task) {
                  .format = task->format,
                  .count = task->count,
                  .task = task,
-                 .meeting = *timeline->next_meeting++};
+                 .group = timeline->next_group ? *timeline->next_group++ : 0};
 }
 
 static bool begin_transfers(Timeline *timeline) {
@@ -114,13 +110,15 @@ static bool play_load(Timeline *timeline, const MlcTask *task, void *destination
   void *source = timeline->inbox_next ? timeline->inbox_next : timeline->microbatch;
   if (timeline->inbox_next)
     timeline->inbox_next += inbox_room(bytes);
-  if (task->kind == MLC_TASK_STEP && task->format == FORMAT_F32)
-    memcpy(source, &(float){course_schedule_step(&rank->course, timeline->step)}, sizeof(float));
-  else if (task->kind == MLC_TASK_STEP)
-    memcpy(source, &timeline->step, sizeof timeline->step);
+  const Call *call = &timeline->call;
+  if (task->kind == MLC_TASK_INPUT)
+    dataset_read(call->dataset, task->index, call->batch, &timeline->place, source, rank->failure);
+  else if (task->index == MLC_SCALAR_SCHEDULE_STEP)
+    memcpy(source, &(float){course_schedule_step(&rank->course, call->step)}, bytes);
   else
-    dataset_read(timeline->dataset, task->index, timeline->batch, &timeline->place, source,
-                 rank->failure);
+    memcpy(source,
+           &(int32_t){(int32_t)(task->index == MLC_SCALAR_STEP ? call->step : call->examples)},
+           bytes);
   return timeline->only_loads ||
          rank->job->backend->upload(rank->device, destination, source, bytes);
 }
@@ -141,7 +139,7 @@ static bool start_task(Timeline *timeline, const MlcTask *task) {
                             timeline->arguments[task->argument_count - 1].pointer);
   case MLC_TASK_ZERO: return backend->zero(device, first, task->count);
   case MLC_TASK_INPUT:
-  case MLC_TASK_STEP: return play_load(timeline, task, first);
+  case MLC_TASK_SCALAR: return play_load(timeline, task, first);
   case MLC_TASK_ALL_GATHER:
   case MLC_TASK_REDUCE_SCATTER:
   case MLC_TASK_ALL_TO_ALL: return backend->collective(device, task, first, second, third);
@@ -172,11 +170,13 @@ static bool play_task(Timeline *timeline, const MlcTask *task) {
 
 static bool play_turn(Timeline *timeline, const MlcTurn *turn) {
   const Rank *rank = timeline->rank;
+  const int last = rank->job->program->axis_size[MLC_AXIS_MICRO] - 1;
   timeline->place.coordinate[MLC_AXIS_MICRO] = turn->microbatch;
   for (int i = 0; i < turn->task_count; i++) {
     const MlcTask *task = &rank->stage->tasks[turn->first_task + i];
-    bool is_due = task_is_due(rank->job->program, turn, task);
-    bool loads = task->kind == MLC_TASK_INPUT || task->kind == MLC_TASK_STEP;
+    bool is_due = (!task->first_microbatch_only || turn->microbatch == 0) &&
+                  (!task->last_microbatch_only || turn->microbatch == last);
+    bool loads = task->kind == MLC_TASK_INPUT || task->kind == MLC_TASK_SCALAR;
     if (is_due && (loads || !timeline->only_loads) && !play_task(timeline, task))
       return false;
     i += task->kind == MLC_TASK_PRODUCT && rank->job->backend->applies_gelu &&
@@ -185,20 +185,24 @@ static bool play_turn(Timeline *timeline, const MlcTurn *turn) {
   return true;
 }
 
-static bool play_turns(Timeline *timeline, int64_t step, Play play) {
-  const Rank *rank = timeline->rank;
-  if (!timeline->meetings[play])
-    timeline->meetings[play] = meetings_find(rank->job->program, rank->place.stage, play);
-  timeline->next_meeting = timeline->meetings[play];
-  const Turns turns = turns_of(rank->stage, play);
+// `due` has the bits of the timings that run besides MLC_TURN_OWN.
+static bool play_turns(Timeline *timeline, const MlcTimeline *list, Call call, unsigned due) {
+  timeline->next_group = list->groups[timeline->rank->job->program->runs_ahead ? due : 0];
   bool ok = true;
-  for (const MlcTurn *turn = turns.first; ok && turn < turns.end; turn++) {
-    if (play < PLAY_INIT)
-      timeline->batch = step + (turn->timing == MLC_TURN_AHEAD);
-    timeline->step = (int32_t)(play < PLAY_INIT ? timeline->batch : step);
-    ok = !turn_is_due(turn, play) || play_turn(timeline, turn);
+  for (int i = 0; ok && i < list->turn_count; i++) {
+    const MlcTurn *turn = &list->turns[i];
+    timeline->call = call;
+    timeline->call.step += turn->timing == MLC_TURN_AHEAD;
+    timeline->call.batch += turn->timing == MLC_TURN_AHEAD;
+    ok = turn->timing & ~due || play_turn(timeline, turn);
   }
   return ok && begin_transfers(timeline);
+}
+
+static bool play_step_turns(Timeline *timeline, int64_t step, unsigned due) {
+  const Rank *rank = timeline->rank;
+  Call call = {step, &rank->course.data, step, rank->job->program->batch};
+  return play_turns(timeline, &rank->stage->timelines[MLC_TRAINING], call, due);
 }
 
 static bool finish(Timeline *timeline, bool ok) {
@@ -207,22 +211,17 @@ static bool finish(Timeline *timeline, bool ok) {
   return !rank->is_lost;
 }
 
-// What is not a step overwrites whatever has run ahead.
-static bool play_aside(Timeline *timeline, int64_t step, Play play) {
-  timeline->begun_step = 0;
-  return finish(timeline, play_turns(timeline, step, play));
-}
-
 bool timeline_play_init(Timeline *timeline) {
   timeline->replay = replay_plan(timeline->rank);
-  return play_aside(timeline, 0, PLAY_INIT);
+  const MlcTimeline init = {.turn_count = 1, .turns = &timeline->rank->stage->init};
+  return finish(timeline, play_turns(timeline, &init, (Call){0}, 0));
 }
 
 // Plays the step with its loads going through the inbox.
-static bool fill_inbox(Timeline *timeline, int64_t step, Play play, bool only_loads) {
+static bool fill_inbox(Timeline *timeline, int64_t step, unsigned due, bool only_loads) {
   timeline->only_loads = only_loads;
   timeline->inbox_next = timeline->replay.inbox;
-  bool ok = play_turns(timeline, step, play);
+  bool ok = play_step_turns(timeline, step, due);
   timeline->only_loads = false;
   timeline->inbox_next = NULL;
   return ok;
@@ -230,48 +229,56 @@ static bool fill_inbox(Timeline *timeline, int64_t step, Play play, bool only_lo
 
 // Nothing has run when a recording fails, so the step can still be launched. A fault that is not
 // the recording's own will then show again.
-static void record_step(Timeline *timeline, int64_t step, Play play, int number) {
+static void record_step(Timeline *timeline, int64_t step, unsigned due, int number) {
   const Rank *rank = timeline->rank;
   Replay *replay = &timeline->replay;
   Failure cause = {0};
   if (rank->job->backend->begin_recording(rank->device, replay->inbox_bytes, &replay->inbox,
                                           &cause))
-    fill_inbox(timeline, step, play, false);
+    fill_inbox(timeline, step, due, false);
   timeline->transfer_count = 0;
   replay_keep(replay, rank, number, &cause);
 }
 
-static bool issue_step(Timeline *timeline, int64_t step, Play play) {
+static bool issue_step(Timeline *timeline, int64_t step, unsigned due) {
   const Rank *rank = timeline->rank;
   const Replay *replay = &timeline->replay;
-  if (!replay->period || timeline->is_traced || play & PLAY_FILL ||
-      (replay->runs_ahead && !(play & PLAY_AHEAD)))
-    return play_turns(timeline, step, play);
+  if (!replay->period || timeline->is_traced || due & MLC_TURN_FILL ||
+      (rank->job->program->runs_ahead && !(due & MLC_TURN_AHEAD)))
+    return play_step_turns(timeline, step, due);
   int number = (int)(step % replay->period);
   if (!replay->is_recorded[number])
-    record_step(timeline, step, play, number);
-  else if (!fill_inbox(timeline, step, play, true))
+    record_step(timeline, step, due, number);
+  else if (!fill_inbox(timeline, step, due, true))
     return false;
   return replay->is_recorded[number] ? rank->job->backend->replay(rank->device, number)
-                                     : play_turns(timeline, step, play);
+                                     : play_step_turns(timeline, step, due);
 }
 
 // A run's first step has its fill turns due, and so is never recorded: libraries connect, load and
 // allocate on first use.
 bool timeline_play_step(Timeline *timeline, int64_t step) {
   const Course *course = &timeline->rank->course;
-  const Play play =
-      (step != timeline->begun_step ? PLAY_FILL : 0) | (step < course->last_step ? PLAY_AHEAD : 0);
-  timeline->begun_step = play & PLAY_AHEAD ? step + 1 : 0;
-  timeline->dataset = &course->data;
+  const unsigned due = (step != timeline->begun_step ? MLC_TURN_FILL : 0) |
+                       (step < course->last_step ? MLC_TURN_AHEAD : 0);
+  timeline->begun_step = due & MLC_TURN_AHEAD ? step + 1 : 0;
   timeline->is_traced = trace_covers(&timeline->trace, step);
-  bool ok = issue_step(timeline, step, play);
+  bool ok = issue_step(timeline, step, due);
   timeline->is_traced = false;
   return finish(timeline, ok);
 }
 
-bool timeline_play_evaluation(Timeline *timeline, int64_t batch, int64_t examples) {
-  timeline->dataset = &timeline->rank->job->held_out;
-  timeline->batch = batch;
-  return play_aside(timeline, examples, PLAY_EVALUATION);
+// It overwrites whatever has run ahead, and the values that the optimizer has left for the next
+// step.
+bool timeline_play_entry(Timeline *timeline, int entry, Call call) {
+  timeline->begun_step = 0;
+  return finish(timeline, play_turns(timeline, &timeline->rank->stage->timelines[entry], call,
+                                     MLC_TURN_FILL));
+}
+
+int find_entry(const MlcProgram *program, const char *name) {
+  int entry = program->entry_count - 1;
+  while (entry >= 0 && strcmp(program->entries[entry].name, name) != 0)
+    entry--;
+  return entry;
 }

@@ -3,24 +3,27 @@
 #define MLC_RUNTIME_STEP_TIMELINE_H
 
 #include "runtime/rank.h"
-#include "runtime/step/plays.h"
 #include "runtime/step/replay.h"
 #include "runtime/trace/trace.h"
 
+// What an entry point is run on.
+typedef struct {
+  int64_t step;
+  const Dataset *dataset;
+  int64_t batch;    // of the dataset, from 1
+  int64_t examples; // only so many of the batch count
+} Call;
+
 typedef struct {
   Rank *rank;
-  Place place;  // the rank's, at the microbatch in hand
-  int32_t step; // what MLC_TASK_STEP delivers
-  const Dataset *dataset;
-  int64_t batch;      // of the dataset, from 1
-  bool runs_ahead;    // steps overlap, so one takes up the slots where the one before left off
+  Place place;        // the rank's, at the microbatch in hand
+  Call call;          // of the turn in hand
   int64_t begun_step; // the one whose first turns have run ahead, and are in the arena; 0 for none
   MlcValue *arguments;
   void *microbatch;
   Transfer *transfers; // the run of sends and receives so far
   int transfer_count;
-  int *meetings[PLAYS];
-  const int *next_meeting;
+  const int *next_group; // in MlcTimeline's `groups`
   Replay replay;
   char *inbox_next; // while a step is recorded or replayed, where its next load goes
   bool only_loads;  // a replay does the rest
@@ -38,7 +41,10 @@ void timeline_free(Timeline *timeline);
 // it.
 bool timeline_play_init(Timeline *timeline);
 bool timeline_play_step(Timeline *timeline, int64_t step);
-// Only the first `examples` of the held-out batch count.
-bool timeline_play_evaluation(Timeline *timeline, int64_t batch, int64_t examples);
+// For any entry point but the training step.
+bool timeline_play_entry(Timeline *timeline, int entry, Call call);
+
+// The number of the entry point with that name; -1 if there is none.
+int find_entry(const MlcProgram *program, const char *name);
 
 #endif

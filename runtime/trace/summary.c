@@ -35,7 +35,7 @@ static const char *plain_name(const MlcProgram *program, const MlcTask *task, co
   case MLC_TASK_KERNEL: return program->kernels[task->index].name;
   case MLC_TASK_ZERO: return "zero";
   case MLC_TASK_INPUT: return "load input";
-  case MLC_TASK_STEP: return "load step";
+  case MLC_TASK_SCALAR: return "load step";
   case MLC_TASK_SEND:
   case MLC_TASK_RECEIVE:
     return !span->sends ? "receive" : span->receives ? "send and receive" : "send";
@@ -67,7 +67,7 @@ Label span_label(const Report *report, int rank, const Span *span) {
 
 // The time that the roof allows; NaN where it says nothing.
 static double least_seconds(const Roof *roof, const MlcTask *task) {
-  double rate = task->format == FORMAT_F32 ? roof->flops_32_bit : roof->flops_16_bit;
+  double rate = task->format == MLC_F32 ? roof->flops_32_bit : roof->flops_16_bit;
   if (task->kind > MLC_TASK_ZERO || (task->flops > 0 && rate == 0) || roof->bytes_per_second == 0)
     return NAN;
   return fmax(task->flops > 0 ? task->flops / rate : 0,

@@ -30,10 +30,10 @@ void trace_free(Trace *trace) {
 }
 
 static int stamp_count(const Trace *trace) {
-  const MlcStage *stage = trace->rank->stage;
+  const MlcTimeline *step = &trace->rank->stage->timelines[MLC_TRAINING];
   int64_t tasks = 0;
-  for (int i = 0; i < stage->turn_count; i++)
-    tasks += stage->turns[i].task_count;
+  for (int i = 0; i < step->turn_count; i++)
+    tasks += step->turns[i].task_count;
   return 1 + 2 * (int)least(tasks, trace->capacity);
 }
 

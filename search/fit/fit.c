@@ -46,7 +46,7 @@ static int64_t smaller_microbatch(const Module *module) {
 
 // Returns a placed draft if it passes the verifier. Otherwise it frees it, and blames `maker`.
 static Module *verified(Module *draft, const char *maker, FILE *errors) {
-  if (!draft || (module_verify(draft, errors) && module_verify(draft->evaluation, errors)))
+  if (!draft || module_verify(draft, errors))
     return draft;
   fprintf(errors, "mlc: internal error: %s left an invalid module\n", maker);
   module_free(draft);

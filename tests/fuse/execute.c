@@ -158,7 +158,7 @@ static void run_kernel(const Run *run, int first, int end) {
   const Node *head = module->nodes.items[first];
   if (head->op == OP_DOT)
     run_product(run, head);
-  const LaunchList *launches = &run->fused->set.launches[head->kernel];
+  const LaunchList *launches = &run->fused->set.launches.items[0][head->kernel];
   for (int i = 0; i < launches->count; i++)
     run_launch(run, &launches->items[i]);
   for (int id = first; id < end; id++) {

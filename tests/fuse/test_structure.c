@@ -124,7 +124,8 @@ static void parameters_are_set_and_updated_in_place(void **state) {
 static int most_arguments(const Fused *fused) {
   int most = 0;
   for (int id = 0; id < fused->module->nodes.count; id++) {
-    const LaunchList *launches = &fused->set.launches[fused->module->nodes.items[id]->kernel];
+    const LaunchList *launches =
+        &fused->set.launches.items[0][fused->module->nodes.items[id]->kernel];
     const Node *node = fused->module->nodes.items[id];
     const Node *last = fused->module->nodes.items[kernel_end(fused->module, id) - 1];
     for (int i = 0;
@@ -211,7 +212,7 @@ static void long_sums_are_accurate(void **state) {
   Fused fused = fuse_ir("module t form local\ndim n = 100000007\nepilogue, stage 0:\n"
                         "%x = broadcast 0.1 over n : f32[n]\n%sum = sum %x over n : f32[]\n"
                         "%out = report %sum as total : f32[]\n");
-  const LaunchList *launches = &fused.set.launches[1];
+  const LaunchList *launches = &fused.set.launches.items[0][1];
   assert_int_equal(launches->count, 2);
   void *library = load_kernels(&fused, NULL);
   float sum = 0;

@@ -20,7 +20,7 @@ typedef struct {
 static void add_task(Traffic *traffic, const Fused *fused, const Task *task, Arena *arena) {
   const Node *first = task->nodes.items[0];
   traffic->products += first->op == OP_DOT;
-  traffic->launches += (first->op == OP_DOT) + fused->set.launches[first->kernel].count;
+  traffic->launches += (first->op == OP_DOT) + fused->set.launches.items[0][first->kernel].count;
   if (first->op == OP_DOT || node_class(first) == CLASS_ATTENTION)
     return;
   AccessList accesses = task_accesses(fused->module, fused->storage, task, arena);
@@ -53,7 +53,7 @@ static Step measure(const char *model, const char *defines) {
     const Node *node = fused.module->nodes.items[id];
     step.parameters +=
         node->op == OP_PARAM ? (double)type_elements(&fused.module->mesh, node->type) : 0;
-    assert_false(node->region == REGION_PROLOGUE && format_is_half(node->type->format));
+    assert_false(node->region == REGION_PROLOGUE && format_is_narrow(node->type->format));
   }
   fused_free(&fused);
   return step;

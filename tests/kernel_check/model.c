@@ -88,7 +88,7 @@ static Tolerance supply_operands(Check *check, int first, int end) {
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
       const Tensor *value = &check->values[operand->id];
-      if (format_is_half(operand->type->format) || operand->type->format == FORMAT_Q8)
+      if (format_is_narrow(operand->type->format) || operand->type->format == FORMAT_Q8)
         tolerance.relative = 0x1p-5;
       if (operand->kernel == node->kernel || !check->storage[operand->id].owner)
         continue;
@@ -117,7 +117,7 @@ static bool agrees(const Check *check, const Node *node, Tolerance tolerance) {
       node_class(node) == CLASS_SINK ? node->operands[node->operand_count - 1] : node;
   const Tensor *expected = &check->values[source->id];
   const Format format = check->storage[node->id].owner->type->format;
-  double limit = format_is_half(format) ? fmax(0x1p-8, tolerance.relative) : tolerance.relative;
+  double limit = format_is_narrow(format) ? fmax(0x1p-8, tolerance.relative) : tolerance.relative;
   limit = format == FORMAT_Q8 ? fmax(0x1p-5, limit) : limit;
   limit = format_is_real(format) ? limit * fmax(magnitude(expected), tolerance.floor) : 0;
   const bool may_have_nan = magnitude(expected) > 0; // NaN throughout would prove nothing
@@ -181,9 +181,9 @@ static bool check_kernels(Check *check, const Target *target) {
   bool all_right = true;
   for (int first = 0; first < module->nodes.count; first = kernel_end(module, first)) {
     const int kernel = module->nodes.items[first]->kernel;
-    if (!kernel || !set.launches[kernel].count)
+    if (!kernel || !set.launches.items[0][kernel].count)
       continue;
-    const LaunchList *launches = &set.launches[kernel];
+    const LaunchList *launches = &set.launches.items[0][kernel];
     bool right = check_kernel(check, rig, launches, first, kernel_end(module, first), workspace);
     fputs(right ? "ok" : "FAILED", stdout);
     for (int i = 0; i < launches->count; i++)

@@ -102,7 +102,7 @@ static void add_delay(Maker *maker) {
   maker->region = REGION_INIT;
   maker->dim = maker->module->batch;
   Node *due = add(maker, OP_STATE, "@previous_for", NULL, NULL);
-  node_set_attributes(due, (Attributes){.label = due->name, .stored.optional = true});
+  node_set_attributes(due, (Attributes){.label = due->name, .stored.delayed = true});
   maker->region = REGION_EPILOGUE;
   add(maker, OP_UPDATE, "next", due, add(maker, OP_STEP, "step", NULL, NULL));
 }

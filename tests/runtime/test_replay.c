@@ -28,26 +28,27 @@ static void gather(const Team *team, const void *mine, void *all, size_t bytes) 
 // Each microbatch loads an input into its slot. Then the step's number goes to a twinned buffer.
 static Replay plan(Sketch sketch) {
   const MlcTask tasks[] = {{MLC_TASK_INPUT, .argument_count = 1},
-                           {MLC_TASK_STEP, .first_argument = 1, .argument_count = 1}};
+                           {MLC_TASK_SCALAR, .first_argument = 1, .argument_count = 1}};
   MlcTurn *turns = test_calloc(sketch.microbatches + 1, sizeof *turns);
   for (int i = 0; i < sketch.microbatches; i++)
     turns[i] = (MlcTurn){.task_count = 1, .microbatch = i};
   turns[sketch.microbatches] = (MlcTurn){1, 1, .timing = sketch.timing};
+  const MlcTimeline step = {.turn_count = sketch.microbatches + 1, .turns = turns};
   MlcArgument arguments[2][2];
   MlcStage stages[2];
   for (int s = 0; s < 2; s++) {
     arguments[s][0] = (MlcArgument){.buffer = {.slot_bytes = 256, .slots = sketch.slots[s]}};
     arguments[s][1] = (MlcArgument){.buffer = {.slot_bytes = 256, .slots = 2, .by_step = true}};
-    stages[s] = (MlcStage){.task_count = 2,
-                           .tasks = tasks,
-                           .arguments = arguments[s],
-                           .turn_count = sketch.microbatches + 1,
-                           .turns = turns};
+    stages[s] =
+        (MlcStage){.task_count = 2, .tasks = tasks, .arguments = arguments[s], .timelines = &step};
   }
   MlcInput input = {
-      .format = FORMAT_F32, .rank = 1, .dims = &(MlcDim){.extent = sketch.input_elements}};
-  MlcProgram program = {
-      .axis_size = {sketch.microbatches}, .stage_count = 2, .stages = stages, .inputs = &input};
+      .format = MLC_F32, .rank = 1, .dims = &(MlcDim){.extent = sketch.input_elements}};
+  MlcProgram program = {.axis_size = {sketch.microbatches},
+                        .runs_ahead = sketch.timing == MLC_TURN_AHEAD,
+                        .stage_count = 2,
+                        .stages = stages,
+                        .inputs = &input};
   Job job = {.program = &program, .backend = &(Backend){.replay = replay_nothing}};
   Team team = {.size = 2, .all_gather = gather, .context = &sketch};
   Replay replay = replay_plan(&(Rank){.job = &job, .team = &team, .stage = stages});

@@ -73,7 +73,7 @@ void assert_same_numbers(const Module *lowered, const char *model, const char *d
   for (int i = 0; i < last->count; i++) {
     const Result *result = &last->items[i];
     const Tensor *value = find_result(&found[experiment.steps], result->kind, result->name);
-    if (!value && node_reports_term(result->node))
+    if (!value && result->node->attr->entry)
       continue;
     assert_non_null(value);
     for (int64_t j = 0; value && j < value->count; j++)

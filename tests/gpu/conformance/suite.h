@@ -43,15 +43,15 @@ static inline CUdeviceptr at(int64_t offset) {
 void put(int64_t offset, const void *data, size_t bytes);
 void get(void *data, int64_t offset, size_t bytes);
 float get_float(int64_t offset);
-void put_number(void *array, Format format, int64_t index, double value);
-double number_at(const void *array, Format format, int64_t index);
+void put_number(void *array, MlcFormat format, int64_t index, double value);
+double number_at(const void *array, MlcFormat format, int64_t index);
 
 // Waits, and returns the stream's status.
 CUresult drain(CUstream stream);
 
 // Rank 0 has one run, in which it sends `count` large messages and receives as many. Rank 1 answers
-// in a second run. With `in_one_meeting` the back end makes one group of rank 0's, which is wrong.
-void send_and_answer(int count, bool in_one_meeting);
+// in a second run. With `in_one_group` the back end makes one group of rank 0's, which is wrong.
+void send_and_answer(int count, bool in_one_group);
 
 // A kernel of kernels.cu. Each takes a pointer and a number.
 CUfunction kernel_named(const char *name);
