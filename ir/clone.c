@@ -18,24 +18,45 @@ static void move_text(Module *copy, const char **text) {
   *text = module_intern_text(copy, *text);
 }
 
-static void move_node(Module *copy, Node *node) {
+static void move_type(Node *node) {
+  Type type = *node->type;
+  move_shape(node->module, &type.shape);
+  for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+    move_dim(node->module, &type.on[axis].dim);
+  move_dim(node->module, &type.window.dim);
+  node_set_type(node, type);
+}
+
+static void move_attributes(Node *node) {
+  Attributes attr = *node->attr;
+  move_shape(node->module, &attr.over);
+  move_shape(node->module, &attr.onto);
+  move_dim(node->module, &attr.dim);
+  move_dim(node->module, &attr.attention.positions);
+  move_dim(node->module, &attr.attention.keys);
+  node_set_attributes(node, attr);
+}
+
+// By the address of something that nodes share: the first copied node that has it.
+static const Node *first_with(Table *firsts, const void *shared, Node *node) {
+  void **first = table_slot(firsts, (const void *)&shared, sizeof shared);
+  return *first = *first ? *first : node;
+}
+
+// What nodes share is moved once.
+static void move_node(Module *copy, Node *node, Table *firsts) {
   for (int i = 0; i < node->operand_count; i++)
     node->operands[i] = copy->nodes.items[node->operands[i]->id];
   if (node->forward)
     node->forward = copy->nodes.items[node->forward->id];
-  Type type = *node->type;
-  move_shape(copy, &type.shape);
-  for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-    move_dim(copy, &type.on[axis].dim);
-  move_dim(copy, &type.window.dim);
-  node_set_type(node, type);
-  Attributes attr = *node->attr;
-  move_shape(copy, &attr.over);
-  move_shape(copy, &attr.onto);
-  move_dim(copy, &attr.dim);
-  move_dim(copy, &attr.attention.positions);
-  move_dim(copy, &attr.attention.keys);
-  node_set_attributes(node, attr);
+  const Node *first = first_with(firsts, node->type, node);
+  if (first == node)
+    move_type(node);
+  node->type = first->type;
+  first = first_with(firsts, node->attr, node);
+  if (first == node)
+    move_attributes(node);
+  node->attr = first->attr;
   move_text(copy, &node->name);
   move_text(copy, &node->source.file);
 }
@@ -92,7 +113,10 @@ Module *module_clone(const Module *module) {
     move_dim(copy, &copy->dims.items[i]->stand_in);
   for (int i = 0; i < module->nodes.count; i++)
     module_append(copy, node_copy(copy, module->nodes.items[i]));
+  Arena scratch = {0};
+  Table firsts = {.arena = &scratch};
   for (int i = 0; i < copy->nodes.count; i++)
-    move_node(copy, copy->nodes.items[i]);
+    move_node(copy, copy->nodes.items[i], &firsts);
+  arena_free(&scratch);
   return copy;
 }

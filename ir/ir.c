@@ -103,9 +103,10 @@ void module_append(Module *module, Node *node) {
 }
 
 NodeList module_take_nodes(Module *module) {
-  NodeList nodes = module->nodes;
-  module->nodes = (NodeList){0};
-  return nodes;
+  module->taken = module->nodes;
+  module->nodes = (NodeList){module->spare.items, 0, module->spare.capacity};
+  module->spare = (NodeList){0};
+  return module->taken;
 }
 
 // The trainer checks its data against every input, used or not. `inputs` is last first.
@@ -152,21 +153,6 @@ static bool *find_live(const Module *module, Arena *scratch) {
   return live;
 }
 
-// A backward node may outlive the node that it differentiates. It then belongs with the nearest
-// live forward node before that one.
-static void repoint_forward_links(const Module *module, const bool *live, Arena *scratch) {
-  Node **nearest = ARENA_ARRAY(scratch, Node *, module->id_limit);
-  Node *latest = NULL;
-  for (int i = 0; i < module->nodes.count; i++) {
-    Node *node = module->nodes.items[i];
-    if (live[node->id] && node->region == REGION_FORWARD && node->op != OP_CONST)
-      latest = node;
-    nearest[node->id] = live[node->id] ? node : latest;
-    if (node->forward)
-      node->forward = nearest[node->forward->id];
-  }
-}
-
 // Values flow up the stages in every region but two: down in the backward pass, and both ways in
 // the epilogue.
 static int place_in_order(const Module *module, const Node *node) {
@@ -179,15 +165,21 @@ static int place_in_order(const Module *module, const Node *node) {
   return 1 + (int)node->region * stops + stop;
 }
 
+// Where a backward node outlives the node that it differentiates, it belongs with the nearest live
+// forward node before that one.
 void module_finish(Module *module) {
   Arena scratch = {0};
   bool *live = find_live(module, &scratch);
-  repoint_forward_links(module, live, &scratch);
-
+  Node **nearest = ARENA_ARRAY(&scratch, Node *, module->id_limit), *latest = NULL;
   int group_count = 1 + REGION_KINDS * module->options.pp * module->options.chunks;
   NodeList *groups = ARENA_ARRAY(&scratch, NodeList, group_count);
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
+    if (live[node->id] && node->region == REGION_FORWARD && node->op != OP_CONST)
+      latest = node;
+    nearest[node->id] = live[node->id] ? node : latest;
+    if (node->forward)
+      node->forward = nearest[node->forward->id];
     if (node->op == OP_CONST) {
       node->region = module->form >= FORM_MICROBATCHED ? REGION_INIT : REGION_FORWARD;
       node->stage = 0;
@@ -208,11 +200,20 @@ void module_finish(Module *module) {
     }
   }
   module->nodes.count = module->id_limit;
+  module->spare = module->taken;
   arena_free(&scratch);
 }
 
+// The lists are runs of one array, which a first walk measures.
 NodeList *module_users(const Module *module, Arena *arena) {
   NodeList *users = ARENA_ARRAY(arena, NodeList, module->id_limit);
+  size_t uses = 0;
+  for (int i = 0; i < module->nodes.count; i++)
+    for (int j = 0; j < module->nodes.items[i]->operand_count; j++, uses++)
+      users[module->nodes.items[i]->operands[j]->id].capacity++;
+  Node **run = ARENA_ARRAY(arena, Node *, uses);
+  for (int id = 0; id < module->id_limit; run += users[id++].capacity)
+    users[id].items = run;
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
     for (int j = 0; j < node->operand_count; j++)

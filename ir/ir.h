@@ -165,6 +165,7 @@ struct Module {
   Table types, attributes, texts; // interned
   Dim *batch;
   NodeList nodes;
+  NodeList taken, spare; // earlier lists, whose memory module_take_nodes uses again
   int id_limit;
   Plan *plan; // from `schedule` on
   // The name of its own entry point: "training", unless another has been extracted. A compiled
@@ -206,6 +207,7 @@ void node_set_attributes(Node *node, Attributes attr);
 const char *module_intern_text(Module *module, const char *text);
 
 // A pass takes the list, appends old and new nodes in the order that it wants, and finishes.
+// The taken list is valid until then.
 NodeList module_take_nodes(Module *module);
 // Drops what no sink depends on, inputs and parameters aside, and numbers the rest in order. An
 // input that is read elsewhere goes too. From FORM_MICROBATCHED on, it also sorts by region and

@@ -76,9 +76,7 @@ char *arena_printf(Arena *arena, const char *format, ...) {
   return text;
 }
 
-void *list_reserve(Arena *arena, void *items, int count, int *capacity, size_t item_bytes) {
-  if (count < *capacity)
-    return items;
+void *list_grow(Arena *arena, void *items, int count, int *capacity, size_t item_bytes) {
   *capacity = count ? 2 * count : 4;
   void *larger = arena_alloc(arena, item_bytes * (size_t)*capacity);
   return count ? memcpy(larger, items, item_bytes * (size_t)count) : larger;

@@ -31,14 +31,15 @@ char *arena_vprintf(Arena *arena, const char *format, va_list arguments);
     int count, capacity;                                                                           \
   }
 
-// Returns `items`, or a larger copy of it, with room for one more.
-void *list_reserve(Arena *arena, void *items, int count, int *capacity, size_t item_bytes)
+// Returns a larger copy of `items`, which is full.
+void *list_grow(Arena *arena, void *items, int count, int *capacity, size_t item_bytes)
     __attribute__((returns_nonnull));
 
 #define LIST_PUSH(arena, list, ...)                                                                \
   do {                                                                                             \
-    (list).items =                                                                                 \
-        list_reserve(arena, (list).items, (list).count, &(list).capacity, sizeof *(list).items);   \
+    if ((list).count >= (list).capacity)                                                           \
+      (list).items =                                                                               \
+          list_grow(arena, (list).items, (list).count, &(list).capacity, sizeof *(list).items);    \
     (list).items[(list).count] = (__VA_ARGS__);                                                    \
     (list).count++;                                                                                \
   } while (0)

@@ -4,8 +4,7 @@
 
 struct TableEntry {
   const void *key;
-  size_t key_bytes;
-  uint64_t hash;
+  uint32_t key_bytes, hash;
   void *value;
 };
 
@@ -16,9 +15,22 @@ uint64_t hash_bytes(const void *bytes, size_t count) {
   return hash;
 }
 
+// Multiplicative hashing, a word at a time.
+static uint32_t hash_key(const char *key, size_t count) {
+  const uint64_t golden_ratio = 0x9e3779b97f4a7c15U;
+  uint64_t hash = count, word = 0;
+  for (; count >= sizeof word; key += sizeof word, count -= sizeof word) {
+    memcpy(&word, key, sizeof word);
+    hash = ((hash << 23 | hash >> 41) ^ word) * golden_ratio;
+  }
+  for (word = 0; count; count--)
+    word = word << 8 | (unsigned char)*key++;
+  return (uint32_t)((hash ^ hash >> 32 ^ word) * golden_ratio >> 32);
+}
+
 // The key's entry, or the empty one where it belongs.
-static TableEntry *probe(const Table *table, const void *key, size_t key_bytes, uint64_t hash) {
-  for (size_t i = hash ^ (hash >> 32);; i++) {
+static TableEntry *probe(const Table *table, const void *key, size_t key_bytes, uint32_t hash) {
+  for (size_t i = hash;; i++) {
     TableEntry *entry = &table->entries[i & (table->capacity - 1)];
     if (!entry->key || (entry->hash == hash && entry->key_bytes == key_bytes &&
                         memcmp(entry->key, key, key_bytes) == 0))
@@ -38,17 +50,18 @@ static void grow(Table *table) {
 void **table_slot(Table *table, const void *key, size_t key_bytes) {
   if (2 * table->count >= table->capacity)
     grow(table);
-  uint64_t hash = hash_bytes(key, key_bytes);
+  uint32_t hash = hash_key(key, key_bytes);
   TableEntry *entry = probe(table, key, key_bytes, hash);
   if (!entry->key) {
-    *entry = (TableEntry){arena_strndup(table->arena, key, key_bytes), key_bytes, hash, NULL};
+    *entry =
+        (TableEntry){arena_strndup(table->arena, key, key_bytes), (uint32_t)key_bytes, hash, NULL};
     table->count++;
   }
   return &entry->value;
 }
 
 void *table_find(const Table *table, const void *key, size_t key_bytes) {
-  return table->count ? probe(table, key, key_bytes, hash_bytes(key, key_bytes))->value : NULL;
+  return table->count ? probe(table, key, key_bytes, hash_key(key, key_bytes))->value : NULL;
 }
 
 void table_put(Table *table, const char *name, void *value) {

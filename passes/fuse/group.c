@@ -64,21 +64,21 @@ static void find_reads(Group *group, const Role *roles, const Node *node, bool m
   }
 }
 
-Group *group_new(const Module *module, const Role *roles, Node *root, Arena *arena) {
-  Group *group = ARENA_NEW(arena, Group);
-  LIST_PUSH(arena, group->roots, root);
-  find_reads(group, roles, root, false, arena);
-  group->updates = root->op == OP_UPDATE;
-  group->whole = group->kept = strided_of(&module->mesh, root->type, NULL);
-  group->is_link = !root->type->shape.rank && group->reads.count > MOST_SOURCES;
+Group group_of(const Module *module, const Role *roles, Node *root, Arena *arena) {
+  Group group = {0};
+  LIST_PUSH(arena, group.roots, root);
+  find_reads(&group, roles, root, false, arena);
+  group.updates = root->op == OP_UPDATE;
+  group.whole = group.kept = strided_of(&module->mesh, root->type, NULL);
+  group.is_link = !root->type->shape.rank && group.reads.count > MOST_SOURCES;
   if (node_class(root) != CLASS_REDUCE)
     return group;
-  group->whole = strided_of(&module->mesh, root->operands[0]->type, NULL);
-  int64_t points = points_of(&group->whole), rows = points_of(&group->kept);
-  group->reduces = points > rows;
-  group->has_rows = points <= SMALL_TENSOR ||
-                    (!node_has(root, group->whole.shape.dims[group->whole.shape.rank - 1]) &&
-                     (points / rows <= LONG_ROW || rows >= ENOUGH_ROWS));
+  group.whole = strided_of(&module->mesh, root->operands[0]->type, NULL);
+  int64_t points = points_of(&group.whole), rows = points_of(&group.kept);
+  group.reduces = points > rows;
+  group.has_rows = points <= SMALL_TENSOR ||
+                   (!node_has(root, group.whole.shape.dims[group.whole.shape.rank - 1]) &&
+                    (points / rows <= LONG_ROW || rows >= ENOUGH_ROWS));
   return group;
 }
 

@@ -23,7 +23,7 @@ typedef struct {
 } Group;
 
 // The group of one root.
-Group *group_new(const Module *module, const Role *roles, Node *root, Arena *arena);
+Group group_of(const Module *module, const Role *roles, Node *root, Arena *arena);
 
 // Whether `next`, a group of one root, must run with or after `group`.
 bool group_needs(const Group *next, const Group *group);

@@ -11,7 +11,7 @@ enum { MOST_OPEN = 8 };
 
 typedef struct {
   int count;
-  Group *groups[MOST_OPEN]; // oldest first
+  Group groups[MOST_OPEN]; // oldest first
 } OpenGroups;
 
 typedef struct {
@@ -20,9 +20,9 @@ typedef struct {
   const Role *roles;
   Node *const *adding;
   Arena *scratch;
-  OpenGroups *open;  // by stage
-  int kernel;        // the latest
-  const Group *last; // the group that is all of that kernel, if any
+  OpenGroups *open; // by stage
+  int kernel;       // the latest
+  Group last;       // the group that is all of that kernel; without roots if there is none
   // By id:
   Node **clones; // the latest of each
   bool *placed;
@@ -55,7 +55,7 @@ static void append_with_clones(Former *former, Node *node) {
 }
 
 static void extend_kernel(Former *former, Node *const *nodes, int count) {
-  former->last = NULL;
+  former->last.roots.count = 0;
   for (int i = 0; i < count; i++) {
     append_with_clones(former, nodes[i]);
     former->placed[nodes[i]->id] = true;
@@ -67,8 +67,8 @@ static void place_kernel(Former *former, Node *const *nodes, int count) {
   extend_kernel(former, nodes, count);
 }
 
-static Group *take_group(OpenGroups *open, int index) {
-  Group *group = open->groups[index];
+static Group take_group(OpenGroups *open, int index) {
+  Group group = open->groups[index];
   open->count--;
   memmove(&open->groups[index], &open->groups[index + 1],
           sizeof *open->groups * (size_t)(open->count - index));
@@ -76,16 +76,16 @@ static Group *take_group(OpenGroups *open, int index) {
 }
 
 static void close_group(Former *former, OpenGroups *open, int index) {
-  const Group *group = take_group(open, index);
+  const Group group = take_group(open, index);
   const NodeList *placed = &former->module->nodes;
-  const Node *root = group->roots.items[0];
-  const Node *previous = former->last ? placed->items[placed->count - 1] : NULL;
+  const Node *root = group.roots.items[0];
+  const Node *previous = former->last.roots.count ? placed->items[placed->count - 1] : NULL;
   if (previous && previous->kernel == former->kernel && previous->region == root->region &&
       node_stop(former->module, previous) == node_stop(former->module, root) &&
-      groups_cross(&former->module->mesh, former->last, group)) {
-    extend_kernel(former, group->roots.items, group->roots.count);
+      groups_cross(&former->module->mesh, &former->last, &group)) {
+    extend_kernel(former, group.roots.items, group.roots.count);
   } else {
-    place_kernel(former, group->roots.items, group->roots.count);
+    place_kernel(former, group.roots.items, group.roots.count);
     former->last = group;
   }
 }
@@ -95,25 +95,30 @@ static void close_stage(Former *former, int stage) {
     close_group(former, &former->open[stage], 0);
 }
 
+static void absorb_open_group(Former *former, Group *joined, OpenGroups *open, int index) {
+  const Group group = take_group(open, index);
+  group_absorb(joined, &group, former->scratch);
+}
+
 static void add_root(Former *former, Node *root) {
   OpenGroups *open = &former->open[root->stage];
-  const Group *next = group_new(former->module, former->roles, root, former->scratch);
-  Group *joined = group_new(former->module, former->roles, root, former->scratch);
+  const Group next = group_of(former->module, former->roles, root, former->scratch);
+  Group joined = group_of(former->module, former->roles, root, former->scratch);
   // Reductions come first, since other work can join them with either of two shapes.
   for (int reduces = 1; reduces >= 0; reduces--) {
     for (int i = 0; i < open->count;) {
-      const Group *group = open->groups[i];
-      if (group->reduces != reduces || !group_needs(next, group))
+      const Group *group = &open->groups[i];
+      if (group->reduces != reduces || !group_needs(&next, group))
         i++;
-      else if (group_can_follow(joined, next, group))
-        group_absorb(joined, take_group(open, i), former->scratch);
+      else if (group_can_follow(&joined, &next, group))
+        absorb_open_group(former, &joined, open, i);
       else
         close_group(former, open, i);
     }
   }
-  for (int i = open->count - 1; i >= 0 && joined->roots.count == 1; i--)
-    if (group_is_sibling(next, open->groups[i]))
-      group_absorb(joined, take_group(open, i), former->scratch);
+  for (int i = open->count - 1; i >= 0 && joined.roots.count == 1; i--)
+    if (group_is_sibling(&next, &open->groups[i]))
+      absorb_open_group(former, &joined, open, i);
   if (open->count == MOST_OPEN)
     close_group(former, open, 0);
   open->groups[open->count++] = joined;

@@ -165,10 +165,11 @@ bool pass_schedule(Module *module, FILE *errors) {
   if (!timelines_fit(module, errors))
     return false;
   Scheduler scheduler = {.module = module};
-  scheduler.storage = module_storage(module, &scheduler.scratch);
-  scheduler.last_read = ARENA_ARRAY(&scheduler.scratch, int, module->id_limit);
-  scheduler.last_write = ARENA_ARRAY(&scheduler.scratch, int, module->id_limit);
-  const NodeList *users = module_users(module, &scheduler.scratch);
+  Arena arena = {0}; // for the whole pass, where the scheduler's scratch serves one stage
+  scheduler.storage = module_storage(module, &arena);
+  scheduler.last_read = ARENA_ARRAY(&arena, int, module->id_limit);
+  scheduler.last_write = ARENA_ARRAY(&arena, int, module->id_limit);
+  const NodeList *users = module_users(module, &arena);
   Plan *plan = module->plan = ARENA_NEW(&module->arena, Plan);
   plan->stage_count = module->options.pp;
   plan->stages = ARENA_ARRAY(&module->arena, Stage, plan->stage_count);
@@ -176,22 +177,26 @@ bool pass_schedule(Module *module, FILE *errors) {
     plan->stages[s] = stage_new(module);
 
   if (module->options.overlap == OVERLAP_PAIRS)
-    scheduler.meter = meter_make(module, scheduler.storage, &scheduler.scratch);
+    scheduler.meter = meter_make(module, scheduler.storage, &arena);
 
   list_tasks(module, users);
   plan->runs_ahead = can_run_ahead(&scheduler);
-  for (int s = 0; s < plan->stage_count; s++)
+  for (int s = 0; s < plan->stage_count; s++) {
     arrange_body(&scheduler, s);
+    arena_free(&scheduler.scratch);
+  }
   list_buffers(&scheduler, users);
-  const EntryList *timetable = timetable_make(module, plan->runs_ahead, &scheduler.scratch);
+  const EntryList *timetable = timetable_make(module, plan->runs_ahead, &arena);
   for (int s = 0; s < plan->stage_count; s++) {
     zero_accumulates(module, scheduler.storage, &plan->stages[s]);
     make_bundles(&scheduler, &plan->stages[s], s);
     order_streams(&scheduler, &plan->stages[s]);
     make_timeline(module, &plan->stages[s], &timetable[s]);
+    arena_free(&scheduler.scratch);
   }
   count_copies(&scheduler);
   module->form = FORM_SCHEDULED;
   arena_free(&scheduler.scratch);
+  arena_free(&arena);
   return true;
 }
