@@ -5,7 +5,7 @@
 #include "cli/plan.h"
 #include "cli/summary.h"
 
-enum { MOST_PLANS_SHOWN = 8, MOST_ESTIMATES_SHOWN = 4 };
+enum { MAX_PLANS_SHOWN = 8, MAX_ESTIMATES_SHOWN = 4 };
 
 typedef LIST(const Candidate *) Rows;
 
@@ -18,7 +18,7 @@ static Rows choose_estimates(const Search *search, Arena *arena) {
   Rows rows = {0};
   for (int i = search->plan_count; i < search->candidates.count; i++) {
     const Candidate *candidate = &search->candidates.items[i];
-    if (candidate->verdict != VERDICT_FITS || rows.count == MOST_ESTIMATES_SHOWN ||
+    if (candidate->verdict != VERDICT_FITS || rows.count == MAX_ESTIMATES_SHOWN ||
         candidate->time.step_seconds > 2 * search->candidates.items[0].time.step_seconds)
       break;
     bool is_new = true;
@@ -78,7 +78,7 @@ void answer_print_table(const Answer *answer, FILE *out) {
           steps, steps == 1 ? "" : "s", batch, batch == 1 ? "" : "s");
   fprintf(out, "%2s %9s %10s %6s %9s %10s  flags\n", "", "step",
           answer->example_tokens > 1 ? "tokens/s" : "examples/s", "MFU", "memory", "whole run");
-  for (int i = 0; i < search->plan_count && i < MOST_PLANS_SHOWN; i++)
+  for (int i = 0; i < search->plan_count && i < MAX_PLANS_SHOWN; i++)
     print_row(answer, arena_printf(&arena, "%d", i + 1), &search->candidates.items[i], &arena, out);
   Rows estimates = choose_estimates(search, &arena);
   for (int i = 0; i < estimates.count; i++)
@@ -118,7 +118,7 @@ void answer_print_json(const Answer *answer, FILE *out) {
   const Search *search = &answer->search;
   Arena arena = {0};
   json_t *plans = json_array(), *estimates = json_array(), *fewest = NULL;
-  for (int i = 0; i < search->plan_count && i < MOST_PLANS_SHOWN; i++)
+  for (int i = 0; i < search->plan_count && i < MAX_PLANS_SHOWN; i++)
     json_array_append_new(plans, candidate_json(answer, &search->candidates.items[i], &arena));
   Rows rows = choose_estimates(search, &arena);
   for (int i = 0; i < rows.count; i++)

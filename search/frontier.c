@@ -80,8 +80,8 @@ static const Sample *reference_sample(const Frontier *frontier, const Options *t
 
 static double rank_seconds(const Frontier *frontier, const Options *taken) {
   const Sample *sample = reference_sample(frontier, taken);
-  double hidden = taken->overlap == OVERLAP_AUTO ? sample->waiting_seconds : 0;
-  return (sample->body_seconds - hidden) * taken->tp * taken->cp;
+  double hidden = taken->overlap == OVERLAP_AUTO ? sample->exposed_seconds : 0;
+  return (sample->microbatch_seconds - hidden) * taken->tp * taken->cp;
 }
 
 // The reference that has the most to say of this mesh: its own, or else the least efficient of the
@@ -164,14 +164,14 @@ static Reference reference_for(const Frontier *frontier, const Options *mesh) {
   const Options *taken = best_reference(frontier, mesh);
   Reference reference = {taken, *reference_sample(frontier, taken)};
   double loss = other_axis_loss(frontier, mesh, taken);
-  reference.sample.body_seconds *= loss;
-  reference.sample.waiting_seconds *= loss;
+  reference.sample.microbatch_seconds *= loss;
+  reference.sample.exposed_seconds *= loss;
   return reference;
 }
 
 static void add_setting(Frontier *frontier, const Options *options, const Reference *reference,
                         int first_alike, LeadList *leads, Arena *scratch) {
-  int microbatches = count_turns(&frontier->estimator->space, options);
+  int microbatches = count_iterations(&frontier->estimator->space, options);
   Sample sample = hoped_sample(frontier->estimator, options, reference->taken, &reference->sample);
   Lead lead = {*options, bound_candidate(frontier->estimator, options, &sample), false};
   for (int i = first_alike; i < leads->count; i++)
@@ -233,8 +233,8 @@ static void note_reference(Frontier *frontier, const Options *mesh) {
 }
 
 int64_t search_effort(int gpus) {
-  enum { GPUS_IN_STEP = 1024, MOST_EFFORT = 3 };
-  return least(divide_up(gpus, GPUS_IN_STEP), MOST_EFFORT);
+  enum { GPUS_IN_STEP = 1024, MAX_EFFORT = 3 };
+  return least(divide_up(gpus, GPUS_IN_STEP), MAX_EFFORT);
 }
 
 void frontier_start(Frontier *frontier, Estimator *estimator, int gpus) {
@@ -289,7 +289,7 @@ static bool enter_setting(Frontier *frontier, const Options *setting, double *fa
   OptionsList schedules = list_schedules(&estimator->space, setting, &scratch);
   for (const Options *options = schedules.items; options < schedules.items + schedules.count;
        options++) {
-    if (!has_few_enough_turns(&estimator->space, options))
+    if (!has_few_enough_microbatches(&estimator->space, options))
       continue;
     Candidate candidate = estimate_candidate(estimator, options, sample, (double)options->memory);
     LIST_PUSH(&frontier->arena, frontier->entrants, (Entrant){candidate, sample, false});

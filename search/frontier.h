@@ -2,7 +2,7 @@
 #ifndef MLC_SEARCH_FRONTIER_H
 #define MLC_SEARCH_FRONTIER_H
 
-#include "search/quick.h"
+#include "search/estimator.h"
 
 typedef struct {
   Candidate candidate;

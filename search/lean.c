@@ -11,8 +11,8 @@
 
 enum {
   SAMPLING_WORK = 100000, // in compiled nodes
-  FEWEST_ESTIMATES = 4,
-  MOST_COMPILATIONS = 3,
+  MIN_ESTIMATES = 4,
+  MAX_COMPILATIONS = 3,
 };
 
 // As overflows: an estimate below the first needs no rival, and one below the second is compiled.
@@ -35,7 +35,7 @@ static bool make_lean(const Space *space, Options *mesh, Arena *arena) {
   SizeList sizes = list_microbatches(space, mesh, arena);
   for (int i = 0; i < sizes.count; i++) {
     mesh->microbatch = sizes.items[i];
-    if (has_few_enough_turns(space, mesh))
+    if (has_few_enough_microbatches(space, mesh))
       return true;
   }
   return false;
@@ -81,12 +81,12 @@ static bool estimate_leads(Search *search, Estimator *estimator, const Module *d
   double leanest = INFINITY;
   for (int i = 0; i < leads->count && leanest > comfortable; i++) {
     const Lead *lead = &leads->items[i];
-    if (i >= FEWEST_ESTIMATES && (lead->overflow > 1 || estimator->sampler.work > work_limit))
+    if (i >= MIN_ESTIMATES && (lead->overflow > 1 || estimator->sampler.work > work_limit))
       break;
     const Sample *sample = sample_setting(estimator, &lead->options);
     if (!sample)
       return false;
-    Options options = finalist_options(&lead->options, sample, draft);
+    Options options = options_to_compile(&lead->options, sample, draft);
     Candidate candidate = estimate_candidate(estimator, &options, sample, (double)options.memory);
     candidate.options = options_copy(&options, &search->arena);
     LIST_PUSH(&search->arena, search->candidates, candidate);
@@ -151,7 +151,7 @@ bool find_lean_plan(Search *search, Estimator *estimator, const Module *draft, F
   LeadList leads = list_leads(estimator, search->gpus, &scratch);
   bool ok = estimate_leads(search, estimator, draft, &leads);
   arena_free(&scratch);
-  for (int i = 0; ok && i < MOST_COMPILATIONS && !search->winner; i++) {
+  for (int i = 0; ok && i < MAX_COMPILATIONS && !search->winner; i++) {
     Candidate *next = leanest_estimate(search);
     if (!next || overflow(next) > (i ? corrected_near_miss : near_miss))
       break;

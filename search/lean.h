@@ -2,7 +2,7 @@
 #ifndef MLC_SEARCH_LEAN_H
 #define MLC_SEARCH_LEAN_H
 
-#include "search/quick.h"
+#include "search/estimator.h"
 
 // Fills in a search with one plan at the most, and with the candidates that came nearest. `draft`
 // is the whole model, ready for `microbatch`. False after an error.

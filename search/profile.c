@@ -13,8 +13,8 @@ static int compare_numbers(const void *left, const void *right) {
 }
 
 // What a quarter of the gaps before the products are narrower than.
-static double narrow_bytes(Profile *profile) {
-  double *widths = ARENA_ARRAY(&profile->arena, double, profile->products + 1);
+static double boundary_bytes(Profile *profile) {
+  double *widths = ARENA_ARRAY(&profile->arena, double, profile->matmuls + 1);
   int count = 0;
   for (int i = 1; i < profile->forward.count; i++)
     if (node_is_heavy(profile->forward.items[i]))
@@ -47,27 +47,28 @@ static void weigh_nodes(Profile *profile) {
   const bool *is_weight = find_weights(module, arena);
   int *readers = ARENA_ARRAY(arena, int, module->id_limit);
   double examples = (double)(module->options.microbatch * data_ranks(&module->options));
-  Stop all = {0};
+  VirtualStage all = {0};
   for (int i = 0; i < profile->forward.count; i++) {
     const Node *node = profile->forward.items[i];
-    Stop *own = &profile->of_node[i];
-    *own = (Stop){.work = seconds[node->id], .sent_bytes = crossing[i + 1] / examples};
+    VirtualStage *own = &profile->of_node[i];
+    *own = (VirtualStage){.work = seconds[node->id], .sent_bytes = crossing[i + 1] / examples};
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
       double elements = (double)shape_elements(&operand->type->shape);
       own->weights += is_weight[operand->id] ? elements : 0;
-      own->kept += node_is_heavy(node) && node_in_body(operand) ? elements : 0;
+      own->saved += node_is_heavy(node) && node_in_body(operand) ? elements : 0;
       all.weights += is_weight[operand->id] ? note_reader(profile, operand, i, readers) : 0;
     }
     all.work += own->work;
-    all.kept += own->kept;
-    profile->products += node_is_heavy(node);
+    all.saved += own->saved;
+    profile->matmuls += node_is_heavy(node);
   }
-  for (Stop *own = profile->of_node; own < profile->of_node + profile->forward.count; own++) {
+  for (VirtualStage *own = profile->of_node; own < profile->of_node + profile->forward.count;
+       own++) {
     own->work /= all.work > 0 ? all.work : 1;
     profile->largest_work = fmax(profile->largest_work, own->work);
     own->weights /= fmax(all.weights, 1);
-    own->kept /= fmax(all.kept, 1);
+    own->saved /= fmax(all.saved, 1);
   }
   for (int i = 0; i < profile->reuses.count; i++)
     profile->reuses.items[i].weights /= all.weights;
@@ -75,14 +76,14 @@ static void weigh_nodes(Profile *profile) {
 
 void profile_start(Profile *profile, Module *microbatched) {
   *profile = (Profile){.module = microbatched};
-  Arena *arena = profile->stops.arena = profile->slots.arena = &profile->arena;
+  Arena *arena = profile->virtual_stages.arena = profile->in_flight.arena = &profile->arena;
   const bool *ambient = find_ambient(microbatched, arena);
   for (int i = 0; i < microbatched->nodes.count; i++)
     if (microbatched->nodes.items[i]->region == REGION_FORWARD && !ambient[i])
       LIST_PUSH(arena, profile->forward, microbatched->nodes.items[i]);
-  profile->of_node = ARENA_ARRAY(arena, Stop, profile->forward.count);
+  profile->of_node = ARENA_ARRAY(arena, VirtualStage, profile->forward.count);
   weigh_nodes(profile);
-  profile->narrow_bytes = narrow_bytes(profile);
+  profile->boundary_bytes = boundary_bytes(profile);
 }
 
 void profile_free(Profile *profile) {
@@ -90,23 +91,23 @@ void profile_free(Profile *profile) {
   arena_free(&profile->arena);
 }
 
-const Stop *profile_stops(Profile *profile, const Options *options) {
-  static const Stop whole = {.work = 1, .weights = 1, .kept = 1};
+const VirtualStage *profile_virtual_stages(Profile *profile, const Options *options) {
+  static const VirtualStage whole = {.work = 1, .weights = 1, .saved = 1};
   int count = options->pp * options->chunks;
   if (count == 1)
     return &whole;
-  void **known = table_slot(&profile->stops, &count, sizeof count);
+  void **known = table_slot(&profile->virtual_stages, &count, sizeof count);
   if (*known)
     return *known;
-  Stop *stops = *known = ARENA_ARRAY(&profile->arena, Stop, count);
+  VirtualStage *stops = *known = ARENA_ARRAY(&profile->arena, VirtualStage, count);
   profile->module->options.pp = options->pp;
   profile->module->options.chunks = options->chunks;
   cut_into_stages(profile->module, &profile->forward);
   for (int i = 0; i < profile->forward.count; i++) {
-    Stop *stop = &stops[profile->forward.items[i]->stage];
+    VirtualStage *stop = &stops[profile->forward.items[i]->stage];
     stop->work += profile->of_node[i].work;
     stop->weights += profile->of_node[i].weights;
-    stop->kept += profile->of_node[i].kept;
+    stop->saved += profile->of_node[i].saved;
     stop->sent_bytes = profile->of_node[i].sent_bytes;
   }
   for (int i = 0; i < profile->reuses.count; i++) {
@@ -118,19 +119,19 @@ const Stop *profile_stops(Profile *profile, const Options *options) {
   return stops;
 }
 
-const Slots *profile_slots(Profile *profile, const Options *options, int microbatches) {
+const InFlight *profile_in_flight(Profile *profile, const Options *options, int microbatches) {
   // Further microbatches only repeat what these do.
   int enough = 3 * options->pp;
   if (options->schedule != SCHEDULE_GPIPE && microbatches > enough + options->pp)
     microbatches = enough + (microbatches % options->pp != 0);
   int key[] = {options->pp, options->chunks, (int)options->schedule, microbatches};
-  void **known = table_slot(&profile->slots, key, sizeof key);
+  void **known = table_slot(&profile->in_flight, key, sizeof key);
   if (*known)
     return *known;
-  Slots *slots = *known = ARENA_ARRAY(&profile->arena, Slots, options->chunks);
+  InFlight *slots = *known = ARENA_ARRAY(&profile->arena, InFlight, options->chunks);
   Module outline = {.options = *options, .mesh.size[AXIS_MICRO] = microbatches};
   for (int chunk = 0; chunk < options->chunks; chunk++)
-    slots[chunk] = (Slots){microbatches_in_flight(&outline, 0, chunk),
-                           microbatches_in_flight(&outline, options->pp - 1, chunk)};
+    slots[chunk] = (InFlight){microbatches_in_flight(&outline, 0, chunk),
+                              microbatches_in_flight(&outline, options->pp - 1, chunk)};
   return slots;
 }

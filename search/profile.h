@@ -5,10 +5,10 @@
 #include "ir/ir.h"
 
 typedef struct {
-  double work, weights, kept; // shares of the model's
-  double borrowed;            // of those weights, what an earlier stop on another stage reads too
-  double sent_bytes;          // to the next stop, for one example
-} Stop;
+  double work, weights, saved; // shares of the model's
+  double borrowed;             // of those weights, what an earlier stop on another stage reads too
+  double sent_bytes;           // to the next stop, for one example
+} VirtualStage;
 
 // A parameter that is read again: the places in `forward` of two successive readers.
 typedef struct {
@@ -20,12 +20,12 @@ typedef struct {
   Arena arena;
   Module *module; // microbatched
   NodeList forward;
-  Stop *of_node; // for each of `forward`
+  VirtualStage *of_node; // for each of `forward`
   LIST(Reuse) reuses;
-  int products;
-  double largest_work; // the share of the costliest node, which no cut divides
-  double narrow_bytes; // of one example, where the forward pass is narrow
-  Table stops, slots;
+  int matmuls;
+  double largest_work;   // the share of the costliest node, which no cut divides
+  double boundary_bytes; // of one example, where the forward pass is narrow
+  Table virtual_stages, in_flight;
 } Profile;
 
 // Takes over a module that is ready for `pipeline`.
@@ -33,12 +33,12 @@ void profile_start(Profile *profile, Module *microbatched);
 void profile_free(Profile *profile);
 
 // In the order of node_stop.
-const Stop *profile_stops(Profile *profile, const Options *options);
+const VirtualStage *profile_virtual_stages(Profile *profile, const Options *options);
 // For each chunk, about how many microbatches are in flight on the first stage and on the last.
 typedef struct {
   int first, last;
-} Slots;
+} InFlight;
 
-const Slots *profile_slots(Profile *profile, const Options *options, int microbatches);
+const InFlight *profile_in_flight(Profile *profile, const Options *options, int microbatches);
 
 #endif

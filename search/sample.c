@@ -10,7 +10,7 @@
 
 // A plan for some --dp is played again with that halved, this many times at the most. It then
 // stands for the meshes with more stages.
-enum { MOST_HALVINGS = 3, SAMPLED_MICROBATCHES = 2 };
+enum { MAX_DP_HALVINGS = 3, SAMPLED_MICROBATCHES = 2 };
 
 typedef struct {
   int64_t numbers[11];
@@ -43,7 +43,7 @@ static bool make_drafts(ShortModels *models, FILE *errors) {
 bool sampler_start(Sampler *sampler, const Module *elaborated, FILE *errors) {
   *sampler =
       (Sampler){.drafts = {shorten(elaborated, 1), shorten(elaborated, 2)}, .errors = errors};
-  sampler->samples.arena = sampler->bodies.arena = sampler->tp_lists.arena = &sampler->arena;
+  sampler->samples.arena = sampler->fastest.arena = sampler->tp_lists.arena = &sampler->arena;
   return make_drafts(&sampler->drafts[0], errors) && make_drafts(&sampler->drafts[1], errors);
 }
 
@@ -74,10 +74,10 @@ static void measure_time(Module *module, int dp, Sample *sample, Arena *scratch)
   stage->timeline = both;
   resize(module, dp, SAMPLED_MICROBATCHES);
   StepTime two = predict_step(module);
-  sample->body_seconds = two.step_seconds - one.step_seconds;
-  sample->waiting_seconds = (two.seconds[TIME_COMMUNICATION] - one.seconds[TIME_COMMUNICATION]) *
+  sample->microbatch_seconds = two.step_seconds - one.step_seconds;
+  sample->exposed_seconds = (two.seconds[TIME_COMMUNICATION] - one.seconds[TIME_COMMUNICATION]) *
                             (1 - module->options.cluster.overlap_cost);
-  sample->once_seconds = one.step_seconds - sample->body_seconds;
+  sample->fixed_seconds = one.step_seconds - sample->microbatch_seconds;
 }
 
 // For each of the stage's buffers; BYTES_KINDS for one that soon passes.
@@ -101,7 +101,7 @@ static BytesKind *sort_buffers(const Module *module, Arena *scratch) {
     if (buffer->is_staging || !(persistent[buffer->owner->id] || kept[buffer->owner->id]))
       kinds[i] = BYTES_KINDS;
     else if (!persistent[buffer->owner->id])
-      kinds[i] = buffer->on_host ? BYTES_HOST_KEPT : BYTES_KEPT;
+      kinds[i] = buffer->on_host ? BYTES_HOST_SAVED : BYTES_SAVED;
     else
       kinds[i] = buffer->on_host       ? BYTES_HOST_STATE
                  : op == OP_PARAM      ? BYTES_WEIGHTS
@@ -132,7 +132,7 @@ typedef struct {
   Options options;
   int count;
   FILE *errors;
-  Sample parts[MOST_HALVINGS + 1];
+  Sample parts[MAX_DP_HALVINGS + 1];
   Module *module; // NULL after an error
 } Probe;
 
@@ -148,18 +148,18 @@ static void *run_probe(void *context) {
     Sample *part = &probe->parts[i];
     measure_time(module, dp, part, &scratch);
     double sorted = measure_bytes(module, kinds, part);
-    part->passing_bytes =
-        i ? probe->parts[0].passing_bytes : (double)module->plan->stages->arena_bytes - sorted;
+    part->transient_bytes =
+        i ? probe->parts[0].transient_bytes : (double)module->plan->stages->arena_bytes - sorted;
   }
   arena_free(&scratch);
   return NULL;
 }
 
 static void add_part(Sample *sum, const Sample *part, double weight) {
-  sum->passing_bytes = fmax(sum->passing_bytes, part->passing_bytes);
-  sum->body_seconds += weight * part->body_seconds;
-  sum->waiting_seconds += weight * part->waiting_seconds;
-  sum->once_seconds += weight * part->once_seconds;
+  sum->transient_bytes = fmax(sum->transient_bytes, part->transient_bytes);
+  sum->microbatch_seconds += weight * part->microbatch_seconds;
+  sum->exposed_seconds += weight * part->exposed_seconds;
+  sum->fixed_seconds += weight * part->fixed_seconds;
   for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
     sum->bytes[kind] += weight * part->bytes[kind];
 }
@@ -176,7 +176,7 @@ static Probe make_probe(Sampler *sampler, Module *draft, const Options *options,
 
 // Finding tp's dimensions takes longer than all the rest, so it is done once for each kind of mesh,
 // on a model with three periods. False after an error.
-static bool settle_tp_list(Sampler *sampler, Options *options) {
+static bool choose_tp_list(Sampler *sampler, Options *options) {
   if (options->tp == 1 || options->shard[SHARD_TP])
     return true;
   int key[] = {options->tp, options->ep > 1};
@@ -196,7 +196,7 @@ static bool add_probes(Sampler *sampler, const Options *options, bool padded, Sa
                        int count) {
   // Where weights or gradients travel in every turn, the model's ends hide a period's worth.
   const ShortModels *drafts = &sampler->drafts[options->zero > ZERO_STATE || options->offload];
-  Probe probes[MOST_RUNS + 1];
+  Probe probes[MAX_RUNS + 1];
   for (int i = 0; i < drafts->count; i++)
     probes[i] = make_probe(sampler, drafts->modules[i], options, padded, count);
   run_together(run_probe, probes, sizeof *probes, drafts->count);
@@ -213,10 +213,10 @@ static bool add_probes(Sampler *sampler, const Options *options, bool padded, Sa
 // The differences between short models may be out by enough to turn a small figure negative.
 static void finish_sample(Sample *sample, const char *tp_list) {
   static const double least_seconds = 1e-9;
-  sample->body_seconds = fmax(sample->body_seconds, least_seconds);
-  sample->waiting_seconds =
-      fmin(fmax(sample->waiting_seconds, 0), sample->body_seconds - least_seconds);
-  sample->once_seconds = fmax(sample->once_seconds, 0);
+  sample->microbatch_seconds = fmax(sample->microbatch_seconds, least_seconds);
+  sample->exposed_seconds =
+      fmin(fmax(sample->exposed_seconds, 0), sample->microbatch_seconds - least_seconds);
+  sample->fixed_seconds = fmax(sample->fixed_seconds, 0);
   for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
     sample->bytes[kind] = fmax(sample->bytes[kind], 0);
   sample->tp_list = tp_list;
@@ -227,24 +227,24 @@ const Sample *known_sample(const Sampler *sampler, const Options *options, bool 
   return table_find(&sampler->samples, &key, sizeof key);
 }
 
-static Key body_key(const Options *options) {
+static Key fastest_key(const Options *options) {
   return (Key){{options->tp, options->cp, options->ep, options->microbatch, overlap_of(options)}};
 }
 
-double least_body_seconds(const Sampler *sampler, const Options *options) {
-  Key key = body_key(options);
-  const Sample *sample = table_find(&sampler->bodies, &key, sizeof key);
-  return sample ? sample->body_seconds : 0;
+double least_microbatch_seconds(const Sampler *sampler, const Options *options) {
+  Key key = fastest_key(options);
+  const Sample *sample = table_find(&sampler->fastest, &key, sizeof key);
+  return sample ? sample->microbatch_seconds : 0;
 }
 
 // ZeRO's later stages, offload and recomputation only add to a body.
-static void note_body(Sampler *sampler, const Options *options, bool padded, Sample *sample) {
+static void note_fastest(Sampler *sampler, const Options *options, bool padded, Sample *sample) {
   if (padded || options->zero > ZERO_STATE || options->offload || options->shed ||
       (options->recompute != RECOMPUTE_AUTO && options->recompute != RECOMPUTE_NONE))
     return;
-  Key key = body_key(options);
-  Sample **known = (Sample **)table_slot(&sampler->bodies, &key, sizeof key);
-  if (!*known || sample->body_seconds < (*known)->body_seconds)
+  Key key = fastest_key(options);
+  Sample **known = (Sample **)table_slot(&sampler->fastest, &key, sizeof key);
+  if (!*known || sample->microbatch_seconds < (*known)->microbatch_seconds)
     *known = sample;
 }
 
@@ -253,20 +253,20 @@ const Sample *take_sample(Sampler *sampler, const Options *options, bool padded)
   if (known)
     return known;
   int count = 1;
-  for (Options halved = *options; count <= MOST_HALVINGS && halved.dp % 2 == 0; count++) {
+  for (Options halved = *options; count <= MAX_DP_HALVINGS && halved.dp % 2 == 0; count++) {
     halved.dp /= 2;
     if (halved.dp == 1 || known_sample(sampler, &halved, padded))
       break;
   }
   Sample *samples = ARENA_ARRAY(&sampler->arena, Sample, count);
   Options halved = *options;
-  if (!settle_tp_list(sampler, &halved) || !add_probes(sampler, &halved, padded, samples, count))
+  if (!choose_tp_list(sampler, &halved) || !add_probes(sampler, &halved, padded, samples, count))
     return NULL;
   for (int i = 0; i < count; i++, halved.dp /= 2) {
     finish_sample(&samples[i], halved.shard[SHARD_TP]);
     Key key = key_of(&halved, padded);
     *table_slot(&sampler->samples, &key, sizeof key) = &samples[i];
   }
-  note_body(sampler, options, padded, samples);
+  note_fastest(sampler, options, padded, samples);
   return samples;
 }

@@ -12,25 +12,25 @@ typedef enum {
   BYTES_GRADIENTS,
   BYTES_OPTIMIZER,
   BYTES_HOST_STATE, // of those four, what is on the host instead
-  BYTES_KEPT,       // by one microbatch for its backward pass
-  BYTES_HOST_KEPT,
+  BYTES_SAVED,      // by one microbatch for its backward pass
+  BYTES_HOST_SAVED,
   BYTES_KINDS
 } BytesKind;
 
 // For one rank.
 typedef struct {
-  double body_seconds;    // of one microbatch
-  double waiting_seconds; // of those, for collectives: the most that pairs could save
-  double once_seconds;    // the rest of a step
+  double microbatch_seconds; // of one microbatch
+  double exposed_seconds;    // of those, for collectives: the most that pairs could save
+  double fixed_seconds;      // the rest of a step
   double bytes[BYTES_KINDS];
-  double passing_bytes; // the rest of the arena, which does not grow with the model's depth
+  double transient_bytes; // the rest of the arena, which does not grow with the model's depth
   const char *tp_list;
 } Sample;
 
 typedef struct {
   Arena arena;
   ShortModels drafts[2]; // with one period of each run in the shortest, and with two
-  Table samples, bodies, tp_lists;
+  Table samples, fastest, tp_lists;
   int64_t work; // the nodes compiled so far
   FILE *errors;
 } Sampler;
@@ -44,6 +44,6 @@ const Sample *take_sample(Sampler *sampler, const Options *options, bool padded)
 // NULL unless take_sample would find it ready.
 const Sample *known_sample(const Sampler *sampler, const Options *options, bool padded);
 // The shortest body of the samples so far with that tp, cp, ep and microbatch, or 0.
-double least_body_seconds(const Sampler *sampler, const Options *options);
+double least_microbatch_seconds(const Sampler *sampler, const Options *options);
 
 #endif

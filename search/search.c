@@ -3,7 +3,7 @@
 #include "cost/cost.h"
 #include "passes/compile.h"
 #include "search/candidate.h"
-#include "search/finalists.h"
+#include "search/driver.h"
 #include "search/lean.h"
 
 typedef struct {
@@ -89,7 +89,7 @@ static void adopt_plan(Search *search, Search *trial, double host_memory) {
 
 // Takes the limit off the host, and then lowers it to just below what the latest plan needed.
 static void find_least_host_memory(Inquiry *inquiry) {
-  enum { MOST_TRIALS = 3 };
+  enum { MAX_TRIALS = 3 };
   static const double worthwhile_share = 0.95;
   Search *search = inquiry->search;
   const Space *space = &inquiry->estimator.space;
@@ -98,7 +98,7 @@ static void find_least_host_memory(Inquiry *inquiry) {
   double *limit = &inquiry->estimator.space.asked.cluster.host_memory;
   const double given = *limit;
   *limit = cluster_field("host_memory")->most;
-  for (int i = 0; i < MOST_TRIALS && given < *limit; i++) {
+  for (int i = 0; i < MAX_TRIALS && given < *limit; i++) {
     Search trial = {.gpus = search->gpus};
     inquiry->failed |=
         !find_lean_plan(&trial, &inquiry->estimator, inquiry->draft, inquiry->errors);

@@ -5,7 +5,7 @@
 
 #include "support/table.h"
 
-enum { FEWEST_PERIODS = 4, SMALLEST_SHARE = 16 };
+enum { MIN_PERIODS = 4, SMALLEST_SHARE = 16 };
 
 // Places in the list of activations.
 typedef struct {
@@ -31,7 +31,7 @@ static bool repeats(const uint64_t *signatures, int place, int period) {
 // places need a look.
 static Run longest_run(const uint64_t *signatures, int length) {
   Run best = {0};
-  for (int period = 1; period * FEWEST_PERIODS <= length; period++) {
+  for (int period = 1; period * MIN_PERIODS <= length; period++) {
     for (int place = 0; place + period < length; place += period) {
       int start = place, end = place;
       while (end + period < length && repeats(signatures, end, period))
@@ -39,7 +39,7 @@ static Run longest_run(const uint64_t *signatures, int length) {
       while (end > place && start && repeats(signatures, start - 1, period))
         start--;
       int count = (end - start) / period + 1;
-      if (count >= FEWEST_PERIODS && (count - 1) * period > (best.count - 1) * best.period)
+      if (count >= MIN_PERIODS && (count - 1) * period > (best.count - 1) * best.period)
         best = (Run){start, period, count};
       place = end / period * period;
     }
@@ -53,7 +53,7 @@ static int find_runs(const NodeList *activations, Run *runs, Arena *scratch) {
     signatures[i] = signature(activations->items[i]);
   for (int count = 0;; count++) {
     Run run = longest_run(signatures, activations->count);
-    if (count == MOST_RUNS || run.count * run.period <= activations->count / SMALLEST_SHARE)
+    if (count == MAX_RUNS || run.count * run.period <= activations->count / SMALLEST_SHARE)
       return count;
     runs[count] = run;
     for (int i = 0; i < run.count * run.period; i++)
@@ -108,18 +108,18 @@ static Module *short_copy(const Module *model, const Run *runs, int run_count, i
   Module *module = module_clone(model);
   const bool *was_reported = find_reported(module, &scratch);
   NodeList activations = list_activations(module, &scratch);
-  Node **stand_in = ARENA_ARRAY(&scratch, Node *, module->id_limit);
+  Node **replacement = ARENA_ARRAY(&scratch, Node *, module->id_limit);
   for (int r = 0; r < run_count; r++) {
     int kept = periods + (r == longer_run), period = runs[r].period;
     Node **run = &activations.items[runs[r].start];
     for (int i = kept * period; i < runs[r].count * period; i++)
-      stand_in[run[i]->id] = run[(kept - 1) * period + i % period];
+      replacement[run[i]->id] = run[(kept - 1) * period + i % period];
   }
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
     for (int j = 0; j < node->operand_count; j++)
-      if (stand_in[node->operands[j]->id])
-        node->operands[j] = stand_in[node->operands[j]->id];
+      if (replacement[node->operands[j]->id])
+        node->operands[j] = replacement[node->operands[j]->id];
   }
   drop_orphans(module, was_reported, &scratch);
   arena_free(&scratch);
@@ -131,7 +131,7 @@ static Module *short_copy(const Module *model, const Run *runs, int run_count, i
 ShortModels shorten(const Module *model, int periods) {
   Arena scratch = {0};
   NodeList activations = list_activations(model, &scratch);
-  Run runs[MOST_RUNS];
+  Run runs[MAX_RUNS];
   int run_count = find_runs(&activations, runs, &scratch);
   ShortModels models = {.count = run_count + 1, .weights = {1}};
   for (int i = 0; i <= run_count; i++)

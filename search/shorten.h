@@ -4,13 +4,13 @@
 
 #include "ir/ir.h"
 
-enum { MOST_RUNS = 4 };
+enum { MAX_RUNS = 4 };
 
 // A figure that adds up over the nodes is the sum of each module's, times its weight.
 typedef struct {
   int count;
-  Module *modules[MOST_RUNS + 1]; // the first is the shortest
-  double weights[MOST_RUNS + 1];
+  Module *modules[MAX_RUNS + 1]; // the first is the shortest
+  double weights[MAX_RUNS + 1];
 } ShortModels;
 
 // Takes an elaborated module, and keeps 1 to 3 periods of each run in the shortest copy. A model in

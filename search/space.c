@@ -33,7 +33,7 @@ static bool may_have(const Space *space, Choice axis, int ways) {
 static void add_meshes(const Space *space, Options *options, Choice axis, int left, bool any_ways,
                        OptionsList *meshes, Arena *arena) {
   for (int ways = axis == CHOICE_DP ? left : 1; ways <= left; ways++) {
-    bool is_useful = any_ways || is_pinned(space->pins, axis) || ways <= space->most_ways[axis];
+    bool is_useful = any_ways || is_pinned(space->pins, axis) || ways <= space->max_ways[axis];
     if (left % ways || !may_have(space, axis, ways) || !is_useful)
       continue;
     *axis_ways(options, axis) = ways;
@@ -78,7 +78,7 @@ static bool may_schedule(const Space *space, Schedule schedule, int chunks) {
 }
 
 OptionsList list_schedules(const Space *space, const Options *base, Arena *arena) {
-  static const int chunk_counts[] = {1, 2, 3, 4, 5, 6, MOST_CHUNKS_TRIED};
+  static const int chunk_counts[] = {1, 2, 3, 4, 5, 6, MAX_CHUNKS_TRIED};
   OptionsList list = {0};
   Options options = *base;
   if (base->pp == 1) {
@@ -90,7 +90,7 @@ OptionsList list_schedules(const Space *space, const Options *base, Arena *arena
   for (int i = 0; i < (chunks_pinned ? 1 : COUNT_OF(chunk_counts)); i++) {
     options.chunks = chunks_pinned ? space->asked.chunks : chunk_counts[i];
     // A chunk should have two products at the least.
-    if (list.count && 2 * (int64_t)options.chunks * options.pp > space->most_ways[CHOICE_PP])
+    if (list.count && 2 * (int64_t)options.chunks * options.pp > space->max_ways[CHOICE_PP])
       break;
     for (options.schedule = 0; options.schedule < SCHEDULE_COUNT; options.schedule++)
       if (may_schedule(space, options.schedule, options.chunks))
@@ -125,18 +125,19 @@ OptionsList list_overlaps(const Space *space, const Options *base, Arena *arena)
   Options options = *base;
   options.overlap = base->overlap == OVERLAP_AUTO ? OVERLAP_BACKWARD : base->overlap;
   LIST_PUSH(arena, list, options);
-  if (base->overlap != OVERLAP_AUTO || !pairs_may_pay(base) || count_turns(space, &options) % 2)
+  if (base->overlap != OVERLAP_AUTO || !pairs_may_pay(base) ||
+      count_iterations(space, &options) % 2)
     return list;
   options.overlap = OVERLAP_PAIRS;
   LIST_PUSH(arena, list, options);
   return list;
 }
 
-int count_turns(const Space *space, const Options *options) {
+int count_iterations(const Space *space, const Options *options) {
   return (int)divide_up(divide_up(space->batch, data_ranks(options)), turn_examples(options));
 }
 
-bool has_few_enough_turns(const Space *space, const Options *options) {
-  return count_turns(space, options) <=
+bool has_few_enough_microbatches(const Space *space, const Options *options) {
+  return count_iterations(space, options) <=
          least(most_microbatches(options), MAX_MICROBATCHES / microbatches_in_turn(options));
 }

@@ -10,7 +10,7 @@ ShardList axis_list(Choice axis);
 // Whether another pin means nothing unless this axis has several ranks.
 bool axis_is_needed(const Options *options, Pins pins, Choice axis);
 
-enum { MOST_CHUNKS_TRIED = 8 };
+enum { MAX_CHUNKS_TRIED = 8 };
 
 typedef LIST(Options) OptionsList;
 
@@ -18,7 +18,7 @@ typedef struct {
   Options asked;
   Pins pins;
   int64_t batch;
-  int64_t most_ways[MESH_CHOICES]; // beyond which an axis finds nothing more to split
+  int64_t max_ways[MESH_CHOICES]; // beyond which an axis finds nothing more to split
 } Space;
 
 // Each varies some choices of `base`, and keeps the others.
@@ -33,8 +33,8 @@ SizeList list_microbatches(const Space *space, const Options *base, Arena *arena
 OptionsList list_overlaps(const Space *space, const Options *base, Arena *arena);
 
 // Of each loop. In an estimate, a pair stands for one microbatch of twice the size.
-int count_turns(const Space *space, const Options *options);
+int count_iterations(const Space *space, const Options *options);
 // Whether the compiler would accept that many microbatches.
-bool has_few_enough_turns(const Space *space, const Options *options);
+bool has_few_enough_microbatches(const Space *space, const Options *options);
 
 #endif

@@ -6,16 +6,16 @@
 #include "search/fit/fit.h"
 #include "support/numbers.h"
 
-enum { MOST_TRIALS = 6, CLOSE_ENOUGH = SHED_ALL / 100, LITTLE_TO_GAIN = SHED_ALL / 40 };
+enum { MAX_TRIALS = 6, CLOSE_ENOUGH = SHED_ALL / 100, LITTLE_TO_GAIN = SHED_ALL / 40 };
 
 typedef struct {
   int shed;
   int64_t bytes;
-} Sample;
+} Trial;
 
 typedef struct {
-  Sample too_little, enough;
-  Sample more; // the one before `enough`, if there was one
+  Trial too_little, enough;
+  Trial more; // the one before `enough`, if there was one
 } Bracket;
 
 // Whether the line through the last two that were enough meets the budget just beyond them.
@@ -28,7 +28,7 @@ static bool is_nearly_full(const Bracket *bracket, int64_t budget) {
 // Where the line between the two meets the budget. Later trials keep away from the ends, in case
 // the arena shrinks in steps.
 static int next_shed(const Bracket *bracket, int64_t budget, int trial) {
-  Sample low = bracket->too_little, high = bracket->enough;
+  Trial low = bracket->too_little, high = bracket->enough;
   int width = high.shed - low.shed, margin = trial < 2 ? 1 : width / 4;
   if (width <= CLOSE_ENOUGH || is_nearly_full(bracket, budget))
     return high.shed;
@@ -36,14 +36,14 @@ static int next_shed(const Bracket *bracket, int64_t budget, int trial) {
   return low.shed + (int)greatest(margin, least((int)(along * width) + 1, width - margin));
 }
 
-static void note_sample(Bracket *brackets, const Module *module, const int *shed, int common) {
+static void note_trial(Bracket *brackets, const Module *module, const int *shed, int common) {
   for (int s = 0; s < module->plan->stage_count; s++) {
-    Sample sample = {shed ? shed[s] : common, module->plan->stages[s].arena_bytes};
+    Trial trial = {shed ? shed[s] : common, module->plan->stages[s].arena_bytes};
     Bracket *bracket = &brackets[s];
-    bool fits = sample.bytes <= module->options.memory;
-    if (fits && sample.shed < bracket->enough.shed)
+    bool fits = trial.bytes <= module->options.memory;
+    if (fits && trial.shed < bracket->enough.shed)
       bracket->more = bracket->enough;
-    *(fits ? &bracket->enough : &bracket->too_little) = sample;
+    *(fits ? &bracket->enough : &bracket->too_little) = trial;
   }
 }
 
@@ -70,22 +70,22 @@ static Module *close_in(const Module *elaborated, const Module *plain, Module *b
   Options options = plain->options;
   Bracket *brackets = ARENA_ARRAY(&scratch, Bracket, options.pp);
   int *shed = ARENA_ARRAY(&scratch, int, options.pp);
-  note_sample(brackets, best, NULL, SHED_ALL);
-  note_sample(brackets, plain, NULL, 0);
+  note_trial(brackets, best, NULL, SHED_ALL);
+  note_trial(brackets, plain, NULL, 0);
   options.recompute = RECOMPUTE_AUTO;
   options.shed = shed;
   // The last trial takes what is known to be enough on each stage.
-  for (int trial = 0; trial <= MOST_TRIALS; trial++) {
+  for (int trial = 0; trial <= MAX_TRIALS; trial++) {
     bool is_new = false;
     for (int s = 0; s < options.pp; s++) {
-      shed[s] = trial < MOST_TRIALS ? next_shed(&brackets[s], options.memory, trial)
-                                    : brackets[s].enough.shed;
+      shed[s] = trial < MAX_TRIALS ? next_shed(&brackets[s], options.memory, trial)
+                                   : brackets[s].enough.shed;
       is_new |= shed[s] != (best->options.shed ? best->options.shed[s] : SHED_ALL);
     }
     Module *module = is_new ? compile_exactly(elaborated, &options, NULL, NULL, errors) : NULL;
     if (!module)
       break;
-    note_sample(brackets, module, shed, 0);
+    note_trial(brackets, module, shed, 0);
     best = better_plan(best, module);
   }
   arena_free(&scratch);

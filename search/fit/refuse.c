@@ -13,7 +13,7 @@ typedef struct {
   int64_t peak, host; // of the latest plan that fitted
 } Adviser;
 
-// Tries the leanest of the choices that the options leave open, at which a compilation would end.
+// Tries the smallest of the choices that the options leave open, at which a compilation would end.
 static bool would_fit(Adviser *adviser, Options options) {
   options.microbatch = options.microbatch ? options.microbatch : 1;
   if (options.recompute == RECOMPUTE_AUTO)
@@ -45,9 +45,9 @@ static bool shrink_microbatch(Options *options) {
 
 static bool keep_fewer_in_flight(Options *options) {
   // Leaving 2bw would change the numbers.
-  Schedule leanest = options->schedule == SCHEDULE_2BW ? SCHEDULE_2BW : SCHEDULE_1F1B;
-  bool possible = options->schedule != leanest || options->chunks > 1;
-  options->schedule = leanest;
+  Schedule smallest = options->schedule == SCHEDULE_2BW ? SCHEDULE_2BW : SCHEDULE_1F1B;
+  bool possible = options->schedule != smallest || options->chunks > 1;
+  options->schedule = smallest;
   options->chunks = 1;
   return possible;
 }
@@ -145,9 +145,9 @@ static bool try_change(Adviser *adviser, Options *options, Change *change, int64
 }
 
 static bool split_model_more(Options *options) {
-  enum { RANKS_IN_NODE = 8, MOST_STAGES = 64 };
+  enum { RANKS_IN_NODE = 8, MAX_STAGES = 64 };
   *(options->tp < RANKS_IN_NODE ? &options->tp : &options->pp) *= 2;
-  return options->pp <= MOST_STAGES;
+  return options->pp <= MAX_STAGES;
 }
 
 static bool split_batch_more(Options *options) {
@@ -165,9 +165,9 @@ static bool split_context_more(Options *options) {
 // `state_bytes` is the least that a rank can hold now, and each doubling of the ranks halves it.
 static void try_more_ranks(Adviser *adviser, Options options, Change *double_ranks,
                            int64_t state_bytes) {
-  enum { MOST_TRIALS = 3 };
+  enum { MAX_TRIALS = 3 };
   for (int trials = 0;
-       trials < MOST_TRIALS && double_ranks(&options) && total_ranks(&options) <= MAX_RANKS;) {
+       trials < MAX_TRIALS && double_ranks(&options) && total_ranks(&options) <= MAX_RANKS;) {
     if (options.dp > adviser->draft->options.dp &&
         data_ranks(&options) > adviser->draft->batch->size)
       return;

@@ -1,8 +1,8 @@
 // The search against an exhaustive one, and its estimates against compiled plans.
 #include <math.h>
 
+#include "search/estimator.h"
 #include "search/fit/fit.h"
-#include "search/quick.h"
 #include "tests/search/exhaustive.h"
 #include "tests/splitting/support.h"
 

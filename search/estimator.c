@@ -1,4 +1,4 @@
-#include "search/quick.h"
+#include "search/estimator.h"
 
 #include <math.h>
 
@@ -9,8 +9,8 @@
 #include "search/candidate.h"
 #include "support/numbers.h"
 
-enum { MOST_TP = 64, REFERENCE_MICROBATCH = 32, PROFILE_MICROBATCH = 4 };
-enum { MOST_NODES_TO_SEARCH_AGAIN = 6000 }; // for tp's dimensions
+enum { MAX_TP = 64, REFERENCE_MICROBATCH = 32, PROFILE_MICROBATCH = 4 };
+enum { MAX_NODES_TO_SEARCH_AGAIN = 6000 }; // for tp's dimensions
 
 // Of a microbatch's time. Weight gradients take as much again.
 static const double forward_share = 1.0 / 3;
@@ -45,10 +45,10 @@ const Sample *sample_setting(Estimator *estimator, const Options *options) {
   return take_sample(&estimator->sampler, options, padded);
 }
 
-Options finalist_options(const Options *options, const Sample *sample, const Module *draft) {
+Options options_to_compile(const Options *options, const Sample *sample, const Module *draft) {
   Options finalist = *options;
   // No flag pins an empty list.
-  if (sample->tp_list && *sample->tp_list && draft->nodes.count > MOST_NODES_TO_SEARCH_AGAIN)
+  if (sample->tp_list && *sample->tp_list && draft->nodes.count > MAX_NODES_TO_SEARCH_AGAIN)
     finalist.shard[SHARD_TP] = sample->tp_list;
   return finalist;
 }
@@ -71,10 +71,10 @@ static bool start_profile(Estimator *estimator, const Module *draft, int gpus, F
     return false;
   Profile *profile = &estimator->profile;
   profile_start(profile, module);
-  int64_t *most = estimator->space.most_ways;
+  int64_t *most = estimator->space.max_ways;
   most[CHOICE_DP] = MAX_RANKS;
-  most[CHOICE_TP] = MOST_TP;
-  most[CHOICE_PP] = greatest(profile->products, 1);
+  most[CHOICE_TP] = MAX_TP;
+  most[CHOICE_PP] = greatest(profile->matmuls, 1);
   most[CHOICE_CP] = largest_size(find_context_dims(module, &profile->arena));
   most[CHOICE_EP] = largest_size(find_expert_dims(module, &profile->arena));
   return true;
@@ -83,15 +83,16 @@ static bool start_profile(Estimator *estimator, const Module *draft, int gpus, F
 static bool find_slowdowns(Estimator *estimator) {
   Options options = unsplit_reference_options(estimator);
   double plain = 0;
-  for (int i = 0; i < SHED_POINTS; i++) {
-    int shed = i * SHED_ALL / (SHED_POINTS - 1);
+  for (int i = 0; i < SLOWDOWN_POINTS; i++) {
+    int shed = i * SHED_ALL / (SLOWDOWN_POINTS - 1);
     options.shed = i ? &shed : NULL;
     options.recompute = RECOMPUTE_AUTO;
     const Sample *sample = take_sample(&estimator->sampler, &options, false);
     if (!sample)
       return false;
-    plain = i ? plain : sample->body_seconds;
-    estimator->slowdown[i] = i ? fmax(sample->body_seconds / plain, estimator->slowdown[i - 1]) : 1;
+    plain = i ? plain : sample->microbatch_seconds;
+    estimator->slowdown[i] =
+        i ? fmax(sample->microbatch_seconds / plain, estimator->slowdown[i - 1]) : 1;
   }
   return true;
 }
@@ -109,8 +110,8 @@ void estimator_free(Estimator *estimator) {
 }
 
 static double slowdown_at(const Estimator *estimator, double shed) {
-  double place = fmin(fmax(shed, 0), 1) * (SHED_POINTS - 1);
-  int below = (int)fmin(place, SHED_POINTS - 2);
+  double place = fmin(fmax(shed, 0), 1) * (SLOWDOWN_POINTS - 1);
+  int below = (int)fmin(place, SLOWDOWN_POINTS - 2);
   const double *at = &estimator->slowdown[below];
   return at[0] + (place - below) * (at[1] - at[0]);
 }
@@ -134,7 +135,7 @@ static double rank_bytes(const Options *options, double example_bytes) {
 // The least that recomputation leaves of `held`, which is `kept` for each microbatch in flight: the
 // boundaries of all, and the inside of one segment, at the segments' best length.
 static double least_held(const Estimator *estimator, const Options *options, double held) {
-  return fmin(held, 2 * sqrt(held * rank_bytes(options, estimator->profile.narrow_bytes)));
+  return fmin(held, 2 * sqrt(held * rank_bytes(options, estimator->profile.boundary_bytes)));
 }
 
 typedef struct {
@@ -149,27 +150,27 @@ static double state_bytes(const double *bytes) {
 }
 
 static Load stage_load(const Estimator *estimator, const Options *options, const Sample *sample,
-                       const Stop *stops, const Slots *slots, int stage, double budget) {
+                       const VirtualStage *stops, const InFlight *slots, int stage, double budget) {
   double along = options->pp > 1 ? (double)stage / (options->pp - 1) : 0;
   double kept = 0, in_flight = 0, transfers = 0;
   Load load = {.slowdown = 1};
   for (int chunk = 0; chunk < options->chunks; chunk++) {
-    const Stop *stop = &stops[chunk * options->pp + stage];
+    const VirtualStage *stop = &stops[chunk * options->pp + stage];
     double count = slots[chunk].first + along * (slots[chunk].last - slots[chunk].first);
     load.weights = fmin(load.weights + stop->weights, 1);
-    kept += stop->kept;
-    in_flight += count * stop->kept;
+    kept += stop->saved;
+    in_flight += count * stop->saved;
     transfers += (count + 2) * rank_bytes(options, stop->sent_bytes);
   }
   double waiting = 0;
   if (options->schedule == SCHEDULE_ZERO_BUBBLE && (stage || options->chunks > 1))
-    waiting = sample->bytes[BYTES_KEPT] * kept *
+    waiting = sample->bytes[BYTES_SAVED] * kept *
               (fmin(stage, slots->first - 1) + gradients_among_operands);
   load.state = load.weights * state_bytes(sample->bytes);
   load.host =
-      load.weights * sample->bytes[BYTES_HOST_STATE] + in_flight * sample->bytes[BYTES_HOST_KEPT];
-  double held = in_flight * sample->bytes[BYTES_KEPT];
-  double fixed = load.state + sample->passing_bytes + transfers + waiting;
+      load.weights * sample->bytes[BYTES_HOST_STATE] + in_flight * sample->bytes[BYTES_HOST_SAVED];
+  double held = in_flight * sample->bytes[BYTES_SAVED];
+  double fixed = load.state + sample->transient_bytes + transfers + waiting;
   load.held = held;
   if (options->recompute == RECOMPUTE_AUTO && fixed + held > budget && held > 0) {
     double lowest = least_held(estimator, options, held);
@@ -194,7 +195,7 @@ static MemoryUse memory_of(const Sample *sample, const Load *load, double host) 
                      .gradients = whole_bytes(load->weights * bytes[BYTES_GRADIENTS]),
                      .optimizer = whole_bytes(load->weights * bytes[BYTES_OPTIMIZER]),
                      .activations = whole_bytes(load->held),
-                     .workspace = whole_bytes(sample->passing_bytes),
+                     .workspace = whole_bytes(sample->transient_bytes),
                      .host = whole_bytes(host)};
 }
 
@@ -211,7 +212,7 @@ static double pipeline_seconds(const Options *options, int microbatches, double 
   return fmax(full, one + (microbatches - 1) * pace / options->chunks);
 }
 
-static double send_seconds(const Module *outline, const Stop *stop) {
+static double send_seconds(const Module *outline, const VirtualStage *stop) {
   const Options *options = &outline->options;
   if (options->pp == 1)
     return 0;
@@ -221,19 +222,20 @@ static double send_seconds(const Module *outline, const Stop *stop) {
 // What a stop's offloaded activations take beyond its share of the sample. A turn waits for the
 // copy at its end, and late weight gradients fetch their operands a second time.
 static double exposed_copy_seconds(const Estimator *estimator, const Module *outline,
-                                   const Sample *sample, const Stop *stop) {
+                                   const Sample *sample, const VirtualStage *stop) {
   const Options *options = &outline->options;
-  double kept = sample->bytes[BYTES_HOST_KEPT];
+  double kept = sample->bytes[BYTES_HOST_SAVED];
   if (options->pp == 1 || !(options->offload & 1U << OFFLOAD_ACTIVATIONS))
     return 0;
-  double bytes = kept * fmin(stop->kept, 1.0 / greatest(estimator->profile.products, 1));
+  double bytes = kept * fmin(stop->saved, 1.0 / greatest(estimator->profile.matmuls, 1));
   if (options->schedule == SCHEDULE_ZERO_BUBBLE)
-    bytes += kept * stop->kept * (1 - gradients_among_operands);
+    bytes += kept * stop->saved * (1 - gradients_among_operands);
   return host_copy_seconds(outline, bytes);
 }
 
 // A stage that borrows weights sends their gradients once a step, and receives their new values.
-static double exchange_seconds(const Module *outline, const Sample *sample, const Stop *stops) {
+static double exchange_seconds(const Module *outline, const Sample *sample,
+                               const VirtualStage *stops) {
   const Options *options = &outline->options;
   double borrowed = 0;
   for (int i = 0; i < options->pp * options->chunks; i++)
@@ -244,9 +246,9 @@ static double exchange_seconds(const Module *outline, const Sample *sample, cons
 
 Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,
                              double budget) {
-  int microbatches = count_turns(&estimator->space, options);
-  const Stop *stops = profile_stops(&estimator->profile, options);
-  const Slots *slots = profile_slots(&estimator->profile, options, microbatches);
+  int microbatches = count_iterations(&estimator->space, options);
+  const VirtualStage *stops = profile_virtual_stages(&estimator->profile, options);
+  const InFlight *slots = profile_in_flight(&estimator->profile, options, microbatches);
   Module outline = outline_of(options);
   Load fullest = {0};
   // With chunks all stages keep in step, so each chunk goes at the pace of its slowest stop.
@@ -257,8 +259,8 @@ Candidate estimate_candidate(Estimator *estimator, const Options *options, const
     host = fmax(host, load.host);
     most_weights = fmax(most_weights, load.weights);
     for (int chunk = 0; chunk < options->chunks; chunk++) {
-      const Stop *stop = &stops[chunk * options->pp + stage];
-      double work = stop->work * sample->body_seconds * load.slowdown +
+      const VirtualStage *stop = &stops[chunk * options->pp + stage];
+      double work = stop->work * sample->microbatch_seconds * load.slowdown +
                     exposed_copy_seconds(estimator, &outline, sample, stop);
       double sends = send_seconds(&outline, stop) + send_seconds(&outline, stop - (stop > stops));
       paces[chunk] = fmax(paces[chunk], work + sends);
@@ -267,7 +269,7 @@ Candidate estimate_candidate(Estimator *estimator, const Options *options, const
       journey += work + sends;
     }
   }
-  double pace = 0, once = most_weights * sample->once_seconds;
+  double pace = 0, once = most_weights * sample->fixed_seconds;
   for (int chunk = 0; chunk < options->chunks; chunk++)
     pace += paces[chunk];
   double seconds = once + exchange_seconds(&outline, sample, stops) +
@@ -314,10 +316,10 @@ static void hope_for_reductions(const Module *outline, Sample *sample) {
   if (options->zero == ZERO_PARAMETERS)
     gather = collective_seconds(outline, OP_ALL_GATHER, axes,
                                 sample->bytes[BYTES_COPIES] * options->dp * options->cp);
-  double forward = forward_share * sample->body_seconds;
+  double forward = forward_share * sample->microbatch_seconds;
   double added = overlap_loss(outline, forward, gather) +
-                 overlap_loss(outline, sample->body_seconds - forward, gather + scatter);
-  *(each_turn ? &sample->body_seconds : &sample->once_seconds) += added;
+                 overlap_loss(outline, sample->microbatch_seconds - forward, gather + scatter);
+  *(each_turn ? &sample->microbatch_seconds : &sample->fixed_seconds) += added;
 }
 
 static void move_to_host(Sample *sample, BytesKind from, BytesKind to) {
@@ -340,13 +342,14 @@ static void hope_for_offload(const Module *outline, Sample *sample) {
       move_to_host(sample, kind, BYTES_HOST_STATE);
   }
   if (offload & 1U << OFFLOAD_ACTIVATIONS) {
-    each_turn = fmax(each_turn, 2 * bytes[BYTES_KEPT]);
-    move_to_host(sample, BYTES_KEPT, BYTES_HOST_KEPT);
+    each_turn = fmax(each_turn, 2 * bytes[BYTES_SAVED]);
+    move_to_host(sample, BYTES_SAVED, BYTES_HOST_SAVED);
   }
   if (offload) {
-    sample->body_seconds = fmax(sample->body_seconds, host_copy_seconds(outline, each_turn));
-    sample->body_seconds *= each_turn > 0 ? copies_in_turn_loss : 1;
-    sample->once_seconds += host_copy_seconds(outline, once);
+    sample->microbatch_seconds =
+        fmax(sample->microbatch_seconds, host_copy_seconds(outline, each_turn));
+    sample->microbatch_seconds *= each_turn > 0 ? copies_in_turn_loss : 1;
+    sample->fixed_seconds += host_copy_seconds(outline, once);
   }
 }
 
@@ -355,15 +358,16 @@ Sample hoped_sample(const Estimator *estimator, const Options *options, const Op
   Module outline = outline_of(options);
   double share = (double)turn_examples(options) / (double)turn_examples(taken) * taken->tp /
                  options->tp * taken->cp / options->cp;
-  double hidden = options->overlap == OVERLAP_PAIRS ? reference->waiting_seconds : 0;
-  Sample sample = {.body_seconds = share * (reference->body_seconds - hidden),
-                   .bytes[BYTES_KEPT] = share * reference->bytes[BYTES_KEPT]};
-  sample.body_seconds = fmax(sample.body_seconds, least_body_seconds(&estimator->sampler, options));
+  double hidden = options->overlap == OVERLAP_PAIRS ? reference->exposed_seconds : 0;
+  Sample sample = {.microbatch_seconds = share * (reference->microbatch_seconds - hidden),
+                   .bytes[BYTES_SAVED] = share * reference->bytes[BYTES_SAVED]};
+  sample.microbatch_seconds =
+      fmax(sample.microbatch_seconds, least_microbatch_seconds(&estimator->sampler, options));
   if (options->recompute == RECOMPUTE_FULL) {
-    sample.body_seconds *= estimator->slowdown[SHED_POINTS - 1];
-    sample.bytes[BYTES_KEPT] = least_held(estimator, options, sample.bytes[BYTES_KEPT]) / 2;
+    sample.microbatch_seconds *= estimator->slowdown[SLOWDOWN_POINTS - 1];
+    sample.bytes[BYTES_SAVED] = least_held(estimator, options, sample.bytes[BYTES_SAVED]) / 2;
   } else if (options->recompute == RECOMPUTE_SELECTIVE) {
-    sample.bytes[BYTES_KEPT] *= least_kept_by_selective;
+    sample.bytes[BYTES_SAVED] *= least_kept_by_selective;
   }
   split_state(options, taken, reference, sample.bytes);
   hope_for_reductions(&outline, &sample);
@@ -372,14 +376,14 @@ Sample hoped_sample(const Estimator *estimator, const Options *options, const Op
 }
 
 Bound bound_candidate(const Estimator *estimator, const Options *options, const Sample *sample) {
-  int microbatches = count_turns(&estimator->space, options);
+  int microbatches = count_iterations(&estimator->space, options);
   double in_flight = fmin((double)microbatches / options->pp, 1);
   double state = state_bytes(sample->bytes) / options->pp;
-  double held = in_flight * sample->bytes[BYTES_KEPT], journey = sample->body_seconds;
+  double held = in_flight * sample->bytes[BYTES_SAVED], journey = sample->microbatch_seconds;
   Bound bound = {.bytes = state + held,
                  .plain_bytes = state + held,
                  .host_bytes = sample->bytes[BYTES_HOST_STATE] / options->pp +
-                               in_flight * sample->bytes[BYTES_HOST_KEPT]};
+                               in_flight * sample->bytes[BYTES_HOST_SAVED]};
   if (options->recompute == RECOMPUTE_AUTO && held > 0) {
     bound.bytes = state + least_held(estimator, options, held);
     journey *= slowdown_at(estimator, (state + held - (double)options->memory) / held);
@@ -388,9 +392,9 @@ Bound bound_candidate(const Estimator *estimator, const Options *options, const 
   if (!is_pinned(estimator->space.pins, CHOICE_SCHEDULE))
     best.schedule = SCHEDULE_ZERO_BUBBLE;
   if (!is_pinned(estimator->space.pins, CHOICE_CHUNKS) && options->pp > 1)
-    best.chunks = best.schedule == SCHEDULE_2BW ? 1 : MOST_CHUNKS_TRIED;
+    best.chunks = best.schedule == SCHEDULE_2BW ? 1 : MAX_CHUNKS_TRIED;
   double pace = journey * fmax(1.0 / options->pp, estimator->profile.largest_work);
   bound.seconds =
-      sample->once_seconds / options->pp + pipeline_seconds(&best, microbatches, pace, journey);
+      sample->fixed_seconds / options->pp + pipeline_seconds(&best, microbatches, pace, journey);
   return bound;
 }

@@ -1,20 +1,20 @@
 // Figures for a candidate that is not compiled: an estimate from its own sample, or a cheaper
 // bound from another's.
-#ifndef MLC_SEARCH_QUICK_H
-#define MLC_SEARCH_QUICK_H
+#ifndef MLC_SEARCH_ESTIMATOR_H
+#define MLC_SEARCH_ESTIMATOR_H
 
 #include "search/profile.h"
 #include "search/sample.h"
 #include "search/space.h"
 
-enum { SHED_POINTS = 5 };
+enum { SLOWDOWN_POINTS = 5 };
 
 typedef struct {
   Space space;
   Sampler sampler;
   Profile profile;
   // The factor on a microbatch's time, at even steps from recomputing nothing to recomputing all.
-  double slowdown[SHED_POINTS];
+  double slowdown[SLOWDOWN_POINTS];
 } Estimator;
 
 // Takes a draft that is ready for `microbatch` too. Free the estimator even if it fails.
@@ -31,7 +31,7 @@ Options unsplit_reference_options(const Estimator *estimator);
 // The sample that the options' estimates need, under any schedule. NULL after an error.
 const Sample *sample_setting(Estimator *estimator, const Options *options);
 // The options to compile an estimate under. A large model takes tp's dimensions from the sample.
-Options finalist_options(const Options *options, const Sample *sample, const Module *draft);
+Options options_to_compile(const Options *options, const Sample *sample, const Module *draft);
 
 // Under `auto` it recomputes as much as `budget` takes. The verdict is against that too.
 Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,

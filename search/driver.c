@@ -1,7 +1,7 @@
 // The search goes in rounds. Each corrects the frontier's estimates, its entrants, by what has been
 // compiled so far, and lets the frontier add those that might now win. It then compiles the two
 // most promising. An entrant that could not win even if its estimate were out is never compiled.
-#include "search/finalists.h"
+#include "search/driver.h"
 
 #include <math.h>
 
@@ -17,15 +17,15 @@
 enum {
   ROUND_SIZE = 2,
   COMPILING_WORK = 240000,
-  FEWEST_COMPILATIONS = 8,
-  MOST_COMPILATIONS = 24, // where the frontier persists, and nothing fits yet
-  RECOMPUTING_WORK = 2,   // as so many more compilations
+  MIN_COMPILATIONS = 8,
+  MAX_COMPILATIONS = 24, // where the frontier persists, and nothing fits yet
+  RECOMPUTING_WORK = 2,  // as so many more compilations
   PLANS_WANTED = 4,
 };
 
 // How far an estimate may be out, for each step of distance to a compiled candidate and at the
 // most. That of a pipeline may be out by twice as much.
-static const double doubt_in_step = 0.012, most_doubt = 0.08;
+static const double doubt_in_step = 0.012, max_doubt = 0.08;
 // The share of the budget by which recomputation may do better than estimated.
 static const double recomputation_doubt = 0.15;
 // A correction from within the first distance is trusted, and one from the second hardly counts.
@@ -116,7 +116,7 @@ static Prospect revise(Finals *finals, Entrant *entrant) {
   Options options = entrant->candidate.options;
   Correction correction;
   double nearest = correction_for(finals, &options, &correction);
-  double doubt = fmin(doubt_in_step * nearest, most_doubt);
+  double doubt = fmin(doubt_in_step * nearest, max_doubt);
   doubt *= options.pp > 1 ? 2 : 1;
   double budget = (double)options.memory / correction.memory;
   Estimator *estimator = finals->frontier.estimator;
@@ -163,7 +163,7 @@ static bool needs_recomputation(const Entrant *entrant) {
 static Job make_job(const Finals *finals, int index) {
   const Entrant *entrant = &finals->frontier.entrants.items[index];
   return (Job){finals, index,
-               finalist_options(&entrant->candidate.options, entrant->sample, finals->draft),
+               options_to_compile(&entrant->candidate.options, entrant->sample, finals->draft),
                .may_recompute = needs_recomputation(entrant)};
 }
 
@@ -219,8 +219,8 @@ static int pick_next(const Finals *finals, Prospect *prospects, double bar, int 
     for (int i = 0; i < finals->frontier.entrants.count; i++) {
       double turn = prospects[i].hope < bar ? prospects[i].turn : INFINITY;
       if (count && isfinite(turn))
-        turn *= 1 + most_doubt / (2 + distance(&entrants[picks[0]].candidate.options,
-                                               &entrants[i].candidate.options));
+        turn *= 1 + max_doubt / (2 + distance(&entrants[picks[0]].candidate.options,
+                                              &entrants[i].candidate.options));
       picks[count] = turn < lowest ? i : picks[count];
       lowest = fmin(lowest, turn);
     }
@@ -232,10 +232,10 @@ static int pick_next(const Finals *finals, Prospect *prospects, double bar, int 
 }
 
 static int64_t compilations_left(const Finals *finals) {
-  int64_t affordable = greatest(COMPILING_WORK / finals->draft->nodes.count, FEWEST_COMPILATIONS);
+  int64_t affordable = greatest(COMPILING_WORK / finals->draft->nodes.count, MIN_COMPILATIONS);
   affordable *= search_effort(finals->search->gpus);
   if (finals->frontier.persists && !finals->plans)
-    affordable = greatest(affordable, MOST_COMPILATIONS);
+    affordable = greatest(affordable, MAX_COMPILATIONS);
   return affordable - finals->compilations;
 }
 

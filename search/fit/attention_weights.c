@@ -13,7 +13,7 @@
 
 static const double worthwhile_gain = 1.02;
 // Of the arena: how much it may grow, and how much may be added before what is spared comes off.
-static const double most_growth = 1.1, most_added = 0.2;
+static const double max_growth = 1.1, max_added = 0.2;
 
 // NULL unless all attention splits one dimension over all of tp.
 static const Dim *attention_split(const Module *module) {
@@ -56,7 +56,7 @@ static const char *with_last(const char *list, const char *name, Arena *arena) {
 Module *with_whole_attention_weights(const Module *elaborated, const Module *plan, FILE *errors) {
   const Dim *dim = keeps_gathered_values(&plan->options) ? attention_split(plan) : NULL;
   const double peak = (double)fullest_rank_bytes(plan);
-  if (!dim || added_bytes(plan, dim) > most_added * peak)
+  if (!dim || added_bytes(plan, dim) > max_added * peak)
     return NULL;
   Arena scratch = {0};
   Options options = plan->options;
@@ -66,7 +66,7 @@ Module *with_whole_attention_weights(const Module *elaborated, const Module *pla
   Module *other = local ? compile_exactly(local, &local->options, NULL, NULL, errors) : NULL;
   module_free(local);
   arena_free(&scratch);
-  if (other && plan_fits(other) && (double)fullest_rank_bytes(other) <= most_growth * peak &&
+  if (other && plan_fits(other) && (double)fullest_rank_bytes(other) <= max_growth * peak &&
       predict_step(other).step_seconds * worthwhile_gain <= predict_step(plan).step_seconds)
     return other;
   module_free(other);

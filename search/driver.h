@@ -1,8 +1,8 @@
 // Compiles the most promising estimates, and corrects the others by what that shows.
-#ifndef MLC_SEARCH_FINALISTS_H
-#define MLC_SEARCH_FINALISTS_H
+#ifndef MLC_SEARCH_DRIVER_H
+#define MLC_SEARCH_DRIVER_H
 
-#include "search/quick.h"
+#include "search/estimator.h"
 
 // Fills in all of a search but the fewest GPUs. `draft` is the whole model, ready for `microbatch`.
 // False after an error.
