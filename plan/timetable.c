@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,6 +37,18 @@ double idle_microbatches(const Options *options) {
   if (options->schedule == SCHEDULE_2BW && options->chunks == 1)
     return later_stages ? 1.0 / 3 : 0;
   return later_stages / options->chunks;
+}
+
+// With few microbatches the pipeline never fills: the first goes all the way through, and the
+// others follow it. Zero-bubble takes the weight gradients, a third of the work, off that critical
+// path.
+double pipeline_seconds(const Options *options, int microbatches, double period, double latency) {
+  double full = microbatches * period + idle_microbatches(options) * latency / options->pp;
+  if (options->schedule == SCHEDULE_2BW && options->chunks == 1 && microbatches >= options->pp)
+    return full;
+  double delayed = options->schedule == SCHEDULE_ZERO_BUBBLE && options->chunks == 1 ? 1.0 / 3 : 0;
+  double first = latency * (1 - delayed + delayed / options->pp);
+  return fmax(full, first + (microbatches - 1) * period * (1 - delayed) / options->chunks);
 }
 
 static Timetable new_table(const Module *module, bool runs_ahead, Arena *arena) {
@@ -205,18 +218,18 @@ EntryList *timetable_make(const Module *module, bool runs_ahead, Arena *arena) {
   return lists;
 }
 
-int microbatches_in_flight(const Module *module, int stage, int chunk) {
+int microbatches_between(const Module *module, int stage, int chunk, PartKind from, PartKind to) {
   Arena arena = {0};
   Timetable table = new_table(module, false, &arena);
   EntryList order = order_turns(&table, stage);
   int now = 0, most = 0;
   for (const Entry *turn = order.items; turn < order.items + order.count; turn++) {
     if (turn->chunk == chunk)
-      now += (turn->kind == PART_FORWARD) - (turn->kind == PART_BACKWARD);
+      now += (turn->kind == from) - (turn->kind == to);
     most = (int)greatest(most, now);
   }
   arena_free(&arena);
-  return most;
+  return now ? 0 : most;
 }
 
 enum { MOST_TICKS_SHOWN = 96 };

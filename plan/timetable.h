@@ -44,6 +44,9 @@ int most_microbatches(const Options *options);
 
 // For about how many microbatches' time each stage idles in a step, if all cost the same.
 double idle_microbatches(const Options *options);
+// About how long a step's microbatches take, without making the timetable. `period` is the time
+// from one to the next in a full pipeline, and `latency` the time of one through all the stages.
+double pipeline_seconds(const Options *options, int microbatches, double period, double latency);
 
 // A list for each stage. One that runs ahead starts from an empty pipeline, and ends at the moment
 // when the first stage finishes the step, with the others well into the next.
@@ -52,7 +55,8 @@ EntryList *timetable_make(const Module *module, bool runs_ahead, Arena *arena);
 // As comment lines: a row for each stage, and a column for each of the first ticks.
 void timetable_print(const Module *module, bool runs_ahead, FILE *out);
 
-// The most microbatches that have been through a chunk's forward turn and not its backward turn.
-int microbatches_in_flight(const Module *module, int stage, int chunk);
+// The most microbatches that have been through a chunk's part `from` and not its part `to`: from
+// forward to backward, those in flight. It is 0 if the schedule has no such part as `to`.
+int microbatches_between(const Module *module, int stage, int chunk, PartKind from, PartKind to);
 
 #endif

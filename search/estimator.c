@@ -149,23 +149,29 @@ static double state_bytes(const double *bytes) {
          bytes[BYTES_OPTIMIZER];
 }
 
+// For a stage between the first and the last.
+static double interpolate(const int *ends, int stage, int stages) {
+  return ends[0] + (double)(ends[1] - ends[0]) * stage / (double)greatest(stages - 1, 1);
+}
+
+// `auto` recomputes just enough to meet the budget, as far as it can.
 static Load stage_load(const Estimator *estimator, const Options *options, const Sample *sample,
-                       const VirtualStage *stops, const InFlight *slots, int stage, double budget) {
-  double along = options->pp > 1 ? (double)stage / (options->pp - 1) : 0;
-  double kept = 0, in_flight = 0, transfers = 0;
+                       const VirtualStage *stops, const InFlight *counts, int stage,
+                       double budget) {
+  double in_flight = 0, transfers = 0, waiting = 0;
   Load load = {.slowdown = 1};
   for (int chunk = 0; chunk < options->chunks; chunk++) {
     const VirtualStage *stop = &stops[chunk * options->pp + stage];
-    double count = slots[chunk].first + along * (slots[chunk].last - slots[chunk].first);
+    double count = interpolate(counts[chunk].saved, stage, options->pp);
+    double delayed = interpolate(counts[chunk].delayed, stage, options->pp);
     load.weights = fmin(load.weights + stop->weights, 1);
-    kept += stop->saved;
     in_flight += count * stop->saved;
     transfers += (count + 2) * rank_bytes(options, stop->sent_bytes);
+    // A first stage with one chunk has nothing to do before its weight gradients.
+    if (delayed > 0 && (stage || options->chunks > 1))
+      waiting +=
+          sample->bytes[BYTES_SAVED] * stop->saved * (delayed - 1 + gradients_among_operands);
   }
-  double waiting = 0;
-  if (options->schedule == SCHEDULE_ZERO_BUBBLE && (stage || options->chunks > 1))
-    waiting = sample->bytes[BYTES_SAVED] * kept *
-              (fmin(stage, slots->first - 1) + gradients_among_operands);
   load.state = load.weights * state_bytes(sample->bytes);
   load.host =
       load.weights * sample->bytes[BYTES_HOST_STATE] + in_flight * sample->bytes[BYTES_HOST_SAVED];
@@ -199,19 +205,6 @@ static MemoryUse memory_of(const Sample *sample, const Load *load, double host) 
                      .host = whole_bytes(host)};
 }
 
-// `pace` is the time from one microbatch to the next in a full pipeline, and `journey` the time of
-// one through all the stages.
-static double pipeline_seconds(const Options *options, int microbatches, double pace,
-                               double journey) {
-  double full = microbatches * pace + idle_microbatches(options) * journey / options->pp;
-  if (options->schedule == SCHEDULE_2BW && options->chunks == 1 && microbatches >= options->pp)
-    return full;
-  bool hurries = options->schedule == SCHEDULE_ZERO_BUBBLE && options->chunks == 1;
-  double late = hurries ? forward_share : 0;
-  double one = journey * (1 - late) + late * journey / options->pp / options->chunks;
-  return fmax(full, one + (microbatches - 1) * pace / options->chunks);
-}
-
 static double send_seconds(const Module *outline, const VirtualStage *stop) {
   const Options *options = &outline->options;
   if (options->pp == 1)
@@ -222,13 +215,14 @@ static double send_seconds(const Module *outline, const VirtualStage *stop) {
 // What a stop's offloaded activations take beyond its share of the sample. A turn waits for the
 // copy at its end, and late weight gradients fetch their operands a second time.
 static double exposed_copy_seconds(const Estimator *estimator, const Module *outline,
-                                   const Sample *sample, const VirtualStage *stop) {
+                                   const Sample *sample, const VirtualStage *stop,
+                                   const InFlight *counts) {
   const Options *options = &outline->options;
   double kept = sample->bytes[BYTES_HOST_SAVED];
-  if (options->pp == 1 || !(options->offload & 1U << OFFLOAD_ACTIVATIONS))
+  if (options->pp == 1 || kept <= 0)
     return 0;
   double bytes = kept * fmin(stop->saved, 1.0 / greatest(estimator->profile.matmuls, 1));
-  if (options->schedule == SCHEDULE_ZERO_BUBBLE)
+  if (counts->delayed[0])
     bytes += kept * stop->saved * (1 - gradients_among_operands);
   return host_copy_seconds(outline, bytes);
 }
@@ -248,20 +242,20 @@ Candidate estimate_candidate(Estimator *estimator, const Options *options, const
                              double budget) {
   int microbatches = count_iterations(&estimator->space, options);
   const VirtualStage *stops = profile_virtual_stages(&estimator->profile, options);
-  const InFlight *slots = profile_in_flight(&estimator->profile, options, microbatches);
+  const InFlight *counts = profile_in_flight(&estimator->profile, options, microbatches);
   Module outline = outline_of(options);
   Load fullest = {0};
   // With chunks all stages keep in step, so each chunk goes at the pace of its slowest stop.
   double paces[MAX_CHUNKS] = {0}, busy = 0, again = 0, journey = 0, host = 0, most_weights = 0;
   for (int stage = 0; stage < options->pp; stage++) {
-    Load load = stage_load(estimator, options, sample, stops, slots, stage, budget);
+    Load load = stage_load(estimator, options, sample, stops, counts, stage, budget);
     fullest = load.peak > fullest.peak ? load : fullest;
     host = fmax(host, load.host);
     most_weights = fmax(most_weights, load.weights);
     for (int chunk = 0; chunk < options->chunks; chunk++) {
       const VirtualStage *stop = &stops[chunk * options->pp + stage];
       double work = stop->work * sample->microbatch_seconds * load.slowdown +
-                    exposed_copy_seconds(estimator, &outline, sample, stop);
+                    exposed_copy_seconds(estimator, &outline, sample, stop, counts);
       double sends = send_seconds(&outline, stop) + send_seconds(&outline, stop - (stop > stops));
       paces[chunk] = fmax(paces[chunk], work + sends);
       busy += work;

@@ -128,10 +128,16 @@ const InFlight *profile_in_flight(Profile *profile, const Options *options, int 
   void **known = table_slot(&profile->in_flight, key, sizeof key);
   if (*known)
     return *known;
-  InFlight *slots = *known = ARENA_ARRAY(&profile->arena, InFlight, options->chunks);
+  InFlight *counts = *known = ARENA_ARRAY(&profile->arena, InFlight, options->chunks);
   Module outline = {.options = *options, .mesh.size[AXIS_MICRO] = microbatches};
-  for (int chunk = 0; chunk < options->chunks; chunk++)
-    slots[chunk] = (InFlight){microbatches_in_flight(&outline, 0, chunk),
-                              microbatches_in_flight(&outline, options->pp - 1, chunk)};
-  return slots;
+  for (int chunk = 0; chunk < options->chunks; chunk++) {
+    for (int end = 0; end < 2; end++) {
+      int stage = end * (options->pp - 1);
+      counts[chunk].saved[end] =
+          microbatches_between(&outline, stage, chunk, PART_FORWARD, PART_BACKWARD);
+      counts[chunk].delayed[end] =
+          microbatches_between(&outline, stage, chunk, PART_BACKWARD, PART_WEIGHTS);
+    }
+  }
+  return counts;
 }

@@ -34,11 +34,13 @@ void profile_free(Profile *profile);
 
 // In the order of node_stop.
 const VirtualStage *profile_virtual_stages(Profile *profile, const Options *options);
-// For each chunk, about how many microbatches are in flight on the first stage and on the last.
+// How many microbatches a virtual stage holds at once, on the first stage and on the last.
 typedef struct {
-  int first, last;
+  int saved[2];   // between their forward and backward passes
+  int delayed[2]; // between their backward pass and its weight gradients, if those come apart
 } InFlight;
 
+// For each chunk, as the schedule's timetable has it.
 const InFlight *profile_in_flight(Profile *profile, const Options *options, int microbatches);
 
 #endif

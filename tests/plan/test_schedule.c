@@ -200,6 +200,42 @@ static void idle_shares_are_those_of_the_papers(void **state) {
   }
 }
 
+// In ticks, of which every action takes one.
+static double timetable_length(const Module *outline) {
+  Arena arena = {0};
+  const EntryList *lists = timetable_make(outline, false, &arena);
+  int last = 0;
+  for (const EntryList *list = lists; list < lists + outline->options.pp; list++)
+    last = list->items[list->count - 1].tick > last ? list->items[list->count - 1].tick : last;
+  arena_free(&arena);
+  return last;
+}
+
+static void assert_formula_counts_ticks(Schedule schedule, int stages, int chunks,
+                                        int microbatches) {
+  Module outline = {.options = {.pp = stages, .schedule = schedule, .chunks = chunks},
+                    .mesh.size[AXIS_MICRO] = microbatches};
+  double period = chunks * (schedule == SCHEDULE_ZERO_BUBBLE ? 3 : 2);
+  assert_float_equal(pipeline_seconds(&outline.options, microbatches, period, stages * period),
+                     timetable_length(&outline), 1e-6);
+}
+
+static void the_formula_for_a_step_agrees_with_the_timetable(void **state) {
+  (void)state;
+  for (int p = 2; p <= 6; p++) {
+    for (int m = 1; m <= 3 * p; m++) {
+      assert_formula_counts_ticks(SCHEDULE_1F1B, p, 1, m);
+      assert_formula_counts_ticks(SCHEDULE_ZERO_BUBBLE, p, 1, m);
+      for (int v = 1; v <= 3; v++)
+        assert_formula_counts_ticks(SCHEDULE_GPIPE, p, v, m);
+    }
+    // Interleaved stages skip the ticks in which all are idle, so the simulation is the measure.
+    Options options = {.pp = p, .schedule = SCHEDULE_INTERLEAVED, .chunks = 3};
+    assert_float_equal(idle_share((Toy){p, 2 * p, SCHEDULE_INTERLEAVED, .chunks = 3}, 1, 1, 1),
+                       1 - 2 * p / pipeline_seconds(&options, 2 * p, 1, p), 1e-6);
+  }
+}
+
 static void zero_bubble_delays_only_the_weight_gradients(void **state) {
   (void)state;
   Module *module = planned(toy_module((Toy){3, 9, SCHEDULE_ZERO_BUBBLE, .layers = 2}));
@@ -253,6 +289,7 @@ int main(void) {
       cmocka_unit_test(a_plan_parses_back),
       cmocka_unit_test(an_endless_step_is_refused),
       cmocka_unit_test(idle_shares_are_those_of_the_papers),
+      cmocka_unit_test(the_formula_for_a_step_agrees_with_the_timetable),
       cmocka_unit_test(zero_bubble_delays_only_the_weight_gradients),
       cmocka_unit_test(a_long_interleaved_timeline_prints_as_a_loop_over_groups),
       cmocka_unit_test(the_bubble_shrinks_with_more_microbatches),
