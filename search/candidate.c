@@ -29,6 +29,19 @@ double overflow(const Candidate *candidate) {
               (double)candidate->memory.host / candidate->options.cluster.host_memory);
 }
 
+double candidate_cost(const Candidate *candidate, Goal goal) {
+  if (goal == GOAL_MEMORY)
+    return overflow(candidate);
+  return candidate->verdict == VERDICT_FITS ? candidate->time.step_seconds : INFINITY;
+}
+
+Candidate candidate_copy(const Candidate *candidate, Arena *arena) {
+  Candidate copy = *candidate;
+  copy.options.shed = NULL;
+  copy.options = options_copy(&copy.options, arena);
+  return copy;
+}
+
 void scale_memory(MemoryUse *use, double factor) {
   int64_t peak = (int64_t)fmin((double)use->peak * factor, 0x1p62);
   use->activations = greatest(use->activations + peak - use->peak, 0);

@@ -1,11 +1,11 @@
-// Compiles the most promising estimates, and corrects the others by what that shows.
+// The search's main loop: it compiles the most promising estimates, and corrects the others.
 #ifndef MLC_SEARCH_DRIVER_H
 #define MLC_SEARCH_DRIVER_H
 
 #include "search/estimator.h"
 
-// Fills in all of a search but the fewest GPUs. `draft` is the whole model, ready for `microbatch`.
-// False after an error.
-bool find_plans(Search *search, Estimator *estimator, const Module *draft, FILE *errors);
+// Fills in the candidates and the winner for `search->gpus`. Under GOAL_MEMORY it stops at the
+// first plan. Errors are left in the estimator's sampler.
+void find_plans(Search *search, Estimator *estimator, Goal goal);
 
 #endif

@@ -17,11 +17,8 @@ static const double forward_share = 1.0 / 3;
 // A late weight gradient's operands are about as large as what a microbatch keeps. This share of
 // them is gradients, and the rest is kept anyway.
 static const double gradients_among_operands = 0.6;
-// Copies that must end within their turn never hide entirely.
-static const double copies_in_turn_loss = 1.04;
-static const double least_kept_by_selective = 0.2;
 
-Options reference_options(const Estimator *estimator, const Options *mesh) {
+void add_reference(Estimator *estimator, const Options *mesh) {
   const Space *space = &estimator->space;
   Options options = *mesh;
   options.dp = options.pp = options.chunks = 1;
@@ -31,13 +28,8 @@ Options reference_options(const Estimator *estimator, const Options *mesh) {
   options.microbatch = is_pinned(space->pins, CHOICE_MICROBATCH)
                            ? space->asked.microbatch
                            : least(space->batch, REFERENCE_MICROBATCH);
-  return options;
-}
-
-Options unsplit_reference_options(const Estimator *estimator) {
-  Options options = reference_options(estimator, &estimator->space.asked);
-  options.tp = options.cp = options.ep = 1;
-  return options;
+  LIST_PUSH(&estimator->sampler.arena, estimator->references,
+            (Reference){options, take_sample(&estimator->sampler, &options, false)});
 }
 
 const Sample *sample_setting(Estimator *estimator, const Options *options) {
@@ -45,12 +37,14 @@ const Sample *sample_setting(Estimator *estimator, const Options *options) {
   return take_sample(&estimator->sampler, options, padded);
 }
 
-Options options_to_compile(const Options *options, const Sample *sample, const Module *draft) {
-  Options finalist = *options;
+Options options_to_compile(const Estimator *estimator, const Options *options,
+                           const Sample *sample) {
+  Options chosen = *options;
   // No flag pins an empty list.
-  if (sample->tp_list && *sample->tp_list && draft->nodes.count > MAX_NODES_TO_SEARCH_AGAIN)
-    finalist.shard[SHARD_TP] = sample->tp_list;
-  return finalist;
+  if (sample->tp_list && *sample->tp_list &&
+      estimator->draft->nodes.count > MAX_NODES_TO_SEARCH_AGAIN)
+    chosen.shard[SHARD_TP] = sample->tp_list;
+  return chosen;
 }
 
 static int64_t largest_size(DimList list) {
@@ -60,7 +54,8 @@ static int64_t largest_size(DimList list) {
   return size;
 }
 
-static bool start_profile(Estimator *estimator, const Module *draft, int gpus, FILE *errors) {
+static bool start_profile(Estimator *estimator, int gpus, FILE *errors) {
+  const Module *draft = estimator->draft;
   Options options = estimator->space.asked;
   options.tp = options.cp = options.ep = 1;
   options.pp = 2;
@@ -80,44 +75,47 @@ static bool start_profile(Estimator *estimator, const Module *draft, int gpus, F
   return true;
 }
 
-static bool find_slowdowns(Estimator *estimator) {
-  Options options = unsplit_reference_options(estimator);
-  double plain = 0;
-  for (int i = 0; i < SLOWDOWN_POINTS; i++) {
+static void find_slowdowns(Estimator *estimator) {
+  const Reference *plain = estimator->references.items;
+  Options options = plain->options;
+  options.recompute = RECOMPUTE_AUTO;
+  estimator->slowdown[0] = 1;
+  for (int i = 1; i < SLOWDOWN_POINTS; i++) {
     int shed = i * SHED_ALL / (SLOWDOWN_POINTS - 1);
-    options.shed = i ? &shed : NULL;
-    options.recompute = RECOMPUTE_AUTO;
-    const Sample *sample = take_sample(&estimator->sampler, &options, false);
-    if (!sample)
-      return false;
-    plain = i ? plain : sample->microbatch_seconds;
+    options.shed = &shed;
+    double seconds = take_sample(&estimator->sampler, &options, false)->microbatch_seconds;
     estimator->slowdown[i] =
-        i ? fmax(sample->microbatch_seconds / plain, estimator->slowdown[i - 1]) : 1;
+        fmax(seconds / plain->sample->microbatch_seconds, estimator->slowdown[i - 1]);
   }
-  return true;
 }
 
-bool estimator_start(Estimator *estimator, const Module *elaborated, const Module *draft, Pins pins,
-                     int gpus, FILE *errors) {
-  *estimator = (Estimator){.space = {elaborated->options, pins, elaborated->batch->size, {0}}};
-  return sampler_start(&estimator->sampler, elaborated, errors) && find_slowdowns(estimator) &&
-         start_profile(estimator, draft, gpus, errors);
+bool estimator_start(Estimator *estimator, const Module *elaborated, Pins pins, int gpus,
+                     FILE *errors) {
+  Options unsplit = elaborated->options;
+  *estimator = (Estimator){.space = {unsplit, pins, elaborated->batch->size, .goal = GOAL_SPEED},
+                           .draft = compile_draft(elaborated, &unsplit, "microbatch", errors)};
+  if (!estimator->draft || !sampler_start(&estimator->sampler, elaborated, errors))
+    return false;
+  unsplit.tp = unsplit.cp = unsplit.ep = 1;
+  add_reference(estimator, &unsplit);
+  find_slowdowns(estimator);
+  return !estimator->sampler.failed && start_profile(estimator, gpus, errors);
 }
 
 void estimator_free(Estimator *estimator) {
   sampler_free(&estimator->sampler);
   profile_free(&estimator->profile);
+  module_free(estimator->draft);
 }
 
-static double slowdown_at(const Estimator *estimator, double shed) {
+double recomputation_slowdown(const Estimator *estimator, double shed) {
   double place = fmin(fmax(shed, 0), 1) * (SLOWDOWN_POINTS - 1);
   int below = (int)fmin(place, SLOWDOWN_POINTS - 2);
   const double *at = &estimator->slowdown[below];
   return at[0] + (place - below) * (at[1] - at[0]);
 }
 
-// The cost model reads nothing else of a module.
-static Module outline_of(const Options *options) {
+Module outline_of(const Options *options) {
   return (Module){.options = *options,
                   .mesh = {{[AXIS_MICRO] = 1,
                             [AXIS_DP] = options->dp,
@@ -134,7 +132,7 @@ static double rank_bytes(const Options *options, double example_bytes) {
 
 // The least that recomputation leaves of `held`, which is `kept` for each microbatch in flight: the
 // boundaries of all, and the inside of one segment, at the segments' best length.
-static double least_held(const Estimator *estimator, const Options *options, double held) {
+double least_saved_bytes(const Estimator *estimator, const Options *options, double held) {
   return fmin(held, 2 * sqrt(held * rank_bytes(options, estimator->profile.boundary_bytes)));
 }
 
@@ -144,7 +142,7 @@ typedef struct {
   double slowdown;
 } Load;
 
-static double state_bytes(const double *bytes) {
+double state_bytes(const double *bytes) {
   return bytes[BYTES_WEIGHTS] + bytes[BYTES_COPIES] + bytes[BYTES_GRADIENTS] +
          bytes[BYTES_OPTIMIZER];
 }
@@ -179,10 +177,10 @@ static Load stage_load(const Estimator *estimator, const Options *options, const
   double fixed = load.state + sample->transient_bytes + transfers + waiting;
   load.held = held;
   if (options->recompute == RECOMPUTE_AUTO && fixed + held > budget && held > 0) {
-    double lowest = least_held(estimator, options, held);
+    double lowest = least_saved_bytes(estimator, options, held);
     load.held = fmax(budget - fixed - 1, lowest);
     load.slowdown =
-        slowdown_at(estimator, lowest < held ? (held - load.held) / (held - lowest) : 0);
+        recomputation_slowdown(estimator, lowest < held ? (held - load.held) / (held - lowest) : 0);
   }
   load.peak = fixed + load.held;
   load.held += transfers + waiting;
@@ -277,118 +275,4 @@ Candidate estimate_candidate(Estimator *estimator, const Options *options, const
                          .recomputed = fmin(again / forward_share, 1)};
   candidate.verdict = judge_memory(&candidate, budget);
   return candidate;
-}
-
-// The reference's bytes under the options, if everything splits evenly. The experts are split over
-// ep already.
-static void split_state(const Options *options, const Options *taken, const Sample *reference,
-                        double *bytes) {
-  static const int first_zero[] = {[BYTES_WEIGHTS] = ZERO_STATE,
-                                   [BYTES_COPIES] = ZERO_PARAMETERS,
-                                   [BYTES_GRADIENTS] = ZERO_GRADIENTS,
-                                   [BYTES_OPTIMIZER] = ZERO_STATE};
-  double ways = (double)options->tp / taken->tp * options->ep / taken->ep;
-  for (BytesKind kind = 0; kind <= BYTES_OPTIMIZER; kind++) {
-    double copies = options->zero >= first_zero[kind] ? options->dp * options->cp : 1;
-    bytes[kind] = reference->bytes[kind] / ways / copies;
-  }
-}
-
-// What collectives add to the computation that they run beside.
-static double overlap_loss(const Module *outline, double computing, double communicating) {
-  return fmax(outline->options.cluster.overlap_cost * communicating, communicating - computing);
-}
-
-// Gradients cross the links once a step, or under ZeRO 2 once a microbatch, as the weights do twice
-// under ZeRO 3.
-static void hope_for_reductions(const Module *outline, Sample *sample) {
-  const Options *options = &outline->options;
-  bool each_turn = options->zero >= ZERO_GRADIENTS;
-  double bytes = sample->bytes[BYTES_GRADIENTS] * (each_turn ? options->dp * options->cp : 1);
-  AxisSet axes = AXIS_BIT(AXIS_DP) | AXIS_BIT(AXIS_CP);
-  double scatter = collective_seconds(outline, OP_REDUCE_SCATTER, axes, bytes), gather = 0;
-  if (options->zero == ZERO_PARAMETERS)
-    gather = collective_seconds(outline, OP_ALL_GATHER, axes,
-                                sample->bytes[BYTES_COPIES] * options->dp * options->cp);
-  double forward = forward_share * sample->microbatch_seconds;
-  double added = overlap_loss(outline, forward, gather) +
-                 overlap_loss(outline, sample->microbatch_seconds - forward, gather + scatter);
-  *(each_turn ? &sample->microbatch_seconds : &sample->fixed_seconds) += added;
-}
-
-static void move_to_host(Sample *sample, BytesKind from, BytesKind to) {
-  sample->bytes[to] += sample->bytes[from];
-  sample->bytes[from] = 0;
-}
-
-static void hope_for_offload(const Module *outline, Sample *sample) {
-  const double *bytes = sample->bytes;
-  unsigned offload = outline->options.offload;
-  double each_turn = 0, once = 0;
-  if (offload & 1U << OFFLOAD_OPTIMIZER) {
-    once += bytes[BYTES_OPTIMIZER];
-    move_to_host(sample, BYTES_OPTIMIZER, BYTES_HOST_STATE);
-  }
-  if (offload & 1U << OFFLOAD_PARAMS) {
-    each_turn += 2 * bytes[BYTES_COPIES] + bytes[BYTES_GRADIENTS];
-    once += bytes[BYTES_WEIGHTS];
-    for (BytesKind kind = BYTES_WEIGHTS; kind <= BYTES_GRADIENTS; kind++)
-      move_to_host(sample, kind, BYTES_HOST_STATE);
-  }
-  if (offload & 1U << OFFLOAD_ACTIVATIONS) {
-    each_turn = fmax(each_turn, 2 * bytes[BYTES_SAVED]);
-    move_to_host(sample, BYTES_SAVED, BYTES_HOST_SAVED);
-  }
-  if (offload) {
-    sample->microbatch_seconds =
-        fmax(sample->microbatch_seconds, host_copy_seconds(outline, each_turn));
-    sample->microbatch_seconds *= each_turn > 0 ? copies_in_turn_loss : 1;
-    sample->fixed_seconds += host_copy_seconds(outline, once);
-  }
-}
-
-Sample hoped_sample(const Estimator *estimator, const Options *options, const Options *taken,
-                    const Sample *reference) {
-  Module outline = outline_of(options);
-  double share = (double)turn_examples(options) / (double)turn_examples(taken) * taken->tp /
-                 options->tp * taken->cp / options->cp;
-  double hidden = options->overlap == OVERLAP_PAIRS ? reference->exposed_seconds : 0;
-  Sample sample = {.microbatch_seconds = share * (reference->microbatch_seconds - hidden),
-                   .bytes[BYTES_SAVED] = share * reference->bytes[BYTES_SAVED]};
-  sample.microbatch_seconds =
-      fmax(sample.microbatch_seconds, least_microbatch_seconds(&estimator->sampler, options));
-  if (options->recompute == RECOMPUTE_FULL) {
-    sample.microbatch_seconds *= estimator->slowdown[SLOWDOWN_POINTS - 1];
-    sample.bytes[BYTES_SAVED] = least_held(estimator, options, sample.bytes[BYTES_SAVED]) / 2;
-  } else if (options->recompute == RECOMPUTE_SELECTIVE) {
-    sample.bytes[BYTES_SAVED] *= least_kept_by_selective;
-  }
-  split_state(options, taken, reference, sample.bytes);
-  hope_for_reductions(&outline, &sample);
-  hope_for_offload(&outline, &sample);
-  return sample;
-}
-
-Bound bound_candidate(const Estimator *estimator, const Options *options, const Sample *sample) {
-  int microbatches = count_iterations(&estimator->space, options);
-  double in_flight = fmin((double)microbatches / options->pp, 1);
-  double state = state_bytes(sample->bytes) / options->pp;
-  double held = in_flight * sample->bytes[BYTES_SAVED], journey = sample->microbatch_seconds;
-  Bound bound = {.bytes = state + held,
-                 .plain_bytes = state + held,
-                 .host_bytes = sample->bytes[BYTES_HOST_STATE] / options->pp +
-                               in_flight * sample->bytes[BYTES_HOST_SAVED]};
-  if (options->recompute == RECOMPUTE_AUTO && held > 0) {
-    bound.bytes = state + least_held(estimator, options, held);
-    journey *= slowdown_at(estimator, (state + held - (double)options->memory) / held);
-  }
-  Options best = *options;
-  if (!is_pinned(estimator->space.pins, CHOICE_SCHEDULE))
-    best.schedule = SCHEDULE_ZERO_BUBBLE;
-  if (!is_pinned(estimator->space.pins, CHOICE_CHUNKS) && options->pp > 1)
-    best.chunks = best.schedule == SCHEDULE_2BW ? 1 : MAX_CHUNKS_TRIED;
-  double pace = journey * fmax(1.0 / options->pp, estimator->profile.largest_work);
-  bound.seconds =
-      sample->fixed_seconds / options->pp + pipeline_seconds(&best, microbatches, pace, journey);
-  return bound;
 }

@@ -9,46 +9,48 @@
 
 enum { SLOWDOWN_POINTS = 5 };
 
+// A sample of one tp, cp and ep with nothing else split, at a microbatch that is large enough to be
+// efficient. Lower bounds are scaled from these.
+typedef struct {
+  Options options;
+  const Sample *sample;
+} Reference;
+
+// What all searches of one model share, whatever their goal and number of GPUs.
 typedef struct {
   Space space;
+  Module *draft; // the whole model, ready for `microbatch`
   Sampler sampler;
   Profile profile;
+  LIST(Reference) references; // the first is unsplit
   // The factor on a microbatch's time, at even steps from recomputing nothing to recomputing all.
   double slowdown[SLOWDOWN_POINTS];
 } Estimator;
 
-// Takes a draft that is ready for `microbatch` too. Free the estimator even if it fails.
-bool estimator_start(Estimator *estimator, const Module *elaborated, const Module *draft, Pins pins,
-                     int gpus, FILE *errors);
+// False after saying why on `errors`. Free the estimator anyway.
+bool estimator_start(Estimator *estimator, const Module *elaborated, Pins pins, int gpus,
+                     FILE *errors);
 void estimator_free(Estimator *estimator);
 
-// The options under which a mesh's tp, cp and ep are sampled for its bounds: with nothing else
-// split, and at a microbatch that is large enough to be efficient.
-Options reference_options(const Estimator *estimator, const Options *mesh);
-// Those with no tp, cp or ep either. Their sample is always known.
-Options unsplit_reference_options(const Estimator *estimator);
-
-// The sample that the options' estimates need, under any schedule. NULL after an error.
+// The sample that the options' estimates need, under any schedule.
 const Sample *sample_setting(Estimator *estimator, const Options *options);
-// The options to compile an estimate under. A large model takes tp's dimensions from the sample.
-Options options_to_compile(const Options *options, const Sample *sample, const Module *draft);
-
 // Under `auto` it recomputes as much as `budget` takes. The verdict is against that too.
 Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,
                              double budget);
+// The options to compile an estimate under. A large model takes tp's dimensions from the sample.
+Options options_to_compile(const Estimator *estimator, const Options *options,
+                           const Sample *sample);
 
-// A guess at the options' own sample, on the hopeful side. `reference` is a sample under `taken`,
-// whose tp, cp and ep are coarser than those of the options.
-Sample hoped_sample(const Estimator *estimator, const Options *options, const Options *taken,
-                    const Sample *reference);
+// The rest is shared with bound.c.
 
-typedef struct {
-  double seconds;
-  double bytes, plain_bytes; // with all the recomputation that `auto` may add, and with none
-  double host_bytes;
-} Bound;
-
-// What no schedule should beat, even with stages that are all alike.
-Bound bound_candidate(const Estimator *estimator, const Options *options, const Sample *sample);
+void add_reference(Estimator *estimator, const Options *mesh);
+// A module with no nodes, and with all that the cost model needs to price a transfer.
+Module outline_of(const Options *options);
+// Of a sample's bytes, the weights, gradients and optimizer's state on the device.
+double state_bytes(const double *bytes);
+// The least that recomputation leaves of the activations that are `held` for the backward pass.
+double least_saved_bytes(const Estimator *estimator, const Options *options, double held);
+// The factor on a microbatch's time where that share of what can be freed is recomputed.
+double recomputation_slowdown(const Estimator *estimator, double shed);
 
 #endif

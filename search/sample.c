@@ -260,8 +260,8 @@ const Sample *take_sample(Sampler *sampler, const Options *options, bool padded)
   }
   Sample *samples = ARENA_ARRAY(&sampler->arena, Sample, count);
   Options halved = *options;
-  if (!choose_tp_list(sampler, &halved) || !add_probes(sampler, &halved, padded, samples, count))
-    return NULL;
+  sampler->failed = sampler->failed || !choose_tp_list(sampler, &halved) ||
+                    !add_probes(sampler, &halved, padded, samples, count);
   for (int i = 0; i < count; i++, halved.dp /= 2) {
     finish_sample(&samples[i], halved.shard[SHARD_TP]);
     Key key = key_of(&halved, padded);

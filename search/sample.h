@@ -33,9 +33,10 @@ typedef struct {
   Table samples, fastest, tp_lists;
   int64_t work; // the nodes compiled so far
   FILE *errors;
+  bool failed; // a compilation has said why on `errors`, and no later sample means anything
 } Sampler;
 
-// Like take_sample, it fails after saying why. Free the sampler anyway.
+// False after saying why on `errors`. Free the sampler anyway.
 bool sampler_start(Sampler *sampler, const Module *elaborated, FILE *errors);
 void sampler_free(Sampler *sampler);
 

@@ -4,16 +4,12 @@
 #include "passes/compile.h"
 #include "search/candidate.h"
 #include "search/driver.h"
-#include "search/lean.h"
 
 typedef struct {
   Search *search;
   Estimator estimator;
   const Module *elaborated;
-  Module *draft;
-  Table tried; // numbers of GPUs
-  FILE *errors;
-  bool failed;
+  Table tried;             // numbers of GPUs
   double nearest_overflow; // in the latest trial that found no plan
 } Inquiry;
 
@@ -25,15 +21,12 @@ static bool would_do(Inquiry *inquiry, int gpus) {
   *tried = inquiry;
   Search trial = {.gpus = gpus};
   if (!pins_contradiction(inquiry->elaborated, inquiry->estimator.space.pins, gpus, &trial.arena))
-    inquiry->failed |=
-        !find_lean_plan(&trial, &inquiry->estimator, inquiry->draft, inquiry->errors);
+    find_plans(&trial, &inquiry->estimator, GOAL_MEMORY);
   bool fits = trial.plan_count > 0;
   if (fits) {
     Search *search = inquiry->search;
     search->fewest_gpus = gpus;
-    search->on_fewest_gpus = trial.candidates.items[0];
-    search->on_fewest_gpus.options =
-        options_copy(&trial.candidates.items[0].options, &search->arena);
+    search->on_fewest_gpus = candidate_copy(trial.candidates.items, &search->arena);
   } else if (trial.candidates.count) {
     inquiry->nearest_overflow = overflow(trial.candidates.items);
   }
@@ -57,7 +50,7 @@ static void find_fewest_gpus(Inquiry *inquiry) {
   enum { PATIENCE = 3 };
   for (int stalls = 0; high <= most && stalls < PATIENCE; high *= 2) {
     double before = inquiry->nearest_overflow;
-    if (would_do(inquiry, high * unit) || inquiry->failed)
+    if (would_do(inquiry, high * unit) || inquiry->estimator.sampler.failed)
       break;
     stalls = is_stalled(before, inquiry->nearest_overflow) ? stalls + 1 : 0;
     low = high;
@@ -76,8 +69,7 @@ static void find_fewest_gpus(Inquiry *inquiry) {
 
 // For a plan that the search had missed, and that needs no larger host after all.
 static void adopt_plan(Search *search, Search *trial, double host_memory) {
-  Candidate plan = trial->candidates.items[0];
-  plan.options = options_copy(&plan.options, &search->arena);
+  Candidate plan = candidate_copy(trial->candidates.items, &search->arena);
   plan.options.cluster.host_memory = trial->winner->options.cluster.host_memory = host_memory;
   LIST_PUSH(&search->arena, search->candidates, plan);
   rank_candidates(search);
@@ -100,15 +92,13 @@ static void find_least_host_memory(Inquiry *inquiry) {
   *limit = cluster_field("host_memory")->most;
   for (int i = 0; i < MAX_TRIALS && given < *limit; i++) {
     Search trial = {.gpus = search->gpus};
-    inquiry->failed |=
-        !find_lean_plan(&trial, &inquiry->estimator, inquiry->draft, inquiry->errors);
+    find_plans(&trial, &inquiry->estimator, GOAL_MEMORY);
     *limit = 0;
     if (trial.plan_count && (double)trial.candidates.items[0].memory.host <= given) {
       adopt_plan(search, &trial, given);
     } else if (trial.plan_count) {
       Candidate *plan = &search->on_larger_host;
-      *plan = trial.candidates.items[0];
-      plan->options = options_copy(&plan->options, &search->arena);
+      *plan = candidate_copy(trial.candidates.items, &search->arena);
       search->least_host_memory = round_size_up(plan->memory.host);
       plan->options.cluster.host_memory = (double)search->least_host_memory;
       *limit = worthwhile_share * (double)plan->memory.host;
@@ -119,34 +109,32 @@ static void find_least_host_memory(Inquiry *inquiry) {
 }
 
 // No candidate is left only if each would take too many microbatches, which the compiler explains.
-static bool explain_no_candidates(Inquiry *inquiry) {
-  Search *search = inquiry->search;
-  OptionsList meshes = list_meshes(&inquiry->estimator.space, search->gpus, &search->arena);
+static bool explain_no_candidates(Search *search, const Estimator *estimator, FILE *errors) {
+  OptionsList meshes = list_meshes(&estimator->space, search->gpus, &search->arena);
   if (meshes.count)
-    module_free(compile_exactly(inquiry->draft, meshes.items, NULL, NULL, inquiry->errors));
-  fprintf(inquiry->errors, "mlc: error: no layout of %d GPUs compiles with these options\n",
-          search->gpus);
+    module_free(compile_exactly(estimator->draft, meshes.items, NULL, NULL, errors));
+  fprintf(errors, "mlc: error: no layout of %d GPUs compiles with these options\n", search->gpus);
   return false;
 }
 
 bool search_plans(Search *search, const Module *elaborated, Pins pins, int gpus, FILE *errors) {
   *search = (Search){.gpus = gpus};
-  Inquiry inquiry = {search, .elaborated = elaborated, .tried.arena = &search->arena,
-                     .errors = errors};
-  inquiry.draft = compile_draft(elaborated, &elaborated->options, "microbatch", errors);
-  bool ok = inquiry.draft &&
-            estimator_start(&inquiry.estimator, elaborated, inquiry.draft, pins, gpus, errors) &&
-            find_plans(search, &inquiry.estimator, inquiry.draft, errors) &&
-            (search->candidates.count || explain_no_candidates(&inquiry));
-  for (int i = 0; ok && i < inquiry.draft->nodes.count; i++)
-    search->step_flops += node_flops(&inquiry.draft->mesh, inquiry.draft->nodes.items[i]);
+  Inquiry inquiry = {search, .elaborated = elaborated, .tried.arena = &search->arena};
+  Estimator *estimator = &inquiry.estimator;
+  bool ok = estimator_start(estimator, elaborated, pins, gpus, errors);
+  if (ok)
+    find_plans(search, estimator, GOAL_SPEED);
+  ok = ok && !estimator->sampler.failed &&
+       (search->candidates.count || explain_no_candidates(search, estimator, errors));
+  for (int i = 0; ok && i < estimator->draft->nodes.count; i++)
+    search->step_flops += node_flops(&estimator->draft->mesh, estimator->draft->nodes.items[i]);
   if (ok && !search->plan_count)
     find_least_host_memory(&inquiry);
   if (ok && !search->plan_count)
     find_fewest_gpus(&inquiry);
-  estimator_free(&inquiry.estimator);
-  module_free(inquiry.draft);
-  return ok && !inquiry.failed;
+  ok = ok && !estimator->sampler.failed;
+  estimator_free(estimator);
+  return ok;
 }
 
 void search_free(Search *search) {

@@ -50,20 +50,33 @@ OptionsList list_meshes(const Space *space, int gpus, Arena *arena) {
   // The pins may leave no way to use every GPU but one that wastes some.
   for (int any_ways = 0; any_ways < 2 && !meshes.count; any_ways++)
     add_meshes(space, &options, MESH_CHOICES - 1, gpus, any_ways, &meshes, arena);
-  for (int i = 0; i < meshes.count; i++)
-    estimate_budget(&meshes.items[i]);
+  for (Options *mesh = meshes.items; mesh < meshes.items + meshes.count; mesh++) {
+    estimate_budget(mesh);
+    if (space->goal == GOAL_MEMORY && mesh->recompute == RECOMPUTE_AUTO &&
+        !is_pinned(space->pins, CHOICE_RECOMPUTE))
+      mesh->recompute = RECOMPUTE_FULL;
+  }
   return meshes;
 }
 
-OptionsList list_zero_and_offload(const Space *space, const Options *base, Arena *arena) {
+OptionsList list_memory_savers(const Space *space, const Options *base, Arena *arena) {
   OptionsList list = {0};
   Options options = *base;
   bool chooses_zero = !is_pinned(space->pins, CHOICE_ZERO) && data_ranks(base) * base->cp > 1;
-  for (options.offload = 0; options.offload < 1U << OFFLOAD_COUNT; options.offload++)
-    for (options.zero = ZERO_NONE; options.zero <= ZERO_PARAMETERS; options.zero++)
-      if ((chooses_zero || options.zero == base->zero) &&
-          (!is_pinned(space->pins, CHOICE_OFFLOAD) || options.offload == base->offload))
+  for (options.offload = 0; options.offload < 1U << OFFLOAD_COUNT; options.offload++) {
+    for (options.zero = ZERO_NONE; options.zero <= ZERO_PARAMETERS; options.zero++) {
+      if ((!chooses_zero && options.zero != base->zero) ||
+          (is_pinned(space->pins, CHOICE_OFFLOAD) && options.offload != base->offload))
+        continue;
+      LIST_PUSH(arena, list, options);
+      // `auto` recomputes nothing that is on the host, though that would spare the link.
+      if (options.recompute == RECOMPUTE_AUTO && options.offload & 1U << OFFLOAD_ACTIVATIONS &&
+          !is_pinned(space->pins, CHOICE_RECOMPUTE)) {
         LIST_PUSH(arena, list, options);
+        list.items[list.count - 1].recompute = RECOMPUTE_FULL;
+      }
+    }
+  }
   return list;
 }
 
@@ -96,41 +109,48 @@ OptionsList list_schedules(const Space *space, const Options *base, Arena *arena
       if (may_schedule(space, options.schedule, options.chunks))
         LIST_PUSH(arena, list, options);
   }
+  list.count = space->goal == GOAL_MEMORY ? 1 : list.count;
   return list;
 }
 
-// Every size up to 8, and four to each doubling after it, as the smallest that takes that many
-// turns; and every size that divides the examples.
-SizeList list_microbatches(const Space *space, const Options *base, Arena *arena) {
-  SizeList sizes = {0};
+// Adds the options with that microbatch, and again in pairs where those may pay.
+static void add_microbatch(const Space *space, Options options, int64_t size, OptionsList *list,
+                           Arena *arena) {
+  bool is_open = options.overlap == OVERLAP_AUTO;
+  options.microbatch = size;
+  options.overlap = is_open ? OVERLAP_BACKWARD : options.overlap;
+  if (space->goal == GOAL_MEMORY) {
+    if (!list->count &&
+        has_few_enough_microbatches(space, list_schedules(space, &options, arena).items))
+      LIST_PUSH(arena, *list, options);
+    return;
+  }
+  LIST_PUSH(arena, *list, options);
+  if (is_open && pairs_may_pay(&options) && count_iterations(space, &options) % 2 == 0) {
+    options.overlap = OVERLAP_PAIRS;
+    LIST_PUSH(arena, *list, options);
+  }
+}
+
+// Every size that divides a rank's examples, every size up to 8, and about three to each doubling
+// after it. Each is the smallest that gives its number of microbatches.
+OptionsList list_microbatches(const Space *space, const Options *base, Arena *arena) {
+  OptionsList list = {0};
   if (is_pinned(space->pins, CHOICE_MICROBATCH)) {
-    LIST_PUSH(arena, sizes, base->microbatch);
-    return sizes;
+    add_microbatch(space, *base, base->microbatch, &list, arena);
+    return list;
   }
   int64_t examples = divide_up(space->batch, data_ranks(base));
   for (int64_t size = divide_up(examples, MAX_MICROBATCHES), last = 0;;) {
-    int64_t turns = divide_up(examples, size);
+    int64_t count = divide_up(examples, size);
     if (examples % size == 0 || size >= last + last / 4) {
-      LIST_PUSH(arena, sizes, size);
+      add_microbatch(space, *base, size, &list, arena);
       last = size;
     }
-    if (turns == 1)
-      return sizes;
-    size = divide_up(examples, turns - 1);
+    if (count == 1)
+      return list;
+    size = divide_up(examples, count - 1);
   }
-}
-
-OptionsList list_overlaps(const Space *space, const Options *base, Arena *arena) {
-  OptionsList list = {0};
-  Options options = *base;
-  options.overlap = base->overlap == OVERLAP_AUTO ? OVERLAP_BACKWARD : base->overlap;
-  LIST_PUSH(arena, list, options);
-  if (base->overlap != OVERLAP_AUTO || !pairs_may_pay(base) ||
-      count_iterations(space, &options) % 2)
-    return list;
-  options.overlap = OVERLAP_PAIRS;
-  LIST_PUSH(arena, list, options);
-  return list;
 }
 
 int count_iterations(const Space *space, const Options *options) {

@@ -14,23 +14,25 @@ enum { MAX_CHUNKS_TRIED = 8 };
 
 typedef LIST(Options) OptionsList;
 
+// A search is for the fastest plan that fits, or for any that does. The second fixes every choice
+// that only trades time for memory: the smallest microbatch, full recomputation and the simplest
+// schedule. That leaves it the mesh, ZeRO and offload.
+typedef enum { GOAL_SPEED, GOAL_MEMORY } Goal;
+
 typedef struct {
   Options asked;
   Pins pins;
   int64_t batch;
   int64_t max_ways[MESH_CHOICES]; // beyond which an axis finds nothing more to split
+  Goal goal;
 } Space;
 
-// Each varies some choices of `base`, and keeps the others.
 OptionsList list_meshes(const Space *space, int gpus, Arena *arena);
-OptionsList list_zero_and_offload(const Space *space, const Options *base, Arena *arena);
+// Each of these varies some choices of `base`, simplest first, and keeps the others.
+OptionsList list_microbatches(const Space *space, const Options *base, Arena *arena); // and overlap
+OptionsList list_memory_savers(const Space *space, const Options *base,
+                               Arena *arena); // ZeRO, offload
 OptionsList list_schedules(const Space *space, const Options *base, Arena *arena);
-
-typedef LIST(int64_t) SizeList;
-// Rising.
-SizeList list_microbatches(const Space *space, const Options *base, Arena *arena);
-// With pairs and without, for a setting that has its microbatch.
-OptionsList list_overlaps(const Space *space, const Options *base, Arena *arena);
 
 // Of each loop. In an estimate, a pair stands for one microbatch of twice the size.
 int count_iterations(const Space *space, const Options *options);

@@ -91,8 +91,8 @@ static bool smaller_windows_may_fit(const Module *module) {
 }
 
 // Smaller windows read the weight's gradient more often, so they are the last resort.
-Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors) {
-  Module *module = fit_with_these_windows(elaborated, asked, errors);
+Module *shrink_tiles_to_fit(const Module *elaborated, const Options *asked, Module *module,
+                            FILE *errors) {
   if (!module || fits_device(module) || !smaller_windows_may_fit(module))
     return module;
   Options options = module->options;
@@ -107,6 +107,11 @@ Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *err
     module_free(trial);
   }
   return module;
+}
+
+Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors) {
+  return shrink_tiles_to_fit(elaborated, asked, fit_with_these_windows(elaborated, asked, errors),
+                             errors);
 }
 
 // Takes over a plan that fits, and returns it or a faster one.

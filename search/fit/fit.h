@@ -13,6 +13,10 @@ bool plan_fits(const Module *module); // both
 // not halved. NULL after an error.
 Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors);
 
+// The last step of that. It takes over `module`, which was made for `asked` and may be NULL.
+Module *shrink_tiles_to_fit(const Module *elaborated, const Options *asked, Module *module,
+                            FILE *errors);
+
 // Given a plan with no recomputation that is too large, the one with the least that fits, or else
 // the smallest. It takes the first over.
 Module *recompute_to_fit(const Module *elaborated, Module *plain, FILE *errors);

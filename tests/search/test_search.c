@@ -126,9 +126,8 @@ static void estimates_are_close_to_compiled_plans(void **state) {
                             "layers=12 embed=4096 hidden=14336 kv_heads=8 group=4 "
                             "freq=64 vocab=32000 tied=false batch=256" PLAIN,
                             options);
-  Module *draft = compile_draft(model, &options, "microbatch", stderr);
   Estimator estimator;
-  assert_true(estimator_start(&estimator, model, draft, 0, 16, stderr));
+  assert_true(estimator_start(&estimator, model, 0, 16, stderr));
   // The second takes its sample from the first, with fewer ranks of dp. The last waits for its
   // links.
   static const struct {
@@ -143,29 +142,26 @@ static void estimates_are_close_to_compiled_plans(void **state) {
     const Sample *sample = take_sample(&estimator.sampler, &options, false);
     Candidate estimate = estimate_candidate(&estimator, &options, sample, INFINITY);
     options.shard[SHARD_TP] = sample->tp_list;
-    Module *module = compile_exactly(draft, &options, NULL, NULL, stderr);
+    Module *module = compile_exactly(estimator.draft, &options, NULL, NULL, stderr);
     assert_within(estimate.time.step_seconds, predict_step(module).step_seconds,
                   options.pp > 1 ? 0.1 : 0.02);
     assert_within((double)estimate.memory.peak, (double)fullest_rank_memory(module).peak, 0.1);
     module_free(module);
   }
   estimator_free(&estimator);
-  module_free(draft);
   module_free(model);
 }
 
 static void assert_time_is_estimated(const char *source, const char *defines, Options options) {
   Module *model = elaborate(source, defines, options);
-  Module *draft = compile_draft(model, &options, "microbatch", stderr);
   Estimator estimator;
-  assert_true(estimator_start(&estimator, model, draft, 0, (int)total_ranks(&options), stderr));
+  assert_true(estimator_start(&estimator, model, 0, (int)total_ranks(&options), stderr));
   const Sample *sample = sample_setting(&estimator, &options);
   Candidate estimate = estimate_candidate(&estimator, &options, sample, INFINITY);
-  Module *module = compile_exactly(draft, &options, NULL, NULL, stderr);
+  Module *module = compile_exactly(estimator.draft, &options, NULL, NULL, stderr);
   assert_within(estimate.time.step_seconds, predict_step(module).step_seconds, 0.1);
   module_free(module);
   estimator_free(&estimator);
-  module_free(draft);
   module_free(model);
 }
 

@@ -1,0 +1,191 @@
+// A lower bound scales the sample of a coarser mesh, its "reference", as if the further splitting
+// cost nothing. If tp=2 takes 40 ms for 32 examples, tp=8 takes at least 40 / 4 / 32 ms for one.
+#include "search/bound.h"
+
+#include <math.h>
+
+#include "cost/cost.h"
+#include "plan/timetable.h"
+#include "support/numbers.h"
+
+// Copies to and from the host that must end within their microbatch never hide entirely.
+static const double host_copy_slowdown = 1.04;
+// Selective recomputation still saves this share of the activations, or more.
+static const double least_saved_by_selective = 0.2;
+
+static bool same_axes(const Options *a, const Options *b) {
+  return a->tp == b->tp && a->cp == b->cp && a->ep == b->ep;
+}
+
+// Whether an axis should be no more efficient at the second size. A power of two pads the least.
+static bool is_coarser(int ways, int than) {
+  return than % ways == 0 || (ways < than && !(ways & (ways - 1)));
+}
+
+// A microbatch's time, summed over the ranks that share it. It grows as splitting loses efficiency.
+static double rank_seconds(const Reference *reference) {
+  const Options *options = &reference->options;
+  double hidden = options->overlap == OVERLAP_AUTO ? reference->sample->exposed_seconds : 0;
+  return (reference->sample->microbatch_seconds - hidden) * options->tp * options->cp;
+}
+
+// The one that gives the tightest bound: the mesh's own, or the least efficient coarser one.
+static const Reference *best_reference(const Estimator *estimator, const Options *mesh) {
+  const Reference *first = estimator->references.items, *best = first;
+  for (const Reference *each = first; each < first + estimator->references.count; each++) {
+    const Options *other = &each->options;
+    if (same_axes(other, mesh))
+      return each;
+    if (is_coarser(other->tp, mesh->tp) && is_coarser(other->cp, mesh->cp) &&
+        is_coarser(other->ep, mesh->ep) && rank_seconds(each) > rank_seconds(best))
+      best = each;
+  }
+  return best;
+}
+
+bool has_reference(const Estimator *estimator, const Options *mesh) {
+  return same_axes(&best_reference(estimator, mesh)->options, mesh);
+}
+
+// The mesh with only that one of tp and cp.
+static Options axis_alone(const Options *mesh, Choice axis, int ways) {
+  Options alone = *mesh;
+  alone.tp = alone.cp = alone.ep = 1;
+  *axis_ways(&alone, axis) = ways;
+  return alone;
+}
+
+// Goes up the powers of two on each axis alone, since one poor sample there rules out many meshes.
+void refine_references(Estimator *estimator, const Options *mesh) {
+  for (int ways = 2; ways < 2 * greatest(mesh->tp, mesh->cp); ways *= 2) {
+    Options steps[] = {axis_alone(mesh, CHOICE_TP, (int)least(ways, mesh->tp)),
+                       axis_alone(mesh, CHOICE_CP, (int)least(ways, mesh->cp))};
+    for (int i = 0; i < COUNT_OF(steps); i++) {
+      if (!has_reference(estimator, &steps[i])) {
+        add_reference(estimator, &steps[i]);
+        return;
+      }
+    }
+  }
+  add_reference(estimator, mesh);
+}
+
+// A reference that splits only one of tp and cp says nothing of the other. This is the factor on
+// the time that the other is known to cost.
+static double other_axis_loss(const Estimator *estimator, const Options *mesh,
+                              const Options *sampled) {
+  if (same_axes(mesh, sampled) || (sampled->tp > 1) == (sampled->cp > 1))
+    return 1;
+  Options alone = sampled->tp > 1 ? axis_alone(mesh, CHOICE_CP, mesh->cp)
+                                  : axis_alone(mesh, CHOICE_TP, mesh->tp);
+  return rank_seconds(best_reference(estimator, &alone)) /
+         rank_seconds(estimator->references.items);
+}
+
+Sample scale_reference(const Estimator *estimator, const Options *options) {
+  const Reference *reference = best_reference(estimator, options);
+  const Options *sampled = &reference->options;
+  const Sample *known = reference->sample;
+  double share = (double)turn_examples(options) / (double)turn_examples(sampled) * sampled->tp /
+                 options->tp * sampled->cp / options->cp;
+  double hidden = options->overlap == OVERLAP_PAIRS ? known->exposed_seconds : 0;
+  double seconds =
+      share * (known->microbatch_seconds - hidden) * other_axis_loss(estimator, options, sampled);
+  Sample sample = {fmax(seconds, least_microbatch_seconds(&estimator->sampler, options)),
+                   .bytes[BYTES_SAVED] = share * known->bytes[BYTES_SAVED]};
+  for (BytesKind kind = 0; kind <= BYTES_OPTIMIZER; kind++)
+    sample.bytes[kind] = known->bytes[kind] * sampled->tp / options->tp * sampled->ep / options->ep;
+  return sample;
+}
+
+// What collectives add to the computation that they run beside.
+static double overlap_loss(const Module *outline, double computing, double communicating) {
+  return fmax(outline->options.cluster.overlap_cost * communicating, communicating - computing);
+}
+
+// Gradients cross the links once a step, or under ZeRO 2 once a microbatch, as the weights do twice
+// under ZeRO 3.
+static void hope_for_reductions(const Module *outline, Sample *sample) {
+  const Options *options = &outline->options;
+  bool each_turn = options->zero >= ZERO_GRADIENTS;
+  double bytes = sample->bytes[BYTES_GRADIENTS] * (each_turn ? options->dp * options->cp : 1);
+  AxisSet axes = AXIS_BIT(AXIS_DP) | AXIS_BIT(AXIS_CP);
+  double scatter = collective_seconds(outline, OP_REDUCE_SCATTER, axes, bytes), gather = 0;
+  if (options->zero == ZERO_PARAMETERS)
+    gather = collective_seconds(outline, OP_ALL_GATHER, axes,
+                                sample->bytes[BYTES_COPIES] * options->dp * options->cp);
+  double forward = 1.0 / 3 * sample->microbatch_seconds;
+  double added = overlap_loss(outline, forward, gather) +
+                 overlap_loss(outline, sample->microbatch_seconds - forward, gather + scatter);
+  *(each_turn ? &sample->microbatch_seconds : &sample->fixed_seconds) += added;
+}
+
+static void move_to_host(Sample *sample, BytesKind from, BytesKind to) {
+  sample->bytes[to] += sample->bytes[from];
+  sample->bytes[from] = 0;
+}
+
+static void hope_for_offload(const Module *outline, Sample *sample) {
+  const double *bytes = sample->bytes;
+  unsigned offload = outline->options.offload;
+  double each_turn = 0, once = 0;
+  if (offload & 1U << OFFLOAD_OPTIMIZER) {
+    once += bytes[BYTES_OPTIMIZER];
+    move_to_host(sample, BYTES_OPTIMIZER, BYTES_HOST_STATE);
+  }
+  if (offload & 1U << OFFLOAD_PARAMS) {
+    each_turn += 2 * bytes[BYTES_COPIES] + bytes[BYTES_GRADIENTS];
+    once += bytes[BYTES_WEIGHTS];
+    for (BytesKind kind = BYTES_WEIGHTS; kind <= BYTES_GRADIENTS; kind++)
+      move_to_host(sample, kind, BYTES_HOST_STATE);
+  }
+  if (offload & 1U << OFFLOAD_ACTIVATIONS) {
+    each_turn = fmax(each_turn, 2 * bytes[BYTES_SAVED]);
+    move_to_host(sample, BYTES_SAVED, BYTES_HOST_SAVED);
+  }
+  if (offload) {
+    sample->microbatch_seconds =
+        fmax(sample->microbatch_seconds, host_copy_seconds(outline, each_turn));
+    sample->microbatch_seconds *= each_turn > 0 ? host_copy_slowdown : 1;
+    sample->fixed_seconds += host_copy_seconds(outline, once);
+  }
+}
+
+Sample add_memory_savers(Estimator *estimator, const Options *options, Sample sample) {
+  static const int first_zero[] = {[BYTES_WEIGHTS] = ZERO_STATE,
+                                   [BYTES_COPIES] = ZERO_PARAMETERS,
+                                   [BYTES_GRADIENTS] = ZERO_GRADIENTS,
+                                   [BYTES_OPTIMIZER] = ZERO_STATE};
+  Module outline = outline_of(options);
+  if (options->recompute == RECOMPUTE_FULL) {
+    sample.microbatch_seconds *= estimator->slowdown[SLOWDOWN_POINTS - 1];
+    sample.bytes[BYTES_SAVED] =
+        least_saved_bytes(estimator, options, sample.bytes[BYTES_SAVED]) / 2;
+  } else if (options->recompute == RECOMPUTE_SELECTIVE) {
+    sample.bytes[BYTES_SAVED] *= least_saved_by_selective;
+  }
+  for (BytesKind kind = 0; kind <= BYTES_OPTIMIZER; kind++)
+    sample.bytes[kind] /= options->zero >= first_zero[kind] ? options->dp * options->cp : 1;
+  hope_for_reductions(&outline, &sample);
+  hope_for_offload(&outline, &sample);
+  return sample;
+}
+
+Bound bound_candidate(const Estimator *estimator, const Options *options, const Sample *sample) {
+  int microbatches = count_iterations(&estimator->space, options);
+  double in_flight = fmin((double)microbatches / options->pp, 1); // in whole models
+  double state = state_bytes(sample->bytes) / options->pp, budget = (double)options->memory;
+  double saved = in_flight * sample->bytes[BYTES_SAVED], least_saved = saved;
+  double latency = sample->microbatch_seconds;
+  if (options->recompute == RECOMPUTE_AUTO && saved > 0) {
+    least_saved = least_saved_bytes(estimator, options, saved);
+    latency *= recomputation_slowdown(estimator, (state + saved - budget) / saved);
+  }
+  double period = latency * fmax(1.0 / options->pp, estimator->profile.largest_work);
+  double host =
+      sample->bytes[BYTES_HOST_STATE] / options->pp + in_flight * sample->bytes[BYTES_HOST_SAVED];
+  return (Bound){sample->fixed_seconds / options->pp +
+                     pipeline_seconds(options, microbatches, period, latency),
+                 (state + least_saved) / budget, (state + saved) / budget,
+                 host / options->cluster.host_memory};
+}
