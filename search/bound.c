@@ -1,5 +1,9 @@
 // A lower bound scales the sample of a coarser mesh, its "reference", as if the further splitting
 // cost nothing. If tp=2 takes 40 ms for 32 examples, tp=8 takes at least 40 / 4 / 32 ms for one.
+//
+// What a ZeRO stage or an offload does is not modelled here, but read from a sample of the unsplit
+// model that was compiled with it: which bytes are sharded, which are on the host, and how many
+// cross each link. The cost model then prices those bytes on the candidate's own mesh.
 #include "search/bound.h"
 
 #include <math.h>
@@ -98,76 +102,65 @@ Sample scale_reference(const Estimator *estimator, const Options *options) {
   return sample;
 }
 
-// What collectives add to the computation that they run beside.
-static double overlap_loss(const Module *outline, double computing, double communicating) {
-  return fmax(outline->options.cluster.overlap_cost * communicating, communicating - computing);
+// Fills in the bytes of the unsplit model under the options' ZeRO stage and offload. Each kind is
+// `whole + sharded / replicas`, so samples with 2 and 4 replicas give it for any number.
+static void measure_memory_savers(Estimator *estimator, const Options *options, double *bytes) {
+  const Sample **pair = estimator->memory_savers[options->zero][options->offload];
+  if (!pair[0]) {
+    Options probe = estimator->references.items[0].options;
+    probe.zero = options->zero;
+    probe.offload = options->offload;
+    int64_t work = estimator->sampler.work; // these few are not charged to the search
+    for (int i = 1; i >= 0; i--) {
+      probe.dp = 2 << i;
+      pair[i] = take_sample(&estimator->sampler, &probe, false);
+    }
+    estimator->sampler.work = work;
+  }
+  double beyond_two = 2 - 4.0 / options->dp / options->cp;
+  for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
+    bytes[kind] =
+        fmax(pair[0]->bytes[kind] + beyond_two * (pair[1]->bytes[kind] - pair[0]->bytes[kind]), 0);
 }
 
-// Gradients cross the links once a step, or under ZeRO 2 once a microbatch, as the weights do twice
-// under ZeRO 3.
-static void hope_for_reductions(const Module *outline, Sample *sample) {
-  const Options *options = &outline->options;
-  bool each_turn = options->zero >= ZERO_GRADIENTS;
-  double bytes = sample->bytes[BYTES_GRADIENTS] * (each_turn ? options->dp * options->cp : 1);
+// What the replicas' collectives on these bytes add to the computation that they run beside.
+static double collectives_loss(const Module *outline, double bytes, double computing) {
   AxisSet axes = AXIS_BIT(AXIS_DP) | AXIS_BIT(AXIS_CP);
-  double scatter = collective_seconds(outline, OP_REDUCE_SCATTER, axes, bytes), gather = 0;
-  if (options->zero == ZERO_PARAMETERS)
-    gather = collective_seconds(outline, OP_ALL_GATHER, axes,
-                                sample->bytes[BYTES_COPIES] * options->dp * options->cp);
-  double forward = 1.0 / 3 * sample->microbatch_seconds;
-  double added = overlap_loss(outline, forward, gather) +
-                 overlap_loss(outline, sample->microbatch_seconds - forward, gather + scatter);
-  *(each_turn ? &sample->microbatch_seconds : &sample->fixed_seconds) += added;
+  double seconds = bytes > 0 ? collective_seconds(outline, OP_ALL_GATHER, axes, bytes) : 0;
+  return fmax(outline->options.cluster.overlap_cost * seconds, seconds - computing);
 }
 
-static void move_to_host(Sample *sample, BytesKind from, BytesKind to) {
-  sample->bytes[to] += sample->bytes[from];
-  sample->bytes[from] = 0;
-}
-
-static void hope_for_offload(const Module *outline, Sample *sample) {
+// Every transfer is taken to overlap all of a microbatch's computation. What is saved on the host
+// crosses its link twice, and the state there once a step at the least.
+static void add_transfer_times(const Options *options, Sample *sample) {
+  Module outline = outline_of(options);
   const double *bytes = sample->bytes;
-  unsigned offload = outline->options.offload;
-  double each_turn = 0, once = 0;
-  if (offload & 1U << OFFLOAD_OPTIMIZER) {
-    once += bytes[BYTES_OPTIMIZER];
-    move_to_host(sample, BYTES_OPTIMIZER, BYTES_HOST_STATE);
-  }
-  if (offload & 1U << OFFLOAD_PARAMS) {
-    each_turn += 2 * bytes[BYTES_COPIES] + bytes[BYTES_GRADIENTS];
-    once += bytes[BYTES_WEIGHTS];
-    for (BytesKind kind = BYTES_WEIGHTS; kind <= BYTES_GRADIENTS; kind++)
-      move_to_host(sample, kind, BYTES_HOST_STATE);
-  }
-  if (offload & 1U << OFFLOAD_ACTIVATIONS) {
-    each_turn = fmax(each_turn, 2 * bytes[BYTES_SAVED]);
-    move_to_host(sample, BYTES_SAVED, BYTES_HOST_SAVED);
-  }
-  if (offload) {
-    sample->microbatch_seconds =
-        fmax(sample->microbatch_seconds, host_copy_seconds(outline, each_turn));
-    sample->microbatch_seconds *= each_turn > 0 ? host_copy_slowdown : 1;
-    sample->fixed_seconds += host_copy_seconds(outline, once);
-  }
+  double *each = &sample->microbatch_seconds;
+  sample->fixed_seconds += collectives_loss(&outline, bytes[BYTES_EXCHANGED_IN_STEP], *each);
+  *each += collectives_loss(&outline, bytes[BYTES_EXCHANGED], *each);
+  double copied = fmax(bytes[BYTES_FETCHED], 2 * bytes[BYTES_HOST_SAVED]);
+  if (copied > 0)
+    *each = host_copy_slowdown * fmax(*each, host_copy_seconds(&outline, copied));
+  if (bytes[BYTES_HOST_STATE] > 0)
+    sample->fixed_seconds += host_copy_seconds(&outline, bytes[BYTES_HOST_STATE]);
 }
 
 Sample add_memory_savers(Estimator *estimator, const Options *options, Sample sample) {
-  static const int first_zero[] = {[BYTES_WEIGHTS] = ZERO_STATE,
-                                   [BYTES_COPIES] = ZERO_PARAMETERS,
-                                   [BYTES_GRADIENTS] = ZERO_GRADIENTS,
-                                   [BYTES_OPTIMIZER] = ZERO_STATE};
-  Module outline = outline_of(options);
+  double *bytes = sample.bytes, saved = bytes[BYTES_SAVED];
   if (options->recompute == RECOMPUTE_FULL) {
     sample.microbatch_seconds *= estimator->slowdown[SLOWDOWN_POINTS - 1];
-    sample.bytes[BYTES_SAVED] =
-        least_saved_bytes(estimator, options, sample.bytes[BYTES_SAVED]) / 2;
+    saved = least_saved_bytes(estimator, options, saved) / 2;
   } else if (options->recompute == RECOMPUTE_SELECTIVE) {
-    sample.bytes[BYTES_SAVED] *= least_saved_by_selective;
+    saved *= least_saved_by_selective;
   }
-  for (BytesKind kind = 0; kind <= BYTES_OPTIMIZER; kind++)
-    sample.bytes[kind] /= options->zero >= first_zero[kind] ? options->dp * options->cp : 1;
-  hope_for_reductions(&outline, &sample);
-  hope_for_offload(&outline, &sample);
+  // The mesh leaves a rank this share of the unsplit model's state.
+  double share =
+      state_bytes(bytes) / fmax(state_bytes(estimator->references.items->sample->bytes), 1);
+  measure_memory_savers(estimator, options, bytes);
+  double saved_share = saved / fmax(bytes[BYTES_SAVED] + bytes[BYTES_HOST_SAVED], 1);
+  for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
+    bytes[kind] *= kind == BYTES_SAVED || kind == BYTES_HOST_SAVED ? saved_share : share;
+  add_transfer_times(options, &sample);
   return sample;
 }
 

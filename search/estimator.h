@@ -23,6 +23,8 @@ typedef struct {
   Sampler sampler;
   Profile profile;
   LIST(Reference) references; // the first is unsplit
+  // Unsplit, by ZeRO stage and offload, with 2 replicas and with 4. Taken when first needed.
+  const Sample *memory_savers[ZERO_PARAMETERS + 1][1 << OFFLOAD_COUNT][2];
   // The factor on a microbatch's time, at even steps from recomputing nothing to recomputing all.
   double slowdown[SLOWDOWN_POINTS];
 } Estimator;

@@ -112,9 +112,28 @@ static BytesKind *sort_buffers(const Module *module, Arena *scratch) {
   return kinds;
 }
 
+// Adds a task's part of the traffic, for the tasks that move no activations.
+static void count_traffic(const Module *module, const Task *task, Part part, double *bytes) {
+  for (int i = 0; i < task->nodes.count; i++) {
+    const Node *node = task->nodes.items[i];
+    if (node_has(node, module->batch))
+      continue;
+    double size = (double)type_bytes(&module->mesh, node->type);
+    if (task->kind == TASK_FETCH && part_in_body(part))
+      bytes[BYTES_FETCHED] += size;
+    if (task->kind == TASK_COLLECTIVE && node->attr->axes & AXIS_BIT(AXIS_DP))
+      bytes[node_in_body(node) ? BYTES_EXCHANGED : BYTES_EXCHANGED_IN_STEP] +=
+          fmax(size, (double)type_bytes(&module->mesh, node->operands[0]->type)) *
+          (node->op == OP_ALL_REDUCE ? 2 : 1);
+  }
+}
+
 // Returns the bytes that it has found on the device, with all their slots.
 static double measure_bytes(const Module *module, const BytesKind *kinds, Sample *sample) {
   const Stage *stage = module->plan->stages;
+  for (Part part = PART_PROLOGUE; part < stage->part_count; part++)
+    for (int i = 0; i < stage->parts[part].count; i++)
+      count_traffic(module, &stage->parts[part].items[i], part, sample->bytes);
   double on_device = 0;
   for (int i = 0; i < stage->buffers.count; i++) {
     const Buffer *buffer = &stage->buffers.items[i];

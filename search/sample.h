@@ -14,6 +14,10 @@ typedef enum {
   BYTES_HOST_STATE, // of those four, what is on the host instead
   BYTES_SAVED,      // by one microbatch for its backward pass
   BYTES_HOST_SAVED,
+  // The rest are traffic in weights and gradients.
+  BYTES_FETCHED,   // from the host, for each microbatch
+  BYTES_EXCHANGED, // between replicas, for each microbatch, as the size of an equal all-gather
+  BYTES_EXCHANGED_IN_STEP, // and once a step
   BYTES_KINDS
 } BytesKind;
 

@@ -1,6 +1,7 @@
 // The search against an exhaustive one, and its estimates against compiled plans.
 #include <math.h>
 
+#include "search/bound.h"
 #include "search/estimator.h"
 #include "search/fit/fit.h"
 #include "tests/search/exhaustive.h"
@@ -179,11 +180,40 @@ static void estimates_count_what_a_pipeline_adds(void **state) {
   assert_time_is_estimated("gpt.dsl", "layers=8 embed=8192 seq=2048 batch=32", options);
 }
 
+// Bounds come from samples with 2 and 4 replicas, and are held here to a sample with 32.
+static void bounds_follow_zero_and_offload(void **state) {
+  (void)state;
+  Options options = default_options();
+  options.microbatch = 1;
+  options.recompute = RECOMPUTE_NONE;
+  Module *model = elaborate(two_runs, "batch=64", options);
+  Estimator estimator;
+  assert_true(estimator_start(&estimator, model, 1U << CHOICE_MICROBATCH, 32, stderr));
+  options.dp = 32;
+  for (options.zero = ZERO_NONE; options.zero <= ZERO_PARAMETERS; options.zero++) {
+    for (options.offload = 0; options.offload < 1U << OFFLOAD_COUNT; options.offload++) {
+      Sample bound = add_memory_savers(&estimator, &options, scale_reference(&estimator, &options));
+      const Sample *own = take_sample(&estimator.sampler, &options, false);
+      for (BytesKind kind = 0; kind < BYTES_KINDS; kind++) {
+        double excess = bound.bytes[kind] - own->bytes[kind];
+        assert_true((kind == BYTES_SAVED ? excess : fabs(excess)) <= 0.01 * own->bytes[kind] + 1);
+      }
+      // Of the step, which has two microbatches.
+      double share = (2 * bound.microbatch_seconds + bound.fixed_seconds) /
+                     (2 * own->microbatch_seconds + own->fixed_seconds);
+      assert_true(share > 0.3 && share <= 1);
+    }
+  }
+  estimator_free(&estimator);
+  module_free(model);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(short_copies_add_up_to_the_model),
       cmocka_unit_test(estimates_are_close_to_compiled_plans),
       cmocka_unit_test(estimates_count_what_a_pipeline_adds),
+      cmocka_unit_test(bounds_follow_zero_and_offload),
       cmocka_unit_test(is_near_exhaustive_with_room_to_spare),
       cmocka_unit_test(is_near_exhaustive_in_tight_memory),
       cmocka_unit_test(is_near_exhaustive_where_recomputation_barely_fits),
