@@ -1,63 +1,78 @@
-// Finds runs in which the same operations on the same shapes come round again and again, whatever
-// they mean. One copy of the model has a few periods of every run, and each other copy has one
-// more period of one run. The difference is what a period costs.
+// Makes copies of a model with most of its layers left out. A "run" is a stretch of a recorded loop
+// (see Source) whose iterations repeat, with a period of one or, where kinds of layer alternate, of
+// several. One copy keeps a few periods of every run, and each other copy one more period of one
+// run. Any figure that adds up over the nodes then extrapolates linearly. For 61 equal layers:
+//
+//   f(61 layers) = f(1) + 60 * (f(2) - f(1)),  so the weights are -59 and 60.
 #include "search/shorten.h"
 
 #include "support/table.h"
 
+// A run needs that many periods, and more than one part in so many of the activations.
 enum { MIN_PERIODS = 4, SMALLEST_SHARE = 16 };
 
-// Places in the list of activations.
+// In places of the list of activations.
 typedef struct {
   int start, period, count;
 } Run;
 
-static uint64_t signature(const Node *node) {
-  int64_t facts[4 + 2 * MAX_RANK] = {node->op, node->type->format, node->operand_count,
-                                     node->attr->attention.window};
-  for (int i = 0; i < node->type->shape.rank; i++)
-    facts[4 + i] = node->type->shape.dims[i]->id + 1;
-  for (int i = 0; i < node->attr->over.rank; i++)
-    facts[4 + MAX_RANK + i] = node->attr->over.dims[i]->id + 1;
+typedef struct {
+  int start;
+  uint64_t signature; // of its operations and shapes; 0 matches nothing
+} Iteration;
+
+typedef LIST(Iteration) IterationList;
+
+static uint64_t extend_signature(uint64_t signature, const Node *node) {
+  uint64_t facts[] = {signature, node->op, (uintptr_t)node->type,
+                      (uint64_t)node->attr->attention.window, (uint64_t)node->operand_count};
   return hash_bytes(facts, sizeof facts) | 1;
 }
 
-// A signature of zero matches nothing.
-static bool repeats(const uint64_t *signatures, int place, int period) {
-  return signatures[place] && signatures[place] == signatures[place + period];
+// What lies between two loops counts as an iteration that matches nothing, and so does the end.
+static IterationList list_iterations(const NodeList *activations, Arena *scratch) {
+  IterationList list = {0};
+  Source before = {0};
+  for (int i = 0; i < activations->count; i++) {
+    const Node *node = activations->items[i];
+    if (!i || node->source.loop != before.loop || node->source.iteration != before.iteration)
+      LIST_PUSH(scratch, list, (Iteration){i, 0});
+    uint64_t *signature = &list.items[list.count - 1].signature;
+    *signature = node->source.loop ? extend_signature(*signature, node) : 0;
+    before = node->source;
+  }
+  LIST_PUSH(scratch, list, (Iteration){activations->count, 0});
+  return list;
 }
 
-// The run that has the most to drop. Every run covers a multiple of its period, so only those
-// places need a look.
-static Run longest_run(const uint64_t *signatures, int length) {
+// Returns the run that has the most to drop, and makes its iterations match nothing more.
+static Run take_longest_run(const IterationList *list) {
+  Iteration *items = list->items;
   Run best = {0};
-  for (int period = 1; period * MIN_PERIODS <= length; period++) {
-    for (int place = 0; place + period < length; place += period) {
-      int start = place, end = place;
-      while (end + period < length && repeats(signatures, end, period))
-        end++;
-      while (end > place && start && repeats(signatures, start - 1, period))
-        start--;
-      int count = (end - start) / period + 1;
-      if (count >= MIN_PERIODS && (count - 1) * period > (best.count - 1) * best.period)
-        best = (Run){start, period, count};
-      place = end / period * period;
+  for (int period = 1; period * MIN_PERIODS < list->count; period++) {
+    for (int start = 0, i = 0; i + period < list->count; i++) {
+      if (items[i].signature && items[i].signature == items[i + period].signature)
+        continue;
+      Run run = {items[start].start, items[start + period].start - items[start].start,
+                 (i - start) / period + 1};
+      if (run.count >= MIN_PERIODS && (run.count - 1) * run.period > (best.count - 1) * best.period)
+        best = run;
+      start = i + 1;
     }
   }
+  for (Iteration *each = items; each < items + list->count; each++)
+    if (each->start >= best.start && each->start < best.start + best.count * best.period)
+      each->signature = 0;
   return best;
 }
 
 static int find_runs(const NodeList *activations, Run *runs, Arena *scratch) {
-  uint64_t *signatures = ARENA_ARRAY(scratch, uint64_t, activations->count);
-  for (int i = 0; i < activations->count; i++)
-    signatures[i] = signature(activations->items[i]);
+  IterationList iterations = list_iterations(activations, scratch);
   for (int count = 0;; count++) {
-    Run run = longest_run(signatures, activations->count);
+    Run run = take_longest_run(&iterations);
     if (count == MAX_RUNS || run.count * run.period <= activations->count / SMALLEST_SHARE)
       return count;
     runs[count] = run;
-    for (int i = 0; i < run.count * run.period; i++)
-      signatures[run.start + i] = 0;
   }
 }
 

@@ -1,4 +1,4 @@
-// Short stand-ins for a deep model, from whose figures the model's own follow.
+// Short copies of a deep model, from whose figures the model's own follow.
 #ifndef MLC_SEARCH_SHORTEN_H
 #define MLC_SEARCH_SHORTEN_H
 

@@ -23,6 +23,22 @@ static const char two_runs[] =
     "}\n"
     "train { batch = 4  steps = 1  optimizer = sgd(momentum = 0.9)  lr = 0.1 }\n";
 
+// Three odd layers, and then two kinds in turn.
+static const char alternating[] =
+    "dim position = 8\n dim width = 16\n dim inner = 64\n"
+    "model m {\n"
+    "  input x: [position, width]\n"
+    "  let h = x\n"
+    "  for i in 0..43 {\n"
+    "    if i < 3 { h = h * sigmoid(h) }\n"
+    "    if i % 2 == 0 { h = linear(linear(h, width, inner) as \"a.{i}\", inner, width) as "
+    "\"b.{i}\" }\n"
+    "    h = layer_norm(h, width) as \"norm.{i}\"\n"
+    "  }\n"
+    "  loss error = (h - x) * (h - x)\n"
+    "}\n"
+    "train { batch = 4  steps = 1  optimizer = sgd(momentum = 0.9)  lr = 0.1 }\n";
+
 typedef struct {
   const char *model, *defines, *cluster;
   int gpus;
@@ -93,6 +109,7 @@ static void short_copies_add_up_to_the_model(void **state) {
     int copies, shrinks_by;
   } cases[] = {{two_runs, "first=12 second=20", 3, 6},
                {two_runs, "first=2", 1, 1},
+               {alternating, "", 2, 4},
                {"moe.dsl", "layers=12", 2, 4},
                {"llama.dsl", "layers=30", 2, 10}};
   static const Op counted[] = {OP_PARAM, OP_STATE, OP_DOT, OP_ATTENTION};
