@@ -126,21 +126,25 @@ static Options with_best_schedule(const Space *space, const Options *base, Arena
   return *best;
 }
 
-// Adds a setting for each way to save memory that is not dominated.
-static void add_settings(Frontier *frontier, const Options *base, SettingList *settings,
-                         Arena *scratch) {
+// Adds a setting for each way to save memory that is not dominated. Returns the least cost.
+static double add_settings(Frontier *frontier, const Options *base, SettingList *settings,
+                           Arena *scratch) {
   Options scheduled = with_best_schedule(&frontier->space, base, scratch);
   OptionsList savers = list_memory_savers(&frontier->space, &scheduled, scratch);
   Sample scaled = scale_reference(frontier->estimator, base);
+  double cost = INFINITY;
   for (int i = 0, first = settings->count; i < savers.count; i++) {
     const Options *options = &savers.items[i];
     if (is_dominated(frontier, options, 0, settings, first)) // whatever it saves
       continue;
     Sample sample = add_memory_savers(frontier->estimator, options, scaled);
     Bound bound = bound_candidate(frontier->estimator, options, &sample);
-    if (!is_dominated(frontier, options, bound.device_unrecomputed, settings, first))
-      LIST_PUSH(scratch, *settings, (Setting){options, bound});
+    if (is_dominated(frontier, options, bound.device_unrecomputed, settings, first))
+      continue;
+    LIST_PUSH(scratch, *settings, (Setting){options, bound});
+    cost = fmin(cost, bound_cost(frontier, bound));
   }
+  return cost;
 }
 
 // Pushes the mesh's settings if it is final and their best bound is within `limit`. Otherwise it
@@ -150,11 +154,13 @@ static void open_mesh(Frontier *frontier, const Options *mesh, double limit) {
   Arena scratch = {0};
   OptionsList sized = list_microbatches(&frontier->space, mesh, &scratch);
   SettingList settings = {0};
-  for (int i = 0; i < sized.count; i++)
-    add_settings(frontier, &sized.items[i], &settings, &scratch);
   double cost = INFINITY;
-  for (int i = 0; i < settings.count; i++)
-    cost = fmin(cost, bound_cost(frontier, settings.items[i].bound));
+  for (int i = 0; i < sized.count; i++) {
+    double own = add_settings(frontier, &sized.items[i], &settings, &scratch);
+    cost = fmin(cost, own);
+    if (isinf(own) && sized.items[i].overlap != OVERLAP_PAIRS)
+      break; // no larger microbatch fits either
+  }
   if (cost > limit) {
     push_branch(frontier, mesh, true, cost);
   } else if (frontier->space.goal == GOAL_SPEED && !has_reference(frontier->estimator, mesh)) {
