@@ -1,3 +1,4 @@
+// Runs the search for `mlc plan` and --gpus, and turns its candidates back into flags.
 #include "cli/plan.h"
 
 #include <inttypes.h>

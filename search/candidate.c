@@ -1,3 +1,4 @@
+// Judges and ranks candidates.
 #include "search/candidate.h"
 
 #include <math.h>

@@ -1,3 +1,10 @@
+// Estimates a candidate's time and memory without compiling the whole model. A sample (sample.h)
+// gives the figures of a single stage, with everything but the pipeline as the candidate has it.
+// The profile (profile.h) divides those among the virtual stages, and the schedule's timetable says
+// how many microbatches each holds and how long the pipeline takes to fill and drain.
+//
+// Say a microbatch takes 100 ms and saves 8 GB, and two stages get 55% and 45% of both. Under 1F1B
+// one leaves the pipeline every 55 ms, and the first stage, with two in flight, holds 8.8 GB.
 #include "search/estimator.h"
 
 #include <math.h>
@@ -10,12 +17,13 @@
 #include "support/numbers.h"
 
 enum { MAX_TP = 64, REFERENCE_MICROBATCH = 32, PROFILE_MICROBATCH = 4 };
-enum { MAX_NODES_TO_SEARCH_AGAIN = 6000 }; // for tp's dimensions
+// A larger model takes the dimensions for tp that were found for its short copy.
+enum { MAX_NODES_TO_SEARCH_AGAIN = 6000 };
 
-// Of a microbatch's time. Weight gradients take as much again.
+// The forward pass's share of a microbatch's time.
 static const double forward_share = 1.0 / 3;
-// A late weight gradient's operands are about as large as what a microbatch keeps. This share of
-// them is gradients, and the rest is kept anyway.
+// The operands of delayed weight gradients are about as large as what a microbatch saves. This
+// share of them is gradients, and the rest is saved anyway.
 static const double gradients_among_operands = 0.6;
 
 void add_reference(Estimator *estimator, const Options *mesh) {
@@ -54,6 +62,7 @@ static int64_t largest_size(DimList list) {
   return size;
 }
 
+// Also finds how far each axis of the mesh can split the model.
 static bool start_profile(Estimator *estimator, int gpus, FILE *errors) {
   const Module *draft = estimator->draft;
   Options options = estimator->space.asked;
@@ -66,15 +75,16 @@ static bool start_profile(Estimator *estimator, int gpus, FILE *errors) {
     return false;
   Profile *profile = &estimator->profile;
   profile_start(profile, module);
-  int64_t *most = estimator->space.max_ways;
-  most[CHOICE_DP] = MAX_RANKS;
-  most[CHOICE_TP] = MAX_TP;
-  most[CHOICE_PP] = greatest(profile->matmuls, 1);
-  most[CHOICE_CP] = largest_size(find_context_dims(module, &profile->arena));
-  most[CHOICE_EP] = largest_size(find_expert_dims(module, &profile->arena));
+  int64_t *ways = estimator->space.max_ways;
+  ways[CHOICE_DP] = MAX_RANKS;
+  ways[CHOICE_TP] = MAX_TP;
+  ways[CHOICE_PP] = greatest(profile->matmuls, 1);
+  ways[CHOICE_CP] = largest_size(find_context_dims(module, &profile->arena));
+  ways[CHOICE_EP] = largest_size(find_expert_dims(module, &profile->arena));
   return true;
 }
 
+// Samples the unsplit model at each degree of recomputation.
 static void find_slowdowns(Estimator *estimator) {
   const Reference *plain = estimator->references.items;
   Options options = plain->options;
@@ -130,16 +140,17 @@ static double rank_bytes(const Options *options, double example_bytes) {
   return example_bytes * (double)turn_examples(options) / options->tp / options->cp;
 }
 
-// The least that recomputation leaves of `held`, which is `kept` for each microbatch in flight: the
-// boundaries of all, and the inside of one segment, at the segments' best length.
+// Checkpointing at its best (Chen et al. 2016): k segments hold k boundaries and the inside of one,
+// k * boundary + held / k, which is least at 2 * sqrt(held * boundary).
 double least_saved_bytes(const Estimator *estimator, const Options *options, double held) {
   return fmin(held, 2 * sqrt(held * rank_bytes(options, estimator->profile.boundary_bytes)));
 }
 
+// What a rank of one stage holds.
 typedef struct {
-  double weights; // the share of the model's
-  double state, held, host, peak;
-  double slowdown;
+  double weights;                 // the share of the model's
+  double state, held, host, peak; // bytes; `held` is the activations
+  double slowdown;                // for recomputing what does not fit
 } Load;
 
 double state_bytes(const double *bytes) {
@@ -154,21 +165,21 @@ static double interpolate(const int *ends, int stage, int stages) {
 
 // `auto` recomputes just enough to meet the budget, as far as it can.
 static Load stage_load(const Estimator *estimator, const Options *options, const Sample *sample,
-                       const VirtualStage *stops, const InFlight *counts, int stage,
+                       const VirtualStage *pieces, const InFlight *counts, int stage,
                        double budget) {
   double in_flight = 0, transfers = 0, waiting = 0;
   Load load = {.slowdown = 1};
   for (int chunk = 0; chunk < options->chunks; chunk++) {
-    const VirtualStage *stop = &stops[chunk * options->pp + stage];
+    const VirtualStage *piece = &pieces[chunk * options->pp + stage];
     double count = interpolate(counts[chunk].saved, stage, options->pp);
     double delayed = interpolate(counts[chunk].delayed, stage, options->pp);
-    load.weights = fmin(load.weights + stop->weights, 1);
-    in_flight += count * stop->saved;
-    transfers += (count + 2) * rank_bytes(options, stop->sent_bytes);
+    load.weights = fmin(load.weights + piece->weights, 1);
+    in_flight += count * piece->saved;
+    transfers += (count + 2) * rank_bytes(options, piece->sent_bytes);
     // A first stage with one chunk has nothing to do before its weight gradients.
     if (delayed > 0 && (stage || options->chunks > 1))
       waiting +=
-          sample->bytes[BYTES_SAVED] * stop->saved * (delayed - 1 + gradients_among_operands);
+          sample->bytes[BYTES_SAVED] * piece->saved * (delayed - 1 + gradients_among_operands);
   }
   load.state = load.weights * state_bytes(sample->bytes);
   load.host =
@@ -203,35 +214,36 @@ static MemoryUse memory_of(const Sample *sample, const Load *load, double host) 
                      .host = whole_bytes(host)};
 }
 
-static double send_seconds(const Module *outline, const VirtualStage *stop) {
+static double send_seconds(const Module *outline, const VirtualStage *piece) {
   const Options *options = &outline->options;
   if (options->pp == 1)
     return 0;
-  return transfer_seconds(outline, 0, options->pp - 1, rank_bytes(options, stop->sent_bytes));
+  return transfer_seconds(outline, 0, options->pp - 1, rank_bytes(options, piece->sent_bytes));
 }
 
-// What a stop's offloaded activations take beyond its share of the sample. A turn waits for the
-// copy at its end, and late weight gradients fetch their operands a second time.
+// What a virtual stage's offloaded activations take beyond its share of the sample. Its forward
+// pass waits for the last copy, and delayed weight gradients fetch their operands a second time.
 static double exposed_copy_seconds(const Estimator *estimator, const Module *outline,
-                                   const Sample *sample, const VirtualStage *stop,
+                                   const Sample *sample, const VirtualStage *piece,
                                    const InFlight *counts) {
   const Options *options = &outline->options;
-  double kept = sample->bytes[BYTES_HOST_SAVED];
-  if (options->pp == 1 || kept <= 0)
+  double saved = sample->bytes[BYTES_HOST_SAVED];
+  if (options->pp == 1 || saved <= 0)
     return 0;
-  double bytes = kept * fmin(stop->saved, 1.0 / greatest(estimator->profile.matmuls, 1));
+  double bytes = saved * fmin(piece->saved, 1.0 / greatest(estimator->profile.matmuls, 1));
   if (counts->delayed[0])
-    bytes += kept * stop->saved * (1 - gradients_among_operands);
+    bytes += saved * piece->saved * (1 - gradients_among_operands);
   return host_copy_seconds(outline, bytes);
 }
 
-// A stage that borrows weights sends their gradients once a step, and receives their new values.
+// A stage that borrows weights, such as a tied embedding, sends their gradients once a step, and
+// receives their new values.
 static double exchange_seconds(const Module *outline, const Sample *sample,
-                               const VirtualStage *stops) {
+                               const VirtualStage *pieces) {
   const Options *options = &outline->options;
   double borrowed = 0;
   for (int i = 0; i < options->pp * options->chunks; i++)
-    borrowed += stops[i].borrowed;
+    borrowed += pieces[i].borrowed;
   double bytes = 2 * fmin(borrowed, 1) * sample->bytes[BYTES_WEIGHTS];
   return bytes > 0 ? transfer_seconds(outline, 0, options->pp - 1, bytes) : 0;
 }
@@ -239,40 +251,42 @@ static double exchange_seconds(const Module *outline, const Sample *sample,
 Candidate estimate_candidate(Estimator *estimator, const Options *options, const Sample *sample,
                              double budget) {
   int microbatches = count_iterations(&estimator->space, options);
-  const VirtualStage *stops = profile_virtual_stages(&estimator->profile, options);
+  const VirtualStage *pieces = profile_virtual_stages(&estimator->profile, options);
   const InFlight *counts = profile_in_flight(&estimator->profile, options, microbatches);
   Module outline = outline_of(options);
   Load fullest = {0};
-  // With chunks all stages keep in step, so each chunk goes at the pace of its slowest stop.
-  double paces[MAX_CHUNKS] = {0}, busy = 0, again = 0, journey = 0, host = 0, most_weights = 0;
+  // With chunks all stages keep in step, so each chunk takes as long as on its slowest stage.
+  double periods[MAX_CHUNKS] = {0}, busy = 0, recomputing = 0, latency = 0, host = 0,
+         max_weights = 0;
   for (int stage = 0; stage < options->pp; stage++) {
-    Load load = stage_load(estimator, options, sample, stops, counts, stage, budget);
+    Load load = stage_load(estimator, options, sample, pieces, counts, stage, budget);
     fullest = load.peak > fullest.peak ? load : fullest;
     host = fmax(host, load.host);
-    most_weights = fmax(most_weights, load.weights);
+    max_weights = fmax(max_weights, load.weights);
     for (int chunk = 0; chunk < options->chunks; chunk++) {
-      const VirtualStage *stop = &stops[chunk * options->pp + stage];
-      double work = stop->work * sample->microbatch_seconds * load.slowdown +
-                    exposed_copy_seconds(estimator, &outline, sample, stop, counts);
-      double sends = send_seconds(&outline, stop) + send_seconds(&outline, stop - (stop > stops));
-      paces[chunk] = fmax(paces[chunk], work + sends);
+      const VirtualStage *piece = &pieces[chunk * options->pp + stage];
+      double work = piece->work * sample->microbatch_seconds * load.slowdown +
+                    exposed_copy_seconds(estimator, &outline, sample, piece, counts);
+      double sends =
+          send_seconds(&outline, piece) + send_seconds(&outline, piece - (piece > pieces));
+      periods[chunk] = fmax(periods[chunk], work + sends);
       busy += work;
-      again += stop->work * (load.slowdown - 1);
-      journey += work + sends;
+      recomputing += piece->work * (load.slowdown - 1);
+      latency += work + sends;
     }
   }
-  double pace = 0, once = most_weights * sample->fixed_seconds;
+  double period = 0, fixed = max_weights * sample->fixed_seconds;
   for (int chunk = 0; chunk < options->chunks; chunk++)
-    pace += paces[chunk];
-  double seconds = once + exchange_seconds(&outline, sample, stops) +
-                   pipeline_seconds(options, microbatches, pace, journey);
+    period += periods[chunk];
+  double seconds = fixed + exchange_seconds(&outline, sample, pieces) +
+                   pipeline_seconds(options, microbatches, period, latency);
   Candidate candidate = {.options = *options,
                          .microbatches = microbatches * microbatches_in_turn(options),
                          .time.step_seconds = seconds,
                          .time.bubble =
-                             fmax(1 - (once + microbatches * busy / options->pp) / seconds, 0),
+                             fmax(1 - (fixed + microbatches * busy / options->pp) / seconds, 0),
                          .memory = memory_of(sample, &fullest, host),
-                         .recomputed = fmin(again / forward_share, 1)};
+                         .recomputed = fmin(recomputing / forward_share, 1)};
   candidate.verdict = judge_memory(&candidate, budget);
   return candidate;
 }

@@ -1,5 +1,4 @@
-// Figures for a candidate that is not compiled: an estimate from its own sample, or a cheaper
-// bound from another's.
+// Figures for a candidate that is not compiled.
 #ifndef MLC_SEARCH_ESTIMATOR_H
 #define MLC_SEARCH_ESTIMATOR_H
 

@@ -1,4 +1,4 @@
-// Finds pins that cannot all hold.
+// Finds pins, the options that the user has given beside --gpus, that cannot all hold.
 #include <inttypes.h>
 
 #include "search/space.h"

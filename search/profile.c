@@ -1,3 +1,6 @@
+// Gives each forward node of the unsplit model its share of the time, of the weights and of the
+// saved activations. For any number of virtual stages, the `pipeline` pass's own cuts then say
+// which nodes go together, and their shares add up. Results are cached.
 #include "search/profile.h"
 
 #include <math.h>
@@ -12,7 +15,7 @@ static int compare_numbers(const void *left, const void *right) {
   return (a > b) - (a < b);
 }
 
-// What a quarter of the gaps before the products are narrower than.
+// The lower quartile of the bytes that are live just before a matmul.
 static double boundary_bytes(Profile *profile) {
   double *widths = ARENA_ARRAY(&profile->arena, double, profile->matmuls + 1);
   int count = 0;
@@ -37,8 +40,8 @@ static double note_reader(Profile *profile, const Node *weight, int place, int *
   return 0;
 }
 
-// What a product reads stands for all that is kept. A weight counts wherever it is read, since
-// each stage that reads it holds it.
+// The operands of matmuls stand for all the saved activations. A weight counts wherever it is read,
+// since each stage that reads it holds it.
 static void weigh_nodes(Profile *profile) {
   const Module *module = profile->module;
   Arena *arena = &profile->arena;
@@ -99,24 +102,24 @@ const VirtualStage *profile_virtual_stages(Profile *profile, const Options *opti
   void **known = table_slot(&profile->virtual_stages, &count, sizeof count);
   if (*known)
     return *known;
-  VirtualStage *stops = *known = ARENA_ARRAY(&profile->arena, VirtualStage, count);
+  VirtualStage *pieces = *known = ARENA_ARRAY(&profile->arena, VirtualStage, count);
   profile->module->options.pp = options->pp;
   profile->module->options.chunks = options->chunks;
   cut_into_stages(profile->module, &profile->forward);
   for (int i = 0; i < profile->forward.count; i++) {
-    VirtualStage *stop = &stops[profile->forward.items[i]->stage];
-    stop->work += profile->of_node[i].work;
-    stop->weights += profile->of_node[i].weights;
-    stop->saved += profile->of_node[i].saved;
-    stop->sent_bytes = profile->of_node[i].sent_bytes;
+    VirtualStage *piece = &pieces[profile->forward.items[i]->stage];
+    piece->work += profile->of_node[i].work;
+    piece->weights += profile->of_node[i].weights;
+    piece->saved += profile->of_node[i].saved;
+    piece->sent_bytes = profile->of_node[i].sent_bytes;
   }
   for (int i = 0; i < profile->reuses.count; i++) {
     const Reuse *reuse = &profile->reuses.items[i];
     int earlier = profile->forward.items[reuse->earlier]->stage;
     int later = profile->forward.items[reuse->later]->stage;
-    stops[later].borrowed += (later - earlier) % options->pp ? reuse->weights : 0;
+    pieces[later].borrowed += (later - earlier) % options->pp ? reuse->weights : 0;
   }
-  return stops;
+  return pieces;
 }
 
 const InFlight *profile_in_flight(Profile *profile, const Options *options, int microbatches) {

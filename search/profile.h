@@ -1,4 +1,4 @@
-// How the whole model's work and bytes would fall among the stops of a pipeline.
+// How the whole model's work and bytes would fall among the virtual stages of a pipeline.
 #ifndef MLC_SEARCH_PROFILE_H
 #define MLC_SEARCH_PROFILE_H
 
@@ -6,8 +6,8 @@
 
 typedef struct {
   double work, weights, saved; // shares of the model's
-  double borrowed;             // of those weights, what an earlier stop on another stage reads too
-  double sent_bytes;           // to the next stop, for one example
+  double borrowed;             // of those weights, what an earlier one on another stage reads too
+  double sent_bytes;           // to the next, for one example
 } VirtualStage;
 
 // A parameter that is read again: the places in `forward` of two successive readers.
@@ -24,7 +24,7 @@ typedef struct {
   LIST(Reuse) reuses;
   int matmuls;
   double largest_work;   // the share of the costliest node, which no cut divides
-  double boundary_bytes; // of one example, where the forward pass is narrow
+  double boundary_bytes; // of one example, at a good place for a checkpoint
   Table virtual_stages, in_flight;
 } Profile;
 
@@ -32,7 +32,7 @@ typedef struct {
 void profile_start(Profile *profile, Module *microbatched);
 void profile_free(Profile *profile);
 
-// In the order of node_stop.
+// In the order in which a microbatch visits them: chunk * pp + stage.
 const VirtualStage *profile_virtual_stages(Profile *profile, const Options *options);
 // How many microbatches a virtual stage holds at once, on the first stage and on the last.
 typedef struct {

@@ -1,3 +1,7 @@
+// Compiles each short copy of the model (shorten.h) for one stage and two microbatches, and adds up
+// their figures with the copies' weights. Simulating the step with both microbatches and with the
+// first alone parts the time of a microbatch from that of the rest. The plan's buffers, sorted by
+// what they hold, give the bytes. Samples are cached by the options that matter to them.
 #include "search/sample.h"
 
 #include <math.h>
@@ -8,8 +12,8 @@
 #include "plan/plan.h"
 #include "search/threads.h"
 
-// A plan for some --dp is played again with that halved, this many times at the most. It then
-// stands for the meshes with more stages.
+// A copy that was compiled for some --dp is priced again with that halved, this many times at the
+// most. Those samples serve the meshes with more stages.
 enum { MAX_DP_HALVINGS = 3, SAMPLED_MICROBATCHES = 2 };
 
 typedef struct {
@@ -61,7 +65,7 @@ static void resize(Module *module, int dp, int microbatches) {
       microbatches * data_ranks(&module->options) * turn_examples(&module->options);
 }
 
-// Plays the step as it is, and without its second microbatch.
+// Simulates the step as it is, and without its second microbatch.
 static void measure_time(Module *module, int dp, Sample *sample, Arena *scratch) {
   Stage *stage = module->plan->stages;
   TurnList both = stage->timeline, first = {0};
@@ -80,17 +84,17 @@ static void measure_time(Module *module, int dp, Sample *sample, Arena *scratch)
   sample->fixed_seconds = one.step_seconds - sample->microbatch_seconds;
 }
 
-// For each of the stage's buffers; BYTES_KINDS for one that soon passes.
+// For each of the stage's buffers; BYTES_KINDS for a transient one.
 static BytesKind *sort_buffers(const Module *module, Arena *scratch) {
   const Storage *storage = module_storage(module, scratch);
   const bool *persistent = find_persistent(module, storage, scratch);
-  bool *kept = ARENA_ARRAY(scratch, bool, module->id_limit);
+  bool *saved = ARENA_ARRAY(scratch, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     for (int j = 0; j < node->operand_count && node->region == REGION_BACKWARD; j++) {
       const Node *owner = storage[node->operands[j]->id].owner;
       if (owner && owner->region == REGION_FORWARD)
-        kept[owner->id] = true;
+        saved[owner->id] = true;
     }
   }
   const Stage *stage = module->plan->stages;
@@ -98,7 +102,7 @@ static BytesKind *sort_buffers(const Module *module, Arena *scratch) {
   for (int i = 0; i < stage->buffers.count; i++) {
     const Buffer *buffer = &stage->buffers.items[i];
     Op op = buffer->owner->op;
-    if (buffer->is_staging || !(persistent[buffer->owner->id] || kept[buffer->owner->id]))
+    if (buffer->is_staging || !(persistent[buffer->owner->id] || saved[buffer->owner->id]))
       kinds[i] = BYTES_KINDS;
     else if (!persistent[buffer->owner->id])
       kinds[i] = buffer->on_host ? BYTES_HOST_SAVED : BYTES_SAVED;
@@ -213,7 +217,8 @@ static bool choose_tp_list(Sampler *sampler, Options *options) {
 
 static bool add_probes(Sampler *sampler, const Options *options, bool padded, Sample *samples,
                        int count) {
-  // Where weights or gradients travel in every turn, the model's ends hide a period's worth.
+  // Where weights or gradients travel with every microbatch, the model's ends hide one layer's
+  // transfers, so the copies need a layer more.
   const ShortModels *drafts = &sampler->drafts[options->zero > ZERO_STATE || options->offload];
   Probe probes[MAX_RUNS + 1];
   for (int i = 0; i < drafts->count; i++)
@@ -256,7 +261,8 @@ double least_microbatch_seconds(const Sampler *sampler, const Options *options) 
   return sample ? sample->microbatch_seconds : 0;
 }
 
-// ZeRO's later stages, offload and recomputation only add to a body.
+// ZeRO's later stages, offload and recomputation only add to a microbatch's time, so a sample
+// without them bounds those with.
 static void note_fastest(Sampler *sampler, const Options *options, bool padded, Sample *sample) {
   if (padded || options->zero > ZERO_STATE || options->offload || options->shed ||
       (options->recompute != RECOMPUTE_AUTO && options->recompute != RECOMPUTE_NONE))

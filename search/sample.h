@@ -8,7 +8,7 @@
 
 typedef enum {
   BYTES_WEIGHTS, // as they are stored
-  BYTES_COPIES,  // all else that lasts for a step, which is mostly their 16-bit copies
+  BYTES_COPIES,  // all else that lasts for a step, mostly cached half-precision weights
   BYTES_GRADIENTS,
   BYTES_OPTIMIZER,
   BYTES_HOST_STATE, // of those four, what is on the host instead
@@ -23,17 +23,17 @@ typedef enum {
 
 // For one rank.
 typedef struct {
-  double microbatch_seconds; // of one microbatch
+  double microbatch_seconds; // forward and backward
   double exposed_seconds;    // of those, for collectives: the most that pairs could save
-  double fixed_seconds;      // the rest of a step
+  double fixed_seconds;      // the rest of a step, mostly the optimizer
   double bytes[BYTES_KINDS];
   double transient_bytes; // the rest of the arena, which does not grow with the model's depth
-  const char *tp_list;
+  const char *tp_list;    // the dimensions that tp splits
 } Sample;
 
 typedef struct {
   Arena arena;
-  ShortModels drafts[2]; // with one period of each run in the shortest, and with two
+  ShortModels drafts[2]; // whose shortest has one period of each run, and two
   Table samples, fastest, tp_lists;
   int64_t work; // the nodes compiled so far
   FILE *errors;
@@ -48,7 +48,7 @@ void sampler_free(Sampler *sampler);
 const Sample *take_sample(Sampler *sampler, const Options *options, bool padded);
 // NULL unless take_sample would find it ready.
 const Sample *known_sample(const Sampler *sampler, const Options *options, bool padded);
-// The shortest body of the samples so far with that tp, cp, ep and microbatch, or 0.
+// The shortest microbatch of the samples so far with that tp, cp, ep and microbatch, or 0.
 double least_microbatch_seconds(const Sampler *sampler, const Options *options);
 
 #endif

@@ -1,3 +1,5 @@
+// Runs the search for speed. Where nothing fits, it asks what would: how much more host memory, and
+// how many GPUs. Each such question is a search with GOAL_MEMORY, and all share their samples.
 #include "search/search.h"
 
 #include "cost/cost.h"
@@ -34,8 +36,8 @@ static bool would_do(Inquiry *inquiry, int gpus) {
   return fits;
 }
 
-// Larger searches take longer, so they end once doubling the GPUs no longer frees a quarter of the
-// memory, while far more is missing.
+// Searches take longer with more GPUs, so the doubling gives up where it no longer frees a quarter
+// of the memory, while more than twice the budget is needed.
 static bool is_stalled(double overflow_before, double overflow_now) {
   return overflow_now > 2 && overflow_now > 0.75 * overflow_before;
 }

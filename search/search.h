@@ -1,8 +1,12 @@
-// The search for the fastest plan on a given number of GPUs. docs/plan.md describes its method.
+// Auto-parallelism: finds the fastest options that fit a given number of GPUs. It looks at a
+// candidate in three degrees of detail, all with the compiler's own cost model:
 //
-// `space` lists the options. `frontier` takes them in the order of their bounds and has `quick`
-// estimate them, from a `sample` of the model's short copies and a `profile` of its stages.
-// `finalists` compiles the best estimates. Where none fits, `lean` goes by memory alone.
+//   a lower bound  microseconds  bound.c      scaled from another mesh's sample
+//   an estimate    milliseconds  estimator.c  from a sample: short copies of the model, compiled
+//   a compilation  a second      driver.c     the whole model, as `mlc compile` would
+//
+// space.c lists the options, frontier.c decides which to estimate, and driver.c which to compile.
+// A "plan" is a candidate that was compiled and fits.
 #ifndef MLC_SEARCH_SEARCH_H
 #define MLC_SEARCH_SEARCH_H
 

@@ -1,3 +1,6 @@
+// Lists the values that the search tries for each option. A mesh is any way to write the number of
+// GPUs as dp * tp * pp * cp * ep. An option that the user has given is pinned, and has only that
+// value.
 #include "search/space.h"
 
 #include "cost/reserve.h"
@@ -29,7 +32,7 @@ static bool may_have(const Space *space, Choice axis, int ways) {
   return ways > 1 || !axis_is_needed(&asked, space->pins, axis);
 }
 
-// Deals the GPUs that are left to this axis and those before it.
+// Factors the GPUs that are left over this axis and those before it.
 static void add_meshes(const Space *space, Options *options, Choice axis, int left, bool any_ways,
                        OptionsList *meshes, Arena *arena) {
   for (int ways = axis == CHOICE_DP ? left : 1; ways <= left; ways++) {
@@ -102,7 +105,7 @@ OptionsList list_schedules(const Space *space, const Options *base, Arena *arena
   bool chunks_pinned = is_pinned(space->pins, CHOICE_CHUNKS);
   for (int i = 0; i < (chunks_pinned ? 1 : COUNT_OF(chunk_counts)); i++) {
     options.chunks = chunks_pinned ? space->asked.chunks : chunk_counts[i];
-    // A chunk should have two products at the least.
+    // A chunk should have two matmuls at the least.
     if (list.count && 2 * (int64_t)options.chunks * options.pp > space->max_ways[CHOICE_PP])
       break;
     for (options.schedule = 0; options.schedule < SCHEDULE_COUNT; options.schedule++)

@@ -34,7 +34,8 @@ OptionsList list_memory_savers(const Space *space, const Options *base,
                                Arena *arena); // ZeRO, offload
 OptionsList list_schedules(const Space *space, const Options *base, Arena *arena);
 
-// Of each loop. In an estimate, a pair stands for one microbatch of twice the size.
+// Of the loop over microbatches. In an estimate, a pair stands for one microbatch of twice the
+// size.
 int count_iterations(const Space *space, const Options *options);
 // Whether the compiler would accept that many microbatches.
 bool has_few_enough_microbatches(const Space *space, const Options *options);

@@ -1,3 +1,4 @@
+// Fork and join.
 #ifndef MLC_SEARCH_THREADS_H
 #define MLC_SEARCH_THREADS_H
 

@@ -1,10 +1,11 @@
-// A second list for `tp`, for a plan that has memory to spare.
+// Tries Ulysses-style attention under `tp`, for a plan that has memory to spare.
 //
-// The search for a list keeps all weights split. Then each attention lies between a gather and a
-// scatter of whole activations, which slow the products beside them even when they are hidden. If
-// the attention's dimension goes to the end of the list, its products split their rows and gather
-// their weights once a step, and only all-to-alls of a rank's own part are left around it. That
-// pays where activations are large and those weights are few.
+// The usual list of dimensions for `tp` splits all weights, as Megatron does. Each attention then
+// lies between an all-gather and a reduce-scatter of whole activations, which slow the matmuls
+// beside them even when they overlap. With the heads last in the list, as `hidden,seq,heads` for
+// `heads,hidden,seq`, the projections split their rows and gather their weights once a step, and
+// only all-to-alls of a rank's own part are left. That pays where activations are large and those
+// weights are few.
 #include <string.h>
 
 #include "cost/estimate.h"

@@ -1,3 +1,7 @@
+// Compiles under the user's layout. Where the plan is too large, it changes the options that were
+// left open, the cheapest first: a smaller microbatch, then recomputation, then smaller tiles for
+// the huge matmuls that `chunk` divides. A plan that fits then tries two ways to hide
+// communication.
 #include "search/fit/fit.h"
 
 #include <assert.h>
@@ -62,8 +66,7 @@ static Module *recompute_and_verify(const Module *elaborated, Module *plain, FIL
   return verified(best, "recomputation", errors);
 }
 
-static Module *fit_with_these_windows(const Module *elaborated, const Options *asked,
-                                      FILE *errors) {
+static Module *fit_with_these_tiles(const Module *elaborated, const Options *asked, FILE *errors) {
   Module *module = compile_exactly(elaborated, asked, NULL, NULL, errors);
   while (module && needs_fewer_activations(module) && !asked->microbatch &&
          module->options.microbatch > 1) {
@@ -78,28 +81,28 @@ static Module *fit_with_these_windows(const Module *elaborated, const Options *a
   return module;
 }
 
-static bool smaller_windows_may_fit(const Module *module) {
-  enum { WINDOWS_AT_ONCE = 4 }; // a product and its gradient, and perhaps a wider copy
+static bool smaller_tiles_may_fit(const Module *module) {
+  enum { TILES_AT_ONCE = 4 }; // a matmul and its gradient, and perhaps a wider copy
   int64_t excess = fullest_rank_bytes(module) - module->options.memory;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_DOT && node->type->window.dim &&
-        type_bytes(&module->mesh, node->type) > excess / WINDOWS_AT_ONCE)
+        type_bytes(&module->mesh, node->type) > excess / TILES_AT_ONCE)
       return true;
   }
   return false;
 }
 
-// Smaller windows read the weight's gradient more often, so they are the last resort.
+// Smaller tiles read the weight's gradient more often, so they are the last resort.
 Module *shrink_tiles_to_fit(const Module *elaborated, const Options *asked, Module *module,
                             FILE *errors) {
-  if (!module || fits_device(module) || !smaller_windows_may_fit(module))
+  if (!module || fits_device(module) || !smaller_tiles_may_fit(module))
     return module;
   Options options = module->options;
   options.recompute = asked->recompute;
   options.shed = NULL;
   while (options.halvings++ < MAX_HALVINGS) {
-    Module *trial = fit_with_these_windows(elaborated, &options, errors);
+    Module *trial = fit_with_these_tiles(elaborated, &options, errors);
     if (trial && fits_device(trial)) {
       module_free(module);
       return trial;
@@ -110,7 +113,7 @@ Module *shrink_tiles_to_fit(const Module *elaborated, const Options *asked, Modu
 }
 
 Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors) {
-  return shrink_tiles_to_fit(elaborated, asked, fit_with_these_windows(elaborated, asked, errors),
+  return shrink_tiles_to_fit(elaborated, asked, fit_with_these_tiles(elaborated, asked, errors),
                              errors);
 }
 

@@ -9,7 +9,7 @@ bool fits_host(const Module *module);
 bool plan_fits(const Module *module); // both
 
 // Settles the choices that the options leave open: a smaller microbatch first, then recomputation,
-// then smaller windows. Returns the first plan that fits, or else the smallest whose windows are
+// then smaller tiles. Returns the first plan that fits, or else the smallest whose tiles are
 // not halved. NULL after an error.
 Module *compile_to_fit(const Module *elaborated, const Options *asked, FILE *errors);
 
@@ -33,7 +33,7 @@ void refuse_plan(const Module *elaborated, const Module *smallest, FILE *errors)
 Module *pair_if_faster(const Module *elaborated, const Options *asked, Module *plain, FILE *errors);
 
 // For a plan whose list for `tp` was searched: an unverified one that is faster, in about as much
-// memory, because the products around attention have their weights whole. NULL if there is none.
+// memory, because the matmuls around attention have their weights whole. NULL if there is none.
 Module *with_whole_attention_weights(const Module *elaborated, const Module *plan, FILE *errors);
 
 #endif

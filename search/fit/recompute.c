@@ -1,11 +1,15 @@
-// `--recompute auto`. What a stage's arena gains from shedding a share of its kept values is known
-// only once the plan is packed, so each stage closes in on its own share, from both sides.
+// `--recompute auto`: finds the least recomputation under which each stage fits. `shed` is the
+// share of a stage's saved activations that `checkpoint` rematerializes. What that frees is known
+// only once the buffers are packed, so this is root finding by false position, with a compilation
+// for each trial. If shedding none needs 90 GB and shedding all 50 GB, the first trial for 80 GB
+// sheds a quarter. Each stage has its own bracket, and one compilation narrows them all.
 #include "cost/estimate.h"
 #include "passes/checkpoint/keep.h"
 #include "plan/plan.h"
 #include "search/fit/fit.h"
 #include "support/numbers.h"
 
+// A stage stops when its bracket is within CLOSE_ENOUGH, or promises less than LITTLE_TO_GAIN.
 enum { MAX_TRIALS = 6, CLOSE_ENOUGH = SHED_ALL / 100, LITTLE_TO_GAIN = SHED_ALL / 40 };
 
 typedef struct {
@@ -65,7 +69,8 @@ static Module *better_plan(Module *best, Module *challenger) {
   return wins ? challenger : best;
 }
 
-static Module *close_in(const Module *elaborated, const Module *plain, Module *best, FILE *errors) {
+static Module *narrow_brackets(const Module *elaborated, const Module *plain, Module *best,
+                               FILE *errors) {
   Arena scratch = {0};
   Options options = plain->options;
   Bracket *brackets = ARENA_ARRAY(&scratch, Bracket, options.pp);
@@ -118,7 +123,7 @@ Module *recompute_to_fit(const Module *elaborated, Module *plain, FILE *errors) 
     return NULL;
   }
   if (plan_fits(best) && !fits_device(plain))
-    best = close_in(elaborated, plain, best, errors);
+    best = narrow_brackets(elaborated, plain, best, errors);
   options.recompute = RECOMPUTE_SELECTIVE;
   best = better_plan(best, compile_exactly(elaborated, &options, NULL, NULL, errors));
   return better_plan(best, plain);

@@ -1,5 +1,6 @@
-// Finds the smallest changes to the options under which a refused plan would fit. Each one that is
-// named has been compiled.
+// Writes the error for a plan that does not fit, with the smallest changes to the options under
+// which it would. Changes pile up, the cheapest first, until a compilation fits, and those that
+// prove needless are then taken back. So every suggestion has been compiled.
 #include <assert.h>
 #include <math.h>
 
@@ -13,7 +14,7 @@ typedef struct {
   int64_t peak, host; // of the latest plan that fitted
 } Adviser;
 
-// Tries the smallest of the choices that the options leave open, at which a compilation would end.
+// Takes the minimum-memory value of each option that is open, at which compile_to_fit would end.
 static bool would_fit(Adviser *adviser, Options options) {
   options.microbatch = options.microbatch ? options.microbatch : 1;
   if (options.recompute == RECOMPUTE_AUTO)
@@ -221,7 +222,7 @@ static void suggest_changes(Adviser *adviser, const MemoryUse *use) {
   try_offload(adviser, options);
 }
 
-// `chunk` takes larger windows under a larger budget, so the peak itself may not be enough.
+// `chunk` takes larger tiles under a larger budget, so the peak itself may not be enough.
 static void suggest_budget(const Module *draft, const Module *smallest, FILE *errors) {
   enum { MIB = 1 << 20 };
   Options options = smallest->options;
