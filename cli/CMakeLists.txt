@@ -1,8 +1,8 @@
 # All but main.c is a library, which the tests link too.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
-add_library(mlc_cli STATIC ${sources} ../runtime/support/host.c
-            ../runtime/support/failure.c)
+add_library(mlc_cli STATIC ${sources} ../runtime/support/failure.c ../runtime/support/files.c
+            ../runtime/support/host.c)
 target_link_libraries(mlc_cli PUBLIC mlc_frontend mlc_search mlc_codegen
                       ${JANSSON_ARCHIVE} ${CMAKE_DL_LIBS})
 foreach(family gpt2 llama)

@@ -4,7 +4,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +14,7 @@
 #include "codegen/host/host.h"
 #include "passes/compile.h"
 #include "plan/module.h"
+#include "runtime/support/files.h"
 
 typedef struct {
   const char *folder, *staging;
@@ -66,11 +66,6 @@ static bool cannot(const char *action, const char *path) {
   return false;
 }
 
-static bool is_folder(const char *path) {
-  struct stat status;
-  return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
-}
-
 // Creates the folders that lead to a file.
 static bool make_folders(Writer *writer, const char *file) {
   for (const char *slash = strchr(file + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
@@ -80,7 +75,7 @@ static bool make_folders(Writer *writer, const char *file) {
       continue;
     }
     int cause = errno == EEXIST ? ENOTDIR : errno;
-    if (!is_folder(path)) {
+    if (!path_is_folder(path)) {
       errno = cause;
       return cannot("create", path);
     }
@@ -101,7 +96,7 @@ static const char *file_head(const Writer *writer, const char *name) {
 }
 
 static bool holds_a_trainer(const Writer *writer) {
-  return strncmp(file_head(writer, "train.c"), host_heading, strlen(host_heading)) == 0 ||
+  return file_starts_with(final_path(writer, "train.c"), host_heading) ||
          strstr(file_head(writer, "plan.json"), "\"ranks\":");
 }
 
@@ -187,11 +182,6 @@ static bool move_into_place(Writer *writer) {
   return true;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-  (void)status, (void)kind, (void)place;
-  return remove(path);
-}
-
 static bool write_through_staging(Writer *writer, const Output *output, const Runtime *runtime) {
   char *staging = arena_printf(writer->arena, "%s/.mlc-XXXXXX", writer->folder);
   if (!make_folders(writer, staging))
@@ -202,7 +192,7 @@ static bool write_through_staging(Writer *writer, const Output *output, const Ru
   writer->staging = *staging == '/' ? staging : arena_printf(writer->arena, "./%s", staging);
   bool written =
       stage_all(writer, output, runtime) && prepare_places(writer) && move_into_place(writer);
-  nftw(staging, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
+  folder_remove(staging);
   return written;
 }
 

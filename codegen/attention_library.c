@@ -91,7 +91,7 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
     return NULL;
   MlcAttention attention = {
       .backward = problem->backward,
-      .format = (MlcFormat)q->type->format,
+      .format = q->type->format,
       .queries = problem->queries,
       .keys = problem->real_keys,
       .depth = problem->operands[Q].size,

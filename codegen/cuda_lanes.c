@@ -27,7 +27,7 @@ void cuda_print_statement(CudaPrinter *printer, const Value *value, const char *
 static bool reads_16_bits(const Nest *nest) {
   for (int i = 0; i < nest->values.count; i++)
     if (nest->values.items[i]->kind == VALUE_LOAD &&
-        format_is_narrow(nest->values.items[i]->parameter->format))
+        format_is_half(nest->values.items[i]->parameter->format))
       return true;
   return false;
 }

@@ -9,18 +9,19 @@
 // How tightly an expression binds. Compilers warn about mixing the loosest, so those never mix.
 typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_PRODUCT, BINDS_PREFIX, BINDS_WHOLE } Binding;
 
-// The build lists the functions that each prelude defines. A row of ir/ops.h that needs one more
-// fails to compile here, as in "prelude_cu_defines_erf_f32 undeclared".
+// The build lists the functions that each prelude defines. A row of ir/ops.h or support/formats.h
+// that needs one more fails to compile here, as in "prelude_cu_defines_erf_f32 undeclared".
 #include "prelude_functions.h"
 #define DEFINED(function) &&prelude_c_defines_##function &&prelude_cu_defines_##function
 #define FOR_FLOATS(name) DEFINED(name##_f32)
 #define FOR_NUMBERS(name) DEFINED(name##_f32) DEFINED(name##_i32)
 #define CALLED(id, name, operands, takes, ...) FOR_##takes(name)
-_Static_assert(true MLC_FUNCTIONS(CALLED), "kernels call these");
+#define CONVERTED(id, name, host, kernel, ...)                                                     \
+  WHEN_##kernel(DEFINED(name##_to_f32) DEFINED(f32_to_##name))
+_Static_assert(true MLC_FUNCTIONS(CALLED) MLC_FORMATS(CONVERTED), "kernels call these");
 
 const char *element_type(Format format) {
-  static const char *const types[FORMAT_COUNT] = {"u8", "int", "bf16", "f16", "float", "q8", "u8"};
-  return types[format];
+  return format_table[format].c_type;
 }
 
 const char *variable_type(Format format) {
@@ -179,7 +180,7 @@ static void print_loaded(FILE *out, const Nest *nest, const Value *value, const 
   Format format = value->parameter->format;
   bool widens = converts(format);
   if (widens)
-    fprintf(out, "%s_to_f32(", element_type(format));
+    fprintf(out, "%s_to_f32(", format_names[format]);
   print_element(out, nest, value, element);
   fputs(widens ? ")" : "", out);
 }
@@ -241,7 +242,7 @@ static void print_store(FILE *out, const Nest *nest, const Value *store, const c
   fputs(adds && format == FORMAT_F32 ? " += " : " = ", out);
   bool function = converts(format) || (adds && format == FORMAT_I32);
   if (converts(format))
-    fprintf(out, "f32_to_%s(", element_type(format));
+    fprintf(out, "f32_to_%s(", format_names[format]);
   else if (function)
     fputs("add_i32(", out);
   if (function && adds) {

@@ -59,7 +59,7 @@ static double sharers(const Module *module) {
 static double flop_seconds(const Module *module, const Node *node) {
   const Cluster *cluster = cluster_of(module);
   Format format = node->operands[0]->type->format;
-  bool narrow = format_is_narrow(format);
+  bool narrow = format_is(format, ON_TENSOR_CORES);
   // A CPU widens the products of f16. It attends as fast in any format, and is measured in bf16.
   if (cluster->ranks_share_device)
     narrow = node->op != OP_DOT || format == FORMAT_BF16;
@@ -143,7 +143,7 @@ static double attention_seconds(const Module *module, const Node *node) {
   own *= attention_is_backward(node) ? own_backward_products : 1;
   if (attention_has_tensor_cores(&module->mesh, node))
     own /= has_hopper_rate(module) ? mma_sync_share : 1;
-  else if (format_is_narrow(node->operands[0]->type->format))
+  else if (format_is(node->operands[0]->type->format, ON_TENSOR_CORES))
     own *= cluster->flops_16_bit / cluster->flops_32_bit;
   if (!library_attends(module, node))
     return own;

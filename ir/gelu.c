@@ -31,7 +31,7 @@ static double evaluate(const Node *node, const Node *x, double at, int *nodes_le
 }
 
 const Node *gelu_operand(const Node *y) {
-  if (y->op != OP_MUL || !format_is_narrow(y->type->format))
+  if (y->op != OP_MUL || !format_is_half(y->type->format))
     return NULL;
   const Node *x = y;
   for (int depth = 0; depth < MOST_NODES && is_smooth(x) && !is_product(x); depth++)

@@ -261,8 +261,8 @@ static inline Reduction node_reduction(const Node *node) {
 }
 
 // Whether it is a parameter that is stored in 16 bits, and so never updated. Its padding is zero.
-static inline bool node_is_frozen_narrow(const Node *node) {
-  return node->op == OP_PARAM && format_is_narrow(node->type->format);
+static inline bool node_is_frozen(const Node *node) {
+  return node->op == OP_PARAM && format_is_half(node->type->format);
 }
 
 // Whether it is a value of REGION_DERIVE, or a flattened part of one.

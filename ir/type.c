@@ -6,22 +6,10 @@
 
 #include "support/numbers.h"
 
-const char *const format_names[FORMAT_COUNT] = {"bool", "i32", "bf16", "f16", "f32", "q8", "bit"};
+#define NAME(id, name, ...) #name,
+const char *const format_names[FORMAT_COUNT] = {MLC_FORMATS(NAME)};
 const char *const axis_names[AXIS_COUNT] = {"micro", "dp", "ep", "cp", "tp", "tp_inner"};
 const char *const reduction_names[REDUCE_COUNT] = {"sum", "max", "min"};
-
-int format_bytes(Format format) {
-  static const int bytes[FORMAT_COUNT] = {1, 4, 2, 2, 4, 1, 1};
-  return bytes[format];
-}
-
-bool format_is_real(Format format) {
-  return format_is_narrow(format) || format == FORMAT_F32 || format == FORMAT_Q8;
-}
-
-bool format_is_narrow(Format format) {
-  return format == FORMAT_BF16 || format == FORMAT_F16;
-}
 
 Shape shape_of(Dim *dim) {
   return (Shape){.rank = 1, .dims = {dim}};
@@ -228,9 +216,10 @@ int64_t type_elements(const Mesh *mesh, const Type *type) {
 }
 
 int64_t type_bytes(const Mesh *mesh, const Type *type) {
-  if (type->format == FORMAT_BIT)
-    return (type_elements(mesh, type) - 1) / 8 + 1;
-  return saturating_product(type_elements(mesh, type), format_bytes(type->format));
+  const int block = format_table[type->format].block;
+  const int64_t elements = type_elements(mesh, type);
+  return saturating_product(block > 1 ? (elements - 1) / block + 1 : elements,
+                            format_bytes(type->format));
 }
 
 int64_t type_bytes_with_overhang(const Mesh *mesh, const Type *type) {

@@ -10,23 +10,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// How a value is stored. Arithmetic on reals is float32 whatever the operands' formats, and a
-// result is rounded to its format only where it is written to memory.
-typedef enum {
-  FORMAT_BOOL,
-  FORMAT_I32,
-  FORMAT_BF16,
-  FORMAT_F16,
-  FORMAT_F32,
-  FORMAT_Q8,  // a real between -1 and 1, or an infinite one, in a byte
-  FORMAT_BIT, // a boolean; only casts from and to FORMAT_BOOL touch it
-  FORMAT_COUNT
-} Format;
+#include "support/formats.h"
 
 extern const char *const format_names[FORMAT_COUNT];
-int format_bytes(Format format); // 1 for FORMAT_BIT, where eight elements share it
-bool format_is_real(Format format);
-bool format_is_narrow(Format format); // a real of 16 bits
 
 typedef struct Dim {
   const char *name; // unique in its module

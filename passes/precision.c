@@ -23,7 +23,7 @@ typedef struct {
 // A narrow parameter does not make an activation narrow.
 static bool any_operand_is_narrow(const Module *module, const Node *node) {
   for (int i = 0; i < node->operand_count; i++)
-    if (format_is_narrow(node->operands[i]->type->format) &&
+    if (format_is_half(node->operands[i]->type->format) &&
         node_has(node->operands[i], module->batch))
       return true;
   return false;
@@ -34,7 +34,7 @@ static bool lookup_is_narrow(const Narrowing *narrowing, const Node *take) {
   if (!node_has(table, narrowing->module->batch))
     return narrowing->learned[table->id];
   // One element out of each row, such as the target's logit, is a statistic of that row.
-  return format_is_narrow(table->type->format) && take->type->shape.rank >= table->type->shape.rank;
+  return format_is_half(table->type->format) && take->type->shape.rank >= table->type->shape.rank;
 }
 
 static bool result_is_narrow(const Narrowing *narrowing, const Node *node) {
@@ -126,7 +126,7 @@ static void narrow_frozen_parameters(Module *module, Arena *scratch) {
     bool is_wide = node_is_heavy(node) && !needs_narrow_operands(module, node);
     for (int j = 0; is_wide && j < node->operand_count; j++) {
       Builder builder = builder_at(module, node);
-      if (format_is_narrow(node->operands[j]->type->format))
+      if (format_is_half(node->operands[j]->type->format))
         node->operands[j] = build_cast(&builder, node->operands[j], FORMAT_F32);
     }
     module_append(module, node);
@@ -149,7 +149,7 @@ bool pass_precision(Module *module, FILE *errors) {
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
     narrowing.learned[node->id] =
-        node->op == OP_PARAM && (trained[node->id] || node_is_frozen_narrow(node));
+        node->op == OP_PARAM && (trained[node->id] || node_is_frozen(node));
     narrowing.updating[node->id] = node->op == OP_GRADIENT;
     for (int j = 0; j < node->operand_count; j++) {
       narrowing.learned[node->id] |= narrowing.learned[node->operands[j]->id];

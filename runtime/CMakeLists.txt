@@ -19,8 +19,15 @@ endfunction()
 # Static, because a trainer runs on machines that have no jansson.
 find_library(JANSSON_ARCHIVE libjansson.a REQUIRED)
 configure_file(${JANSSON_ARCHIVE} ${MLC_RUNTIME_DIR}/libjansson.a COPYONLY)
-configure_file(mlc_program.h ${MLC_RUNTIME_DIR}/mlc_program.h COPYONLY)
-install(FILES mlc_program.h ${MLC_RUNTIME_DIR}/libjansson.a DESTINATION lib/mlc)
+install(FILES ${MLC_RUNTIME_DIR}/libjansson.a DESTINATION lib/mlc)
+
+# The header that train.c includes stands alone, with the table of formats written into it.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS mlc_program.h ../support/formats.h)
+file(READ mlc_program.h header)
+file(READ ../support/formats.h formats)
+string(REPLACE "#include \"support/formats.h\"\n" "${formats}" header "${header}")
+file(CONFIGURE OUTPUT ${MLC_RUNTIME_DIR}/mlc_program.h CONTENT "@header@" @ONLY)
+install(FILES ${MLC_RUNTIME_DIR}/mlc_program.h DESTINATION lib/mlc)
 
 # For the CRC-32C of TensorBoard's records.
 find_library(RHASH_ARCHIVE librhash.a REQUIRED)

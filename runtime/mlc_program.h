@@ -10,6 +10,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "support/formats.h"
+
 // The coordinate on the first axis is the microbatch in hand. The others are the rank's.
 enum {
   MLC_AXIS_MICRO,
@@ -21,7 +23,6 @@ enum {
   MLC_AXES
 };
 
-typedef enum { MLC_BOOL, MLC_I32, MLC_BF16, MLC_F16, MLC_F32 } MlcFormat;
 typedef enum { MLC_SUM, MLC_MAX, MLC_MIN } MlcReduction;
 
 // base + the sum of step[axis] * coordinate[axis]
@@ -88,7 +89,7 @@ typedef struct {
   int rank, stored_rank;
   const MlcDim *dims;
   const int64_t *stored_shape;
-  MlcFormat format; // MLC_F32, or 16 bits for a frozen parameter
+  Format format; // FORMAT_F32, or 16 bits for a frozen parameter
   // State that exists only under some options. Where a checkpoint lacks it, it keeps its initial
   // value.
   bool is_optional;
@@ -102,8 +103,8 @@ typedef struct {
 // One microbatch of an input, dense in the order of `dims`. The first is the batch.
 typedef struct {
   const char *name;
-  MlcFormat format; // MLC_I32 or MLC_F32
-  int64_t limit;    // indices must be below it
+  Format format; // FORMAT_I32 or FORMAT_F32
+  int64_t limit; // indices must be below it
   int rank;
   const MlcDim *dims;
   // One example in a file, without the batch. NULL where each dimension is an axis of its own.
@@ -147,7 +148,7 @@ typedef struct {
 // workspace. Query i stands at start + i * stride. Each that is not padding sees a key.
 typedef struct {
   bool backward;
-  MlcFormat format; // of 16 bits
+  Format format; // of 16 bits
   int64_t batch, heads, key_heads, queries, keys, depth, value;
   int start_argument; // counted from 1; 0 where start is 0
   int64_t stride;
@@ -169,7 +170,7 @@ typedef struct {
 // [heads..., row, column], with a stride of 1 between columns, and of 0 along what it lacks.
 typedef struct {
   int argument; // as in MlcAttentionTensor
-  MlcFormat format;
+  Format format;
   int64_t row_stride, head_strides[MLC_MOST_HEAD_DIMS];
 } MlcAttentionOperand;
 
@@ -218,7 +219,7 @@ typedef struct {
 // c[m, n] = a[m, k] b[k, n], `batch` times. Strides are in elements. Each matrix has a stride of
 // 1, which for c is the one between columns. a and b have the same format.
 typedef struct {
-  MlcFormat format;
+  Format format;
   int64_t batch_stride, row_stride, column_stride;
 } MlcMatrix;
 
@@ -284,7 +285,7 @@ typedef struct {
   int index;
   int first_argument, argument_count; // in the stage's table
   MlcStream stream;
-  MlcFormat format;
+  Format format;
   MlcReduction reduction;
   unsigned axes; // a bit for each
   int64_t count, rows, sent_rows, received_rows;

@@ -7,6 +7,11 @@ MLC_BUILD=$(realpath -m "${MLC_BUILD:-build}")
 MLC_VENV=$(realpath -m "${MLC_VENV:-.venv}")
 export MLC_BUILD MLC_VENV
 
+# What the tests need from Debian, beyond what building and training do.
+# shellcheck disable=SC2034
+TEST_PACKAGES=(g++ iproute2 libcmocka-dev python3 python3-venv dpkg-dev file groff-base less vim zsh
+  chromium fonts-liberation)
+
 announce() {
   printf '\n== %s (at %d:%02d)\n' "$1" $((SECONDS / 60)) $((SECONDS % 60))
 }
@@ -59,14 +64,19 @@ enter_venv() {
   tests/standins/find-cuda &>/dev/null || install_requirements tests/standins/requirements.txt
 }
 
-# Builds into the folder $1. The other arguments go to CMake.
-build() {
+# Prepares the build folder $1. The other arguments go to CMake.
+configure() {
   local folder=$1 generator=()
   shift
-  announce "Building in $folder"
   [[ -e $folder/CMakeCache.txt ]] || generator=(-G Ninja)
   cmake -S . -B "$folder" "${generator[@]}" --log-level=WARNING "$@"
-  cmake --build "$folder" --parallel "$(nproc)"
+}
+
+# Builds into the folder $1. The other arguments go to CMake.
+build() {
+  announce "Building in $1"
+  configure "$@"
+  cmake --build "$1" --parallel "$(nproc)"
 }
 
 # Runs the unit tests of the build in $1, then the end-to-end tests, which the other arguments pick.
@@ -77,6 +87,6 @@ run_tests() {
   OMP_NUM_THREADS=1 ctest --test-dir "$folder" --parallel "$(nproc)" --output-on-failure \
     --no-tests=error --output-junit unit-tests.xml --test-output-size-passed 1000000
   announce "End-to-end tests"
-  MLC_BUILD=$folder tests/offline pytest --numprocesses auto --maxprocesses 8 --durations 5 \
+  MLC_BUILD=$folder tests/offline pytest --numprocesses auto --maxprocesses 8 --durations 20 \
     --junitxml "$folder/e2e-tests.xml" "$@"
 }

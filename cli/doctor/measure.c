@@ -2,7 +2,6 @@
 // collectives, on a CPU and on a GPU alike.
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <jansson.h>
 #include <math.h>
 #include <signal.h>
@@ -15,6 +14,7 @@
 #include "cli/command_line.h"
 #include "cli/doctor/doctor.h"
 #include "cost/reserve.h"
+#include "runtime/support/files.h"
 #include "runtime/support/host.h"
 #include "search/fit.h"
 #include "support/numbers.h"
@@ -130,15 +130,6 @@ static double read_step_seconds(Bench *bench) {
   return 0;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-  (void)status, (void)kind, (void)place;
-  return remove(path);
-}
-
-static void remove_tree(const char *folder) {
-  nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-}
-
 // The plan that the trainer was made from.
 static Module *compile_probe(Bench *bench, const WordList *words) {
   static const Command run = {.name = "run", .bit = FOR_RUN, .input_kind = "model file"};
@@ -157,7 +148,7 @@ static Module *compile_probe(Bench *bench, const WordList *words) {
 static double time_trainer(Bench *bench, const Probe *probe) {
   WordList words = probe_words(bench, probe);
   double seconds = run_quietly(&words) ? read_step_seconds(bench) : 0;
-  remove_tree(bench_file(bench, "run"));
+  folder_remove(bench_file(bench, "run"));
   return seconds;
 }
 
@@ -269,7 +260,7 @@ static bool measure_in_folder(Bench *bench) {
   sigaction(SIGINT, &noting, &before[0]);
   sigaction(SIGTERM, &noting, &before[1]);
   bool ok = write_inputs(bench) && time_probes(bench);
-  remove_tree(folder);
+  folder_remove(folder);
   sigaction(SIGINT, &before[0], NULL);
   sigaction(SIGTERM, &before[1], NULL);
   if (interruption)

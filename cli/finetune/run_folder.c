@@ -9,6 +9,7 @@
 #include <zlib.h>
 
 #include "cli/json_object.h"
+#include "runtime/support/files.h"
 #include "runtime/support/host.h"
 
 static const char record_name[] = "finetune.json";
@@ -16,12 +17,9 @@ static const char record_name[] = "finetune.json";
 bool folder_open(RunFolder *folder, const char *path, Arena *arena) {
   *folder = (RunFolder){path, .arena = arena};
   const char *record = folder_file(folder, record_name);
-  for (const char *slash = strchr(record + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-    const char *above = arena_strndup(arena, record, (size_t)(slash - record));
-    if (mkdir(above, 0777) != 0 && errno != EEXIST)
-      return complain("cannot create %s: %s; choose another folder with --out", above,
-                      strerror(errno));
-  }
+  Failure failure = {0};
+  if (!folder_make(path, 0777, &failure))
+    return complain("%s; choose another folder with --out", failure.message);
   FILE *file = fopen(record, "rb");
   if (!file && errno != ENOENT)
     return complain("cannot open %s: %s", record, strerror(errno));

@@ -13,6 +13,7 @@
 #include "cli/import/template.h"
 #include "cli/report/sections.h"
 #include "cli/summary.h"
+#include "runtime/support/files.h"
 
 extern const char report_page[], report_style[], report_script[];
 
@@ -113,16 +114,6 @@ static bool cannot_write(const char *path) {
                   strerror(errno));
 }
 
-static bool holds_a_report(const char *path) {
-  char start[sizeof heading] = "";
-  FILE *file = fopen(path, "r");
-  if (!file)
-    return false;
-  bool whole = fread(start, 1, strlen(heading), file) == strlen(heading);
-  fclose(file);
-  return whole && strcmp(start, heading) == 0;
-}
-
 // A link stays, and its target is replaced.
 static char *target_of(const char *path, Arena *arena) {
   char *resolved = realpath(path, NULL), *target = arena_strdup(arena, resolved ? resolved : path);
@@ -135,7 +126,7 @@ bool report_check_path(const char *path) {
   bool exists = stat(path, &status) == 0;
   if (!exists && (errno != ENOENT || path[strlen(path) - 1] == '/'))
     return cannot_write(path);
-  if (exists && (!S_ISREG(status.st_mode) || (status.st_size && !holds_a_report(path))))
+  if (exists && (!S_ISREG(status.st_mode) || (status.st_size && !file_starts_with(path, heading))))
     return complain("'%s' is in the way, and is no report of mlc's\n"
                     "  move it, or choose another file with --report",
                     path);

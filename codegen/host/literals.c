@@ -4,9 +4,8 @@
 
 #include "codegen/host/printer.h"
 
-// To the runtime, the compressed formats are bytes.
-const char *const host_formats[FORMAT_COUNT] = {"MLC_BOOL", "MLC_I32",  "MLC_BF16", "MLC_F16",
-                                                "MLC_F32",  "MLC_BOOL", "MLC_BOOL"};
+#define ENUMERATOR(id, ...) "FORMAT_" #id,
+const char *const host_formats[FORMAT_COUNT] = {MLC_FORMATS(ENUMERATOR)};
 
 // A question mark could start a trigraph, and a backslash could join two lines.
 static bool is_plain(unsigned char c, const char *also_special) {

@@ -96,7 +96,7 @@ Value value_stored(const Module *module, const Node *target, const Value *source
   Value value = value_new(module, target->type, source->varies);
   Point point = {0};
   do
-    (node_is_frozen_narrow(target) ? block_paste : block_paste_real)(
+    (node_is_frozen(target) ? block_paste : block_paste_real)(
         block_at(module, &value, &point), block_at(module, source, &point), OP_COPY);
   while (next_point(module, value.varies, &point));
   return value;

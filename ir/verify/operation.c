@@ -120,6 +120,8 @@ static bool check_type(Checker *checker) {
 static bool check_formats(Checker *checker) {
   const Node *node = checker->node;
   OpClass op_class = node_class(node);
+  if (!format_table[node->type->format].c_type)
+    return reject(checker, "only files hold %s", format_names[node->type->format]);
   if (node->op == OP_DOT && checker->module->form >= FORM_MICROBATCHED &&
       node->operands[0]->type->format != node->operands[1]->type->format)
     return reject(checker, "its operands have different formats");
@@ -134,8 +136,10 @@ static bool check_formats(Checker *checker) {
     Format format = node->operands[i]->type->format;
     if (format == FORMAT_BIT && (node->op != OP_CAST || node->type->format != FORMAT_BOOL))
       return reject(checker, "bits can only be cast to booleans");
-    if ((format == FORMAT_Q8 || node->type->format == FORMAT_Q8) && op_class != CLASS_POINTWISE)
-      return reject(checker, "only pointwise operations read and write q8");
+    if ((format_table[format].kind == NUMBER_QUANTIZED ||
+         format_table[node->type->format].kind == NUMBER_QUANTIZED) &&
+        op_class != CLASS_POINTWISE)
+      return reject(checker, "only pointwise operations read and write quantized values");
   }
   return true;
 }

@@ -30,7 +30,7 @@ static Shape combined_dims(Comm *comm, const Node *node, int operand) {
     return combined;
   if (node->op == OP_DOT)
     return *summed_dims(comm, node, operand);
-  if (node->op == OP_INITIALIZE && operand == 1 && node_is_frozen_narrow(node->operands[0]))
+  if (node->op == OP_INITIALIZE && operand == 1 && node_is_frozen(node->operands[0]))
     return node->type->shape;
   if (node_class(node) == CLASS_ATTENTION && !attention_is_backward(node))
     return node->attr->over;
@@ -75,7 +75,7 @@ static Node *mask(Comm *comm, Node *value, Dim *dim, const Node *user) {
 
 Node *mask_operand(Comm *comm, const Node *user, int operand, Node *value) {
   // A masked copy would double the memory that it takes, so its first values are masked instead.
-  if (node_is_frozen_narrow(value) && node_reduction(user) == REDUCE_SUM)
+  if (node_is_frozen(value) && node_reduction(user) == REDUCE_SUM)
     return value;
   Shape combined = combined_dims(comm, user, operand);
   combined = shape_common(&value->type->shape, &combined);

@@ -7,7 +7,7 @@ static Format format_needed(const NodeList *users, const Node *gather) {
   Format format = FORMAT_F32;
   for (int i = 0; i < users[gather->id].count; i++) {
     const Node *user = users[gather->id].items[i];
-    if (user->op != OP_TAKE || !format_is_narrow(user->type->format))
+    if (user->op != OP_TAKE || !format_is_half(user->type->format))
       return FORMAT_F32;
     format = user->type->format;
   }

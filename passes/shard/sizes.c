@@ -137,7 +137,7 @@ static void keep_side_aligned(const Module *module, Demand *const *demands, cons
 }
 
 static void keep_sides_aligned(const Module *module, Demand *const *demands, const Node *node) {
-  if (!node_is_heavy(node) || !format_is_narrow(node->operands[0]->type->format))
+  if (!node_is_heavy(node) || !format_is(node->operands[0]->type->format, ON_TENSOR_CORES))
     return;
   if (node->op == OP_DOT) {
     keep_side_aligned(module, demands, node, node->attr->over);

@@ -15,8 +15,8 @@ static int64_t shortened(int64_t size, int64_t tile) {
   return size > tile ? tile + size % tile : size;
 }
 
-static uint32_t bits_at(const char *place, MlcFormat format) {
-  return format == MLC_F32 ? *(const uint32_t *)place : *(const uint16_t *)place;
+static uint32_t bits_at(const char *place, Format format) {
+  return format == FORMAT_F32 ? *(const uint32_t *)place : *(const uint16_t *)place;
 }
 
 // With the hash of each element's offset, masked.
@@ -29,7 +29,7 @@ static void fill(const AmxTrial *trial, const View *view, NoiseBits noise) {
     int64_t offset = view_offset(view, index);
     for (int64_t i = 0; i < view->size[inner]; i++, offset += step) {
       const uint32_t bits = (noise_hash(offset) & noise.mask) + noise.base;
-      if (view->format == MLC_F32)
+      if (view->format == FORMAT_F32)
         *(uint32_t *)(trial->arena + offset) = bits;
       else
         *(uint16_t *)(trial->arena + offset) = (uint16_t)bits;
@@ -73,7 +73,7 @@ static bool hold(void *context, Verdict *verdict) {
 
   // The smallest products of a float32's parts are left out.
   Samples samples = {0};
-  product_samples(&product, &views, format_epsilon(MLC_F32), &samples);
+  product_samples(&product, &views, format_epsilon(FORMAT_F32), &samples);
   bool is_right = !has_nan(arena, &views.c);
   for (const Sample *sample = samples.items; sample < samples.items + samples.count; sample++)
     is_right &= sample_holds(sample, bits_at(arena + sample->offset, sample->format));

@@ -32,7 +32,7 @@ static double copy_rate(int64_t pieces, int threads) {
   return 2.0 * (double)pieces * PIECE_BYTES / best;
 }
 
-static bool product_rate(MlcFormat format, int threads, double *rate, Failure *failure) {
+static bool product_rate(Format format, int threads, double *rate, Failure *failure) {
   int64_t rows = (int64_t)ROWS_FOR_THREAD * threads, bytes = 4 * greatest(rows, SIDE) * SIDE;
   MlcMatrix matrix = {format, rows * SIDE, SIDE, 1};
   MlcProduct product = {
@@ -60,6 +60,6 @@ static bool product_rate(MlcFormat format, int threads, double *rate, Failure *f
 bool roof_measure(const Team *team, int threads, Roof *roof, Failure *failure) {
   roof->bytes_per_second =
       copy_rate(divide_up(MACHINE_COPY_BYTES / PIECE_BYTES, team->local_size), threads);
-  return product_rate(MLC_F32, threads, &roof->flops_32_bit, failure) &&
-         product_rate(MLC_BF16, threads, &roof->flops_16_bit, failure);
+  return product_rate(FORMAT_F32, threads, &roof->flops_32_bit, failure) &&
+         product_rate(FORMAT_BF16, threads, &roof->flops_16_bit, failure);
 }

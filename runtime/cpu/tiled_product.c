@@ -26,8 +26,8 @@ static TileFunction *const tile_functions[] = {
 #endif
 };
 
-static Instructions instructions_for(MlcFormat format, Instructions best) {
-  bool is_taken = format == MLC_BF16 || (format == MLC_F32 && best == INSTRUCTIONS_AMX);
+static Instructions instructions_for(Format format, Instructions best) {
+  bool is_taken = format == FORMAT_BF16 || (format == FORMAT_F32 && best == INSTRUCTIONS_AMX);
   return best > INSTRUCTIONS_AVX512 && !is_taken ? INSTRUCTIONS_AVX512 : best;
 }
 
@@ -55,7 +55,7 @@ static double tiling_cost(const MlcProduct *product, const Tiling *tiling, int t
 }
 
 Tiling tiling_choose(const MlcProduct *product, Instructions instructions, int threads) {
-  const MlcFormat format = product->a.format;
+  const Format format = product->a.format;
   instructions = instructions_for(format, instructions);
   const bool is_amx = instructions == INSTRUCTIONS_AMX;
   int64_t column_floats = is_amx ? amx_line_floats(format, product->k) : TILE_CELLS;

@@ -10,7 +10,7 @@ enum { HIGHEST_CAP_REACHED = 64 }; // a higher score's power would soon overflow
 // Scores of about 1 let every key count. But a cap shows only on scores that come near it. And the
 // backward pass in fp16 has no room for large weights, not even where a query is its own key.
 static double wanted_score(const MlcAttentionDefinition *of) {
-  if (of->is_backward && of->operands[MLC_ATTENTION_Q].format == MLC_F16)
+  if (of->is_backward && of->operands[MLC_ATTENTION_Q].format == FORMAT_F16)
     return fmin(1, 4 / sqrt((double)of->depth));
   return of->softcap <= HIGHEST_CAP_REACHED ? fmax(1, of->softcap / 4) : 1;
 }
@@ -18,7 +18,7 @@ static double wanted_score(const MlcAttentionDefinition *of) {
 // All operands have one size, since they may share memory.
 static int operand_exponent(const MlcAttentionDefinition *of) {
   const double unit_score = fabs((double)of->scale) * sqrt((double)of->depth);
-  const double least = of->operands[MLC_ATTENTION_Q].format == MLC_F16 ? -11 : -64;
+  const double least = of->operands[MLC_ATTENTION_Q].format == FORMAT_F16 ? -11 : -64;
   return (int)fmax(least, fmin(2, floor(0.25 + log2(wanted_score(of) / unit_score) / 2)));
 }
 

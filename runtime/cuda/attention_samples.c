@@ -110,7 +110,7 @@ static void add_term(RowSum *sum, double weight, double error, const double *row
 // How far off a weight may be, relatively: by its own rounding, and by its score's error.
 static double weight_error(const MlcAttentionDefinition *of, double score) {
   const double in_score =
-      (double)of->depth * format_epsilon(MLC_F32) + (of->softcap > 0 ? tanh_error : 0);
+      (double)of->depth * format_epsilon(FORMAT_F32) + (of->softcap > 0 ? tanh_error : 0);
   return format_epsilon(of->operands[Q].format) + in_score * fabs(score);
 }
 

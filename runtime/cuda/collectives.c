@@ -5,18 +5,19 @@
 #include "runtime/support/messages.h"
 #include "runtime/support/numbers.h"
 
-static const ncclDataType_t types[] = {[MLC_BOOL] = ncclUint8,
-                                       [MLC_I32] = ncclInt32,
-                                       [MLC_BF16] = ncclBfloat16,
-                                       [MLC_F16] = ncclFloat16,
-                                       [MLC_F32] = ncclFloat32};
+static const ncclDataType_t types[] = {[FORMAT_BOOL] = ncclUint8,
+                                       [FORMAT_I32] = ncclInt32,
+                                       [FORMAT_BF16] = ncclBfloat16,
+                                       [FORMAT_F16] = ncclFloat16,
+                                       [FORMAT_F32] = ncclFloat32};
 static const ncclRedOp_t reductions[] = {
     [MLC_SUM] = ncclSum, [MLC_MAX] = ncclMax, [MLC_MIN] = ncclMin};
 
 extern const char interleave_text[], ordered_bits_text[];
 
 static bool finds_real_extremes(const MlcTask *task) {
-  return task->kind == MLC_TASK_ALL_REDUCE && task->format == MLC_F32 && task->reduction != MLC_SUM;
+  return task->kind == MLC_TASK_ALL_REDUCE && task->format == FORMAT_F32 &&
+         task->reduction != MLC_SUM;
 }
 
 bool collectives_load(Device *device) {

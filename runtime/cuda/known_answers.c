@@ -24,10 +24,10 @@ typedef struct {
 
 // A bit for each power of two.
 typedef struct {
-  uint32_t of_format[MLC_F32 + 1];
+  uint32_t of_format[FORMAT_F32 + 1];
 } Sizes;
 
-static bool is_new_size(Sizes *tried, MlcFormat format, int64_t count) {
+static bool is_new_size(Sizes *tried, Format format, int64_t count) {
   const uint32_t bit = 1U << (63 - __builtin_clzll(count));
   const bool is_new = !(tried->of_format[format] & bit);
   tried->of_format[format] |= bit;
@@ -50,17 +50,17 @@ static int term_of(int rank, int member, int members, int64_t index) {
   return (member + index % PERIOD) % members < LARGEST_EXACT && number % 2;
 }
 
-static void put(const Rehearsal *rehearsal, MlcFormat format, int64_t index, int number) {
-  const uint32_t bits = format == MLC_F32    ? float_bits((float)number)
-                        : is_16_bits(format) ? round_to_16_bits(format, (float)number)
-                                             : (uint32_t)number;
+static void put(const Rehearsal *rehearsal, Format format, int64_t index, int number) {
+  const uint32_t bits = format == FORMAT_F32     ? float_bits((float)number)
+                        : format_is_half(format) ? round_to_16_bits(format, (float)number)
+                                                 : (uint32_t)number;
   memcpy(rehearsal->host + index * format_bytes(format), &bits, format_bytes(format));
 }
 
-static double get(const Rehearsal *rehearsal, MlcFormat format, int64_t index) {
+static double get(const Rehearsal *rehearsal, Format format, int64_t index) {
   uint32_t bits = 0;
   memcpy(&bits, rehearsal->host + index * format_bytes(format), format_bytes(format));
-  return format == MLC_F32 || is_16_bits(format) ? (double)widen_bits(format, bits) : bits;
+  return format == FORMAT_F32 || format_is_half(format) ? (double)widen_bits(format, bits) : bits;
 }
 
 static bool set_out(const Rehearsal *rehearsal, int64_t bytes) {

@@ -5,7 +5,8 @@ enum { PACK_BYTES = 16 };
 
 extern const char plain_product_text[];
 
-_Static_assert(MLC_BF16 == 2 && MLC_F16 == 3 && MLC_F32 == 4, "product.cu has these numbers");
+_Static_assert(FORMAT_BF16 == 2 && FORMAT_F16 == 3 && FORMAT_F32 == 4,
+               "product.cu has these numbers");
 
 bool plain_products_load(Device *device) {
   return device->plain_products ||

@@ -60,7 +60,7 @@ static void note_alignments(Device *device, const MlcTask *task) {
 static bool make_layout(Device *device, const MlcMatrix *matrix, ColumnMajor shape, int32_t batch,
                         cublasLtMatrixLayout_t *layout) {
   static const cudaDataType_t types[] = {
-      [MLC_BF16] = CUDA_R_16BF, [MLC_F16] = CUDA_R_16F, [MLC_F32] = CUDA_R_32F};
+      [FORMAT_BF16] = CUDA_R_16BF, [FORMAT_F16] = CUDA_R_16F, [FORMAT_F32] = CUDA_R_32F};
   return BLAS(device, cublasLtMatrixLayoutCreate, layout, types[matrix->format], shape.rows,
               shape.columns, shape.leading) &&
          (batch == 1 || (BLAS(device, cublasLtMatrixLayoutSetAttribute, *layout,
@@ -145,7 +145,7 @@ static bool set_preferences(Device *device, const ProductPlan *plan, Epilogue ep
                             cublasLtMatmulPreference_t preference) {
   // Where k is split, all schemes but one add the parts in the result's format.
   const MlcProduct *product = &device->setup.program->products[plan->task->index];
-  const bool is_wide = product->c.format == MLC_F32;
+  const bool is_wide = product->c.format == FORMAT_F32;
   const int result = epilogue == EPILOGUE_GELU ? GELU : C;
   const struct {
     cublasLtMatmulPreferenceAttributes_t attribute;
@@ -218,7 +218,7 @@ static bool plan_product(Device *device, const MlcProduct *product, ProductPlan 
                         as_column_major(&product->b, product->k, product->n, &shapes[B]) &&
                         as_column_major(&product->c, product->m, product->n, &shapes[C]) &&
                         shapes[C].operation == CUBLAS_OP_N && product->batch <= MAX_BATCH &&
-                        (product->a.format == product->c.format || product->c.format == MLC_F32);
+                        (product->a.format == product->c.format || product->c.format == FORMAT_F32);
   bool ok = !is_expressible || make_descriptors(device, product, shapes, plan);
   for (int epilogue = EPILOGUES - 1; epilogue >= 0 && ok; epilogue--)
     ok = !plan->operations[epilogue] || find_methods(device, plan, epilogue);

@@ -94,13 +94,13 @@ bool trial_reset_results(Device *device, const Expectation *expectation) {
 
 bool trial_compare(Device *device, const Expectation *expectation, bool *is_right) {
   static const uint32_t infinities[] = {
-      [MLC_BF16] = 0x7f80, [MLC_F16] = 0x7c00, [MLC_F32] = 0x7f800000};
+      [FORMAT_BF16] = 0x7f80, [FORMAT_F16] = 0x7c00, [FORMAT_F32] = 0x7f800000};
   const Samples *samples = &expectation->samples;
   int64_t *has_nan = mailbox(device), *words = has_nan + 1;
   assert(samples->count < SEGMENT_BYTES / (int)sizeof *words);
   *has_nan = false;
   for (int i = 0; i < samples->count; i++)
-    words[i] = samples->items[i].offset + (samples->items[i].format == MLC_F32);
+    words[i] = samples->items[i].offset + (samples->items[i].format == FORMAT_F32);
   int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)device->arena, (intptr_t)words,
                                               samples->count};
   bool ok = module_launch(device, device->trial_kernels, "read_samples", samples->count, arguments);

@@ -70,6 +70,15 @@ char *file_read(const char *path, size_t *size, Failure *failure) {
   return text;
 }
 
+bool file_starts_with(const char *path, const char *text) {
+  MappedFile file;
+  size_t length = strlen(text);
+  bool starts = file_map(path, &file, &(Failure){0}) && file.bytes && (size_t)file.size >= length &&
+                memcmp(file.bytes, text, length) == 0;
+  file_unmap(&file);
+  return starts;
+}
+
 bool file_write_at(int descriptor, const char *path, int64_t offset, const void *data, size_t bytes,
                    Failure *failure) {
   for (size_t done = 0; done < bytes;) {

@@ -19,6 +19,8 @@ void file_unmap(MappedFile *file);
 void file_release_pages(const MappedFile *file);
 // The whole file and a NUL, for the caller to free. NULL on failure.
 char *file_read(const char *path, size_t *size, Failure *failure);
+// False for a file that cannot be read.
+bool file_starts_with(const char *path, const char *text);
 // Creates or replaces a file.
 bool file_write(const char *path, const void *data, size_t bytes, Failure *failure);
 // Writes all of `data` to an open file. `path` is for the message.

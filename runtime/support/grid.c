@@ -66,9 +66,3 @@ int64_t position_at(const MlcPosition *position, const Place *place) {
     value += position->step[axis] * place->coordinate[axis];
   return value;
 }
-
-int format_bytes(MlcFormat format) {
-  static const int bytes[] = {
-      [MLC_BOOL] = 1, [MLC_I32] = 4, [MLC_BF16] = 2, [MLC_F16] = 2, [MLC_F32] = 4};
-  return bytes[format];
-}

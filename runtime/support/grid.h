@@ -36,6 +36,5 @@ bool stage_uses_axes(const MlcStage *stage, unsigned axes);
 bool grid_uses_axes(const MlcProgram *program, unsigned axes);
 
 int64_t position_at(const MlcPosition *position, const Place *place);
-int format_bytes(MlcFormat format);
 
 #endif

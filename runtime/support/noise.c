@@ -7,20 +7,21 @@
 #include <math.h>
 #include <stdlib.h>
 
-static const struct {
-  int fraction_bits, exponent_bias;
-  double least;
-} reals[] = {[MLC_BF16] = {7, 127, 0x1p-126},
-             [MLC_F16] = {10, 15, 0x1p-24},
-             [MLC_F32] = {23, 127, 0x1p-126}};
+static int fraction_bits_of(Format format) {
+  return format_table[format].bits - 1 - format_table[format].exponent_bits;
+}
+
+static int exponent_bias(Format format) {
+  return (1 << (format_table[format].exponent_bits - 1)) - 1;
+}
 
 // The sign, the fraction and two bits of the exponent vary.
 NoiseBits noise_bits(const View *view) {
-  const int fraction_bits = reals[view->format].fraction_bits;
-  const uint32_t own = reals[view->format].exponent_bias + view->exponent;
+  const int fraction_bits = fraction_bits_of(view->format);
+  const uint32_t own = exponent_bias(view->format) + view->exponent;
   if (view->is_positive)
     return (NoiseBits){(1U << fraction_bits) - 1, own << fraction_bits};
-  const uint32_t sign = view->format == MLC_F32 ? 0x80000000 : 0x8000;
+  const uint32_t sign = 1U << (format_table[view->format].bits - 1);
   return (NoiseBits){sign | ((4U << fraction_bits) - 1), (own - 3) << fraction_bits};
 }
 
@@ -31,8 +32,8 @@ uint32_t noise_hash(int64_t offset) {
   return (uint32_t)(bits >> 32);
 }
 
-float widen_bits(MlcFormat format, uint32_t bits) {
-  return format == MLC_F32 ? float_from_bits(bits) : widen_16_bits(format, (uint16_t)bits);
+float widen_bits(Format format, uint32_t bits) {
+  return format == FORMAT_F32 ? float_from_bits(bits) : widen_16_bits(format, (uint16_t)bits);
 }
 
 void noise_read(const View *view, int64_t offset, int64_t count, int64_t stride, double *values) {
@@ -54,19 +55,20 @@ int64_t view_offset(const View *view, const int64_t *index) {
   return view->offset + elements * format_bytes(view->format);
 }
 
-double format_epsilon(MlcFormat format) {
-  return 1.0 / (1 << reals[format].fraction_bits);
+double format_epsilon(Format format) {
+  return 1.0 / (1 << fraction_bits_of(format));
 }
 
-double format_least(MlcFormat format) {
-  return reals[format].least;
+double format_least(Format format) {
+  // Its least denormal, unless a GPU would flush that to zero in float32.
+  return fmax(0x1p-126, ldexp(1, 1 - exponent_bias(format) - fraction_bits_of(format)));
 }
 
 // Tensor cores truncate, so each addition may lose a whole last place of the running sum, and all
 // in one direction. Terms have random signs, so in any order that sum keeps near the line from 0 to
 // its end, within about the root of their squares.
 double float32_sum_bound(int64_t terms, double magnitude, double root) {
-  return (double)(terms + 2) * format_epsilon(MLC_F32) * (magnitude + 2 * root);
+  return (double)(terms + 2) * format_epsilon(FORMAT_F32) * (magnitude + 2 * root);
 }
 
 int pick_positions(int64_t size, int most, int64_t *positions) {

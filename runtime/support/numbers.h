@@ -51,16 +51,24 @@ static inline uint16_t round_to_f16(float value) {
          (bits >> 16 & 0x8000);
 }
 
-static inline bool is_16_bits(MlcFormat format) {
-  return format == MLC_BF16 || format == MLC_F16;
+static inline float widen_f64(uint64_t bits) {
+  double value;
+  memcpy(&value, &bits, sizeof value);
+  return (float)value;
 }
 
-static inline float widen_16_bits(MlcFormat format, uint16_t value) {
-  return format == MLC_BF16 ? widen_bf16(value) : widen_f16(value);
+static inline uint64_t round_to_f64(float value) {
+  uint64_t bits;
+  memcpy(&bits, &(double){value}, sizeof bits);
+  return bits;
 }
 
-static inline uint16_t round_to_16_bits(MlcFormat format, float value) {
-  return format == MLC_BF16 ? round_to_bf16(value) : round_to_f16(value);
+static inline float widen_16_bits(Format format, uint16_t value) {
+  return format == FORMAT_BF16 ? widen_bf16(value) : widen_f16(value);
+}
+
+static inline uint16_t round_to_16_bits(Format format, float value) {
+  return format == FORMAT_BF16 ? round_to_bf16(value) : round_to_f16(value);
 }
 
 #endif

@@ -1,44 +1,29 @@
-// The types that numbers have in files, and reading them from any alignment.
+// Reads and writes the numbers in files, at any alignment.
 #ifndef MLC_RUNTIME_TENSORS_ELEMENTS_H
 #define MLC_RUNTIME_TENSORS_ELEMENTS_H
 
-#include <stdbool.h>
+#include "support/formats.h"
+
 #include <stdint.h>
 
-typedef enum {
-  ELEMENT_BOOL,
-  ELEMENT_U8,
-  ELEMENT_I8,
-  ELEMENT_U16,
-  ELEMENT_I16,
-  ELEMENT_U32,
-  ELEMENT_I32,
-  ELEMENT_U64,
-  ELEMENT_I64,
-  ELEMENT_F16,
-  ELEMENT_BF16,
-  ELEMENT_F32,
-  ELEMENT_F64,
-  ELEMENT_UNKNOWN
-} Element;
+// What a file may name, and support/formats.h has no row for.
+#define FORMAT_UNKNOWN FORMAT_COUNT
 
 // By its name in a safetensors file.
-Element element_named(const char *name);
-const char *element_name(Element element);
-int element_bytes(Element element);
+Format element_named(const char *name);
 
-static inline bool element_is_integer(Element element) {
-  return element <= ELEMENT_I64;
+static inline bool element_is_integer(Format element) {
+  return element != FORMAT_UNKNOWN && !format_is_real(element);
 }
 
 // A U64 beyond INT64_MAX reads as INT64_MAX.
-int64_t element_integer(Element element, const unsigned char *data, int64_t index);
+int64_t element_integer(Format element, const unsigned char *data, int64_t index);
 // Converts `count` elements of any known type, from number `first` on.
-void elements_to_floats(Element element, const unsigned char *data, int64_t first, int64_t count,
+void elements_to_floats(Format element, const unsigned char *data, int64_t first, int64_t count,
                         float *floats);
-// Of F16, BF16 or F32.
-bool elements_are_finite(Element element, const unsigned char *data, int64_t count);
-// Rounds to F16 or BF16. Returns false if a finite number became infinite.
-bool elements_from_floats(Element element, const float *floats, int64_t count, unsigned char *data);
+// Of a float with at least 16 bits.
+bool elements_are_finite(Format element, const unsigned char *data, int64_t count);
+// Rounds to a format that the host converts. Returns false if a finite number became infinite.
+bool elements_from_floats(Format element, const float *floats, int64_t count, unsigned char *data);
 
 #endif

@@ -16,8 +16,6 @@ typedef struct {
 
 typedef bool PartVisitor(void *context, const PartRun *run, Failure *failure);
 
-// The type in a file that holds the tensor's numbers exactly.
-Element part_element(const MlcTensor *tensor);
 // Whether ranks that differ on this axis hold different parts, and not copies.
 bool part_is_split_on(const MlcTensor *tensor, int axis);
 // Of the ranks of one stage that hold copies of a part, whether `place` is the first.
@@ -32,10 +30,10 @@ typedef void PartReader(const void *context, int64_t first, int64_t count, float
 bool part_load_through(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
                        const StoredTensor *stored, PartReader *read, const void *context);
 // Shows the visitor all of the part but its padding, in order, as F32, F16 or BF16.
-bool part_visit(const Rank *rank, const MlcTensor *tensor, Element element, PartVisitor *visitor,
+bool part_visit(const Rank *rank, const MlcTensor *tensor, Format element, PartVisitor *visitor,
                 void *context);
 // Into an open file, in which the whole tensor begins at byte `offset`. `path` is for messages.
-bool part_write(const Rank *rank, const MlcTensor *tensor, Element element, int descriptor,
+bool part_write(const Rank *rank, const MlcTensor *tensor, Format element, int descriptor,
                 const char *path, int64_t offset);
 
 #endif

@@ -14,16 +14,6 @@
 
 static const char opening[] = "{\"traceEvents\":[";
 
-static bool is_trace_or_empty(const char *path) {
-  char start[sizeof opening] = "";
-  FILE *file = fopen(path, "rbe");
-  if (!file)
-    return false;
-  size_t bytes = fread(start, 1, sizeof start - 1, file);
-  fclose(file);
-  return bytes == 0 || strcmp(start, opening) == 0;
-}
-
 static bool cannot_write(const char *path, Failure *failure) {
   return FAIL(failure, "cannot write the trace %s: %s; give --trace another file", path,
               strerror(errno));
@@ -32,7 +22,7 @@ static bool cannot_write(const char *path, Failure *failure) {
 bool trace_check_path(const char *path, Failure *failure) {
   struct stat status;
   if (stat(path, &status) == 0) {
-    if (!S_ISREG(status.st_mode) || !is_trace_or_empty(path))
+    if (!S_ISREG(status.st_mode) || (status.st_size && !file_starts_with(path, opening)))
       return FAIL(failure, "%s exists and is not a trace; give --trace another file", path);
     return access(path, W_OK) == 0 || cannot_write(path, failure);
   }

@@ -5,6 +5,7 @@ from functools import cache, partial
 
 import pytest
 
+import slices
 from cluster import two_hosts
 from harness import MLC, OFFLINE, Workspace
 from parity import language_model
@@ -25,6 +26,20 @@ def pytest_sessionstart():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_report_header():
+    if commit := slices.COMMIT:
+        return (
+            f"MLC_TEST_COMMIT={commit}: slice {slices.slice_of(commit)} of the long tests, "
+            f"and seeds from {slices.first_seed(commit)}"
+        )
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m leaves any out
+def pytest_collection_modifyitems(items):
+    if slices.COMMIT:
+        slices.select(items)
 
 
 @pytest.fixture

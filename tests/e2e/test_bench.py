@@ -24,14 +24,14 @@ def trainers_of(output):
     return [cells[1].split(" (")[0] for cells in cells_of(output)]
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=40)
 def test_both_families_have_pytorchs_losses():
     output = run(*BENCH, "gpt-tiny:bf16=tuned", "llama-tiny:fp32=eager").stdout
     assert trainers_of(output) == ["mlc", "tuned", "ceiling", "mlc", "eager", "ceiling"]
     assert float(cells_of(output)[4][-1]) < 1e-5
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=90)
 def test_the_other_peers_have_the_same_losses():
     output = run(*BENCH, "gpt-tiny:fp32=compile", "llama-tiny:bf16:2").stdout
     assert trainers_of(output) == [
@@ -45,7 +45,7 @@ def test_the_other_peers_have_the_same_losses():
     ]
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=70)
 def test_an_experts_changes_keep_the_losses():
     output = run(*BENCH, "gpt-tiny:fp32=expert", "llama-tiny:fp32=expert").stdout
     assert [float(cells[-1]) < 1e-5 for cells in cells_of(output) if cells[1] == "expert"] == [
@@ -53,7 +53,7 @@ def test_an_experts_changes_keep_the_losses():
     ] * 2
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=50)
 def test_fine_tuning_has_trls_loss(tmp_path):
     from published import random_model  # here, since their libraries are slow to load
     from tokenizing import chat_model, each, prompted

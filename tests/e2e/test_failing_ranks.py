@@ -99,7 +99,7 @@ def test_four_faults_on_two_hosts_and_the_same_bits(shared_work, cluster):
     run.assert_same_bits_as_unbroken()
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=25)
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_four_faults_under_mpirun(shared_work, cluster, device):
     def start(*words):

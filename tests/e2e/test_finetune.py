@@ -11,8 +11,9 @@ import peft
 import pytest
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
-from harness import BUILD, MLC, SIMULATE_GPU, Run, mlc, run
+from harness import BUILD, MLC, OFFLINE, SIMULATE_GPU, Run, mlc, run
 from published import load_model, random_model
 from tokenizing import TEMPLATES, assistant, chat_model, json_lines, user
 
@@ -196,11 +197,10 @@ def test_a_signal_ends_the_tokenizer_too(fresh):
     assert os.listdir("run") == ["finetune.json"]
 
 
-@pytest.mark.long
+@pytest.mark.online
 def test_smollm2_learns_from_conversations_and_ends_its_turns(tmp_path, monkeypatch):
-    if not (base := os.environ.get("MLC_CHAT_MODEL")):
-        pytest.skip("set MLC_CHAT_MODEL to a folder with HuggingFaceTB/SmolLM2-135M-Instruct")
-    base = Path(base).resolve()
+    files = ["*.json", "model.safetensors"]
+    base = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
     monkeypatch.chdir(tmp_path)
     chats = [
         {"messages": [user(f"What comes after {n}?"), assistant(f"Arr, that be {n + 1}, matey.")]}
@@ -209,7 +209,8 @@ def test_smollm2_learns_from_conversations_and_ends_its_turns(tmp_path, monkeypa
     json_lines("chats.jsonl", chats[:32])
     json_lines("held-out.jsonl", chats[32:])
     arguments = "--data chats.jsonl --eval-data held-out.jsonl --lora 16 --epochs 3 --tp 2"
-    tuning = finetune(f"{shlex.quote(str(base))} {arguments} --out run", timeout=1800)
+    result = run(OFFLINE, MLC, "finetune", base, *arguments.split(), "--out", "run", timeout=1800)
+    tuning = Run(Path("run"), result.stdout, result.stderr)
     check_exports(tuning, base, chats[32:], 1e-3)
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/tuned")
     prompt = tokenizer.apply_chat_template(

@@ -109,7 +109,7 @@ train { batch = 2  steps = 3  optimizer = sgd()  lr = 0.1 }
 
 
 @pytest.mark.parametrize(
-    "which", ["first of each call", pytest.param("all", marks=pytest.mark.long)]
+    "which", ["first of each call", pytest.param("all", marks=pytest.mark.long(seconds=30))]
 )
 def test_each_allocation_fails_in_turn(work, which):
     """On the last of four ranks. Each run holds its trials anew, and must not spoil a verdict."""

@@ -22,7 +22,7 @@ def test_attention_matches_its_definition(tmp_path, device):
     kernel_check(tmp_path, device, "attention")
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=20)
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_random_attention_on_tensor_cores_matches_its_definition(tmp_path, seed):
     kernel_check(tmp_path, "cuda", "attention", seed)
@@ -40,7 +40,8 @@ def test_attention_on_tensor_cores_skips_masked_tiles(tmp_path):
         (7, 37, "fp32"),  # nothing is aligned, and no block is full
         (70, 1040, "bf16"),  # a row takes several warps, and a scatter and top_k sort
         (1200, 12, "fp32"),  # rows share a warp, and columns take two launches
-        (1200, 24, "bf16"),  # enough rounded values that some lie next to any kink
+        # Enough rounded values that some lie next to any kink.
+        pytest.param(1200, 24, "bf16", marks=pytest.mark.long),
     ],
 )
 def test_every_kind_of_kernel_matches_the_interpreter(tmp_path, device, rows, width, precision):

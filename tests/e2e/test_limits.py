@@ -159,7 +159,7 @@ def test_a_very_deep_model_unrolls_within_the_limits():
     assert "no such dimension" in result.stderr
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=20)
 def test_gpt3_with_960_layers_compiles(tmp_path):
     flags = f"{GPT3} -D layers=960 --dp 8 --tp 8 --pp 96 --microbatch 1 --recompute full"
     mlc("compile", EXAMPLES / "gpt2.dsl", *flags.split(), "-o", tmp_path)

@@ -10,7 +10,7 @@ from harness import ROOT
 LOSSY = ["--precision fp16", "--compress activations", "--compress activations --recompute full"]
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=60)
 def test_300_steps_end_within_two_percent_of_bf16(work):
     """On the project's own docs, or on the file that MLC_TEXT names."""
     text, other = work.new_path("text", ".txt"), os.environ.get("MLC_TEXT")

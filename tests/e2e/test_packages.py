@@ -79,7 +79,7 @@ def test_the_tarball_holds_what_the_deb_does_and_all_can_read_it(packages):
     assert {"bin/mlc", "lib/mlc/libmlc_cuda.so", "share/man/man1/mlc.1"} <= in_tarball
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=20)
 def test_the_installed_deb_trains(packages, place):
     """Needs root. It installs the package on this system, and removes it again."""
     assert not Path("/usr/bin/mlc").exists(), "this test would replace the mlc that is installed"
@@ -93,7 +93,7 @@ def test_the_installed_deb_trains(packages, place):
         run("dpkg", "--purge", "mlc")
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=70)
 def test_a_build_from_a_git_url_trains(place):
     """Runs the commands of the docs, and the quick start, on the last commit."""
     page = (ROOT / "docs" / "install.md").read_text()

@@ -1,5 +1,6 @@
 """Every layout trains the same model, on the CPU and on the stand-ins for a GPU."""
 
+import itertools
 import re
 
 import numpy as np
@@ -21,9 +22,18 @@ def assert_splits_a_matrix(trainer):
     assert re.search(r'= param ".*weight".*@tp', trainer.ir("shard"))
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("model", SIZES)
+# Each model with all three axes, and each axis alone, runs on both devices by default.
+ALONE = {("gpt2", "dp", "cpu"), ("llama", "tp", "cpu"), ("moe", "pp", "cpu")}
+ALONE |= {("llama", "dp", "cuda"), ("moe", "tp", "cuda"), ("gpt2", "pp", "cuda")}
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "device"),
+    [
+        pytest.param(*case, marks=() if "all" in case or case in ALONE else pytest.mark.long)
+        for case in itertools.product(SIZES, LAYOUTS, ["cpu", "cuda"])
+    ],
+)
 def test_layouts_have_parity(small, model, layout, device):
     small(model).assert_parity(LAYOUTS[layout], device)
 

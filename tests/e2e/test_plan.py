@@ -170,7 +170,7 @@ def test_models_that_nobody_wrote(work, seed):
     assert_compiles_as_listed(work, model, {}, answer["plans"][-1])
 
 
-@pytest.mark.long
+@pytest.mark.long(seconds=40)
 @pytest.mark.parametrize(
     "gpus, shape",
     [

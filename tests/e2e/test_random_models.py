@@ -6,6 +6,7 @@ import pytest
 
 from harness import ROOT, mlc
 from random_models import random_layout, random_model
+from slices import fresh_seeds
 
 SEEDS = range(200)
 
@@ -15,7 +16,7 @@ def verify(work, seed):
     assert "Every pass preserves" in result.stdout
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, *fresh_seeds(40)])
 def test_passes_preserve_the_value(work, seed):
     verify(work, seed)
 

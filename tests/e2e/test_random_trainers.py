@@ -1,5 +1,6 @@
 """Random models through real trainers: the generated kernels, the host program and the ranks."""
 
+import math
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from harness import assert_close, assert_tensors_close
 from random_models import random_layout, random_model
+from slices import fresh_seeds
 
 
 def examples(work, text, count=12):
@@ -17,8 +19,13 @@ def examples(work, text, count=12):
     return work.tensors({"tokens": tokens, "targets": targets, "features": features})
 
 
+def has_few_ranks(seed):
+    """A layout may have 192, and each is a process. `mlc verify` takes those."""
+    return 1 < math.prod(map(int, re.findall(r"--[dtpce]p (\d+)", random_layout(seed)))) <= 12
+
+
 # The layout of seed 114 takes shares with an overhang out of a gradient that every rank has whole.
-@pytest.mark.parametrize("seed", [0, 1, 114])
+@pytest.mark.parametrize("seed", [0, 1, 114, *fresh_seeds(20, has_few_ranks)])
 def test_a_random_layout_trains_like_one_rank(work, seed):
     text = random_model(seed)
     model, data = work.model(text), examples(work, text)

@@ -161,6 +161,7 @@ def under_ray(cluster):
     return lambda words: cluster.start("alpha", *example, cluster.folder / "ray", "--", *words)
 
 
+@pytest.mark.long(seconds=80)
 def test_the_ray_example_restarts_on_two_hosts(shared_work, cluster, under_ray, out):
     trainer, steps = compiled(shared_work, "--tp 2"), 600
     options = ["--steps", steps, "--save-every", STEPS, "--keep", steps]
@@ -191,6 +192,7 @@ def usage(pid):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.long(seconds=70)
 def test_memory_and_files_stay_flat_over_10000_steps(shared_work, cluster, out, device):
     options = [*ENDLESS, "--save-every", 50, "--eval-every", 50, "--eval-data", DATA]
     trainer = cluster.start("alpha", *job(shared_work, out, *options, device=device))

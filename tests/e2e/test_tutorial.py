@@ -38,7 +38,7 @@ def test_the_commands_of_the_readme_work(tmp_path):
     assert len(Run(tmp_path / "runs" / "gpt", "", "").losses) == 2
 
 
-@pytest.mark.parametrize("steps", [4, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("steps", [4, pytest.param(200, marks=pytest.mark.long(seconds=30))])
 def test_the_tutorial_works(tmp_path, steps):
     page = (DOCS / "tutorial.md").read_text()
     for written, shorter in SHORTER.items() if steps == 4 else ():

@@ -53,7 +53,7 @@ static Step measure(const char *model, const char *defines) {
     const Node *node = fused.module->nodes.items[id];
     step.parameters +=
         node->op == OP_PARAM ? (double)type_elements(&fused.module->mesh, node->type) : 0;
-    assert_false(node->region == REGION_PROLOGUE && format_is_narrow(node->type->format));
+    assert_false(node->region == REGION_PROLOGUE && format_is_half(node->type->format));
   }
   fused_free(&fused);
   return step;

@@ -88,7 +88,7 @@ static Tolerance supply_operands(Check *check, int first, int end) {
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
       const Tensor *value = &check->values[operand->id];
-      if (format_is_narrow(operand->type->format) || operand->type->format == FORMAT_Q8)
+      if (format_is_half(operand->type->format) || operand->type->format == FORMAT_Q8)
         tolerance.relative = 0x1p-5;
       if (operand->kernel == node->kernel || !check->storage[operand->id].owner)
         continue;
@@ -117,7 +117,7 @@ static bool agrees(const Check *check, const Node *node, Tolerance tolerance) {
       node_class(node) == CLASS_SINK ? node->operands[node->operand_count - 1] : node;
   const Tensor *expected = &check->values[source->id];
   const Format format = check->storage[node->id].owner->type->format;
-  double limit = format_is_narrow(format) ? fmax(0x1p-8, tolerance.relative) : tolerance.relative;
+  double limit = format_is_half(format) ? fmax(0x1p-8, tolerance.relative) : tolerance.relative;
   limit = format == FORMAT_Q8 ? fmax(0x1p-5, limit) : limit;
   limit = format_is_real(format) ? limit * fmax(magnitude(expected), tolerance.floor) : 0;
   const bool may_have_nan = magnitude(expected) > 0; // NaN throughout would prove nothing

@@ -31,33 +31,34 @@ static const Backend *backend;
 static Device *device;
 
 // Reals whose sum depends on the order of adding, and one NaN from each rank with tp coordinate 1.
-static double contribution(MlcFormat format, int rank, int64_t index) {
+static double contribution(Format format, int rank, int64_t index) {
   int64_t number = (index * 7919 + rank * 104729LL) % 2003 - 1001;
-  if (format == MLC_BOOL || format == MLC_I32)
-    return format == MLC_BOOL ? number % 3 == 0 : (double)number;
+  if (format == FORMAT_BOOL || format == FORMAT_I32)
+    return format == FORMAT_BOOL ? number % 3 == 0 : (double)number;
   float real = index == NAN_INDEX && rank % 3 == 1 ? NAN : (float)number / 7;
-  return is_16_bits(format) ? widen_16_bits(format, round_to_16_bits(format, real)) : real;
+  return format_is_half(format) ? widen_16_bits(format, round_to_16_bits(format, real)) : real;
 }
 
-static void *contributions(MlcFormat format, int64_t count) {
+static void *contributions(Format format, int64_t count) {
   void *data = allocate_zeroed(count, format_bytes(format));
   for (int64_t i = 0; i < count; i++) {
     double value = contribution(format, team.rank, i);
     switch (format) {
-    case MLC_BOOL: ((uint8_t *)data)[i] = (uint8_t)value; break;
-    case MLC_I32: ((int32_t *)data)[i] = (int32_t)value; break;
-    case MLC_BF16:
-    case MLC_F16: ((uint16_t *)data)[i] = round_to_16_bits(format, (float)value); break;
-    case MLC_F32: ((float *)data)[i] = (float)value; break;
+    case FORMAT_BOOL: ((uint8_t *)data)[i] = (uint8_t)value; break;
+    case FORMAT_I32: ((int32_t *)data)[i] = (int32_t)value; break;
+    case FORMAT_BF16:
+    case FORMAT_F16: ((uint16_t *)data)[i] = round_to_16_bits(format, (float)value); break;
+    case FORMAT_F32: ((float *)data)[i] = (float)value; break;
+    default: abort();
     }
   }
   return data;
 }
 
 static void expect(const MlcTask *task, const void *data, int64_t index, double wanted) {
-  double got = task->format == MLC_BOOL  ? (double)((const uint8_t *)data)[index]
-               : task->format == MLC_I32 ? (double)((const int32_t *)data)[index]
-               : is_16_bits(task->format)
+  double got = task->format == FORMAT_BOOL  ? (double)((const uint8_t *)data)[index]
+               : task->format == FORMAT_I32 ? (double)((const int32_t *)data)[index]
+               : format_is_half(task->format)
                    ? widen_16_bits(task->format, ((const uint16_t *)data)[index])
                    : ((const float *)data)[index];
   if (isnan(wanted) ? isnan(got) : got == wanted)
@@ -87,9 +88,9 @@ static double reduced(const MlcTask *task, const int *members, int count, int64_
             : task->reduction == MLC_MAX                      ? fmaxf(total, next)
                                                               : fminf(total, next);
   }
-  if (task->format == MLC_BOOL)
+  if (task->format == FORMAT_BOOL)
     return total != 0;
-  return is_16_bits(task->format)
+  return format_is_half(task->format)
              ? widen_16_bits(task->format, round_to_16_bits(task->format, total))
              : total;
 }
@@ -125,7 +126,7 @@ static void check_collective(MlcTask task, bool in_place) {
   free(scratch);
 }
 
-static void check_format(MlcFormat format, unsigned axes, int64_t count) {
+static void check_format(Format format, unsigned axes, int64_t count) {
   MlcTask task = {.format = format, .axes = axes, .count = count};
   for (task.reduction = MLC_SUM; task.reduction <= MLC_MIN; task.reduction++) {
     task.kind = MLC_TASK_ALL_REDUCE;
@@ -153,12 +154,12 @@ static void check_format(MlcFormat format, unsigned axes, int64_t count) {
 // Both stages send first, more than MPI buffers. Only a run that progresses as one gets through.
 // The all-reduce behind it must see what arrived, and the event must cover both.
 static void check_stream_order(void) {
-  MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .format = MLC_F32, .axes = TP, .count = 100000};
+  MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .format = FORMAT_F32, .axes = TP, .count = 100000};
   int peer = (team.rank + STAGE_RANKS) % team.size, first = peer / 3 * 3;
-  float *sent = contributions(MLC_F32, task.count);
+  float *sent = contributions(FORMAT_F32, task.count);
   float *received = allocate_zeroed(task.count, sizeof(float));
-  Transfer run[] = {{true, peer, sent, MLC_F32, task.count, NULL, 0},
-                    {false, peer, received, MLC_F32, task.count, NULL, 0}};
+  Transfer run[] = {{true, peer, sent, FORMAT_F32, task.count, NULL, 0},
+                    {false, peer, received, FORMAT_F32, task.count, NULL, 0}};
   backend->exchange(device, run, COUNT(run));
   backend->collective(device, &task, received, received, NULL);
   backend->record(device, MLC_STREAM_COMMUNICATION, 0);
@@ -171,7 +172,7 @@ static void check_stream_order(void) {
 
 // Half the ranks begin a collective only after the others have got past theirs.
 static void check_no_blocking(void) {
-  MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .format = MLC_I32, .axes = DP, .count = 1};
+  MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .format = FORMAT_I32, .axes = DP, .count = 1};
   int32_t value = 1;
   bool is_late = team.rank / 3 % 2;
   if (!is_late)
@@ -195,16 +196,16 @@ static int run_rank(void) {
   backend = load(RUNTIME_DIR "/libmlc_cpu.so", "mlc_backend");
   device = backend->open(&(DeviceSetup){.program = &program, .stage = &stage, .team = &team},
                          &(DeviceInfo){0});
-  for (MlcFormat format = MLC_BOOL; format <= MLC_F32; format++) {
+  for (Format format = FORMAT_BOOL; format <= FORMAT_F32; format++) {
     check_format(format, TP, 5);
     check_format(format, DP, 35);
     check_format(format, DP | TP, 2605);
   }
   // More than one round each, with a last block that is short.
-  check_collective((MlcTask){MLC_TASK_ALL_REDUCE, .format = MLC_F32, .axes = TP, .count = 1100000},
-                   false);
   check_collective(
-      (MlcTask){MLC_TASK_REDUCE_SCATTER, .format = MLC_F32, .axes = TP, .count = 360001}, false);
+      (MlcTask){MLC_TASK_ALL_REDUCE, .format = FORMAT_F32, .axes = TP, .count = 1100000}, false);
+  check_collective(
+      (MlcTask){MLC_TASK_REDUCE_SCATTER, .format = FORMAT_F32, .axes = TP, .count = 360001}, false);
   check_stream_order();
   check_no_blocking();
   backend->close(device);

@@ -24,15 +24,15 @@ static int64_t index_of(const Operand *operand, int64_t batch, int64_t row, int6
 }
 
 static void store_values(Operand *operand) {
-  const MlcFormat format = operand->matrix.format;
+  const Format format = operand->matrix.format;
   for (int64_t i = 0; i < operand->count; i++)
-    if (is_16_bits(format))
+    if (format_is_half(format))
       ((uint16_t *)operand->stored)[i] = round_to_16_bits(format, operand->values[i]);
     else
       ((float *)operand->stored)[i] = operand->values[i];
 }
 
-static Operand make_operand(MlcFormat format, int64_t batch, int64_t rows, int64_t columns,
+static Operand make_operand(Format format, int64_t batch, int64_t rows, int64_t columns,
                             bool is_transposed, int gap, bool is_filled) {
   int64_t pitch = (is_transposed ? rows : columns) + gap;
   Operand operand = {.matrix = {format, (is_transposed ? columns : rows) * pitch + gap,
@@ -67,8 +67,8 @@ static void multiply(const MlcProduct *product, const Operand *a, const Operand 
         sum += product->has_addend ? addend->values[index_of(c, batch, i, j)] : 0;
         for (int64_t k = 0; k < product->k; k++)
           sum += a->values[index_of(a, batch, i, k)] * b->values[index_of(b, batch, k, j)];
-        MlcFormat out = c->matrix.format;
-        *result = is_16_bits(out) ? widen_16_bits(out, round_to_16_bits(out, sum)) : sum;
+        Format out = c->matrix.format;
+        *result = format_is_half(out) ? widen_16_bits(out, round_to_16_bits(out, sum)) : sum;
       }
 }
 
@@ -94,8 +94,8 @@ static void run(const MlcProduct *product, Instructions instructions, int thread
   products_close(products);
 }
 
-static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, int variant,
-                          int threads, Instructions instructions) {
+static void check_product(const int64_t size[4], Format in, Format out, int variant, int threads,
+                          Instructions instructions) {
   MlcProduct product = {.batch = size[0], .m = size[1], .n = size[2], .k = size[3]};
   product.accumulate = variant & ACCUMULATE;
   product.has_bias = variant & BIAS;
@@ -114,8 +114,8 @@ static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, in
   run(&product, instructions, threads, bias.stored, addend.stored, &a, &b, &c);
 
   for (int64_t i = 0; i < c.count; i++) {
-    float got =
-        is_16_bits(out) ? widen_16_bits(out, ((uint16_t *)c.stored)[i]) : ((float *)c.stored)[i];
+    float got = format_is_half(out) ? widen_16_bits(out, ((uint16_t *)c.stored)[i])
+                                    : ((float *)c.stored)[i];
     if (isnan(c.values[i]) ? !isnan(got) : got != c.values[i])
       fail_msg("set %d, %ld x %ld x %ld x %ld, formats %d to %d, variant %d: element %ld is %g, "
                "not %g",
@@ -127,11 +127,11 @@ static void check_product(const int64_t size[4], MlcFormat in, MlcFormat out, in
 
 static void check_formats(const int64_t size[4], int variant, int threads) {
   for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
-    check_product(size, MLC_F32, MLC_F32, variant, threads, set);
-    check_product(size, MLC_BF16, MLC_F32, variant, threads, set);
-    check_product(size, MLC_BF16, MLC_BF16, variant, threads, set);
-    check_product(size, MLC_F32, MLC_BF16, variant, threads, set);
-    check_product(size, MLC_F16, variant % 3 ? MLC_F16 : MLC_F32, variant, threads, set);
+    check_product(size, FORMAT_F32, FORMAT_F32, variant, threads, set);
+    check_product(size, FORMAT_BF16, FORMAT_F32, variant, threads, set);
+    check_product(size, FORMAT_BF16, FORMAT_BF16, variant, threads, set);
+    check_product(size, FORMAT_F32, FORMAT_BF16, variant, threads, set);
+    check_product(size, FORMAT_F16, variant % 3 ? FORMAT_F16 : FORMAT_F32, variant, threads, set);
   }
 }
 
@@ -180,9 +180,9 @@ typedef struct {
 } Floats;
 
 static Floats make_floats(int64_t m, int64_t n, int64_t k) {
-  Floats made = {.a = make_operand(MLC_F32, 1, m, k, false, 0, false),
-                 .b = make_operand(MLC_F32, 1, k, n, false, 0, false),
-                 .c = make_operand(MLC_F32, 1, m, n, false, 0, false)};
+  Floats made = {.a = make_operand(FORMAT_F32, 1, m, k, false, 0, false),
+                 .b = make_operand(FORMAT_F32, 1, k, n, false, 0, false),
+                 .c = make_operand(FORMAT_F32, 1, m, n, false, 0, false)};
   made.product = (MlcProduct){1, m, n, k, made.a.matrix, made.b.matrix, .c = made.c.matrix};
   made.left = made.a.stored, made.right = made.b.stored, made.result = made.c.stored;
   for (int64_t i = 0; i < m * k; i++)
@@ -271,13 +271,13 @@ static void infinities_and_nans_reach_their_own_rows(void **state) {
 
 static void bits_do_not_depend_on_the_threads(void **state) {
   (void)state;
-  static const MlcFormat formats[] = {MLC_F32, MLC_BF16, MLC_F16};
+  static const Format formats[] = {FORMAT_F32, FORMAT_BF16, FORMAT_F16};
   for (int f = 0; f < COUNT(formats); f++) {
     MlcProduct product = {.batch = 1, .m = 50, .n = 130, .k = 1100};
     Operand a = make_operand(formats[f], 1, product.m, product.k, false, 0, true);
     Operand b = make_operand(formats[f], 1, product.k, product.n, false, 0, true);
-    Operand alone = make_operand(MLC_F32, 1, product.m, product.n, false, 0, false);
-    Operand shared = make_operand(MLC_F32, 1, product.m, product.n, false, 0, false);
+    Operand alone = make_operand(FORMAT_F32, 1, product.m, product.n, false, 0, false);
+    Operand shared = make_operand(FORMAT_F32, 1, product.m, product.n, false, 0, false);
     for (int64_t i = 0; i < a.count; i++)
       a.values[i] /= (float)(1 + i % 1000);
     store_values(&a);
@@ -291,7 +291,7 @@ static void bits_do_not_depend_on_the_threads(void **state) {
 
 static void scratch_is_bounded(void **state) {
   (void)state;
-  static const MlcFormat formats[] = {MLC_F32, MLC_BF16};
+  static const Format formats[] = {FORMAT_F32, FORMAT_BF16};
   for (int f = 0; f < COUNT(formats); f++)
     for (Instructions set = INSTRUCTIONS_PORTABLE; set <= INSTRUCTIONS_AMX; set++) {
       MlcMatrix matrix = {.format = formats[f]};

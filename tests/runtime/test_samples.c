@@ -33,15 +33,15 @@ static uint32_t multiply(const MlcProduct *product, const ProductViews *views, i
     sum = toward_zero(sum + toward_zero(element(&views->a, row, i), dropped) *
                                 toward_zero(element(&views->b, i, column), dropped),
                       0);
-  const MlcFormat format = product->c.format;
-  if (is_16_bits(format)) // as where a kernel adds the bias afterwards
+  const Format format = product->c.format;
+  if (format_is_half(format)) // as where a kernel adds the bias afterwards
     sum = widen_16_bits(format, round_to_16_bits(format, (float)sum));
   sum += habit == DROPS_BIAS ? 0 : habit == GIVES_NAN ? NAN : element(&views->bias, 0, column);
-  return is_16_bits(format) ? round_to_16_bits(format, (float)sum) : float_bits((float)sum);
+  return format_is_half(format) ? round_to_16_bits(format, (float)sum) : float_bits((float)sum);
 }
 
 // b is a transposed where they share memory, and the sums on the diagonal then only grow.
-static bool passes(MlcFormat in, MlcFormat out, int64_t k, bool shares, Habit habit) {
+static bool passes(Format in, Format out, int64_t k, bool shares, Habit habit) {
   const MlcProduct product = {
       1, SIDE, SIDE, k, {in, 0, k, 1}, {in, 0, 1, k}, {out, 0, SIDE, 1}, .has_bias = true};
   const int64_t far = 1LL << 30;
@@ -60,8 +60,10 @@ static bool passes(MlcFormat in, MlcFormat out, int64_t k, bool shares, Habit ha
   return holds;
 }
 
-static const MlcFormat formats[][2] = {
-    {MLC_BF16, MLC_BF16}, {MLC_BF16, MLC_F32}, {MLC_F16, MLC_F16}, {MLC_F32, MLC_F32}};
+static const Format formats[][2] = {{FORMAT_BF16, FORMAT_BF16},
+                                    {FORMAT_BF16, FORMAT_F32},
+                                    {FORMAT_F16, FORMAT_F16},
+                                    {FORMAT_F32, FORMAT_F32}};
 
 static void sums_that_truncate_pass(void **state) {
   (void)state;
@@ -77,7 +79,7 @@ static void plausible_faults_fail(void **state) {
     for (int64_t k = 256; k <= 65536; k *= 16)
       for (Habit habit = DROPS_BIAS; habit <= GIVES_NAN; habit++)
         assert_false(passes(formats[i][0], formats[i][1], k, false, habit));
-  assert_false(passes(MLC_F32, MLC_F32, 1024, false, ROUNDS_TO_TF32));
+  assert_false(passes(FORMAT_F32, FORMAT_F32, 1024, false, ROUNDS_TO_TF32));
 }
 
 int main(void) {

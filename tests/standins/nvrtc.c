@@ -74,13 +74,30 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram *program) {
   return NVRTC_SUCCESS;
 }
 
+// A cubin is never run here, and is read only for its kernels' limits. Launch bounds cap a kernel's
+// registers at any level of optimization, so where all have them, NVRTC's fast path (12.9 and
+// later) will do, in half the time. test_nvrtc.py compiles kernels as a trainer on a GPU does.
+static bool compiles_fast(nvrtcProgram program) {
+  static const char bounded[] = "__global__ void __launch_bounds__";
+  for (const char *at = program->source; (at = strstr(at, "__global__")); at++)
+    if (strncmp(at, bounded, strlen(bounded)) != 0)
+      return false;
+  int major = 0, minor = 0;
+  REAL(nvrtcVersion)(&major, &minor);
+  return major * 100 + minor >= 1209;
+}
+
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *const *options) {
   for (int i = 0; i < count; i++) {
     const char *architecture = strstr(options[i], "=sm_");
     if (architecture)
       program->architecture = (int)strtol(architecture + strlen("=sm_"), NULL, 10);
   }
-  return REAL(nvrtcCompileProgram)(program->real, count, options);
+  const char *all[count + 1];
+  for (int i = 0; i < count; i++)
+    all[i] = options[i];
+  all[count] = "--Ofast-compile=mid";
+  return REAL(nvrtcCompileProgram)(program->real, count + compiles_fast(program), all);
 }
 
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *bytes) {

@@ -7,29 +7,29 @@
 #include "runtime/cpu/tile/tile.h"
 #include "runtime/cpu/tile/vector.h"
 
-INLINE void widen(float *restrict to, const void *restrict from, MlcFormat format, int64_t count) {
-  if (format == MLC_F32)
+INLINE void widen(float *restrict to, const void *restrict from, Format format, int64_t count) {
+  if (format == FORMAT_F32)
     copy(to, from, count);
   else
     widen_run(format, from, to, count);
 }
 
-static void widen_edge(float *to, const void *from, MlcFormat format, int64_t count, int width) {
+static void widen_edge(float *to, const void *from, Format format, int64_t count, int width) {
   memset(to, 0, width * sizeof *to);
   widen(to, from, format, count);
 }
 
 // Fills `width` floats, with zeros from `count` on.
-INLINE void widen_padded(float *to, const void *from, MlcFormat format, int64_t count, int width) {
+INLINE void widen_padded(float *to, const void *from, Format format, int64_t count, int width) {
   if (__builtin_expect(count >= width, true))
     widen(to, from, format, width);
   else
     widen_edge(to, from, format, count, width);
 }
 
-INLINE void narrow_floats(void *restrict to, const float *restrict from, MlcFormat format,
+INLINE void narrow_floats(void *restrict to, const float *restrict from, Format format,
                           int64_t count) {
-  if (format == MLC_F32)
+  if (format == FORMAT_F32)
     copy(to, from, count);
   else
     round_run(format, from, to, count);
@@ -43,15 +43,14 @@ INLINE void narrow_floats(void *restrict to, const float *restrict from, MlcForm
 #ifdef __AVX512BF16__
 #include <immintrin.h>
 
-#define CELL_FORMAT MLC_BF16
+#define CELL_FORMAT FORMAT_BF16
 enum { CELL_TERMS = 2 };
 
 INLINE __mmask32 first_lanes(int64_t count) {
   return count >= 32 ? ~0U : (1U << greatest(count, 0)) - 1;
 }
 
-INLINE void fill_along(float *to, const void *from, MlcFormat format, int64_t count,
-                       int64_t width) {
+INLINE void fill_along(float *to, const void *from, Format format, int64_t count, int64_t width) {
   (void)format;
   for (int64_t i = 0; i < width; i += LANES)
     _mm512_storeu_si512(
@@ -81,9 +80,8 @@ INLINE Vector add_products(Vector sums, const float *a, Vector b) {
   return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(*a), (__m512bh)b);
 }
 
-INLINE void narrow(void *restrict to, const Vector *restrict from, MlcFormat format,
-                   int64_t count) {
-  if (format != MLC_BF16) {
+INLINE void narrow(void *restrict to, const Vector *restrict from, Format format, int64_t count) {
+  if (format != FORMAT_BF16) {
     narrow_floats(to, (const float *)from, format, count);
     return;
   }
@@ -94,16 +92,15 @@ INLINE void narrow(void *restrict to, const Vector *restrict from, MlcFormat for
 }
 
 #else
-#define CELL_FORMAT MLC_F32
+#define CELL_FORMAT FORMAT_F32
 enum { CELL_TERMS = 1 };
 
-INLINE void fill_along(float *to, const void *from, MlcFormat format, int64_t count,
-                       int64_t width) {
+INLINE void fill_along(float *to, const void *from, Format format, int64_t count, int64_t width) {
   widen_padded(to, from, format, count, (int)width);
 }
 
 INLINE void fill_across(float *to, const Lines *from, int64_t line, int64_t term, int width) {
-  widen_padded(to, from->data + (line + term * from->stride) * element_bytes(from->format),
+  widen_padded(to, from->data + (line + term * from->stride) * format_bytes(from->format),
                from->format, from->lines - line, width);
 }
 
@@ -111,8 +108,7 @@ INLINE Vector add_products(Vector sums, const float *a, Vector b) {
   return sums + *a * b;
 }
 
-INLINE void narrow(void *restrict to, const Vector *restrict from, MlcFormat format,
-                   int64_t count) {
+INLINE void narrow(void *restrict to, const Vector *restrict from, Format format, int64_t count) {
   narrow_floats(to, (const float *)from, format, count);
 }
 #endif

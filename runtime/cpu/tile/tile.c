@@ -19,9 +19,9 @@ enum { GROUP = 3 * LANES };
 _Static_assert(GROUP % ROWS == 0 && GROUP <= (int)TILE_GROUP, "a group is whole panels, and fits");
 
 // Where adjacent lines are adjacent in memory: into panels of [cell][width].
-INLINE void pack_across_as(MlcFormat format, float *panels, Lines from, int width) {
+INLINE void pack_across_as(Format format, float *panels, Lines from, int width) {
   from.format = format;
-  const int64_t bytes = element_bytes(format), cells = cells_in(&from);
+  const int64_t bytes = format_bytes(format), cells = cells_in(&from);
   for (int64_t term = 0; term < from.length; term += CELL_TERMS, panels += width) {
     const char *ahead = element_at(&from, 0, term + PACKED_AHEAD * CELL_TERMS);
     for (int64_t at = 0; at < from.lines * bytes; at += CACHE_LINE)
@@ -33,12 +33,12 @@ INLINE void pack_across_as(MlcFormat format, float *panels, Lines from, int widt
 }
 
 INLINE void pack_across(float *panels, const Lines *from, int width) {
-  if (CELL_TERMS > 1 || from->format == MLC_BF16)
-    pack_across_as(MLC_BF16, panels, *from, width);
-  else if (from->format == MLC_F32)
-    pack_across_as(MLC_F32, panels, *from, width);
+  if (CELL_TERMS > 1 || from->format == FORMAT_BF16)
+    pack_across_as(FORMAT_BF16, panels, *from, width);
+  else if (from->format == FORMAT_F32)
+    pack_across_as(FORMAT_F32, panels, *from, width);
   else
-    pack_across_as(MLC_F16, panels, *from, width);
+    pack_across_as(FORMAT_F16, panels, *from, width);
 }
 
 OUTLINE void pack_a_across(float *panel, const Lines *a) {
@@ -160,7 +160,7 @@ INLINE void add_row(Vector sums[VECTORS], const char *row, const Lines *like) {
 
 INLINE void store_rows(const Tile *tile, Lines to, int64_t column, Vector *sums) {
   const char *addend = addend_at(tile, to.data);
-  const char *bias = tile->bias ? tile->bias + column * element_bytes(to.format) : NULL;
+  const char *bias = tile->bias ? tile->bias + column * format_bytes(to.format) : NULL;
   for (int64_t row = 0; row < to.lines; row++, sums += VECTORS) {
     char *line = element_at(&to, row, 0);
     if (addend)
@@ -175,14 +175,14 @@ INLINE void store_rows(const Tile *tile, Lines to, int64_t column, Vector *sums)
 OUTLINE void store_block(const Tile *tile, const Lines *to, int64_t column, Vector *sums) {
   if (to->length != COLUMNS)
     store_rows(tile, *to, column, sums);
-  else if (to->format == MLC_F32)
-    store_rows(tile, (Lines){to->data, MLC_F32, to->lines, COLUMNS, to->line_stride, 1}, column,
+  else if (to->format == FORMAT_F32)
+    store_rows(tile, (Lines){to->data, FORMAT_F32, to->lines, COLUMNS, to->line_stride, 1}, column,
                sums);
-  else if (to->format == MLC_BF16)
-    store_rows(tile, (Lines){to->data, MLC_BF16, to->lines, COLUMNS, to->line_stride, 1}, column,
+  else if (to->format == FORMAT_BF16)
+    store_rows(tile, (Lines){to->data, FORMAT_BF16, to->lines, COLUMNS, to->line_stride, 1}, column,
                sums);
   else
-    store_rows(tile, (Lines){to->data, MLC_F16, to->lines, COLUMNS, to->line_stride, 1}, column,
+    store_rows(tile, (Lines){to->data, FORMAT_F16, to->lines, COLUMNS, to->line_stride, 1}, column,
                sums);
 }
 

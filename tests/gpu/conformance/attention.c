@@ -24,8 +24,8 @@ typedef struct {
   double *expected[ROLES];
 } Example;
 
-static MlcFormat format_of(const Example *example, int role) {
-  return role == LSE ? MLC_F32 : role > DV ? MLC_I32 : example->of.format;
+static Format format_of(const Example *example, int role) {
+  return role == LSE ? FORMAT_F32 : role > DV ? FORMAT_I32 : example->of.format;
 }
 
 static int64_t index_of(const Example *example, int role, int64_t batch, int64_t head,
@@ -219,31 +219,31 @@ static void check(Example example) {
   .value = (v)
 
 static void causal(void) {
-  check((Example){.of = {.format = MLC_BF16, SIZES(2, 1, 1, 256, 256, 32, 32), .causal = true}});
+  check((Example){.of = {.format = FORMAT_BF16, SIZES(2, 1, 1, 256, 256, 32, 32), .causal = true}});
 }
 
 static void interleaved(void) {
-  check((Example){{.format = MLC_BF16, SIZES(2, 2, 2, 256, 256, 16, 16), .causal = true},
+  check((Example){{.format = FORMAT_BF16, SIZES(2, 2, 2, 256, 256, 16, 16), .causal = true},
                   .interleaves = true});
 }
 
 static void grouped(void) {
-  check(
-      (Example){.of = {.format = MLC_F16, SIZES(1, 4, 2, 40, 256, 24, 16)}, .unwanted = 1U << DK});
+  check((Example){.of = {.format = FORMAT_F16, SIZES(1, 4, 2, 40, 256, 24, 16)},
+                  .unwanted = 1U << DK});
 }
 
 static void windows(void) {
-  check((Example){.of = {.format = MLC_BF16, SIZES(1, 1, 1, 384, 384, 16, 16), .window = 70}});
+  check((Example){.of = {.format = FORMAT_BF16, SIZES(1, 1, 1, 384, 384, 16, 16), .window = 70}});
 }
 
 static void later_queries(void) {
   check((Example){
-      {.format = MLC_BF16, SIZES(1, 1, 1, 192, 384, 16, 16), .causal = true, .window = 70},
+      {.format = FORMAT_BF16, SIZES(1, 1, 1, 192, 384, 16, 16), .causal = true, .window = 70},
       .start = 192});
 }
 
 static void dealt_queries(void) {
-  check((Example){{.format = MLC_BF16,
+  check((Example){{.format = FORMAT_BF16,
                    SIZES(1, 1, 1, 192, 384, 16, 16),
                    .stride = 2,
                    .causal = true,
@@ -252,19 +252,20 @@ static void dealt_queries(void) {
 }
 
 static void packed(void) {
-  check((Example){{.format = MLC_BF16, SIZES(2, 1, 1, 256, 256, 16, 16), .causal = true},
+  check((Example){{.format = FORMAT_BF16, SIZES(2, 1, 1, 256, 256, 16, 16), .causal = true},
                   .has_segments = true});
 }
 
 static void capped(void) {
   check((Example){
-      .of = {.format = MLC_BF16, SIZES(1, 1, 1, 256, 256, 16, 16), .causal = true, .softcap = 2}});
+      .of = {
+          .format = FORMAT_BF16, SIZES(1, 1, 1, 256, 256, 16, 16), .causal = true, .softcap = 2}});
 }
 
 static void limits(void) {
   open_gpu();
   EXPECT(attentions_open(gpu, &failure));
-  Example example = {.of = {.format = MLC_BF16, SIZES(1 << 16, 1, 1, 2, 2, 8, 8)}};
+  Example example = {.of = {.format = FORMAT_BF16, SIZES(1 << 16, 1, 1, 2, 2, 8, 8)}};
   lay_out(&example);
   Failure cause = {0};
   EXPECT(!attention_find_engines(gpu, &example.of, &cause) &&
@@ -273,8 +274,8 @@ static void limits(void) {
 
 // Several tiles of keys add to each dq.
 static void deterministic(void) {
-  check(
-      (Example){{.format = MLC_BF16, SIZES(1, 2, 1, 64, 1024, 16, 16)}, .is_deterministic = true});
+  check((Example){{.format = FORMAT_BF16, SIZES(1, 2, 1, 64, 1024, 16, 16)},
+                  .is_deterministic = true});
 }
 
 const Case attention_cases[] = {

@@ -8,7 +8,7 @@ enum { DP = 1 << MLC_AXIS_DP, TP = 1 << MLC_AXIS_TP };
 
 static const MlcTask axes_in_use[] = {
     {MLC_TASK_ALL_GATHER, .axes = DP, .rows = ROWS},
-    {MLC_TASK_ALL_REDUCE, .axes = TP, .format = MLC_F32, .reduction = MLC_MAX},
+    {MLC_TASK_ALL_REDUCE, .axes = TP, .format = FORMAT_F32, .reduction = MLC_MAX},
     {MLC_TASK_ALL_REDUCE, .axes = DP | TP}};
 
 // Small enough that sums of four are exact in every format.
@@ -16,7 +16,7 @@ static int value_of(int rank, int64_t index) {
   return (rank * 7 + index * (rank + 2)) % 31;
 }
 
-static void put_values(MlcFormat format) {
+static void put_values(Format format) {
   float values[MAX_ELEMENTS];
   for (int i = 0; i < MAX_ELEMENTS; i++)
     put_number(values, format, i, value_of(team.rank, i));
@@ -66,7 +66,7 @@ static void collectives(void) {
                (MlcStage){.task_count = 3, .tasks = axes_in_use});
   for (int set = 0; set < 3; set++)
     for (MlcTaskKind kind = MLC_TASK_ALL_GATHER; kind <= MLC_TASK_ALL_TO_ALL; kind++)
-      for (MlcFormat format = MLC_BOOL; format <= MLC_F32; format++)
+      for (Format format = FORMAT_BOOL; format <= FORMAT_F32; format++)
         check_collective((MlcTask){
             kind, .format = format, .reduction = (format + set) % 3, .axes = axes_in_use[set].axes,
             .count = COUNT, .rows = set == 2 || kind == MLC_TASK_ALL_REDUCE ? 1 : ROWS + set});
@@ -78,10 +78,10 @@ static void transfers(void) {
   int other = !team.rank;
   put(4L * LARGE - 4, &(float){10 + team.rank}, 4);
   put(0, &(float){20 + team.rank}, 4);
-  Transfer run[] = {{true, other, arena, MLC_F32, LARGE, NULL, 0},
-                    {true, other, arena, MLC_F32, 1, NULL, 0},
-                    {false, other, arena + 4L * LARGE, MLC_F32, LARGE, NULL, 0},
-                    {false, other, arena + 8L * LARGE, MLC_F32, 1, NULL, 0}};
+  Transfer run[] = {{true, other, arena, FORMAT_F32, LARGE, NULL, 0},
+                    {true, other, arena, FORMAT_F32, 1, NULL, 0},
+                    {false, other, arena + 4L * LARGE, FORMAT_F32, LARGE, NULL, 0},
+                    {false, other, arena + 8L * LARGE, FORMAT_F32, 1, NULL, 0}};
   EXPECT(mlc_backend.exchange(gpu, run, 4));
   EXPECT(get_float(8L * LARGE - 4) == 10 + other && get_float(8L * LARGE) == 20 + other);
 }
@@ -96,7 +96,7 @@ static void answers(void) {
 static void in_place(void) {
   open_gpu();
   char *own = arena + 4L * COUNT * team.rank;
-  put_values(MLC_F32);
+  put_values(FORMAT_F32);
   EXPECT(NCCL(gpu, ncclReduceScatter, arena, own, COUNT, ncclFloat32, ncclSum, gpu->world, side));
   EXPECT(NCCL(gpu, ncclAllGather, own, arena, COUNT, ncclFloat32, gpu->world, side));
   for (int64_t i = 0; i < 2L * COUNT; i++)

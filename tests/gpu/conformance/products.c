@@ -107,7 +107,7 @@ static void check_all(void) {
   }
 }
 
-static MlcMatrix matrix(MlcFormat format, int64_t rows, int64_t columns, bool transposed,
+static MlcMatrix matrix(Format format, int64_t rows, int64_t columns, bool transposed,
                         int64_t gap) {
   return transposed ? (MlcMatrix){format, columns * (rows + gap), 1, rows + gap}
                     : (MlcMatrix){format, rows * (columns + gap), columns + gap, 1};
@@ -115,11 +115,11 @@ static MlcMatrix matrix(MlcFormat format, int64_t rows, int64_t columns, bool tr
 
 // Every pair of formats and of transposes, with accumulation, or with any of a bias and an addend.
 static void add_forms(int64_t batch, int64_t m, int64_t n, int64_t k, int64_t gap, int64_t skew) {
-  static const MlcFormat formats[][2] = {{MLC_BF16, MLC_BF16},
-                                         {MLC_BF16, MLC_F32},
-                                         {MLC_F16, MLC_F16},
-                                         {MLC_F16, MLC_F32},
-                                         {MLC_F32, MLC_F32}};
+  static const Format formats[][2] = {{FORMAT_BF16, FORMAT_BF16},
+                                      {FORMAT_BF16, FORMAT_F32},
+                                      {FORMAT_F16, FORMAT_F16},
+                                      {FORMAT_F16, FORMAT_F32},
+                                      {FORMAT_F32, FORMAT_F32}};
   for (size_t pair = 0; pair < sizeof formats / sizeof *formats; pair++)
     for (int form = 0; form < (batch == 1 ? 20 : 12); form++)
       add((MlcProduct){batch, m, n, k, matrix(formats[pair][0], m, k, form & 1, gap),
@@ -153,9 +153,9 @@ static void vectors(void) {
                    1,
                    1,
                    6,
-                   {MLC_F32, 6, 1, 1},
-                   {MLC_F32, 6, 1, 1},
-                   {MLC_F32, 1, 1, 1},
+                   {FORMAT_F32, 6, 1, 1},
+                   {FORMAT_F32, 6, 1, 1},
+                   {FORMAT_F32, 1, 1, 1},
                    false,
                    false,
                    false,
@@ -165,9 +165,9 @@ static void vectors(void) {
                    4,
                    1,
                    1,
-                   {MLC_F32, 0, 1, 0},
-                   {MLC_F32, 0, 0, 1},
-                   {MLC_F32, 0, 3, 1},
+                   {FORMAT_F32, 0, 1, 0},
+                   {FORMAT_F32, 0, 0, 1},
+                   {FORMAT_F32, 0, 3, 1},
                    true,
                    false,
                    false,
@@ -177,9 +177,9 @@ static void vectors(void) {
 }
 
 static void odd_strides(void) {
-  MlcMatrix dense = {MLC_BF16, 64, 8, 1}, shared = {MLC_BF16, 0, 8, 1};
-  MlcMatrix interleaved = {MLC_BF16, 8, 24, 1}, repeated_row = {MLC_BF16, 8, 0, 1};
-  MlcMatrix wide = {MLC_F32, 64, 8, 1}, single = {MLC_F32, 1, 1, 1};
+  MlcMatrix dense = {FORMAT_BF16, 64, 8, 1}, shared = {FORMAT_BF16, 0, 8, 1};
+  MlcMatrix interleaved = {FORMAT_BF16, 8, 24, 1}, repeated_row = {FORMAT_BF16, 8, 0, 1};
+  MlcMatrix wide = {FORMAT_F32, 64, 8, 1}, single = {FORMAT_F32, 1, 1, 1};
   add((MlcProduct){3, 8, 8, 8, dense, shared, dense, false, false, false, 0}, 0);
   add((MlcProduct){3, 8, 8, 8, interleaved, dense, interleaved, false, false, false, 0}, 0);
   add((MlcProduct){3, 8, 8, 8, repeated_row, dense, wide, true, false, false, 0}, 0);
@@ -190,7 +190,7 @@ static void odd_strides(void) {
 
 // TF32 keeps 10 bits after the point, and would round the scale to 1.
 static void true_float32(void) {
-  MlcMatrix square = matrix(MLC_F32, 128, 128, false, 0);
+  MlcMatrix square = matrix(FORMAT_F32, 128, 128, false, 0);
   add((MlcProduct){1, 128, 128, 128, square, square, square, false, false, false, 0}, 0);
   open_products();
   check(0, 1 + 0x1p-14);
@@ -200,7 +200,7 @@ static void true_float32(void) {
 static void tf32(void) {
   enum { SIDE = 256 };
   static float left[SIDE * SIDE], right[SIDE * SIDE], sums[SIDE * SIDE];
-  const MlcMatrix square = matrix(MLC_F32, SIDE, SIDE, false, 0);
+  const MlcMatrix square = matrix(FORMAT_F32, SIDE, SIDE, false, 0);
   list.allows_tf32 = true;
   add((MlcProduct){.batch = 1, SIDE, SIDE, SIDE, square, square, square}, 0);
   open_products();
@@ -221,15 +221,15 @@ static void tf32(void) {
 // The first half of each sum has more bits than bf16, and the second takes all but the last away.
 static void wide_sums(void) {
   enum { SIDE = 16, TERMS = 8192 };
-  add((MlcProduct){1, SIDE, SIDE, TERMS, matrix(MLC_BF16, SIDE, TERMS, false, 0),
-                   matrix(MLC_BF16, TERMS, SIDE, true, 0), matrix(MLC_BF16, SIDE, SIDE, false, 0),
-                   false, false, false, 0},
+  add((MlcProduct){1, SIDE, SIDE, TERMS, matrix(FORMAT_BF16, SIDE, TERMS, false, 0),
+                   matrix(FORMAT_BF16, TERMS, SIDE, true, 0),
+                   matrix(FORMAT_BF16, SIDE, SIDE, false, 0), false, false, false, 0},
       0);
   open_products();
   static uint16_t ones[SIDE * TERMS], signs[SIDE * TERMS], sums[SIDE * SIDE];
   for (int i = 0; i < SIDE * TERMS; i++) {
-    put_number(ones, MLC_BF16, i, 1);
-    put_number(signs, MLC_BF16, i, i % TERMS == 3 ? 4 : i % TERMS < TERMS / 2 ? 1 : -1);
+    put_number(ones, FORMAT_BF16, i, 1);
+    put_number(signs, FORMAT_BF16, i, i % TERMS == 3 ? 4 : i % TERMS < TERMS / 2 ? 1 : -1);
   }
   char *a = arena, *b = a + REGION_BYTES, *c = b + REGION_BYTES;
   put(a - arena, ones, sizeof ones);
@@ -241,13 +241,13 @@ static void wide_sums(void) {
     EXPECT(mlc_backend.product(gpu, 0, a, b, c, NULL, NULL));
     get(sums, c - arena, sizeof sums);
     for (int i = 0; i < SIDE * SIDE; i++)
-      EXPECT(number_at(sums, MLC_BF16, i) == 3);
+      EXPECT(number_at(sums, FORMAT_BF16, i) == 3);
   }
 }
 
 // As in x + x x, where every operand of the trial has the same noise.
 static void shared_operands(void) {
-  const MlcMatrix square = matrix(MLC_BF16, 64, 64, false, 0);
+  const MlcMatrix square = matrix(FORMAT_BF16, 64, 64, false, 0);
   add((MlcProduct){1, 64, 64, 64, square, square, square, .has_addend = true}, 0);
   list.arguments[0][B] = list.arguments[0][MATRICES] = list.arguments[0][A];
   open_products();
@@ -256,7 +256,7 @@ static void shared_operands(void) {
 
 // The trial would need the kernel that the other methods leave the GELU to, so the product gets its
 // GELU afterwards, and is planned again.
-static void check_gelu(MlcFormat format, bool has_bias) {
+static void check_gelu(Format format, bool has_bias) {
   enum { M = 48, N = 32, K = 64 };
   MlcProduct *p = &list.products[0];
   add((MlcProduct){1, M, N, K, matrix(format, M, K, false, 0), matrix(format, K, N, false, 0),
@@ -287,15 +287,15 @@ static void check_gelu(MlcFormat format, bool has_bias) {
 }
 
 static void gelu(void) {
-  check_gelu(MLC_F16, false);
+  check_gelu(FORMAT_F16, false);
 }
 
 static void biased_gelu(void) {
-  check_gelu(MLC_BF16, true);
+  check_gelu(FORMAT_BF16, true);
 }
 
 static void open_large_product(void) {
-  MlcMatrix square = matrix(MLC_F32, 256, 256, false, 0);
+  MlcMatrix square = matrix(FORMAT_F32, 256, 256, false, 0);
   add((MlcProduct){1, 256, 256, 256, square, square, square, false, true, true, 0}, 0);
   open_products();
 }

@@ -5,6 +5,7 @@
 
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -65,22 +66,23 @@ float get_float(int64_t offset) {
   return value;
 }
 
-void put_number(void *array, MlcFormat format, int64_t index, double value) {
+void put_number(void *array, Format format, int64_t index, double value) {
   switch (format) {
-  case MLC_BOOL: ((uint8_t *)array)[index] = value; break;
-  case MLC_I32: ((int32_t *)array)[index] = value; break;
-  case MLC_BF16:
-  case MLC_F16: ((uint16_t *)array)[index] = round_to_16_bits(format, value); break;
-  case MLC_F32: ((float *)array)[index] = value; break;
+  case FORMAT_BOOL: ((uint8_t *)array)[index] = value; break;
+  case FORMAT_I32: ((int32_t *)array)[index] = value; break;
+  case FORMAT_BF16:
+  case FORMAT_F16: ((uint16_t *)array)[index] = round_to_16_bits(format, value); break;
+  case FORMAT_F32: ((float *)array)[index] = value; break;
+  default: abort();
   }
 }
 
-double number_at(const void *array, MlcFormat format, int64_t index) {
+double number_at(const void *array, Format format, int64_t index) {
   switch (format) {
-  case MLC_BOOL: return ((const uint8_t *)array)[index];
-  case MLC_I32: return ((const int32_t *)array)[index];
-  case MLC_BF16:
-  case MLC_F16: return widen_16_bits(format, ((const uint16_t *)array)[index]);
+  case FORMAT_BOOL: return ((const uint8_t *)array)[index];
+  case FORMAT_I32: return ((const int32_t *)array)[index];
+  case FORMAT_BF16:
+  case FORMAT_F16: return widen_16_bits(format, ((const uint16_t *)array)[index]);
   default: return ((const float *)array)[index];
   }
 }
@@ -99,7 +101,7 @@ void send_and_answer(int count, bool in_one_group) {
     run[i] = (Transfer){.is_send = (i < count) == (team.rank == 0),
                         .peer = !team.rank,
                         .data = arena + (int64_t)BYTES * (team.rank ? i % count : i),
-                        .format = MLC_BOOL,
+                        .format = FORMAT_BOOL,
                         .count = BYTES,
                         .group = i >= count && !in_one_group};
   EXPECT(team.rank ? mlc_backend.exchange(gpu, run, count) &&

@@ -1,0 +1,90 @@
+// The number formats (dtypes), with one row each, for the compiler, the runtime and train.c.
+// docs/extending.md says how to add one.
+//
+// A format says how a value is stored. Arithmetic on reals is float32 whatever the operands'
+// formats, and a result is rounded to its format only where it is written to memory.
+#ifndef MLC_SUPPORT_FORMATS_H
+#define MLC_SUPPORT_FORMATS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef enum {
+  NUMBER_BOOLEAN,
+  NUMBER_UNSIGNED,
+  NUMBER_SIGNED,
+  NUMBER_FLOAT,     // a sign, an exponent and a fraction
+  NUMBER_QUANTIZED, // a real in any other encoding
+} NumberKind;
+
+enum {
+  ON_TENSOR_CORES = 1 << 0, // matmuls and attentions of it run there, at the cluster's 16-bit rate
+  IN_CUDNN = 1 << 1,        // cuDNN's attention takes it
+};
+
+// clang-format off
+// X(enum name, name, host, kernel, then the fields of FormatInfo from `kind` on)
+//
+// `host` and `kernel` say where it is converted to and from float32. With YES, the build needs
+// widen_NAME and round_to_NAME in runtime/support/numbers.h, or NAME_to_f32 and f32_to_NAME in
+// codegen/text/. New rows go last: runtime/cuda/product.cu knows the first five by number.
+#define MLC_FORMATS(X) \
+  X(BOOL, bool, NO,  NO,  BOOLEAN,    8,  0, 1, 1, "u8",    "BOOL", 0) \
+  X(I32,  i32,  NO,  NO,  SIGNED,    32,  0, 1, 4, "int",   "I32",  0) \
+  X(BF16, bf16, YES, YES, FLOAT,     16,  8, 1, 2, "bf16",  "BF16", ON_TENSOR_CORES | IN_CUDNN) \
+  X(F16,  f16,  YES, YES, FLOAT,     16,  5, 1, 2, "f16",   "F16",  ON_TENSOR_CORES | IN_CUDNN) \
+  X(F32,  f32,  NO,  NO,  FLOAT,     32,  8, 1, 4, "float", "F32",  0) \
+  /* A real between -1 and 1, or an infinite one: a compressed activation. */ \
+  X(Q8,   q8,   NO,  YES, QUANTIZED,  8,  0, 1, 1, "q8",    NULL,   0) \
+  /* A packed mask. Only casts from and to bool touch it. */ \
+  X(BIT,  bit,  NO,  NO,  BOOLEAN,    1,  0, 8, 1, "u8",    NULL,   0) \
+  X(U8,   u8,   NO,  NO,  UNSIGNED,   8,  0, 1, 1, NULL,    "U8",   0) \
+  X(I8,   i8,   NO,  NO,  SIGNED,     8,  0, 1, 1, NULL,    "I8",   0) \
+  X(U16,  u16,  NO,  NO,  UNSIGNED,  16,  0, 1, 2, NULL,    "U16",  0) \
+  X(I16,  i16,  NO,  NO,  SIGNED,    16,  0, 1, 2, NULL,    "I16",  0) \
+  X(U32,  u32,  NO,  NO,  UNSIGNED,  32,  0, 1, 4, NULL,    "U32",  0) \
+  X(U64,  u64,  NO,  NO,  UNSIGNED,  64,  0, 1, 8, NULL,    "U64",  0) \
+  X(I64,  i64,  NO,  NO,  SIGNED,    64,  0, 1, 8, NULL,    "I64",  0) \
+  X(F64,  f64,  YES, NO,  FLOAT,     64, 11, 1, 8, NULL,    "F64",  0)
+
+// WHEN_##host(code) keeps the code only for rows that say YES.
+#define WHEN_YES(...) __VA_ARGS__
+#define WHEN_NO(...)
+
+#define FORMAT_ENUMERATOR(id, ...) FORMAT_##id,
+typedef enum { MLC_FORMATS(FORMAT_ENUMERATOR) FORMAT_COUNT } Format;
+// clang-format on
+
+typedef struct {
+  NumberKind kind;
+  int bits, exponent_bits; // of an element
+  // Elements that are stored together, and their bytes with any scale that they share. Four-bit
+  // weights with a float32 scale for every 64 would have 64 and 36.
+  int block, block_bytes;
+  const char *c_type;    // in kernels; NULL for a format that only files have
+  const char *file_name; // in safetensors; NULL for one that no file has
+  unsigned flags;
+} FormatInfo;
+
+#define FORMAT_ROW(id, name, host, kernel, kind, ...) {NUMBER_##kind, __VA_ARGS__},
+static const FormatInfo format_table[FORMAT_COUNT] = {MLC_FORMATS(FORMAT_ROW)};
+
+// Of one element, or of the block that holds it.
+static inline int format_bytes(Format format) {
+  return format_table[format].block_bytes;
+}
+
+static inline bool format_is_real(Format format) {
+  return format_table[format].kind >= NUMBER_FLOAT;
+}
+
+// A float of 16 bits.
+static inline bool format_is_half(Format format) {
+  return format_table[format].kind == NUMBER_FLOAT && format_table[format].bits == 16;
+}
+
+static inline bool format_is(Format format, unsigned flag) {
+  return format_table[format].flags & flag;
+}
+
+#endif
