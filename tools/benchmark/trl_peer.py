@@ -27,7 +27,7 @@ class Job:
     lr: float
     seq: int  # of mlc's packed examples
     batch: int  # likewise
-    rows: str  # "padded", "single" or "packed"
+    rows: str  # "padded", "single", "sorted" or "packed"
     tuned: bool
     compiled: bool
     attention: str
@@ -50,9 +50,10 @@ class Log(TrainerCallback):
 
 
 def settings_of(job: Job) -> dict[str, Any]:
-    passes = {"padded": 1, "single": RECORDS_A_STEP, "packed": job.batch}[job.rows]
+    rows = {"padded": RECORDS_A_STEP, "sorted": RECORDS_A_STEP // 2}.get(job.rows, 1)
+    passes = job.batch if job.rows == "packed" else RECORDS_A_STEP // rows
     settings: dict[str, Any] = {
-        "per_device_train_batch_size": RECORDS_A_STEP if job.rows == "padded" else 1,
+        "per_device_train_batch_size": rows,
         "gradient_accumulation_steps": passes,
     }
     if job.rows == "packed":
@@ -103,6 +104,8 @@ def main(job: Job) -> None:
         **settings_of(job),
     )
     records = [json.loads(line) for line in Path(job.data).read_text().splitlines()]
+    if job.rows == "sorted":
+        records.sort(key=lambda record: len(str(record)))
     tokenizer: Any = AutoTokenizer
     Counting(
         load_network(job),
