@@ -85,6 +85,13 @@ def test_what_comes_out_is_what_was_trained(tuned):
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in stops
 
 
+def test_a_run_in_bf16_ends_with_the_loss_of_its_export(fresh):
+    load_model("model").bfloat16().save_pretrained("model")
+    tuning = finetune(f"{TUNE} --precision bf16 -- --keep-best")
+    assert "--checkpoint best" in commands(tuning)[-1]
+    check_exports(tuning, "model", CHATS[20:], 1e-5)
+
+
 def test_a_step_takes_about_eight_records(tuned):
     assert len(tuned.metrics) == 2 * 20 / 8 and tuned.metrics[-1]["epoch"] == 2
 
@@ -179,6 +186,7 @@ def test_a_file_of_the_users_is_not_replaced(fresh):
     assert Path("model.dsl").read_text() == "mine"
 
 
+@pytest.mark.long
 def test_an_installation_finds_its_tokenizer(fresh, tmp_path):
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "usr")
     Path("linked").symlink_to(tmp_path / "usr/bin/mlc")
