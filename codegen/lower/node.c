@@ -70,8 +70,9 @@ Value *overwrite_node(Lowering *lowering, const Node *node, const Point *point, 
 }
 
 // Whether the node holds less than all of `dim`, so that its start differs from launch to launch.
+// The overhang counts: with it, one rank's share may be as long as the dimension.
 static bool holds_part(const Lowering *lowering, const Node *node, const Dim *dim) {
-  return type_extent(&lowering->module->mesh, node->type, dim) < dim->padded;
+  return type_extent(&lowering->module->mesh, node->type, dim) < type_span(node->type, dim);
 }
 
 static Value *lower_iota(Lowering *lowering, const Node *node, const Point *point) {

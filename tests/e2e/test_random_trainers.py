@@ -25,7 +25,8 @@ def has_few_ranks(seed):
 
 
 # The layout of seed 114 takes shares with an overhang out of a gradient that every rank has whole.
-@pytest.mark.parametrize("seed", [0, 1, 114, *fresh_seeds(20, has_few_ranks)])
+# In that of 2749045, one rank's share is a whole dimension, and the other's is only overhang.
+@pytest.mark.parametrize("seed", [0, 114, 2749045, *fresh_seeds(20, has_few_ranks)])
 def test_a_random_layout_trains_like_one_rank(work, seed):
     text = random_model(seed)
     model, data = work.model(text), examples(work, text)
