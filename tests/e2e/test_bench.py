@@ -24,7 +24,7 @@ def trainers_of(output):
     return [cells[1].split(" (")[0] for cells in cells_of(output)]
 
 
-@pytest.mark.long(seconds=40)
+@pytest.mark.long(seconds=30)
 def test_both_families_have_pytorchs_losses():
     output = run(*BENCH, "gpt-tiny:bf16=tuned", "llama-tiny:fp32=eager").stdout
     assert trainers_of(output) == ["mlc", "tuned", "ceiling", "mlc", "eager", "ceiling"]
@@ -45,7 +45,7 @@ def test_the_other_peers_have_the_same_losses():
     ]
 
 
-@pytest.mark.long(seconds=70)
+@pytest.mark.long(seconds=100)
 def test_an_experts_changes_keep_the_losses():
     output = run(*BENCH, "gpt-tiny:fp32=expert", "llama-tiny:fp32=expert").stdout
     assert [float(cells[-1]) < 1e-5 for cells in cells_of(output) if cells[1] == "expert"] == [
