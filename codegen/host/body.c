@@ -1,7 +1,6 @@
 // Prints what a stage does: its tasks, their arguments, and the timeline that plays them.
 #include <assert.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "codegen/host/printer.h"
@@ -9,13 +8,22 @@
 
 enum { GROUPS_IN_LINE = 8 };
 
-// The two tables grow side by side, a row for each task.
+// An argument is a template, and an offset or a number to put into it.
+typedef struct {
+  int template;
+  int64_t base;
+} Argument;
+
+// Prints a stage's listing, which has a line for each task.
 typedef struct {
   HostPrinter *printer;
   const Stage *stage;
-  FILE *tasks, *arguments;
+  FILE *out;
   int task_count, argument_count;
-  int first_argument;           // of the row in hand
+  // The row in hand:
+  const char *kind;
+  FILE *fields; // of its template
+  LIST(Argument) arguments;
   const Task *task, *next_task; // in hand
   int first_row;                // of that
 } Body;
@@ -24,15 +32,29 @@ static const char *const stream_constants[STREAM_COUNT] = {
     "MLC_STREAM_COMPUTE", "MLC_STREAM_COMMUNICATION", "MLC_STREAM_FETCH", "MLC_STREAM_STORE",
     "MLC_STREAM_BUCKETS"};
 
-static void add_argument(Body *body, const char *opening, const Position *position) {
-  fputs(body->argument_count++ == body->first_argument ? "  " : " ", body->arguments);
-  fputs(opening, body->arguments);
-  print_position_terms(position, body->arguments);
-  fputs("),", body->arguments);
+// `buffer` may be NULL.
+static void add_argument(Body *body, bool is_number, Position position, const Buffer *buffer) {
+  HostPrinter *first = body->printer->first;
+  FILE *out = rows_begin(&first->argument_templates);
+  Argument argument = {.base = position.base};
+  position.base = 0;
+  fputs(is_number ? ".is_number = true, " : "", out);
+  fputs(buffer && buffer->on_host ? ".on_host = true, " : "", out);
+  fputs(".buffer = {.offset = {.base = ", out);
+  print_position_terms(&position, out);
+  fputc('}', out);
+  if (buffer && buffer->slots > 1)
+    fprintf(out, ", .slots = %d, .slot_bytes = %" PRId64, buffer->slots,
+            slot_bytes(body->printer->module, buffer->owner));
+  else if (buffer && buffer->twinned)
+    fprintf(out, ", .slots = 2, .slot_bytes = %" PRId64 ", .by_step = true", twin_distance(buffer));
+  fputc('}', out);
+  argument.template = rows_end(&first->argument_templates);
+  LIST_PUSH(&first->arena, body->arguments, argument);
 }
 
 static void add_workspace(Body *body, int64_t offset) {
-  add_argument(body, "AT(", &(Position){.base = body->stage->workspace_offset + offset});
+  add_argument(body, false, (Position){.base = body->stage->workspace_offset + offset}, NULL);
 }
 
 static void add_value_in(Body *body, const Node *value, const Buffer *buffer) {
@@ -42,15 +64,7 @@ static void add_value_in(Body *body, const Node *value, const Buffer *buffer) {
   Position offset = {.base = buffer->offset + storage->offset.base * element_bytes};
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     offset.step[axis] = storage->offset.step[axis] * element_bytes;
-  const char *opening = "AT(";
-  if (buffer->twinned)
-    opening = arena_printf(&printer->arena, "TWINNED(%" PRId64 ", ", twin_distance(buffer));
-  if (buffer->slots > 1)
-    opening = arena_printf(&printer->arena, "IN_SLOTS(%d, %" PRId64 ", ", buffer->slots,
-                           slot_bytes(printer->module, buffer->owner));
-  if (buffer->on_host)
-    opening = arena_printf(&printer->arena, "HOST_%s", opening);
-  add_argument(body, opening, &offset);
+  add_argument(body, false, offset, buffer);
 }
 
 static void add_value(Body *body, const Node *value) {
@@ -59,8 +73,10 @@ static void add_value(Body *body, const Node *value) {
 }
 
 static void begin_row(Body *body, const char *kind) {
-  fprintf(body->tasks, "  {.kind = MLC_TASK_%s", kind);
-  body->first_argument = body->argument_count;
+  body->kind = kind;
+  body->fields = rows_begin(&body->printer->first->task_templates);
+  body->arguments.count = 0;
+  fprintf(body->fields, ".kind = MLC_TASK_%s", kind);
 }
 
 static const char *file_name(const Node *node) {
@@ -76,8 +92,8 @@ static void print_line(Body *body, const Node *node) {
   if (file == printer->files.count)
     LIST_PUSH(&printer->arena, printer->files, file_name(node));
   if (file)
-    fprintf(body->tasks, ", .file = %d", file);
-  fprintf(body->tasks, ", .line = %d", node->source.line);
+    fprintf(body->fields, ", .file = %d", file);
+  fprintf(body->fields, ", .line = %d", node->source.line);
 }
 
 // Only training steps are traced.
@@ -85,77 +101,66 @@ static void print_work(Body *body, const Task *task) {
   if (body->printer != body->printer->first)
     return;
   if (body->task_count > body->first_row) {
-    fputs(", .continues = true", body->tasks);
+    fputs(", .continues = true", body->fields);
     return;
   }
   TaskWork work = task_work(&body->printer->meter, task);
-  fprintf(body->tasks, ", .bytes = %.0f", work.bytes);
+  fprintf(body->fields, ", .bytes = %.0f", work.bytes);
   if (work.flops > 0)
-    fprintf(body->tasks, ", .flops = %.15g, .format = %s", work.flops, host_formats[work.format]);
+    fprintf(body->fields, ", .flops = %.15g, .format = %s", work.flops, host_formats[work.format]);
 }
 
 static void print_origin(const Body *body, const Node *node, const char *action) {
-  fputs(" // ", body->tasks);
-  print_comment_text(body->printer->names[node->id], body->tasks);
+  fputs(" ", body->out);
+  print_comment_text(body->printer->names[node->id], body->out);
   if (action) {
-    fputs(" by ", body->tasks);
-    print_comment_text(action, body->tasks);
+    fputs(" by ", body->out);
+    print_comment_text(action, body->out);
   }
   if (node->source.file) {
-    fputs(", ", body->tasks);
-    print_comment_text(file_name(node), body->tasks);
-    fprintf(body->tasks, ":%d", node->source.line);
+    fputs(", ", body->out);
+    print_comment_text(file_name(node), body->out);
+    fprintf(body->out, ":%d", node->source.line);
   }
 }
 
 // `node` is the value that the task is known by, if any.
 static void end_row(Body *body, const Task *task, const Node *node, const char *action) {
-  int count = body->argument_count - body->first_argument;
-  if (count) {
-    fprintf(body->tasks, ", ARGUMENTS(%d, %d)", body->first_argument, count);
-    fprintf(body->arguments, " // from %d\n", body->first_argument);
-  }
   if (task->stream != STREAM_COMPUTE || !node)
-    fprintf(body->tasks, ", .stream = %s", stream_constants[task->stream]);
+    fprintf(body->fields, ", .stream = %s", stream_constants[task->stream]);
   if (task->first_microbatch_only)
-    fputs(", .first_microbatch_only = true", body->tasks);
+    fputs(", .first_microbatch_only = true", body->fields);
   if (task->last_microbatch_only)
-    fputs(", .last_microbatch_only = true", body->tasks);
+    fputs(", .last_microbatch_only = true", body->fields);
   if (node)
     print_work(body, task);
   if (node && node->source.file)
     print_line(body, node);
-  fputs("},", body->tasks);
+  fprintf(body->out, "  \"%d", rows_end(&body->printer->first->task_templates));
+  for (int i = 0; i < body->arguments.count; i++, body->argument_count++)
+    fprintf(body->out, " %d:%" PRId64, body->arguments.items[i].template,
+            body->arguments.items[i].base);
+  fprintf(body->out, ";\" // %s", body->kind);
   if (node)
     print_origin(body, node, action);
   if (task->nodes.count > 1)
-    fprintf(body->tasks, ", and %d more", task->nodes.count - 1);
-  fputc('\n', body->tasks);
+    fprintf(body->out, ", and %d more", task->nodes.count - 1);
+  fputc('\n', body->out);
   body->task_count++;
 }
 
-static const char *matrix_text(Arena *arena, const Matrix *matrix) {
-  return arena_printf(arena, "{%s, %" PRId64 ", %" PRId64 ", %" PRId64 "}",
-                      host_formats[matrix->node->type->format], matrix->batch_stride,
-                      matrix->row_stride, matrix->column_stride);
-}
-
-static int product_number(HostPrinter *printer, const Product *product, int gelu_kernel) {
-  Arena *arena = &printer->arena;
-  const char *row = arena_printf(
-      arena, "{%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %s, %s, %s, %s, %s, %s, %d}",
-      product->batch, product->m, product->n, product->k, matrix_text(arena, &product->a),
-      matrix_text(arena, &product->b), matrix_text(arena, &product->c),
-      product->accumulate ? "true" : "false", product->bias ? "true" : "false",
-      product->addend ? "true" : "false", gelu_kernel);
-  int *number = table_get(&printer->product_numbers, row);
-  if (!number) {
-    number = ARENA_NEW(arena, int);
-    *number = printer->products.count;
-    table_put(&printer->product_numbers, row, number);
-    LIST_PUSH(arena, printer->products, row);
-  }
-  return *number;
+static int product_number(RowSet *products, const Product *product, int gelu_kernel) {
+  FILE *out = rows_begin(products);
+  fprintf(out, "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64, product->batch, product->m,
+          product->n, product->k);
+  const Matrix *matrices[] = {&product->a, &product->b, &product->c};
+  for (int i = 0; i < COUNT_OF(matrices); i++)
+    fprintf(out, ", {%s, %" PRId64 ", %" PRId64 ", %" PRId64 "}",
+            host_formats[matrices[i]->node->type->format], matrices[i]->batch_stride,
+            matrices[i]->row_stride, matrices[i]->column_stride);
+  fprintf(out, ", %s, %s, %s, %d", product->accumulate ? "true" : "false",
+          product->bias ? "true" : "false", product->addend ? "true" : "false", gelu_kernel);
+  return rows_end(products);
 }
 
 static void print_product(Body *body, const Task *task, const Node *dot) {
@@ -166,7 +171,8 @@ static void print_product(Body *body, const Task *task, const Node *dot) {
   const Node *gelu = product_gelu(printer, &product, task, body->next_task);
   const int gelu_kernel = gelu ? printer->launches[gelu->kernel].items[0].kernel + 1 : 0;
   begin_row(body, "PRODUCT");
-  fprintf(body->tasks, ", .index = %d", product_number(printer->first, &product, gelu_kernel));
+  fprintf(body->fields, ", .index = %d",
+          product_number(&printer->first->products, &product, gelu_kernel));
   add_value(body, product.a.node);
   add_value(body, product.b.node);
   add_value(body, product.c.node);
@@ -197,13 +203,13 @@ static void print_kernel(Body *body, const Task *task, const Node *first) {
   for (int i = 0; i < launches->count; i++) {
     const Launch *launch = &launches->items[i];
     begin_row(body, "KERNEL");
-    fprintf(body->tasks, ", .index = %d", launch->kernel);
+    fprintf(body->fields, ", .index = %d", launch->kernel);
     for (int j = 0; j < launch->arguments.count; j++) {
       const KernelArgument *argument = &launch->arguments.items[j];
       switch (argument->kind) {
       case ARGUMENT_BUFFER: add_value(body, argument->node); break;
       case ARGUMENT_WORKSPACE: add_workspace(body, argument->number.base); break;
-      case ARGUMENT_NUMBER: add_argument(body, "NUMBER(", &argument->number); break;
+      case ARGUMENT_NUMBER: add_argument(body, true, argument->number, NULL); break;
       }
     }
     end_row(body, task, main_result(body->printer, first),
@@ -216,9 +222,9 @@ static void print_load(Body *body, const Task *task, Node *node) {
       [OP_STEP] = "STEP", [OP_SCHEDULE_STEP] = "SCHEDULE_STEP", [OP_EXAMPLES] = "EXAMPLES"};
   begin_row(body, node->op == OP_INPUT ? "INPUT" : "SCALAR");
   if (node->op == OP_INPUT)
-    fprintf(body->tasks, ", .index = %d", input_number(body->printer->first, node));
+    fprintf(body->fields, ", .index = %d", input_number(body->printer->first, node));
   else
-    fprintf(body->tasks, ", .index = MLC_SCALAR_%s", scalars[node->op]);
+    fprintf(body->fields, ", .index = MLC_SCALAR_%s", scalars[node->op]);
   add_value(body, node);
   end_row(body, task, node, NULL);
 }
@@ -233,13 +239,13 @@ static int64_t range_bytes(const HostPrinter *printer, const NodeList *nodes) {
 
 static void print_zero(Body *body, const Task *task, const Node *first) {
   begin_row(body, "ZERO");
-  fprintf(body->tasks, ", .count = %" PRId64, range_bytes(body->printer, &task->nodes));
+  fprintf(body->fields, ", .count = %" PRId64, range_bytes(body->printer, &task->nodes));
   add_value(body, first);
   end_row(body, task, first, NULL);
 }
 
 static void print_payload(Body *body, const Node *node, int64_t count) {
-  fprintf(body->tasks, ", .count = %" PRId64 ", .format = %s", count,
+  fprintf(body->fields, ", .count = %" PRId64 ", .format = %s", count,
           host_formats[node->type->format]);
 }
 
@@ -250,13 +256,13 @@ static void print_group(Body *body, const Node *node) {
   Placement before = {0};
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     if (node->attr->axes & AXIS_BIT(axis)) {
-      fprintf(body->tasks, "%sON(%s)", separator, axes[axis]);
+      fprintf(body->fields, "%sON(%s)", separator, axes[axis]);
       separator = " | ";
       before = node->operands[0]->type->on[axis].kind ? node->operands[0]->type->on[axis] : before;
     }
   }
   if (before.kind == PLACE_PARTIAL)
-    fprintf(body->tasks, ", .reduction = %s", reductions[before.reduction]);
+    fprintf(body->fields, ", .reduction = %s", reductions[before.reduction]);
 }
 
 // How many rows a collective interleaves in its scratch.
@@ -298,13 +304,13 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
   if (node->op != OP_ALL_REDUCE)
     add_value(body, node);
   if (collective_needs_scratch(mesh, node)) {
-    fprintf(body->tasks, ", .rows = %" PRId64, interleaved_rows(mesh, node));
+    fprintf(body->fields, ", .rows = %" PRId64, interleaved_rows(mesh, node));
     if (node->op == OP_ALL_TO_ALL && all_to_all_rows(mesh, node, &node->type->shape).sent > 1)
-      fprintf(body->tasks, ", .sent_rows = %" PRId64, interleaved_rows(mesh, node));
+      fprintf(body->fields, ", .sent_rows = %" PRId64, interleaved_rows(mesh, node));
     add_workspace(body, 0);
   } else if (node->op == OP_ALL_TO_ALL) {
     BlockRows rows = all_to_all_rows(mesh, node, &node->type->shape);
-    fprintf(body->tasks, ", .sent_rows = %" PRId64 ", .received_rows = %" PRId64, rows.sent,
+    fprintf(body->fields, ", .sent_rows = %" PRId64 ", .received_rows = %" PRId64, rows.sent,
             rows.received);
   }
   end_row(body, task, node, NULL);
@@ -312,7 +318,7 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
 
 static void print_transfer(Body *body, const Task *task, const Node *node) {
   begin_row(body, task->kind == TASK_SEND ? "SEND" : "RECEIVE");
-  fprintf(body->tasks, ", .index = %d", task->peer);
+  fprintf(body->fields, ", .index = %d", task->peer);
   print_payload(body, node, type_elements(&body->printer->module->mesh, node->type));
   add_value(body, node);
   end_row(body, task, node, NULL);
@@ -322,7 +328,7 @@ static void print_copy(Body *body, const Task *task, const Node *owner) {
   const Buffer *home = body->printer->buffers[owner->id];
   const Buffer *staging = task_buffer(body->stage, task, home);
   begin_row(body, task->starts_sum ? "COPY_SUM" : "COPY");
-  fprintf(body->tasks, ", .count = %" PRId64,
+  fprintf(body->fields, ", .count = %" PRId64,
           type_bytes(&body->printer->module->mesh, owner->type));
   add_value_in(body, owner, task->kind == TASK_FETCH ? home : staging);
   add_value_in(body, owner, task->kind == TASK_FETCH ? staging : home);
@@ -334,7 +340,7 @@ static void print_task(Body *body, const Task *task) {
   body->first_row = body->task_count;
   if (task->kind == TASK_RECORD || task->kind == TASK_WAIT) {
     begin_row(body, task->kind == TASK_RECORD ? "RECORD" : "WAIT");
-    fprintf(body->tasks, ", .index = %d", task->event);
+    fprintf(body->fields, ", .index = %d", task->event);
     end_row(body, task, NULL, NULL);
     return;
   }
@@ -430,7 +436,7 @@ static const int *print_parts(Body *body, HostPrinter *printer, int number) {
   for (Part part = 0; part < stage->part_count; part++) {
     starts[part] = body->task_count;
     if (stage->parts[part].count)
-      fprintf(body->tasks, "  // ---- %s: %s, from %d\n", printer->module->entry,
+      fprintf(body->out, "  // ---- %s: %s, from %d\n", printer->module->entry,
               part_name(part, &printer->arena), body->task_count);
     for (int i = 0; i < stage->parts[part].count; i++) {
       body->next_task = i + 1 < stage->parts[part].count ? &stage->parts[part].items[i + 1] : NULL;
@@ -442,25 +448,20 @@ static const int *print_parts(Body *body, HostPrinter *printer, int number) {
 }
 
 int print_stage_body(HostPrinter *printer, int number, int *init_count) {
-  char *tasks, *arguments;
-  size_t task_bytes, argument_bytes;
-  Body body = {.tasks = open_memstream(&tasks, &task_bytes),
-               .arguments = open_memstream(&arguments, &argument_bytes)};
-  for (HostPrinter *entry = printer; entry; entry = entry->next) {
-    const int *starts = print_parts(&body, entry, number);
-    print_timeline(entry, number, starts);
-    if (entry == printer)
-      *init_count = starts[PART_INIT + 1];
-  }
+  Body body = {.out = printer->out};
+  LIST(const int *) starts = {0};
+  fprintf(body.out, "static const char stage%d_listing[] =\n", number);
+  for (HostPrinter *entry = printer; entry; entry = entry->next)
+    LIST_PUSH(&printer->arena, starts, print_parts(&body, entry, number));
+  // C has no empty arrays.
+  fprintf(
+      body.out,
+      "  \"\";\n\nstatic MlcTask stage%d_tasks[%d];\nstatic MlcArgument stage%d_arguments[%d];\n\n",
+      number, body.task_count + !body.task_count, number,
+      body.argument_count + !body.argument_count);
+  *init_count = starts.items[0][PART_INIT + 1];
+  for (HostPrinter *entry = printer; entry; entry = entry->next)
+    print_timeline(entry, number, *starts.items++);
   print_timelines_table(printer, number);
-  fclose(body.tasks);
-  fclose(body.arguments);
-  if (body.task_count) {
-    fprintf(printer->out, "static const MlcTask stage%d_tasks[] = {\n%s};\n\n", number, tasks);
-    fprintf(printer->out, "static const MlcArgument stage%d_arguments[] = {\n%s};\n\n", number,
-            arguments);
-  }
-  free(tasks);
-  free(arguments);
   return body.task_count;
 }

@@ -8,6 +8,22 @@
 
 enum { DUE_SETS = (TIMING_FILL | TIMING_AHEAD) + 1 };
 
+// Zero-initialised, it is empty.
+typedef struct {
+  LIST(const char *) list;
+  Table numbers;
+  Arena arena;
+  FILE *draft; // the row in hand, which is `text`
+  char *text;
+  size_t length;
+} RowSet;
+
+// Print a row's fields to the stream, then end it. That returns its number, or an equal row's.
+FILE *rows_begin(RowSet *rows);
+int rows_end(RowSet *rows);
+// Prints nothing if there are no rows. `list.count` remains.
+void rows_print_and_free(RowSet *rows, const char *declaration, FILE *out);
+
 // There is one for each entry point. They all add to the first one's tables.
 typedef struct HostPrinter {
   struct HostPrinter *first, *next;
@@ -15,12 +31,12 @@ typedef struct HostPrinter {
   const Storage *storage;
   const KernelSet *kernels;
   const LaunchList *launches;
-  const Buffer **buffers;      // by the owner's id
-  const char *const *names;    // as in the dumps
-  NodeList inputs;             // the program's table
-  LIST(const char *) products; // likewise, as rows of text
-  LIST(const char *) files;    // likewise
-  Table input_numbers, product_numbers;
+  const Buffer **buffers;   // by the owner's id
+  const char *const *names; // as in the dumps
+  NodeList inputs;          // the program's table
+  LIST(const char *) files; // likewise
+  Table input_numbers;
+  RowSet products, tensor_templates, task_templates, argument_templates;
   const GroupList *groups[DUE_SETS]; // by the turns that are due, and then by stage
   Meter meter;
   int64_t reserve;
@@ -40,8 +56,8 @@ void print_position_terms(const Position *position, FILE *out);
 // The entry of the program's inputs that delivers this one, added if need be.
 int input_number(HostPrinter *printer, Node *input);
 
-// Prints the stage's tasks and their arguments, unless it has none, and its timelines. Returns the
-// number of tasks, and sets how many of them, at the start, initialize.
+// Prints the listing of the stage's tasks, room for them and their arguments, and its timelines.
+// Returns the number of tasks, and sets how many of them, at the start, initialize.
 int print_stage_body(HostPrinter *printer, int number, int *init_count);
 
 // The further fields of a parameter's MlcTensor.

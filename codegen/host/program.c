@@ -16,20 +16,12 @@ const char host_heading[] = "// A trainer's host program, written by mlc.\n";
 
 static const char preamble[] =
     "// mlc_program.h explains the tables. Values have the names that they have in the IR.\n"
+    "#include <stdlib.h>\n"
+    "\n"
     "#include \"mlc_program.h\"\n"
     "\n"
-    "// A position is a base, and perhaps a step for each axis of `axis_size`.\n"
-    "#define AT(...) {.buffer = {.offset = {.base = __VA_ARGS__}}}\n"
-    "#define SLOTS(count, bytes, ...) .offset = {.base = __VA_ARGS__}, .slots = count, .slot_bytes "
-    "= bytes\n"
-    "#define IN_SLOTS(...) {.buffer = {SLOTS(__VA_ARGS__)}}\n"
-    "#define TWINNED(...) {.buffer = {SLOTS(2, __VA_ARGS__), .by_step = true}}\n"
-    "#define HOST_AT(...) {.buffer = {.offset = {.base = __VA_ARGS__}}, .on_host = true}\n"
-    "#define HOST_IN_SLOTS(...) {.buffer = {SLOTS(__VA_ARGS__)}, .on_host = true}\n"
-    "#define HOST_TWINNED(...) {.buffer = {SLOTS(2, __VA_ARGS__), .by_step = true}, .on_host = "
-    "true}\n"
-    "#define NUMBER(...) {.is_number = true, .buffer = {.offset = {.base = __VA_ARGS__}}}\n"
-    "#define ARGUMENTS(first, count) .first_argument = first, .argument_count = count\n"
+    "#pragma GCC diagnostic ignored \"-Woverlength-strings\"\n"
+    "\n"
     "#define ON(axis) 1U << MLC_AXIS_##axis\n"
     "#define FILL(part, m) (MlcTurn){part.first_task, part.task_count, m, MLC_TURN_FILL}\n"
     "#define AHEAD(part, m) (MlcTurn){part.first_task, part.task_count, m, MLC_TURN_AHEAD}\n"
@@ -37,6 +29,36 @@ static const char preamble[] =
     "static MlcTurn turn(MlcTurn part, int microbatch) {\n"
     "  part.microbatch = microbatch;\n"
     "  return part;\n"
+    "}\n"
+    "\n"
+    "typedef struct {\n"
+    "  const char *name;\n"
+    "  int template;\n"
+    "  int64_t offset;\n"
+    "} Place;\n\n";
+
+// A model's layers repeat the same tasks and tensors at other offsets. `cc` is slow to compile
+// large tables of structs and quick with strings, so train.c has each different struct once, as a
+// template, and these functions fill the runtime's tables.
+static const char unpackers[] =
+    "// A listing has, for each task, its template and then template:base for each argument.\n"
+    "static void unpack_tasks(const char *listing, MlcTask *task, MlcArgument *arguments) {\n"
+    "  char *at = (char *)listing;\n"
+    "  for (int count = 0; *at; at++, task++) {\n"
+    "    *task = task_templates[strtol(at, &at, 10)];\n"
+    "    for (task->first_argument = count; *at != ';'; task->argument_count++, count++) {\n"
+    "      arguments[count] = argument_templates[strtol(at, &at, 10)];\n"
+    "      arguments[count].buffer.offset.base = strtoll(at + 1, &at, 10);\n"
+    "    }\n"
+    "  }\n"
+    "}\n"
+    "\n"
+    "static void unpack_tensors(const Place *place, MlcTensor *tensor) {\n"
+    "  for (; place->name; place++, tensor++) {\n"
+    "    *tensor = tensor_templates[place->template];\n"
+    "    tensor->name = place->name;\n"
+    "    tensor->offset = place->offset;\n"
+    "  }\n"
     "}\n\n";
 
 // Each entry point has dimensions of its own, with the same numbers.
@@ -55,9 +77,8 @@ int input_number(HostPrinter *printer, Node *input) {
   return **number;
 }
 
-static void print_dims(const HostPrinter *printer, const Type *type) {
+static void print_dims(const HostPrinter *printer, const Type *type, FILE *out) {
   const Mesh *mesh = &printer->module->mesh;
-  FILE *out = printer->out;
   if (!type->shape.rank)
     return;
   fprintf(out, ",\n   .rank = %d, .dims = (const MlcDim[]){", type->shape.rank);
@@ -102,33 +123,35 @@ static void close_table(int count, FILE *out) {
 
 static int print_tensors(HostPrinter *printer, int number) {
   const Stage *stage = &printer->module->plan->stages[number];
-  FILE *out = printer->out;
   const Exports *exports = &printer->module->exports;
   Table notes = {.arena = &printer->arena};
   for (int i = 0; i < exports->parameters.count; i++)
     table_put(&notes, exports->parameters.items[i].label, &exports->parameters.items[i]);
   int count = 0;
+  fprintf(printer->out, "static const Place stage%d_places[] = {\n", number);
   for (int i = 0; i < stage->buffers.count; i++) {
     const Node *node = stage->buffers.items[i].owner;
     if ((node->op != OP_PARAM && node->op != OP_STATE) || stage->buffers.items[i].is_staging)
       continue;
-    if (!count++)
-      fprintf(out, "static const MlcTensor stage%d_tensors[] = {\n", number);
-    open_entry(node->attr->label, out);
-    fprintf(out, "%s, .format = %s, .offset = %" PRId64,
-            node->op == OP_STATE ? ", .is_state = true" : "", host_formats[node->type->format],
-            stage->buffers.items[i].offset);
+    FILE *out = rows_begin(&printer->tensor_templates);
+    fprintf(out, ".format = %s%s", host_formats[node->type->format],
+            node->op == OP_STATE ? ", .is_state = true" : "");
     fputs(node->attr->stored.optional ? ", .is_optional = true" : "", out);
     if (stage->buffers.items[i].on_host)
       fputs(", .on_host = true", out);
-    print_dims(printer, node->type);
+    print_dims(printer, node->type, out);
     print_stored_shape(node, out);
     const ParameterNote *note = table_get(&notes, node->attr->label);
     if (note)
       print_parameter_note(note, out);
-    fputs("},\n", out);
+    fputs("  {", printer->out);
+    print_c_string(node->attr->label, printer->out);
+    fprintf(printer->out, ", %d, %" PRId64 "},\n", rows_end(&printer->tensor_templates),
+            stage->buffers.items[i].offset);
+    count++;
   }
-  close_table(count, out);
+  fprintf(printer->out, "  {0}};\n\nstatic MlcTensor stage%d_tensors[%d];\n\n", number,
+          count + !count);
   return count;
 }
 
@@ -151,14 +174,11 @@ static void print_stage_entry(const HostPrinter *printer, int number, const Stag
     fprintf(out, ", .library_bytes = %" PRId64, printer->reserve - CONTEXT_BYTES);
   if (stage->host_bytes)
     fprintf(out, ", .host_bytes = %" PRId64, stage->host_bytes);
-  if (tables->tensor_count)
-    fprintf(out, ",\n   .tensor_count = %d, .tensors = stage%d_tensors", tables->tensor_count,
-            number);
-  if (tables->task_count)
-    fprintf(out,
-            ",\n   .task_count = %d, .tasks = stage%d_tasks, .arguments = stage%d_arguments"
-            ",\n   .init = {.task_count = %d}",
-            tables->task_count, number, number, tables->init_count);
+  fprintf(out,
+          ",\n   .tensor_count = %d, .tensors = stage%d_tensors"
+          ",\n   .task_count = %d, .tasks = stage%d_tasks, .arguments = stage%d_arguments"
+          ",\n   .init = {.task_count = %d}",
+          tables->tensor_count, number, tables->task_count, number, number, tables->init_count);
   fputs("},\n", out);
 }
 
@@ -185,7 +205,7 @@ static void print_inputs(HostPrinter *printer) {
     fprintf(out, ", .format = %s", host_formats[input->type->format]);
     if (input->attr->dim)
       fprintf(out, ", .limit = %" PRId64, input->attr->dim->size);
-    print_dims(printer, input->type);
+    print_dims(printer, input->type, out);
     print_stored_shape(input, out);
     fputs("},\n", out);
   }
@@ -225,18 +245,6 @@ static void print_kernels(const KernelSet *set, FILE *out) {
     fprintf(out, "}, // %d\n", i);
   }
   close_table(set->kernels.count, out);
-}
-
-static void print_products(const HostPrinter *printer) {
-  if (printer->products.count)
-    fputs("// batch, m, n, k; a, b and c with their batch, row and column strides; accumulate; "
-          "bias;\n"
-          "// addend; the kernel of its GELU\n"
-          "static const MlcProduct products[] = {\n",
-          printer->out);
-  for (int i = 0; i < printer->products.count; i++)
-    fprintf(printer->out, "  %s, // %d\n", printer->products.items[i], i);
-  close_table(printer->products.count, printer->out);
 }
 
 static int print_reports(const HostPrinter *printer) {
@@ -330,12 +338,17 @@ static void print_program(HostPrinter *printer) {
   print_table_field("stage", module->plan->stage_count, out);
   print_table_field("input", printer->inputs.count, out);
   print_table_field("kernel", printer->kernels->kernels.count, out);
-  print_table_field("product", printer->products.count, out);
+  print_table_field("product", printer->products.list.count, out);
   fputs(entries, out);
   print_table_field("file", printer->files.count, out);
   print_table_field("definition", module->written.count, out);
   print_table_field("config_key", module->exports.config.count, out);
   fputs("};\n\nint main(int argc, char **argv) {\n", out);
+  for (int s = 0; s < module->plan->stage_count; s++)
+    fprintf(out,
+            "  unpack_tensors(stage%d_places, stage%d_tensors);\n"
+            "  unpack_tasks(stage%d_listing, stage%d_tasks, stage%d_arguments);\n",
+            s, s, s, s, s);
   for (HostPrinter *entry = printer; entry; entry = entry->next)
     print_timeline_calls(entry);
   fputs("  return mlc_main(&program, argc, argv);\n}\n", out);
@@ -357,7 +370,7 @@ void host_print(const Module *module, const Storage *storage, const KernelSet *k
                          .reserve = module_reserve(module),
                          .out = out};
   printer.first = &printer;
-  printer.input_numbers.arena = printer.product_numbers.arena = &printer.arena;
+  printer.input_numbers.arena = &printer.arena;
   look_up_values(&printer);
   HostPrinter *last = &printer;
   for (int entry = 1; entry < kernels->launches.count; entry++, last = last->next) {
@@ -376,7 +389,16 @@ void host_print(const Module *module, const Storage *storage, const KernelSet *k
   print_stages(&printer);
   print_inputs(&printer);
   print_kernels(kernels, out);
-  print_products(&printer);
+  rows_print_and_free(
+      &printer.products,
+      "// batch, m, n, k; a, b and c with their batch, row and column strides; accumulate; bias;\n"
+      "// addend; the kernel of its GELU\nstatic const MlcProduct products",
+      out);
+  rows_print_and_free(&printer.tensor_templates, "static const MlcTensor tensor_templates", out);
+  rows_print_and_free(&printer.task_templates, "static const MlcTask task_templates", out);
+  rows_print_and_free(&printer.argument_templates, "static const MlcArgument argument_templates",
+                      out);
+  fputs(unpackers, out);
   print_files(&printer);
   print_definitions(module, out);
   print_config_keys(&module->exports, out);

@@ -9,8 +9,11 @@ FUNCTION = re.compile(
     r'^(?:extern "C" __global__ [^\n]*?\)|INLINE void) (\w+)\((.*?)^}$', re.M | re.S
 )
 GRID = re.compile(r'\.name = "(\w+)", \.work_items = \d+, \.blocks = (\d+), \.threads = (\d+)')
-PART = re.compile(r"^  // ---- ([^,\n]+), from \d+\n(.*?)(?=^  // ----|^};)", re.M | re.S)
-TASK = re.compile(r"^  {\.kind = MLC_TASK_(\w+)(.*)}, // %([^\s,]+)(?: by (\w+))?", re.M)
+PART = re.compile(
+    r'^  // ---- training: ([^,\n]+), from \d+\n(.*?)(?=^  // ----|^  "";)', re.M | re.S
+)
+TASK = re.compile(r'^  "(\d+)[^"]*" // (\w+) %([^\s,]+)(?: by (\w+))?', re.M)
+TEMPLATE = re.compile(r"^  {\.kind = MLC_TASK_(.*)}, // \d+$", re.M)
 LOOP = re.compile(r"for \(\w+ (\w+) = \w+; (?:active && )?\1 < (\d+); \1(?:\+\+| \+= (\d+))\)")
 LOAD = re.compile(r"\bload_\w+<|[=(] ?[a-z]\w*_\d+\[")
 MERGE = re.compile(r"out = {\d+, \d+, (\d+)};.*merge_piece\(.*, (\d+)\);", re.S)
@@ -81,11 +84,13 @@ def tasks_of(folder: Path) -> list[Task]:
     host = (folder / "train.c").read_text()
     texts = dict(FUNCTION.findall((folder / "kernels.cu").read_text()))
     warps = {name: int(blocks) * -(-int(n) // 32) for name, blocks, n in GRID.findall(host)}
+    templates = TEMPLATE.findall(host)
     tasks: list[Task] = []
     for part, rows in PART.findall(host):
         if not part.startswith(("forward", "backward")):
             continue
-        for kind, fields, value, kernel in TASK.findall(rows):
+        for template, kind, value, kernel in TASK.findall(rows):
+            fields = templates[int(template)]
             if ".continues" not in fields:
                 moved = re.search(r"\.bytes = (\d+)", fields)
                 tasks.append(Task(part, kind, value, int(moved[1]) if moved else 0))
