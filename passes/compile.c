@@ -104,6 +104,14 @@ bool run_named_pass(const char *name, const char *after, Module *module, FILE *e
   return pass > last;
 }
 
+// Replaces the module by a copy, which lacks what passes have dropped, and whose nodes lie in
+// memory in the order in which later walks read them.
+static Module *compacted(Module *module) {
+  Module *copy = module_clone(module);
+  module_free(module);
+  return copy;
+}
+
 // Takes a copy of the module through the rows from `first` on, for each of its other entry points.
 // `*next` starts the chain of the results, also after a failure.
 static bool compile_other_entries(const Module *module, int first, bool verifies_steps,
@@ -116,8 +124,7 @@ static bool compile_other_entries(const Module *module, int first, bool verifies
     extract.name = names.items[entry];
     Module *whole = module_clone(module);
     ok = run_pass(&extract, whole, errors);
-    *next = module_clone(whole); // without all that the pass dropped
-    module_free(whole);
+    *next = compacted(whole);
     for (int i = first + 1; i < pipeline_length && ok; i++)
       ok = run_row(&pipeline[i], *next, verifies_steps || !pipeline[i].step, errors);
   }
@@ -130,10 +137,13 @@ Module *compile_exactly(const Module *elaborated, const Options *options, Observ
   Module *module = module_clone(elaborated), *others = NULL;
   module_set_options(module, options);
   bool ok = !observer || observer(context, "elaborate", module);
-  for (int i = module->drafted; i < pipeline_length && ok; i++)
+  for (int i = module->drafted; i < pipeline_length && ok; i++) {
+    if (pipeline[i].run == pass_schedule)
+      module = compacted(module);
     ok = (!pipeline[i].is_entry || compile_other_entries(module, i, observer, &others, errors)) &&
          run_row(&pipeline[i], module, observer || !pipeline[i].step, errors) &&
          (!observer || observer(context, pipeline[i].name, module));
+  }
   module->next_entry = others;
   for (Module *entry = others; entry && ok; entry = entry->next_entry)
     share_arenas(entry, module);
