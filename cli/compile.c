@@ -1,6 +1,5 @@
 // `mlc compile`, and `mlc run`, which then becomes the trainer.
 #include <errno.h>
-#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -63,7 +62,6 @@ static int write_trainer(const CommandLine *line, Target target) {
     warn_of_slow_paths(module, target, stderr);
   module_free(module);
   module_free(model);
-  malloc_trim(0); // on a large model, cc needs about as much memory as the passes did
   bool written = description && output_write(&output, line->output);
   if (written)
     fputs(description, stdout);
