@@ -24,10 +24,18 @@ static Node *find_user(const NodeList *users, const Node *value, Op op, Format f
   return NULL;
 }
 
-// The copy that products read. A `select` of it masks the padding, which no lookup reads.
+// Whether a select's test is `iota < size`, so that it changes only padding, which no lookup reads.
+static bool keeps_every_element(const Node *select) {
+  const Node *test = select->operands[0];
+  return test->op == OP_LT && test->operands[0]->op == OP_IOTA &&
+         node_is_constant(test->operands[1], (double)test->operands[0]->attr->dim->size);
+}
+
+// The copy that products read.
 static Node *find_copy(const NodeList *users, const Node *table, Format format) {
   Node *copy = find_user(users, table, OP_CAST, format);
-  for (Node *masked; (masked = find_user(users, copy, OP_SELECT, format));)
+  for (Node *masked; (masked = find_user(users, copy, OP_SELECT, format)) &&
+                     masked->operands[1] == copy && keeps_every_element(masked);)
     copy = masked;
   return copy;
 }
