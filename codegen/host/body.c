@@ -386,6 +386,7 @@ static void print_groups(const GroupList *groups, FILE *out) {
 }
 
 static void print_timelines_table(HostPrinter *first, int number) {
+  assert(first);
   fprintf(first->out, "static const MlcTimeline stage%d_timelines[] = {\n", number);
   for (HostPrinter *printer = first; printer; printer = printer->next) {
     const int turns = printer->module->plan->stages[number].timeline.count;
