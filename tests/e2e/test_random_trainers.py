@@ -19,14 +19,16 @@ def examples(work, text, count=12):
     return work.tensors({"tokens": tokens, "targets": targets, "features": features})
 
 
-def has_few_ranks(seed):
-    """A layout may have 192, and each is a process. `mlc verify` takes those."""
-    return 1 < math.prod(map(int, re.findall(r"--[dtpce]p (\d+)", random_layout(seed)))) <= 12
+def suits_trainers(seed):
+    """A layout may have 192 ranks, and each is a process. Lion, and Muon on vectors, make a whole
+    step of the rounding in a gradient that is really zero. `mlc verify` takes such seeds."""
+    ranks = math.prod(map(int, re.findall(r"--[dtpce]p (\d+)", random_layout(seed))))
+    return 1 < ranks <= 12 and not re.search(r"optimizer = (lion|muon)", random_model(seed))
 
 
 # The layout of seed 114 takes shares with an overhang out of a gradient that every rank has whole.
 # In that of 2749045, one rank's share is a whole dimension, and the other's is only overhang.
-@pytest.mark.parametrize("seed", [0, 114, 2749045, *fresh_seeds(20, has_few_ranks)])
+@pytest.mark.parametrize("seed", [0, 114, 2749045, *fresh_seeds(20, suits_trainers)])
 def test_a_random_layout_trains_like_one_rank(work, seed):
     text = random_model(seed)
     model, data = work.model(text), examples(work, text)
