@@ -79,6 +79,9 @@ typedef struct {
   // value.
   bool optional;
   bool delayed; // state by which the 2bw schedule reads the weights of one update earlier
+  // A parameter that no update writes, and that `precision` therefore stores only in the format of
+  // the matmuls. Its padding is zero.
+  bool frozen;
 } Stored;
 
 // What ir/ops.h does not list for an operation is zero.
@@ -260,9 +263,9 @@ static inline Reduction node_reduction(const Node *node) {
   return over & DIM_BY_MAX ? REDUCE_MAX : over & DIM_BY_MIN ? REDUCE_MIN : REDUCE_SUM;
 }
 
-// Whether it is a parameter that is stored in 16 bits, and so never updated. Its padding is zero.
+// See Stored.
 static inline bool node_is_frozen(const Node *node) {
-  return node->op == OP_PARAM && format_is_half(node->type->format);
+  return node->attr->stored.frozen;
 }
 
 // Whether it is a value of REGION_DERIVE, or a flattened part of one.

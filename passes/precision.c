@@ -119,8 +119,12 @@ static void narrow_frozen_parameters(Module *module, Arena *scratch) {
   NodeList nodes = module_take_nodes(module);
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
-    if (node->op == OP_PARAM && !trained[node->id] && multiplied[node->id])
+    if (node->op == OP_PARAM && !trained[node->id] && multiplied[node->id]) {
+      Attributes attr = *node->attr;
+      attr.stored.frozen = true;
+      node_set_attributes(node, attr);
       node_set_format(node, precision_format(module->options.precision));
+    }
     if (node->op == OP_SLICE || node->op == OP_RENAME || node->op == OP_TAKE)
       node_set_format(node, node->operands[0]->type->format);
     bool is_wide = node_is_heavy(node) && !needs_narrow_operands(module, node);

@@ -196,6 +196,7 @@ static void print_stored(const Node *node, FILE *out) {
   }
   fputs(stored->optional ? " optional" : "", out);
   fputs(stored->delayed ? " delayed" : "", out);
+  fputs(stored->frozen ? " frozen" : "", out);
   bool one_each = stored->axis_count == node->type->shape.rank;
   for (int i = 0; i < stored->axis_count; i++)
     one_each &= stored->dims_in_axis[i] == 1;
@@ -213,6 +214,7 @@ static void read_stored(Reader *reader, Attributes *attr) {
     stored->owner = read_string(reader);
   stored->optional = read_if(reader, "optional");
   stored->delayed = read_if(reader, "delayed");
+  stored->frozen = read_if(reader, "frozen");
   if (!read_if(reader, "stored")) {
     stored->axis_count = -1;
     return;
