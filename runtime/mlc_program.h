@@ -48,20 +48,18 @@ typedef struct {
   MlcPosition start;
 } MlcDim;
 
-// The operations of ir/ops.h that a formula may use. Integers and booleans are held as reals.
+// What a node of a formula does. Integers and booleans are held as reals.
 // clang-format off
 typedef enum {
   MLC_DO_CONST, MLC_DO_STEP, MLC_DO_IOTA, MLC_DO_PARAM, MLC_DO_SUM, MLC_DO_MAX, MLC_DO_MIN,
-  MLC_DO_NEG, MLC_DO_ABS, MLC_DO_SIGN, MLC_DO_ADD, MLC_DO_SUB, MLC_DO_MUL, MLC_DO_FLOOR_DIV,
-  MLC_DO_MOD, MLC_DO_MAXIMUM, MLC_DO_MINIMUM, MLC_DO_DIV, MLC_DO_POW, MLC_DO_EXP, MLC_DO_LOG,
-  MLC_DO_SQRT, MLC_DO_RSQRT, MLC_DO_TANH, MLC_DO_SIGMOID, MLC_DO_ERF, MLC_DO_SIN, MLC_DO_COS,
-  MLC_DO_FLOOR, MLC_DO_CEIL, MLC_DO_EQ, MLC_DO_NE, MLC_DO_LT, MLC_DO_LE, MLC_DO_AND, MLC_DO_OR,
-  MLC_DO_NOT, MLC_DO_SELECT
+  MLC_DO_MUL, MLC_DO_POINTWISE // any other
 } MlcOperation;
 // clang-format on
 
 typedef struct {
   MlcOperation operation;
+  // A pointwise operation, or how a reduction takes in an element. train.c has these from ir/ops.h.
+  float (*apply)(float a, float b, float c);
   int operand_count, operands[3]; // earlier nodes
   int loop;                       // what a reduction runs over
   float number;

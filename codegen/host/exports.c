@@ -19,10 +19,35 @@ static void print_text_field(const char *field, const char *text, FILE *out) {
   print_c_string(text, out);
 }
 
+// The pointwise operation that the node applies, for one that has operands.
+static const OpInfo *applied(const FormulaNode *node) {
+  const Op op = node->op;
+  return &op_table[op == OP_SUM   ? OP_ADD
+                   : op == OP_MAX ? OP_MAXIMUM
+                   : op == OP_MIN ? OP_MINIMUM
+                                  : op];
+}
+
+void print_formula_functions(const Exports *exports, FILE *out) {
+  bool printed[OP_COUNT] = {0}, any = false;
+  for (int i = 0; i < exports->parameters.count; i++)
+    for (int j = 0; j < exports->parameters.items[i].formula.nodes.count; j++) {
+      const OpInfo *info = applied(&exports->parameters.items[i].formula.nodes.items[j]);
+      if (!info->meaning || printed[info - op_table])
+        continue;
+      fprintf(out, "%sstatic float do_%s(float a, float b, float c) { return %s; }\n\n",
+              any ? "" : "#include <tgmath.h>\n\n", info->name, info->meaning);
+      any = printed[info - op_table] = true;
+    }
+}
+
 static void print_formula_node(const Formula *formula, const FormulaNode *node, FILE *out) {
+  const bool is_named = !op_table[node->op].meaning || node->op == OP_MUL;
   fputs("     {.operation = MLC_DO_", out);
-  for (const char *c = op_table[node->op].name; *c; c++)
+  for (const char *c = is_named ? op_table[node->op].name : "pointwise"; *c; c++)
     fputc(toupper((unsigned char)*c), out);
+  if (node->operand_count)
+    fprintf(out, ", .apply = do_%s", applied(node)->name);
   for (int i = 0; i < node->operand_count; i++)
     fprintf(out, "%s%d", i ? ", " : ", .operands = {", node->operands[i]);
   if (node->operand_count)

@@ -64,6 +64,8 @@ int print_stage_body(HostPrinter *printer, int number, int *init_count);
 void print_parameter_note(const ParameterNote *note, FILE *out);
 // Prints `config_keys`, unless there are none.
 void print_config_keys(const Exports *exports, FILE *out);
+// A function for each operation that the formulas apply, with the meaning from its row.
+void print_formula_functions(const Exports *exports, FILE *out);
 
 // The step after which the learning rate is 0 or less for good, and at least the model's `steps`.
 // 0 if there is none.

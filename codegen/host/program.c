@@ -386,6 +386,7 @@ void host_print(const Module *module, const Storage *storage, const KernelSet *k
 
   fputs(host_heading, out);
   fputs(preamble, out);
+  print_formula_functions(&module->exports, out);
   print_stages(&printer);
   print_inputs(&printer);
   print_kernels(kernels, out);

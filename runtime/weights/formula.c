@@ -26,50 +26,6 @@ typedef struct {
   int64_t length;    // of the present row
 } Evaluation;
 
-static float apply(MlcOperation operation, float a, float b, float c) {
-  switch (operation) {
-  case MLC_DO_NEG: return -a;
-  case MLC_DO_ABS: return fabsf(a);
-  case MLC_DO_SIGN: return a > 0 ? 1 : a < 0 ? -1 : a;
-  case MLC_DO_SUM:
-  case MLC_DO_ADD: return a + b;
-  case MLC_DO_SUB: return a - b;
-  case MLC_DO_MUL: return a * b;
-  case MLC_DO_FLOOR_DIV: return floorf(a / b);
-  case MLC_DO_MOD: return a - b * floorf(a / b);
-  case MLC_DO_MAX:
-  case MLC_DO_MAXIMUM: return a > b || isnan(a) ? a : b;
-  case MLC_DO_MIN:
-  case MLC_DO_MINIMUM: return a < b || isnan(a) ? a : b;
-  case MLC_DO_DIV: return a / b;
-  case MLC_DO_POW: return powf(a, b);
-  case MLC_DO_EXP: return expf(a);
-  case MLC_DO_LOG: return logf(a);
-  case MLC_DO_SQRT: return sqrtf(a);
-  case MLC_DO_RSQRT: return 1 / sqrtf(a);
-  case MLC_DO_TANH: return tanhf(a);
-  case MLC_DO_SIGMOID: return 1 / (1 + expf(-a));
-  case MLC_DO_ERF: return erff(a);
-  case MLC_DO_SIN: return sinf(a);
-  case MLC_DO_COS: return cosf(a);
-  case MLC_DO_FLOOR: return floorf(a);
-  case MLC_DO_CEIL: return ceilf(a);
-  case MLC_DO_EQ: return (float)(a == b);
-  case MLC_DO_NE: return (float)(a != b);
-  case MLC_DO_LT: return (float)(a < b);
-  case MLC_DO_LE: return (float)(a <= b);
-  case MLC_DO_AND: return (float)(a != 0 && b != 0);
-  case MLC_DO_OR: return (float)(a != 0 || b != 0);
-  case MLC_DO_NOT: return (float)(a == 0);
-  case MLC_DO_SELECT: return a != 0 ? b : c;
-  case MLC_DO_CONST:
-  case MLC_DO_STEP:
-  case MLC_DO_IOTA:
-  case MLC_DO_PARAM: break;
-  }
-  return NAN;
-}
-
 static bool is_reduction(const MlcFormulaNode *node) {
   return node->operation == MLC_DO_SUM || node->operation == MLC_DO_MAX ||
          node->operation == MLC_DO_MIN;
@@ -132,7 +88,7 @@ static void reduce(Evaluation *evaluation, const MlcFormulaNode *node, int64_t c
       continue;
     const float *term = row_of(evaluation, node->operands[0]);
     for (int64_t i = 0; i < count; i++)
-      row[i] = apply(node->operation, row[i], term[i], 0);
+      row[i] = node->apply(row[i], term[i], 0);
   }
 }
 
@@ -146,8 +102,8 @@ static void apply_along(Evaluation *evaluation, const MlcFormulaNode *node, int6
     strides[i] = varies(evaluation, node->operands[i]);
   }
   for (int64_t i = 0; i < count; i++)
-    row[i] = apply(node->operation, operands[0][i * strides[0]], operands[1][i * strides[1]],
-                   operands[2][i * strides[2]]);
+    row[i] = node->apply(operands[0][i * strides[0]], operands[1][i * strides[1]],
+                         operands[2][i * strides[2]]);
 }
 
 static const float *row_of(Evaluation *evaluation, int number) {
@@ -234,7 +190,7 @@ float formula_probe(const MlcFormula *formula, FormulaFill *fill, const void *co
     else if (is_reduction(node))
       values[i] = node->operation == MLC_DO_SUM ? a * (float)formula->sizes[node->loop] : a;
     else if (node->operand_count)
-      values[i] = apply(node->operation, a, values[node->operands[1]], values[node->operands[2]]);
+      values[i] = node->apply(a, values[node->operands[1]], values[node->operands[2]]);
     else
       values[i] = node->number;
   }
