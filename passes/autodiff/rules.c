@@ -220,7 +220,9 @@ static Gradient rule_cumsum(const Derivation *at, int operand) {
   return ungated(build_cumsum(at->builder, at->gradient, attr->dim, !attr->reverse));
 }
 
-// Each row of ir/ops.h says which function it needs from this file.
+// Each row of ir/ops.h says which function it needs from this file. One with no row is an error
+// too.
+#pragma GCC diagnostic error "-Wunused-function"
 #define SLOPE(name) .slope = slope_of_##name
 #define RULE(name) .rule = rule_##name
 #define THROUGH(name) .rule = rule_through
