@@ -12,13 +12,13 @@ typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_PRODUCT, BINDS_PREFIX, BINDS_WHOL
 // The build lists the functions that each prelude defines. A row of ir/ops.h or support/formats.h
 // that needs one more fails to compile here, as in "prelude_cu_defines_erf_f32 undeclared".
 #include "prelude_functions.h"
-#define DEFINED(function) &&prelude_c_defines_##function &&prelude_cu_defines_##function
+#define DEFINED(function) prelude_c_defines_##function, prelude_cu_defines_##function,
 #define FOR_FLOATS(name) DEFINED(name##_f32)
 #define FOR_NUMBERS(name) DEFINED(name##_f32) DEFINED(name##_i32)
 #define CALLED(id, name, operands, takes, ...) FOR_##takes(name)
 #define CONVERTED(id, name, host, kernel, ...)                                                     \
   WHEN_##kernel(DEFINED(name##_to_f32) DEFINED(f32_to_##name))
-_Static_assert(true MLC_FUNCTIONS(CALLED) MLC_FORMATS(CONVERTED), "kernels call these");
+__attribute__((unused)) static const int needed[] = {MLC_FUNCTIONS(CALLED) MLC_FORMATS(CONVERTED)};
 
 const char *element_type(Format format) {
   return format_table[format].c_type;
