@@ -4,6 +4,7 @@
 // the ranks hold once it is rounded.
 #include "runtime/weights/export_values.h"
 
+#include "runtime/support/noise.h"
 #include "runtime/support/numbers.h"
 #include "runtime/tensors/tensor_part.h"
 #include "runtime/weights/formula.h"
@@ -14,6 +15,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <zlib.h>
 
 enum { BUFFER_ELEMENTS = 1 << 20 };
 
@@ -33,7 +35,7 @@ typedef struct {
   int count;
   json_t *numbers; // of the operands, by name
   float *floats;
-  unsigned char *narrow;
+  void *narrow;
 } Writer;
 
 // A tensor's place in an open file.
@@ -43,6 +45,8 @@ typedef struct {
   Format element;
   int descriptor;
   int64_t offset;
+  bool is_stochastic;        // its rounding
+  uint32_t key;              // of the random numbers for that
   int64_t written, buffered; // elements, where they come in order
 } Output;
 
@@ -200,6 +204,30 @@ static bool write_operands(Writer *writer, const char *path, Safetensors *file) 
   return ranks_agree(rank->team, rank->failure);
 }
 
+// Weights that came in 16 bits and moved by less than half a gap would all round back to where they
+// began. Stochastic rounding keeps the change in expectation. It is not for weights that the
+// trainer itself multiplies in that format, rounded to the nearest.
+static bool needs_stochastic_rounding(const Writer *writer, const MlcTensor *tensor, int64_t step) {
+  const MlcProgram *program = writer->rank->job->program;
+  bool is_multiplied_so = false;
+  for (int i = 0; i < program->product_count; i++)
+    is_multiplied_so |= program->products[i].a.format == writer->plan->element;
+  return tensor->formula || (step > 0 && !tensor->is_frozen && !is_multiplied_so);
+}
+
+// `nearest` becomes the neighbour on the other side of `value`, the more often the closer that is.
+// The choice depends on the tensor and the position alone, so every layout writes the same bits.
+static uint16_t round_stochastically(const Output *output, int64_t position, float value,
+                                     uint16_t nearest) {
+  float near = widen_16_bits(output->element, nearest);
+  if (near == value)
+    return nearest;
+  uint16_t other = fabsf(value) > fabsf(near) ? nearest + 1 : nearest - 1;
+  double chance = ((double)value - near) / ((double)widen_16_bits(output->element, other) - near);
+  uint32_t random = noise_hash((int64_t)(((uint64_t)output->key << 32) + (uint64_t)position));
+  return random * 0x1p-32 < chance ? other : nearest;
+}
+
 // `count` is at most a buffer's.
 static bool write_floats(const Output *output, int64_t first, const float *floats, int64_t count) {
   const Writer *writer = output->writer;
@@ -212,6 +240,9 @@ static bool write_floats(const Output *output, int64_t first, const float *float
   if (is_narrow && !elements_from_floats(output->element, floats, count, writer->narrow))
     return FAIL(failure, "'%s' has a number too large for %s; choose a wider type", output->name,
                 format_table[output->element].file_name);
+  uint16_t *rounded = writer->narrow;
+  for (int64_t i = 0; is_narrow && output->is_stochastic && i < count; i++)
+    rounded[i] = round_stochastically(output, first + i, floats[i], rounded[i]);
   int64_t bytes = format_bytes(output->element);
   return file_write_at(output->descriptor, writer->plan->destination,
                        output->offset + first * bytes,
@@ -276,6 +307,8 @@ static void write_file(const Writer *writer, int file, const char *path, int64_t
     const Operand *operand = find_operand(writer, entry->tensor->name);
     Output output = {writer, entry->tensor->name, plan->element, descriptor,
                      .offset = plan->headers[file].size + entry->offset};
+    output.is_stochastic = needs_stochastic_rounding(writer, entry->tensor, step);
+    output.key = (uint32_t)crc32_z(0, (const Bytef *)output.name, strlen(output.name));
     bool is_mine = i % rank->team->size == rank->team->rank;
     if (entry->tensor->formula && is_mine)
       write_formula(&output, entry->tensor->formula, step);

@@ -70,6 +70,22 @@ def test_both_exports_have_the_trainers_loss(work, lora):
     assert again == trained.evaluations[-1]["eval_loss"]
 
 
+@pytest.mark.parametrize(("options", "lr"), [("--lora 4", 1e-4), ("", 2e-5)])
+def test_an_export_in_bf16_keeps_changes_that_are_smaller_than_its_gaps(work, options, lr):
+    model = random_model("llama", hidden_size=128, intermediate_size=256).bfloat16()
+    tuning = Tuning.of(work, model, options, lr=lr)
+    exact, rounded = work.new_path("exact"), work.new_path("rounded")
+    trained = tuning.train("--export", exact)
+    tuning.train("--export", rounded, "--export-dtype", "bf16", out=trained.folder)
+    before, after = trained.losses[0], trained.evaluations[-1]["eval_loss"]
+
+    def kept(model):
+        return (before - tuning.loss_of(model)) / (before - after)
+
+    assert kept(load_model(exact).bfloat16()) < 0.5  # rounded to the nearest
+    assert kept(load_model(rounded)) == pytest.approx(1, abs=0.1)
+
+
 def test_so_have_those_of_split_ranks_with_a_trained_tied_embedding(work):
     flags, trainable = "--tp 2 --pp 2", '"*.lora_* wte.* ln_f.weight"'
     model = random_model("gpt2")
