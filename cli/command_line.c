@@ -339,6 +339,8 @@ static const Option option_table[] = {
     {"--lora", "RANK", FOR_IMPORT | FOR_FINETUNE, set_lora,
      "freezes the model, and trains an adapter"},
     {"--epochs", "N", FOR_FINETUNE, to_trainer, "times through the data (default: 3)"},
+    {"--mix", "W,W,...", FOR_FINETUNE, to_trainer,
+     "each --data file's share of the examples (default: by their sizes)"},
     {"--out", "RUN", FOR_FINETUNE, set_run, "the run's folder (default: runs/<model's name>)"},
     {"--export", "DIR", FOR_FINETUNE, to_trainer, "the tuned model's folder (default: RUN/tuned)"},
     {"--export-adapter", "DIR", FOR_FINETUNE, to_trainer,

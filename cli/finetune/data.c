@@ -10,6 +10,28 @@ bool holds_out(const CommandLine *line) {
   return line->eval_data.count || has_option(&line->tokenizer_arguments, "--eval-share");
 }
 
+static bool mixes(const CommandLine *line) {
+  return has_option(&line->trainer_arguments, "--mix");
+}
+
+WordList train_files(const Finetuning *job) {
+  WordList paths = {0};
+  for (int i = 0; i < (mixes(job->line) ? job->line->data.count : 1); i++) {
+    const char *numbered = arena_printf(job->arena, "train-%d.safetensors", i + 1);
+    LIST_PUSH(job->arena, paths,
+              folder_file(&job->folder, mixes(job->line) ? numbered : train_name));
+  }
+  return paths;
+}
+
+static WordList tokenized_files(const Finetuning *job) {
+  WordList paths = train_files(job);
+  LIST_PUSH(job->arena, paths, folder_file(&job->folder, summary_name));
+  if (holds_out(job->line))
+    LIST_PUSH(job->arena, paths, folder_file(&job->folder, held_out_name));
+  return paths;
+}
+
 static bool read_summary(Finetuning *job) {
   const char *path = folder_file(&job->folder, summary_name), *kind = NULL;
   FILE *file = fopen(path, "rb");
@@ -29,10 +51,10 @@ static bool read_summary(Finetuning *job) {
 
 // All that the tokenizer's output depends on but --seq, and that output itself.
 static const char *data_origin(Finetuning *job, const char *inputs) {
-  const char *names[] = {summary_name, train_name, held_out_name}, *text = inputs;
-  for (int i = 0; i < COUNT_OF(names) - !holds_out(job->line); i++)
-    text = arena_printf(job->arena, "%s %s", text,
-                        stamp_of(folder_file(&job->folder, names[i]), job->arena));
+  WordList paths = tokenized_files(job);
+  const char *text = inputs;
+  for (int i = 0; i < paths.count; i++)
+    text = arena_printf(job->arena, "%s %s", text, stamp_of(paths.items[i], job->arena));
   return checksum_of_text(text, job->arena);
 }
 
@@ -63,7 +85,9 @@ int tokenize_data(Finetuning *job, int64_t seq) {
     if (!read_summary(job))
       return STATUS_FAILED;
     if (seq ? seq == job->seq : strcmp(folder_recall(folder, "seq"), "0") == 0) {
-      printf("%s is up to date\n", train);
+      WordList paths = train_files(job);
+      for (int i = 0; i < paths.count; i++)
+        printf("%s is up to date\n", paths.items[i]);
       return STATUS_OK;
     }
   }
@@ -71,6 +95,8 @@ int tokenize_data(Finetuning *job, int64_t seq) {
   add_words(arena, &command, "mlc-tokenize", "--tokenizer", line->input, NULL);
   add_list(arena, &command, &line->data);
   add_words(arena, &command, "-o", train, NULL);
+  if (mixes(line))
+    add_words(arena, &command, "--separate", NULL);
   for (int i = 0; i < line->eval_data.count; i++)
     add_words(arena, &command, "--eval-input", line->eval_data.items[i], NULL);
   if (holds_out(line))

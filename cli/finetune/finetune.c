@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/doctor/doctor.h"
 #include "cli/finetune/job.h"
@@ -43,8 +44,9 @@ static WordList trainer_arguments(Finetuning *job) {
   const WordList *given = &line->trainer_arguments;
   const RunFolder *folder = &job->folder;
   Arena *arena = job->arena;
-  WordList words = {0};
-  add_words(arena, &words, "--init", line->input, "--data", folder_file(folder, train_name), NULL);
+  WordList words = {0}, data = train_files(job);
+  add_words(arena, &words, "--init", line->input, "--data", NULL);
+  add_list(arena, &words, &data);
   if (holds_out(line))
     add_words(arena, &words, "--eval-data", folder_file(folder, held_out_name), "--eval-at-start",
               NULL);
@@ -86,7 +88,11 @@ static bool check_trainer_options(Finetuning *job, DeviceChoice *device) {
   Failure failure = {0};
   bool ok = trainer_options_parse(&options, &(MlcProgram){.name = ""}, words.count,
                                   (char **)words.items, &failure);
+  if (ok && options.mix && options.mix_count != options.data_count)
+    ok = FAIL(&failure, "--mix needs a weight for each of the %d files of --data, and has %d",
+              options.data_count, options.mix_count);
   *device = options.device;
+  job->rounds_export = options.export_dtype != EXPORT_FP32;
   job->exported = exported_checkpoint(&options, job->arena);
   trainer_options_free(&options);
   return ok || complain("%s", failure.message);
@@ -228,7 +234,8 @@ static int evaluate_in_float32(Finetuning *job, const WordList *model_and_option
   add_words(job->arena, &command, "--precision", "fp32", "-o", folder_file(folder, "trainer-fp32"),
             "--", "--eval-data", folder_file(folder, held_out_name), "--out", folder->path,
             "--checkpoint", job->exported, "--device", "cpu", NULL);
-  puts("the held-out loss of the export, in float32:");
+  printf("the held-out loss of the export, in float32%s:\n",
+         job->rounds_export ? " and before --export-dtype rounded it" : "");
   show_command(&command, NULL);
   int status = run_program(&command, job->arena);
   if (status == STATUS_FAILED)
@@ -266,12 +273,15 @@ static int train(Finetuning *job) {
 // Files of these names are replaced only where an earlier command has left its record.
 static bool check_folder(Finetuning *job) {
   const RunFolder *folder = &job->folder;
-  const char *names[] = {model_name, summary_name, train_name, held_out_name, "tuned", "adapter"};
-  for (int i = 0; i < COUNT_OF(names) && !json_object_size(folder->record); i++)
-    if (folder_has(folder, names[i]))
+  const char *names[] = {model_name, summary_name, held_out_name, "tuned", "adapter"};
+  WordList paths = train_files(job);
+  for (int i = 0; i < COUNT_OF(names); i++)
+    LIST_PUSH(job->arena, paths, folder_file(folder, names[i]));
+  for (int i = 0; i < paths.count && !json_object_size(folder->record); i++)
+    if (access(paths.items[i], F_OK) == 0)
       return complain("%s is in the way, and 'mlc finetune' did not write it\n"
                       "  move it, or choose another folder with --out",
-                      folder_file(folder, names[i]));
+                      paths.items[i]);
   const char *checksum = checksum_of_file(folder_file(folder, model_name), job->arena);
   job->is_edited =
       folder_has(folder, model_name) && strcmp(checksum, folder_recall(folder, model_name)) != 0;

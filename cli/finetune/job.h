@@ -14,6 +14,7 @@ typedef struct {
   Arena *arena;
   int gpus;             // that the run will find here
   bool is_edited;       // the model file
+  bool rounds_export;   // to 16 bits
   const char *exported; // the checkpoint, as --checkpoint names it; NULL under --steps 0
   // What mlc-tokenize found.
   const char *kind;
@@ -21,6 +22,8 @@ typedef struct {
 } Finetuning;
 
 bool holds_out(const CommandLine *line);
+// The paths of the tokenized training data: one, or under --mix one for each file of --data.
+WordList train_files(const Finetuning *job);
 // Runs mlc-tokenize unless its output is up to date, and reads its summary. A `seq` of 0 is left to
 // the data. Returns the exit status.
 int tokenize_data(Finetuning *job, int64_t seq);

@@ -135,6 +135,18 @@ def test_text_is_tokenized_again_when_it_changes(fresh):
     assert "this run differs" in finetune(command, status=1).stderr
 
 
+def test_files_are_mixed_by_their_weights(fresh):
+    json_lines("few.jsonl", [{"prompt": "1?", "completion": "no"}] * 2)
+    command = "model --data chats.jsonl few.jsonl --eval-share 0.1 -D steps=1 -D batch=4 --out run"
+    mixed = finetune(f"{command} --mix 1,1e9")
+    assert "--data run/train-1.safetensors run/train-2.safetensors" in commands(mixed)[-1]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    only = answer_loss(
+        load_model("model"), tokenizer, [{"messages": [user("1?"), assistant("no")]}]
+    )
+    assert mixed.losses[0] == pytest.approx(only, abs=1e-5)
+
+
 def test_preferences_are_learned(fresh):
     records = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(8)]
     json_lines("pairs.jsonl", records)
@@ -172,6 +184,7 @@ def test_it_plans_for_the_gpus_that_it_finds(fresh):
         ("model --data chats.jsonl -- --out elsewhere", 2, "go before '--'"),
         ("model --data chats.jsonl --epochs none", 2, "--epochs takes a number"),
         ("model --data chats.jsonl --export-adapter a", 2, "add --lora"),
+        ("model --data a.jsonl b.jsonl --mix 1,2,3", 2, "for each of the 2 files"),
         ("owner/name --data chats.jsonl", 1, "hf download"),
     ],
 )

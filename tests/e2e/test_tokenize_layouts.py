@@ -152,6 +152,18 @@ def test_held_out_files_share_the_length_of_the_examples(chat):
     assert load_file("out.safetensors")["tokens"].shape == (1, 128)
 
 
+def test_separate_outputs_share_their_length_and_each_holds_some_out(chat):
+    json_lines("d.jsonl", numbered(4))
+    json_lines("e.jsonl", numbered(60)[-2:])
+    summary = convert("d.jsonl e.jsonl --separate --eval-output eval.safetensors --eval-share 0.25")
+    found = [sorted(answers(chat, f"{name}.safetensors")) for name in ("out-1", "out-2", "eval")]
+    assert found == [[1, 2, 3], [59], [4, 60]]
+    assert [counts["records"] for counts in [*summary["files"], summary["train"]]] == [3, 1, 4]
+    assert {load_file(f"out-{n}.safetensors")["tokens"].shape[1] for n in (1, 2)} == {
+        summary["seq"]
+    }
+
+
 def test_columns_are_chosen_and_renamed_and_the_unread_are_named(chat, capsys):
     json_lines("d.jsonl", [{"query": "q", "output": "a", "text": "q a"}])
     convert("d.jsonl --columns prompt=query,output")

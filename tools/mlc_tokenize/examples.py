@@ -150,36 +150,39 @@ def write_examples(
         def scratch() -> BinaryIO:
             return stack.enter_context(tempfile.TemporaryFile(dir=options.output.parent))
 
-        spools = [
-            Spool(scratch(), read_records(options, encoder, samples, paths))
-            for paths in (options.inputs, options.eval_input)
-        ]
-        counts = [spool.count for spool in spools]
-        total, moved = counts[0], held_out(counts, options)
-        longest = max(spool.longest for spool in spools)
+        def spool(paths: list[Path]) -> Spool:
+            return Spool(scratch(), read_records(options, encoder, samples, paths))
 
-        def is_held_out(i: int) -> bool:
-            if options.command:
-                return i >= total - moved
-            return (i + 1) * moved // total > i * moved // total
+        spools, given = [spool(paths) for paths in options.sources], spool(options.eval_input)
+        moved = [held_out([source.count, given.count], options) for source in spools]
+        longest = max(source.longest for source in [*spools, given])
 
-        def trained() -> Iterator[Record]:
-            return (record for i, record in enumerate(spools[0]) if not is_held_out(i))
+        def part(source: int, is_held_out: bool) -> Iterator[Record]:
+            total, held = spools[source].count, moved[source]
+            for i, record in enumerate(spools[source]):
+                is_spread = (i + 1) * held // total > i * held // total
+                if is_held_out == (i >= total - held if options.command else is_spread):
+                    yield record
+
+        def of_all(is_held_out: bool) -> Iterator[Record]:
+            return chain.from_iterable(part(source, is_held_out) for source in range(len(spools)))
 
         is_packed = samples.kind != "preferences"
         context = encoder.model.context
-        seq = options.seq or choose_seq(longest, context, trained() if is_packed else [])
-        sets = [
-            trained(),
-            (record for i, record in enumerate(spools[0]) if is_held_out(i))
-            if moved
-            else spools[1],
-        ]
-        counts = [total - moved, moved or counts[1]]
+        seq = options.seq or choose_seq(longest, context, of_all(False) if is_packed else [])
         arrange = packed if is_packed else side_by_side
-        summary = {"seq": seq, "longest": longest}
-        for name, file, records, count in zip(["train", "eval"], files, sets, counts, strict=False):
+
+        def write(records: Iterable[Record], count: int, file: BinaryIO) -> dict[str, int]:
             parts = [scratch() for _ in TENSORS]
             written = write_file(arrange(records, seq), generation_notes(encoder), file, parts)
-            summary[name] = {"records": count} | written
+            return {"records": count} | written
+
+        each = [write(part(i, False), s.count - moved[i], files[i]) for i, s in enumerate(spools)]
+        summary: dict[str, Any] = {"seq": seq, "longest": longest}
+        summary["train"] = {key: sum(counts[key] for counts in each) for key in each[0]}
+        if options.separate:
+            summary["files"] = each
+        if options.eval_output:
+            records = of_all(True) if options.eval_share else given
+            summary["eval"] = write(records, sum(moved) or given.count, files[-1])
         return summary

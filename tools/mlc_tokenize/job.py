@@ -59,6 +59,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"mlc-tokenize: error: {problem}", file=sys.stderr)
         return 1
     log.print()
-    for path, name in zip(options.outputs, ["train", "eval"], strict=False):
-        print(f"{path}: {describe(summary, summary[name])}")
+    written = [*summary.get("files", [summary["train"]]), summary["eval"]]
+    for path, counts in zip(options.outputs, written, strict=False):
+        print(f"{path}: {describe(summary, counts)}")
     return 0

@@ -34,7 +34,7 @@ def make_parser(command: str | None) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(command=command, fields=None, columns=None, chat_template=None)
-    parser.set_defaults(seq=None, skip_long=False)
+    parser.set_defaults(seq=None, skip_long=False, separate=False)
     add = parser.add_argument
     add("inputs", nargs="+", type=Path, metavar="FILE")
     add("--tokenizer", required=True, type=Path, help="a model's folder, or a tokenizer.json")
@@ -50,6 +50,7 @@ def make_parser(command: str | None) -> argparse.ArgumentParser:
     else:
         add("--columns", type=named_columns, help="those to read, as in: prompt=query,answer")
         add("--chat-template", type=Path, help="a Jinja file, or the folder of another model")
+        add("--separate", action="store_true", help="a numbered output for each FILE, for --mix")
     if command != "text":
         default = "" if command else " (default: what the longest record takes)"
         add("--seq", required=bool(command), type=int, help=f"tokens in an example{default}")
@@ -85,6 +86,13 @@ def parse(words: list[str]) -> argparse.Namespace:
         parser.error("--eval-share must be between 0 and 1")
     if options.seq is not None and options.seq < 1:
         parser.error("--seq must be at least 1")
-    options.outputs = [path for path in (options.output, options.eval_output) if path]
+    options.sources, options.outputs = [options.inputs], [options.output]
+    if options.separate:
+        options.sources = [[path] for path in options.inputs]
+        options.outputs = [
+            options.output.parent / f"{options.output.stem}-{number}{options.output.suffix}"
+            for number, _ in enumerate(options.inputs, 1)
+        ]
+    options.outputs += filter(None, [options.eval_output])
     check_outputs(parser, options)
     return options

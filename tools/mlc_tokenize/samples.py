@@ -19,6 +19,7 @@ PLAIN_TEXT = {".txt", ".text", ".md"}
 class Samples:
     def __init__(self, options: argparse.Namespace, encoder: Encoder, log: Log) -> None:
         self.command, self.log = options.command, log
+        self.last_input = options.inputs[-1]
         self.columns = ByColumns(options.columns, encoder.is_complete, log)
         self.interpret: Callable[[dict[str, Any]], Sample] = (
             partial(by_fields, options.fields) if self.command else self.columns
@@ -72,5 +73,5 @@ class Samples:
                 yield sample
             if not sample and self.log.skipped == skipped and not self.command:
                 raise Problem(f"{path} is empty: it has nothing to train on")
-        if paths and self.columns.unseen:
+        if self.last_input in paths and self.columns.unseen:
             raise Problem(f"--columns: no record has the column {min(self.columns.unseen)!r}")
