@@ -9,6 +9,7 @@ dim heads = 1
 dim head = 64
 dim hidden = 64
 const embed = (heads, head)
+const given = layers * hidden  # to every kind, and mlc warns of a -D that nothing reads
 
 model probe {
   input tokens: [seq] of vocab

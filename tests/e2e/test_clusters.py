@@ -124,7 +124,8 @@ def test_a_failed_measurement_leaves_the_old_file_and_no_other(work):
 def test_measuring_gives_a_cluster_to_compile_for(work, device):
     path = work.folder / "here.json"
     command = [MLC, "doctor", "--measure", "--device", device, "-o", path]
-    run(*[SIMULATE_GPU] * (device == "cuda"), *command, env={"MLC_STANDIN_GPUS": "2"})
+    said = run(*[SIMULATE_GPU] * (device == "cuda"), *command, env={"MLC_STANDIN_GPUS": "2"}).stderr
+    assert "nothing reads it" not in said
     found, preset = described(path), described("h100")
     assert found["ranks_share_device"] == (device == "cpu")
     for field in "flops_16_bit", "memory_bandwidth", "node_bandwidth", "launch_seconds":
