@@ -12,6 +12,7 @@
 #include "cli/import/config.h"
 #include "frontend/frontend.h"
 #include "runtime/options.h"
+#include "runtime/support/files.h"
 #include "runtime/support/host.h"
 #include "support/numbers.h"
 
@@ -39,6 +40,11 @@ static const char *default_folder(const char *model, Arena *arena) {
   return arena_printf(arena, "runs/%s", name[strspn(name, ".")] ? name : "model");
 }
 
+static bool exports_by_default(const Finetuning *job) {
+  const WordList *given = &job->line->trainer_arguments;
+  return job->exported && !has_option(given, "--export") && !has_option(given, "--export-adapter");
+}
+
 static WordList trainer_arguments(Finetuning *job) {
   const CommandLine *line = job->line;
   const WordList *given = &line->trainer_arguments;
@@ -53,10 +59,10 @@ static WordList trainer_arguments(Finetuning *job) {
   add_words(arena, &words, "--out", folder->path, NULL);
   if (!has_option(given, "--epochs") && !given_define(line, "steps"))
     add_words(arena, &words, "--epochs", "3", NULL);
-  if (job->exported && !has_option(given, "--export") && !has_option(given, "--export-adapter")) {
-    add_words(arena, &words, "--export", folder_file(folder, "tuned"), NULL);
+  if (exports_by_default(job)) {
+    add_words(arena, &words, "--export", folder_file(folder, tuned_name), NULL);
     if (line->lora)
-      add_words(arena, &words, "--export-adapter", folder_file(folder, "adapter"), NULL);
+      add_words(arena, &words, "--export-adapter", folder_file(folder, adapter_name), NULL);
   }
   add_list(arena, &words, given);
   return words;
@@ -94,6 +100,14 @@ static bool check_trainer_options(Finetuning *job, DeviceChoice *device) {
   *device = options.device;
   job->rounds_export = options.export_dtype != EXPORT_FP32;
   job->exported = exported_checkpoint(&options, job->arena);
+  for (int i = 0; ok && i < options.init_count; i++) {
+    const char *path = options.inits[i].path;
+    job->reads_export |= paths_are_same(path, folder_file(&job->folder, tuned_name)) ||
+                         paths_are_same(path, folder_file(&job->folder, adapter_name));
+    if (job->reads_export && exports_by_default(job))
+      ok = FAIL(&failure, "the run starts from %s, which is its own export; choose another --out",
+                path);
+  }
   trainer_options_free(&options);
   return ok || complain("%s", failure.message);
 }
@@ -243,6 +257,13 @@ static int evaluate_in_float32(Finetuning *job, const WordList *model_and_option
   return status;
 }
 
+// The trainer moves the old run's checkpoints and metrics, but does not know of its exports.
+static bool move_old_exports(const Finetuning *job) {
+  return !has_option(&job->line->trainer_arguments, "--fresh") || job->reads_export ||
+         (folder_move_aside(&job->folder, tuned_name) &&
+          folder_move_aside(&job->folder, adapter_name));
+}
+
 static int train(Finetuning *job) {
   const CommandLine *line = job->line;
   Arena *arena = job->arena;
@@ -253,6 +274,8 @@ static int train(Finetuning *job) {
   int status = on_cpu ? plan_for_cpu(job, &start) : STATUS_OK;
   if (status != STATUS_OK)
     return status;
+  if (!move_old_exports(job))
+    return STATUS_FAILED;
   add_list(arena, &command, &start);
   bool is_float32 = line->options.precision == PRECISION_FP32;
   if (on_cpu && !has_option(&start, "--precision") && !bf16_suits_cpu(job)) {
@@ -273,7 +296,7 @@ static int train(Finetuning *job) {
 // Files of these names are replaced only where an earlier command has left its record.
 static bool check_folder(Finetuning *job) {
   const RunFolder *folder = &job->folder;
-  const char *names[] = {model_name, summary_name, held_out_name, "tuned", "adapter"};
+  const char *names[] = {model_name, summary_name, held_out_name, tuned_name, adapter_name};
   WordList paths = train_files(job);
   for (int i = 0; i < COUNT_OF(names); i++)
     LIST_PUSH(job->arena, paths, folder_file(folder, names[i]));

@@ -7,6 +7,7 @@
 // Files in the run's folder.
 static const char model_name[] = "model.dsl", summary_name[] = "data.json";
 static const char train_name[] = "train.safetensors", held_out_name[] = "held-out.safetensors";
+static const char tuned_name[] = "tuned", adapter_name[] = "adapter";
 
 typedef struct {
   const CommandLine *line;
@@ -14,6 +15,7 @@ typedef struct {
   Arena *arena;
   int gpus;             // that the run will find here
   bool is_edited;       // the model file
+  bool reads_export;    // an --init is one of the folder's default exports
   bool rounds_export;   // to 16 bits
   const char *exported; // the checkpoint, as --checkpoint names it; NULL under --steps 0
   // What mlc-tokenize found.

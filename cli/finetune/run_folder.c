@@ -50,6 +50,19 @@ bool folder_write(const RunFolder *folder, const char *name, const char *text) {
   return false;
 }
 
+bool folder_move_aside(const RunFolder *folder, const char *name) {
+  if (!folder_has(folder, name))
+    return true;
+  const char *aside = name;
+  for (int number = 1; folder_has(folder, aside); number++)
+    aside = arena_printf(folder->arena, "%s-old-%d", name, number);
+  const char *from = folder_file(folder, name), *to = folder_file(folder, aside);
+  if (rename(from, to) != 0)
+    return complain("cannot move %s to %s: %s", from, to, strerror(errno));
+  printf("moved %s to %s\n", from, to);
+  return true;
+}
+
 const char *folder_recall(const RunFolder *folder, const char *key) {
   const char *text = json_string_value(json_object_get(folder->record, key));
   return text ? text : "";

@@ -18,6 +18,8 @@ typedef struct {
 bool folder_open(RunFolder *folder, const char *path, Arena *arena);
 const char *folder_file(const RunFolder *folder, const char *name);
 bool folder_has(const RunFolder *folder, const char *name);
+// To NAME-old-N, if it exists.
+bool folder_move_aside(const RunFolder *folder, const char *name);
 // The file appears whole, or not at all.
 bool folder_write(const RunFolder *folder, const char *name, const char *text);
 

@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -197,6 +198,17 @@ def test_a_file_of_the_users_is_not_replaced(fresh):
     Path("model.dsl").write_text("mine")
     assert "model.dsl is in the way" in finetune(f"{TUNE} --out .", status=1).stderr
     assert Path("model.dsl").read_text() == "mine"
+
+
+def test_a_fresh_run_keeps_the_old_exports_and_does_not_pass_them_off_as_its_own(tuned, tmp_path):
+    shutil.copytree(tuned.folder.parent, tmp_path, dirs_exist_ok=True)
+    options = "--data chats.jsonl --out run --fresh -D steps=1"
+    assert "its own export" in finetune(f"run/tuned {options}", status=2, cwd=tmp_path).stderr
+    again = finetune(f"model {options}", cwd=tmp_path).folder
+    assert (again / "tuned").exists() and not (again / "adapter").exists()
+    for name, file in ("tuned", "model.safetensors"), ("adapter", "adapter_model.safetensors"):
+        kept = again / f"{name}-old-1" / file
+        assert kept.read_bytes() == (tuned.folder / name / file).read_bytes()
 
 
 @pytest.mark.long
