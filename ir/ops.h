@@ -3,7 +3,8 @@
 // kernel text must define. So a row that lacks one of its rules does not compile.
 //
 // Operands match dimensions by name and broadcast by name. `over`, `onto`, `dim` and the rest in
-// the comments are fields of Attributes (ir/ir.h). docs/extending.md says how to add a row.
+// the comments are fields of Attributes (ir/ir.h). docs/internals/extending.md says how to add a
+// row.
 #ifndef MLC_IR_OPS_H
 #define MLC_IR_OPS_H
 

@@ -1,5 +1,5 @@
 // The number formats (dtypes), with one row each, for the compiler, the runtime and train.c.
-// docs/extending.md says how to add one.
+// docs/internals/extending.md says how to add one.
 //
 // A format says how a value is stored. Arithmetic on reals is float32 whatever the operands'
 // formats, and a result is rounded to its format only where it is written to memory.

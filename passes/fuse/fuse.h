@@ -1,5 +1,5 @@
 // The steps of `fuse`, which are rows of the table in passes/compile.c, and their parts.
-// docs/kernels.md tells the whole story.
+// docs/internals/kernels.md tells the whole story.
 #ifndef MLC_PASSES_FUSE_FUSE_H
 #define MLC_PASSES_FUSE_FUSE_H
 

@@ -1,4 +1,5 @@
-// The steps of the `offload` pass, each for one stage. docs/planning.md tells the whole story.
+// The steps of the `offload` pass, each for one stage. docs/internals/planning.md tells the whole
+// story.
 #ifndef MLC_PASSES_OFFLOAD_OFFLOAD_H
 #define MLC_PASSES_OFFLOAD_OFFLOAD_H
 

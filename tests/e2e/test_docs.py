@@ -12,7 +12,7 @@ def without_numbering(line):
 
 
 def test_the_ir_in_the_pass_docs_is_real(tmp_path):
-    page = (ROOT / "docs" / "passes.md").read_text()
+    page = (ROOT / "docs" / "internals" / "passes.md").read_text()
     command = re.search(r"```sh\nmlc (.*?)```", page, re.DOTALL)[1].replace("\\\n", "")
 
     @cache
@@ -32,7 +32,7 @@ def test_the_ir_in_the_pass_docs_is_real(tmp_path):
 
 
 def test_links_between_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     links = [
         (page, target)
         for page in pages

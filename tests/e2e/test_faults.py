@@ -1,5 +1,5 @@
 """Faults that users of other trainers have reported, each ruled out by its smallest test.
-docs/testing.md has the whole list, with those that unit tests cover."""
+docs/internals/testing.md has the whole list, with those that unit tests cover."""
 
 import itertools
 import math
@@ -251,7 +251,9 @@ def test_loading_training_and_exporting_fit_in_the_planned_peak(small):
 
 
 def test_the_docs_name_tests_that_exist():
-    table = (ROOT / "docs" / "testing.md").read_text().partition("| Ruled out by |")[2]
+    table = (
+        (ROOT / "docs" / "internals" / "testing.md").read_text().partition("| Ruled out by |")[2]
+    )
     named = set(re.findall(r"`(\w+)`", table.partition("\n\n")[0]))
     sources = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*"))
     assert named

@@ -1,6 +1,6 @@
 """Runs each file of tests/ir_files, and holds what mlc prints against the file's check lines.
 
-docs/ir.md describes the lines.
+docs/internals/ir.md describes the lines.
 """
 
 import re

@@ -14,7 +14,7 @@ LOSSY = ["--precision fp16", "--compress activations", "--compress activations -
 def test_300_steps_end_within_two_percent_of_bf16(work):
     """On the project's own docs, or on the file that MLC_TEXT names."""
     text, other = work.new_path("text", ".txt"), os.environ.get("MLC_TEXT")
-    sources = [Path(other)] if other else sorted(ROOT.glob("docs/*.md"))
+    sources = [Path(other)] if other else sorted(ROOT.glob("docs/**/*.md"))
     text.write_bytes(b"".join(path.read_bytes() for path in sources))
     losses = {
         flags: work.compile("gpt", flags, layers=2, embed=64, heads=4, steps=300).train(text).losses

@@ -44,7 +44,7 @@ def test_the_tutorial_works_as_written(tmp_path):
     if text := os.environ.get("MLC_TUTORIAL_TEXT"):
         shutil.copy(text, tmp_path / "input.txt")
     else:
-        pages = [page.read_text() for page in sorted((ROOT / "docs").glob("*.md"))]
+        pages = [page.read_text() for page in sorted((ROOT / "docs").rglob("*.md"))]
         (tmp_path / "input.txt").write_text("".join(pages) * 3)
     steps = (ROOT / "docs" / "fine-tuning-by-hand.md").read_text().split("## Variants")[0]
     printed = run_blocks(code_blocks(steps), tmp_path)[-1]

@@ -72,5 +72,5 @@ def test_the_messages_to_troubleshoot_are_in_the_source():
 
 
 def test_the_files_to_extend_exist():
-    paths = re.findall(r"`(\w+/[\w./]*)`", (DOCS / "extending.md").read_text())
+    paths = re.findall(r"`(\w+/[\w./]*)`", (DOCS / "internals" / "extending.md").read_text())
     assert paths and [path for path in paths if not (ROOT / path).exists()] == []
