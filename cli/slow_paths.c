@@ -12,7 +12,7 @@ enum { PACK = 8, WIDEST_HEAD = 512, SMALLEST_KERNEL = 1 << 20 };
 static const double least_share = 0.02, least_seconds = 0.25e-3;
 // A step of more operations takes CPUs so long that it is surely meant for GPUs.
 static const double most_cpu_flops = 1e13;
-// Rough: by these factors, misaligned products and kernels of single elements are slower.
+// Rough: by these factors, misaligned matmuls and kernels of single elements are slower.
 static const double misaligned_slowdown = 3, single_slowdown = 2;
 
 // What is wrong with a kernel, and what that costs each time that it runs.
@@ -65,20 +65,20 @@ static bool is_aligned(const Matrix *matrix, int64_t batch) {
   return leading % PACK == 0 && (batch == 1 || matrix->batch_stride % PACK == 0);
 }
 
-static Slowness review_product(Review *review, const Node *dot) {
+static Slowness review_matmul(Review *review, const Node *dot) {
   const Module *module = review->module;
   const double seconds = arithmetic_seconds(module, dot, 1);
   if (module->options.precision == PRECISION_FP32)
     return (Slowness){"this product runs in float32, without tensor cores; --precision tf32 or "
                       "bf16 would use them",
                       lost_without_tensor_cores(module, seconds)};
-  Product product;
-  if (!kernel_product(module, review->storage, dot, &product))
+  Matmul matmul;
+  if (!kernel_matmul(module, review->storage, dot, &matmul))
     return (Slowness){0};
-  const Matrix *matrices[] = {&product.a, &product.b, &product.c};
+  const Matrix *matrices[] = {&matmul.a, &matmul.b, &matmul.c};
   const char *advice = NULL;
   for (int i = 0; i < COUNT_OF(matrices) && !advice; i++)
-    if (!is_aligned(matrices[i], product.batch))
+    if (!is_aligned(matrices[i], matmul.batch))
       advice = advise_on_rows(review, matrices[i]->node,
                               "this product cannot use cuBLASLt's fast kernels");
   return (Slowness){advice, seconds * (misaligned_slowdown - 1)};
@@ -167,7 +167,7 @@ static void review_kernels(Review *review) {
     const Node *node = module->nodes.items[first];
     if (!node->kernel || !node->source.file)
       continue;
-    Slowness slowness = node->op == OP_DOT                    ? review_product(review, node)
+    Slowness slowness = node->op == OP_DOT                    ? review_matmul(review, node)
                         : node_class(node) == CLASS_ATTENTION ? review_attention(review, first, end)
                                                               : review_kernel(review, first, end);
     slowness.seconds *= runs_in_a_step(module, node);

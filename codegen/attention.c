@@ -13,7 +13,7 @@
 // These three repeat what the fixed text assumes.
 enum { CPU_BLOCK = 64, GPU_THREADS = 256, GPU_SLICE = 128 };
 
-// The CPU's backward pass does five products, not seven, if one thread takes a whole group of
+// The CPU's backward pass does five matmuls, not seven, if one thread takes a whole group of
 // heads. That needs enough groups to share out, and dk and dv to fit the cache.
 enum { ONE_PASS_GROUPS = 4, ONE_PASS_FLOATS = 1 << 18, HELD_KEYS = 256 };
 

@@ -7,7 +7,7 @@
 #include <string.h>
 
 // How tightly an expression binds. Compilers warn about mixing the loosest, so those never mix.
-typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_PRODUCT, BINDS_PREFIX, BINDS_WHOLE } Binding;
+typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_MATMUL, BINDS_PREFIX, BINDS_WHOLE } Binding;
 
 // The build lists the functions that each prelude defines. A row of ir/ops.h or support/formats.h
 // that needs one more fails to compile here, as in "prelude_cu_defines_erf_f32 undeclared".
@@ -86,7 +86,7 @@ static Binding operator_binding(Op op) {
   if (op_table[op].min_operands == 1)
     return BINDS_PREFIX;
   return op == OP_ADD || op == OP_SUB   ? BINDS_SUM
-         : op == OP_MUL || op == OP_DIV ? BINDS_PRODUCT
+         : op == OP_MUL || op == OP_DIV ? BINDS_MATMUL
                                         : BINDS_LOOSELY;
 }
 
@@ -249,7 +249,7 @@ static void print_store(FILE *out, const Nest *nest, const Value *store, const c
     print_loaded(out, nest, store, element);
     fputs(format == FORMAT_I32 ? ", " : " + ", out);
   }
-  print_bound(out, nest, store->operands[0], function && adds ? BINDS_PRODUCT : BINDS_LOOSELY);
+  print_bound(out, nest, store->operands[0], function && adds ? BINDS_MATMUL : BINDS_LOOSELY);
   fputs(function ? ")" : "", out);
 }
 

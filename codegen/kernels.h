@@ -43,7 +43,7 @@ typedef LIST(Launch) LaunchList;
 
 typedef struct {
   LIST(Kernel) kernels;
-  // By entry point, and then by node->kernel. None for a product; a bundle's are with its first.
+  // By entry point, and then by node->kernel. None for a matmul; a bundle's are with its first.
   LIST(LaunchList *) launches;
 } KernelSet;
 

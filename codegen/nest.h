@@ -138,7 +138,7 @@ struct Nest {
 
 typedef LIST(Nest *) NestList;
 
-// The launches, in order, for the nodes [first, end): a kernel that is no product or attention.
+// The launches, in order, for the nodes [first, end): a kernel that is no matmul or attention.
 NestList nests_lower(const Module *module, const Storage *storage, int first, int end,
                      Arena *arena);
 

@@ -12,7 +12,7 @@ enum {
   // Attention works on blocks of keys, so on a mask's edge each query meets some that it cannot
   // see.
   MASKED_KEYS = 64,
-  // The softmax of one score takes as long as this many more elements in each of its products.
+  // The softmax of one score takes as long as this many more elements in each of its matmuls.
   SOFTMAX_DEPTH = 32,
   ATTENTION_BLOCK_ROWS = 64, // the fewest queries that a GPU's block takes
   WAVE_TILE = 128 * 128,     // what each multiprocessor adds to `wave_elements`
@@ -27,7 +27,7 @@ static const double hopper_flops = 500e12, mma_sync_share = 0.8;
 static const double tf32_share = 0.5;
 
 // To add in a fixed order, mlc's backward pass works out the scores and their gradients twice.
-static const double own_backward_products = 7.0 / 5;
+static const double own_backward_matmuls = 7.0 / 5;
 
 // The share of an unfused graph's bytes that still reach memory once kernels are formed.
 static const double unfused_traffic = 0.5;
@@ -70,9 +70,9 @@ static double flop_seconds(const Module *module, const Node *node) {
 
 // Each short side costs its share of loading and storing tiles, and the last wave of tiles is half
 // empty on average.
-static double product_seconds(const Module *module, const Node *dot, int ways) {
+static double matmul_seconds(const Module *module, const Node *dot, int ways) {
   const Cluster *cluster = cluster_of(module);
-  ProductSize size = product_size(&module->mesh, dot);
+  MatmulSize size = matmul_size(&module->mesh, dot);
   double *longest = size.m > size.n ? &size.m : &size.n;
   longest = size.k > *longest ? &size.k : longest;
   *(size.batch >= ways ? &size.batch : longest) /= ways;
@@ -116,7 +116,7 @@ static bool library_attends(const Module *module, const Node *node) {
   return has_hopper_rate(module) || (!segmented && widest <= WIDEST_BEFORE_HOPPER);
 }
 
-// At the rate of products, where each query meets `more` keys than it sees.
+// At the rate of matmuls, where each query meets `more` keys than it sees.
 static double scores_seconds(const Module *module, const Node *node, double more) {
   const Attention *attention = &node->attr->attention;
   // Where ranks take a causal attention's queries in blocks, the last sees nearly all keys.
@@ -140,7 +140,7 @@ static double attention_seconds(const Module *module, const Node *node) {
   const int stride =
       type_stride(&module->mesh, node->operands[0]->type, node->attr->attention.positions);
   double own = scores_seconds(module, node, (double)MASKED_KEYS * stride);
-  own *= attention_is_backward(node) ? own_backward_products : 1;
+  own *= attention_is_backward(node) ? own_backward_matmuls : 1;
   if (attention_has_tensor_cores(&module->mesh, node))
     own /= has_hopper_rate(module) ? mma_sync_share : 1;
   else if (format_is(node->operands[0]->type->format, ON_TENSOR_CORES))
@@ -171,7 +171,7 @@ double operation_seconds(const Module *module, double operations) {
 
 double arithmetic_seconds(const Module *module, const Node *node, int ways) {
   if (node->op == OP_DOT)
-    return product_seconds(module, node, ways);
+    return matmul_seconds(module, node, ways);
   if (node_class(node) == CLASS_ATTENTION)
     return attention_seconds(module, node) / ways;
   return operation_seconds(module, element_operations(module, node) / ways);

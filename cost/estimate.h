@@ -16,7 +16,7 @@ typedef struct {
 // Communication is the time in which a collective runs and nothing computes, and contention what
 // kernels lose to the collectives beside them.
 typedef enum {
-  TIME_PRODUCTS,
+  TIME_MATMULS,
   TIME_ATTENTION,
   TIME_KERNELS,
   TIME_COMMUNICATION,

@@ -14,13 +14,13 @@ static double extents(const Mesh *mesh, const Type *type, const Shape *dims) {
   return product;
 }
 
-ProductSize product_size(const Mesh *mesh, const Node *dot) {
+MatmulSize matmul_size(const Mesh *mesh, const Node *dot) {
   const Type *a = dot->operands[0]->type, *b = dot->operands[1]->type;
   Shape rows = shape_minus(&dot->type->shape, &b->shape);
   Shape columns = shape_minus(&dot->type->shape, &a->shape);
-  ProductSize size = {.m = extents(mesh, dot->type, &rows),
-                      .n = extents(mesh, dot->type, &columns),
-                      .k = extents(mesh, a->window.dim ? a : dot->type, &dot->attr->over)};
+  MatmulSize size = {.m = extents(mesh, dot->type, &rows),
+                     .n = extents(mesh, dot->type, &columns),
+                     .k = extents(mesh, a->window.dim ? a : dot->type, &dot->attr->over)};
   size.batch = (double)type_elements(mesh, dot->type) / size.m / size.n;
   return size;
 }
@@ -53,7 +53,7 @@ double node_flops(const Mesh *mesh, const Node *node) {
     return attention_flops(mesh, node, visible_keys(&node->attr->attention), 0);
   if (node->op != OP_DOT)
     return 0;
-  ProductSize size = product_size(mesh, node);
+  MatmulSize size = matmul_size(mesh, node);
   return 2 * size.batch * size.m * size.n * size.k;
 }
 

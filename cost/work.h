@@ -6,15 +6,15 @@
 
 typedef struct {
   double batch, m, n, k;
-} ProductSize;
+} MatmulSize;
 
 // These are of one rank's part of a node.
-ProductSize product_size(const Mesh *mesh, const Node *dot);
+MatmulSize matmul_size(const Mesh *mesh, const Node *dot);
 // For a query, on average.
 double visible_keys(const Attention *attention);
-// With `keys` for each query, and products that are `extra_depth` deeper than they are.
+// With `keys` for each query, and matmuls that are `extra_depth` deeper than they are.
 double attention_flops(const Mesh *mesh, const Node *node, double keys, double extra_depth);
-// Only products and attention count.
+// Only matmuls and attention count.
 double node_flops(const Mesh *mesh, const Node *node);
 
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
 } Meter;
 
 typedef struct {
-  double flops;         // of products and attention
+  double flops;         // of matmuls and attention
   Format format;        // of their operands
   double bytes;         // each value once, but a sum twice; for communication, the larger buffer
   double host_bytes[2]; // of those, read and written in the host's memory

@@ -53,7 +53,7 @@ bool cluster_set(Cluster *cluster, const ClusterField *field, double value) {
   return true;
 }
 
-// `flops` is the best rate that a product has been measured at, and `processors` counts the SMs.
+// `flops` is the best rate that a matmul has been measured at, and `processors` counts the SMs.
 #define GPU(paper_flops, flops, share, flops_32, processors)                                       \
   .peak_flops = (paper_flops), .flops_16_bit = (flops) * (share),                                  \
   .flops_32_bit = (flops_32) * (share), .element_rate = (flops_32) / 2,                            \

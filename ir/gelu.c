@@ -13,7 +13,7 @@ static bool is_smooth(const Node *node) {
          op == OP_POW || op == OP_EXP || op == OP_TANH || op == OP_SIGMOID;
 }
 
-static bool is_product(const Node *node) {
+static bool is_matmul(const Node *node) {
   return node->op == OP_DOT || (node->op == OP_ADD && (node->operands[0]->op == OP_DOT ||
                                                        node->operands[1]->op == OP_DOT));
 }
@@ -34,9 +34,9 @@ const Node *gelu_operand(const Node *y) {
   if (y->op != OP_MUL || !format_is_half(y->type->format))
     return NULL;
   const Node *x = y;
-  for (int depth = 0; depth < MOST_NODES && is_smooth(x) && !is_product(x); depth++)
+  for (int depth = 0; depth < MOST_NODES && is_smooth(x) && !is_matmul(x); depth++)
     x = x->operands[x->operand_count == 2 && x->operands[0]->op == OP_CONST];
-  if (!is_product(x) || x->type->format != y->type->format)
+  if (!is_matmul(x) || x->type->format != y->type->format)
     return NULL;
   for (int point = 0; point < POINTS; point++) {
     const double at = 0.7 * point - 5;

@@ -232,7 +232,7 @@ static inline bool node_in_body(const Node *node) {
   return region_is_body(node->region);
 }
 
-// A product or an attention: what the arithmetic goes into.
+// A matmul or an attention: what the arithmetic goes into.
 static inline bool node_is_heavy(const Node *node) {
   return node_class(node) == CLASS_DOT || node_class(node) == CLASS_ATTENTION;
 }

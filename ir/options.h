@@ -17,7 +17,7 @@ typedef enum {
   SCHEDULE_2BW,
   SCHEDULE_COUNT
 } Schedule;
-// tf32 is fp32, but lets a GPU round the operands of products.
+// tf32 is fp32, but lets a GPU round the operands of matmuls.
 typedef enum {
   PRECISION_BF16,
   PRECISION_FP16,
@@ -38,7 +38,7 @@ typedef enum {
 typedef enum {
   OVERLAP_NONE,
   OVERLAP_WEIGHTS,  // the collectives of weights and of their gradients
-  OVERLAP_BACKWARD, // those of activations, where the backward pass has independent products
+  OVERLAP_BACKWARD, // those of activations, where the backward pass has independent matmuls
   OVERLAP_PAIRS,    // all of them: two microbatches share a turn
   OVERLAP_AUTO,     // one of the last two
   OVERLAP_COUNT
@@ -89,7 +89,7 @@ Options default_options(void);
 Options options_copy(const Options *options, Arena *arena);
 // As --offload takes them, with commas between.
 void print_offload(unsigned offload, FILE *out);
-// The format of products, stored activations and frozen weights.
+// The format of matmuls, stored activations and frozen weights.
 Format precision_format(Precision precision);
 
 // How many microbatches a turn of a loop takes.

@@ -1,7 +1,7 @@
-// Computes a huge product, all that reduces it, and their gradients one window of rows at a time,
-// so that only a window of the product ever exists. The logits are the usual case.
+// Computes a huge matmul, all that reduces it, and their gradients one window of rows at a time,
+// so that only a window of the matmul ever exists. The logits are the usual case.
 //
-// This works where the gradient of the product follows from its reductions with no other product in
+// This works where the gradient of the matmul follows from its reductions with no other matmul in
 // between. The whole group then runs at its place in the backward pass, and is unrolled: windows of
 // one length share their kernels.
 #include <math.h>
@@ -26,9 +26,9 @@ typedef struct {
   int64_t extent, length;
 } Group;
 
-// How many windows the product deserves. Each one reads and writes the weight's whole gradient, so
+// How many windows the matmul deserves. Each one reads and writes the weight's whole gradient, so
 // a window is no smaller than that, unless memory is short. Where it is plentiful, a window has
-// enough rows for its products to run at full speed. Shallow products wait for memory anyway.
+// enough rows for its matmuls to run at full speed. Shallow matmuls wait for memory anyway.
 static int64_t windows_wanted(const Module *module, const Node *dot, const Node *rows,
                               const Node *weights) {
   const Mesh *mesh = &module->mesh;
@@ -37,7 +37,7 @@ static int64_t windows_wanted(const Module *module, const Node *dot, const Node 
   double window = fmax(4.0 * (double)type_elements(mesh, weights->type), LEAST_WINDOW_BYTES);
   window = fmin(window, (double)module->options.memory / BUDGET_SHARE);
   const double bytes = ldexp((double)type_bytes(mesh, dot->type), module->options.halvings);
-  const ProductSize size = product_size(mesh, dot);
+  const MatmulSize size = matmul_size(mesh, dot);
   const double row_count = (double)type_elements(mesh, rows->type) / size.k;
   const double roomy = fmax(ldexp(row_count, module->options.halvings) / QUICK_ROWS,
                             bytes * SPARE_SHARE / (double)module->options.memory);
@@ -54,7 +54,7 @@ static bool is_new(Table *set, Node *node) {
   return was_absent;
 }
 
-// The values as wide as the product that are connected to it, and their users.
+// The values as wide as the matmul that are connected to it, and their users.
 static NodeList find_core(const Group *group, Node *dot, const Shape *wide, Table *core) {
   NodeList pending = {0}, found = {0};
   Table seen = {.arena = group->scratch};
@@ -78,12 +78,12 @@ static NodeList find_core(const Group *group, Node *dot, const Shape *wide, Tabl
   return found;
 }
 
-// Whether a path between two nodes of the core runs through another product. That is so for nearly
+// Whether a path between two nodes of the core runs through another matmul. That is so for nearly
 // every product of a deep model, and a search by depth sees it within a layer or two.
-static bool has_product_between(const Group *group, const NodeList *nodes, const Table *core) {
+static bool has_matmul_between(const Group *group, const NodeList *nodes, const Table *core) {
   typedef struct {
     const Node *node;
-    bool past_product;
+    bool past_matmul;
   } Lead;
   LIST(Lead) leads = {0};
   Table seen[2] = {{.arena = group->scratch}, {.arena = group->scratch}};
@@ -98,11 +98,11 @@ static bool has_product_between(const Group *group, const NodeList *nodes, const
     for (int j = 0; j < users->count && users->items[j]->id <= last; j++) {
       Node *user = users->items[j];
       bool in_core = table_find(core, &user->id, sizeof user->id);
-      if (in_core && lead.past_product)
+      if (in_core && lead.past_matmul)
         return true;
-      bool past_product = lead.past_product || node_is_heavy(user);
-      if (!in_core && is_new(&seen[past_product], user))
-        LIST_PUSH(group->scratch, leads, (Lead){user, past_product});
+      bool past_matmul = lead.past_matmul || node_is_heavy(user);
+      if (!in_core && is_new(&seen[past_matmul], user))
+        LIST_PUSH(group->scratch, leads, (Lead){user, past_matmul});
     }
   }
   return false;
@@ -140,9 +140,9 @@ static bool close_group(Group *group, const NodeList *core) {
   return group->members.count > 0;
 }
 
-// Whether most of the product's elements stay within the group. What leaves it is joined again, so
+// Whether most of the matmul's elements stay within the group. What leaves it is joined again, so
 // it exists whole after all, and has been copied once more.
-static bool keeps_product_inside(const Group *group, const Node *dot) {
+static bool keeps_matmul_inside(const Group *group, const Node *dot) {
   const Mesh *mesh = &group->module->mesh;
   double leaving = 0;
   for (int i = 0; i < group->members.count; i++) {
@@ -341,8 +341,8 @@ static bool try_to_chunk(Module *module, const NodeList *users, Node *dot) {
   Group group = {.module = module, .scratch = &scratch, .users = users};
   Table in_core = {.arena = &scratch};
   NodeList core = find_core(&group, dot, &wide, &in_core);
-  bool possible = !has_product_between(&group, &core, &in_core) && close_group(&group, &core) &&
-                  choose_dim(&group, dot, &row_dims, windows) && keeps_product_inside(&group, dot);
+  bool possible = !has_matmul_between(&group, &core, &in_core) && close_group(&group, &core) &&
+                  choose_dim(&group, dot, &row_dims, windows) && keeps_matmul_inside(&group, dot);
   if (possible)
     unroll(&group);
   arena_free(&scratch);

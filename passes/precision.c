@@ -1,10 +1,10 @@
 // Chooses which values are stored in 16 bits. Arithmetic is float32 whatever the formats, so only
-// products and attention need casts: their libraries want operands of one format.
+// matmuls and attention need casts: their libraries want operands of one format.
 //
-// The narrow format starts at products, attention and lookups in learned tables, and spreads to
+// The narrow format starts at matmuls, attention and lookups in learned tables, and spreads to
 // what is made from those element by element. It never reaches what has no batch (weights, their
 // gradients, the optimizer), what is summed (statistics, losses), or what is made from float32
-// values alone (angles). A frozen parameter that a product would round anyway is the exception: it
+// values alone (angles). A frozen parameter that a matmul would round anyway is the exception: it
 // is stored narrow, and has no other copy.
 #include "ir/analysis.h"
 #include "ir/builder.h"
@@ -98,7 +98,7 @@ static bool hands_on(const Module *module, const Node *node, const Node *operand
   return op == OP_TAKE || op == OP_SUM || op == OP_SLICE || op == OP_STACK || op == OP_RENAME;
 }
 
-// By id: what the forward pass hands on to a product or an attention with narrow operands.
+// By id: what the forward pass hands on to a matmul or an attention with narrow operands.
 static const bool *find_multiplied(const Module *module, Arena *scratch) {
   bool *multiplied = ARENA_ARRAY(scratch, bool, module->id_limit);
   for (int i = module->nodes.count - 1; i >= 0; i--) {

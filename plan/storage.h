@@ -20,7 +20,7 @@ typedef struct {
   Node *owner;
   Position offset;           // of the first element in that buffer, in elements
   int64_t strides[MAX_RANK]; // in elements, for each of the value's own dimensions
-  // An accumulate with a single term, a product in a step's only microbatch. The product writes it,
+  // An accumulate with a single term, a matmul in a step's only microbatch. The matmul writes it,
   // so it need not be zeroed.
   bool is_only_term;
 } Storage;
@@ -37,7 +37,7 @@ bool is_bit_cast(const Node *node);
 // Whether the node's loops suit no other work. It ends its kernel, but for a scatter's accumulate.
 bool is_alone_in_kernel(const Node *node);
 
-// A `dot` as a batch of matrix products c[m, n] = a[m, k] b[k, n]. Strides are in elements. Each
+// A `dot` as a batch of matmuls c[m, n] = a[m, k] b[k, n]. Strides are in elements. Each
 // matrix has a stride of 1, which for c is the one between columns. The other is at least the
 // extent that it steps over; a column stride of 1 always means row-major.
 typedef struct {
@@ -51,11 +51,10 @@ typedef struct {
   bool accumulate;    // c is an accumulate, and is added to
   const Node *bias;   // added to each row of c, and dense; NULL for none
   const Node *addend; // added to c, and lies as c does; NULL for none
-} Product;
+} Matmul;
 
 // For the kernel whose first node is `dot`. False if the orders in memory allow no such form.
-bool kernel_product(const Module *module, const Storage *storage, const Node *dot,
-                    Product *product);
+bool kernel_matmul(const Module *module, const Storage *storage, const Node *dot, Matmul *matmul);
 
 // A value's dimensions without those of local extent 1, and where its elements lie.
 typedef struct {
@@ -67,9 +66,9 @@ typedef struct {
 Strided strided_of(const Mesh *mesh, const Type *type, const int64_t *strides);
 // Whether those of `group` that the value has lie in that order and can be walked with one stride.
 bool strided_run(const Strided *value, const Shape *group, int64_t *extent, int64_t *stride);
-// Fills in all of c = dot(a, b) but the nodes. `swapped` says that the product's `a` is b.
-bool strided_product(const Strided *a, const Strided *b, const Strided *c, Product *product,
-                     bool *swapped);
+// Fills in all of c = dot(a, b) but the nodes. `swapped` says that the matmul's `a` is b.
+bool strided_matmul(const Strided *a, const Strided *b, const Strided *c, Matmul *matmul,
+                    bool *swapped);
 // The storage of a node with a buffer of its own; and of a view, given its operand's.
 Storage dense_storage(const Mesh *mesh, Node *node);
 Storage storage_of_view(const Mesh *mesh, const Node *view, const Storage *operand);

@@ -64,7 +64,7 @@ typedef struct {
   //
   // `open` picks the device by team->local_rank, and returns NULL on failure.
   Device *(*open)(const DeviceSetup *setup, DeviceInfo *info);
-  // Makes the arena, zeroed and aligned to 256 bytes, the kernels, the products and the events.
+  // Makes the arena, zeroed and aligned to 256 bytes, the kernels, the matmuls and the events.
   bool (*load)(Device *device, char **arena);
   // Makes the host's arena, zeroed and aligned likewise, if the plan has one. Kernels reach it by
   // the same addresses as the trainer, which may read and write it while the streams are idle.
@@ -79,9 +79,9 @@ typedef struct {
   // On the compute stream. Neither `arguments` nor `source` outlives the call, so a queued upload
   // goes through the back end's own staging memory. Copies may have any size.
   bool (*kernel)(Device *device, int index, const MlcValue *arguments, int argument_count);
-  bool (*product)(Device *device, int index, const void *a, const void *b, void *c,
-                  const void *bias, const void *addend);
-  // Whether `product` also writes a product's GELU, whose address it gets in place of an addend's.
+  bool (*matmul)(Device *device, int index, const void *a, const void *b, void *c, const void *bias,
+                 const void *addend);
+  // Whether `matmul` also writes a matmul's GELU, whose address it gets in place of an addend's.
   // The kernel that follows is then left out.
   bool applies_gelu;
   bool (*zero)(Device *device, void *destination, int64_t bytes);

@@ -228,9 +228,9 @@ typedef struct {
   bool has_bias;   // then `batch` is 1, and n elements of c's format are added to each row
   bool has_addend; // adds another matrix, of c's format and strides; never with `accumulate`
   // Counted from 1, or 0. That kernel is the next task, and takes c to its GELU, in the tanh form
-  // and with c's strides. The product has the GELU's address for its last argument, and no addend.
+  // and with c's strides. The matmul has the GELU's address for its last argument, and no addend.
   int gelu_kernel;
-} MlcProduct;
+} MlcMatmul;
 
 typedef enum {
   MLC_SCALAR_STEP,          // int32, from 1
@@ -239,11 +239,11 @@ typedef enum {
 } MlcScalar;
 
 typedef enum {
-  MLC_TASK_KERNEL,  // kernels[index] on its arguments
-  MLC_TASK_PRODUCT, // products[index] on the arguments a, b, c, then its bias and its addend
-  MLC_TASK_ZERO,    // `count` bytes at the argument
-  MLC_TASK_INPUT,   // this microbatch of inputs[index], to the argument
-  MLC_TASK_SCALAR,  // the MlcScalar `index`, to the argument
+  MLC_TASK_KERNEL, // kernels[index] on its arguments
+  MLC_TASK_MATMUL, // matmuls[index] on the arguments a, b, c, then its bias and its addend
+  MLC_TASK_ZERO,   // `count` bytes at the argument
+  MLC_TASK_INPUT,  // this microbatch of inputs[index], to the argument
+  MLC_TASK_SCALAR, // the MlcScalar `index`, to the argument
   // These run on the communication stream or the buckets', from the first argument to the second,
   // among the ranks that differ only on `axes`. Each rank's block has `count` elements, in the
   // order of the ranks. Where `rows` exceeds 1, the blocks are interleaved as [rows][rank][count /
@@ -289,7 +289,7 @@ typedef struct {
   int64_t count, rows, sent_rows, received_rows;
   bool first_microbatch_only, last_microbatch_only;
   int file, line; // in the model; line 0 for none
-  // For a trace: the least that the task moves, and its products' arithmetic, in `format`. A kernel
+  // For a trace: the least that the task moves, and its matmuls' arithmetic, in `format`. A kernel
   // of several launches has it all on the first, and the others continue that one.
   int64_t bytes;
   double flops;
@@ -382,13 +382,13 @@ typedef struct {
   int64_t schedule_end; // the step after which the learning rate has run out; 0 if it never does
   uint64_t seed;
   int axis_size[MLC_AXES];
-  bool allows_tf32; // a GPU may round the float32 operands of products to 10 bits after the point
+  bool allows_tf32; // a GPU may round the float32 operands of matmuls to 10 bits after the point
   bool runs_ahead;  // steps overlap, so one takes up the slots where the one before left off
-  int stage_count, input_count, kernel_count, product_count, report_count;
+  int stage_count, input_count, kernel_count, matmul_count, report_count;
   const MlcStage *stages;
   const MlcInput *inputs;
   const MlcKernel *kernels;
-  const MlcProduct *products;
+  const MlcMatmul *matmuls;
   const MlcReport *reports; // the training step's
   int entry_count;
   const MlcEntry *entries;

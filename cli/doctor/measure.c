@@ -1,4 +1,4 @@
-// Times real trainers, so that the figures are those of the back end's own products, kernels and
+// Times real trainers, so that the figures are those of the back end's own matmuls, kernels and
 // collectives, on a CPU and on a GPU alike.
 #include <errno.h>
 #include <fcntl.h>
@@ -22,9 +22,9 @@
 extern const char probe_model[];
 
 enum { NARROWEST = 128, WIDEST = 8192, HEAD = 64, MOST_RANKS = 8, MOST_STEPS = 64, ROUNDS = 5 };
-enum { PRODUCTS, CHAIN, ATTENTION, ELEMENTS, DROPOUT, NORMS, WEIGHTS_ONLY }; // `kind` in probe.dsl
+enum { MATMULS, CHAIN, ATTENTION, ELEMENTS, DROPOUT, NORMS, WEIGHTS_ONLY }; // `kind` in probe.dsl
 
-// The products grow until a step takes this long, and the other probes are sized after them.
+// The matmuls grow until a step takes this long, and the other probes are sized after them.
 static const double long_enough = 0.025;
 // Of a GPU's memory, what the libraries need beside a plan.
 static const double library_bytes = 3e9;
@@ -152,14 +152,14 @@ static double time_trainer(Bench *bench, const Probe *probe) {
   return seconds;
 }
 
-static Probe wide_products(int width) {
-  return (Probe){"flops_16_bit", "--precision bf16", PRODUCTS, 2, 2, width, width, 2 * width};
+static Probe wide_matmuls(int width) {
+  return (Probe){"flops_16_bit", "--precision bf16", MATMULS, 2, 2, width, width, 2 * width};
 }
 
 // 0 on failure.
 static int find_width(Bench *bench) {
   for (int width = NARROWEST;; width *= 2) {
-    Probe probe = wide_products(width);
+    Probe probe = wide_matmuls(width);
     double seconds = time_trainer(bench, &probe);
     if (!seconds || seconds >= long_enough || width == WIDEST)
       return seconds ? width : 0;
@@ -199,15 +199,15 @@ static bool time_probes(Bench *bench) {
   int table = (int)least(width * width / 8, 1 << 18); // by 256 rows: past any cache
   Arena *arena = &bench->arena;
   const Probe probes[] = {
-      wide_products(width),
-      {"flops_32_bit", "--precision fp32", PRODUCTS, 2, 2, seq, width, 2 * width},
+      wide_matmuls(width),
+      {"flops_32_bit", "--precision fp32", MATMULS, 2, 2, seq, width, 2 * width},
       {"attention_efficiency", "--precision bf16", ATTENTION, 4, 4, seq, width, 1},
       {"memory_bandwidth", "--precision fp32", WEIGHTS_ONLY, 0, 1, 1, table, 1},
       {"element_rate", "--precision bf16", ELEMENTS, 3, 4, seq, 2 * width, 1},
       {"reduction_efficiency", "--precision bf16", NORMS, 6, 4, seq, width, 1},
       {"random_cost", "--precision bf16", DROPOUT, 2, 4, seq, 2 * width, 1},
       {"launch_seconds", "--precision bf16", CHAIN, 100, 1, 2, HEAD, 8},
-      {"product_ramp", "--precision bf16", PRODUCTS, 8, 8, width, narrow, 2 * narrow},
+      {"product_ramp", "--precision bf16", MATMULS, 8, 8, width, narrow, 2 * narrow},
       {"host_bandwidth", "--precision fp32 --offload optimizer", WEIGHTS_ONLY, 0, 1, 1, table, 1},
       // These need several ranks.
       {"node_bandwidth", arena_printf(arena, "--precision fp32 --dp %d", ranks), WEIGHTS_ONLY, 0,

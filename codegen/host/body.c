@@ -149,37 +149,37 @@ static void end_row(Body *body, const Task *task, const Node *node, const char *
   body->task_count++;
 }
 
-static int product_number(RowSet *products, const Product *product, int gelu_kernel) {
-  FILE *out = rows_begin(products);
-  fprintf(out, "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64, product->batch, product->m,
-          product->n, product->k);
-  const Matrix *matrices[] = {&product->a, &product->b, &product->c};
+static int matmul_number(RowSet *matmuls, const Matmul *matmul, int gelu_kernel) {
+  FILE *out = rows_begin(matmuls);
+  fprintf(out, "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64, matmul->batch, matmul->m,
+          matmul->n, matmul->k);
+  const Matrix *matrices[] = {&matmul->a, &matmul->b, &matmul->c};
   for (int i = 0; i < COUNT_OF(matrices); i++)
     fprintf(out, ", {%s, %" PRId64 ", %" PRId64 ", %" PRId64 "}",
             host_formats[matrices[i]->node->type->format], matrices[i]->batch_stride,
             matrices[i]->row_stride, matrices[i]->column_stride);
-  fprintf(out, ", %s, %s, %s, %d", product->accumulate ? "true" : "false",
-          product->bias ? "true" : "false", product->addend ? "true" : "false", gelu_kernel);
-  return rows_end(products);
+  fprintf(out, ", %s, %s, %s, %d", matmul->accumulate ? "true" : "false",
+          matmul->bias ? "true" : "false", matmul->addend ? "true" : "false", gelu_kernel);
+  return rows_end(matmuls);
 }
 
-static void print_product(Body *body, const Task *task, const Node *dot) {
+static void print_matmul(Body *body, const Task *task, const Node *dot) {
   HostPrinter *printer = body->printer;
-  Product product;
-  bool is_product = kernel_product(printer->module, printer->storage, dot, &product);
-  assert(is_product);
-  const Node *gelu = product_gelu(printer, &product, task, body->next_task);
+  Matmul matmul;
+  bool is_matmul = kernel_matmul(printer->module, printer->storage, dot, &matmul);
+  assert(is_matmul);
+  const Node *gelu = matmul_gelu(printer, &matmul, task, body->next_task);
   const int gelu_kernel = gelu ? printer->launches[gelu->kernel].items[0].kernel + 1 : 0;
-  begin_row(body, "PRODUCT");
+  begin_row(body, "MATMUL");
   fprintf(body->fields, ", .index = %d",
-          product_number(&printer->first->products, &product, gelu_kernel));
-  add_value(body, product.a.node);
-  add_value(body, product.b.node);
-  add_value(body, product.c.node);
-  if (product.bias)
-    add_value(body, product.bias);
-  if (product.addend)
-    add_value(body, product.addend);
+          matmul_number(&printer->first->matmuls, &matmul, gelu_kernel));
+  add_value(body, matmul.a.node);
+  add_value(body, matmul.b.node);
+  add_value(body, matmul.c.node);
+  if (matmul.bias)
+    add_value(body, matmul.bias);
+  if (matmul.addend)
+    add_value(body, matmul.addend);
   if (gelu)
     add_value(body, gelu);
   end_row(body, task, dot, NULL);
@@ -346,7 +346,7 @@ static void print_task(Body *body, const Task *task) {
   }
   Node *node = task->nodes.items[0];
   switch (task->kind) {
-  case TASK_KERNEL: (node->op == OP_DOT ? print_product : print_kernel)(body, task, node); break;
+  case TASK_KERNEL: (node->op == OP_DOT ? print_matmul : print_kernel)(body, task, node); break;
   case TASK_LOAD: print_load(body, task, node); break;
   case TASK_ZERO: print_zero(body, task, node); break;
   case TASK_FETCH:

@@ -36,7 +36,7 @@ typedef struct HostPrinter {
   NodeList inputs;          // the program's table
   LIST(const char *) files; // likewise
   Table input_numbers;
-  RowSet products, tensor_templates, task_templates, argument_templates;
+  RowSet matmuls, tensor_templates, task_templates, argument_templates;
   const GroupList *groups[DUE_SETS]; // by the turns that are due, and then by stage
   Meter meter;
   int64_t reserve;
@@ -74,9 +74,9 @@ int64_t schedule_end(HostPrinter *printer);
 // As "stage0_training".
 const char *stage_name(HostPrinter *printer, int number);
 
-// The GELU of the product's result, if the next task computes just that and the two can run as one.
+// The GELU of the matmul's result, if the next task computes just that and the two can run as one.
 // `next` may be NULL.
-const Node *product_gelu(const HostPrinter *printer, const Product *product, const Task *task,
-                         const Task *next);
+const Node *matmul_gelu(const HostPrinter *printer, const Matmul *matmul, const Task *task,
+                        const Task *next);
 
 #endif

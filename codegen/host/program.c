@@ -1,4 +1,4 @@
-// Prints train.c around the stages' bodies: tensors, inputs, kernels, products, reports and main.
+// Prints train.c around the stages' bodies: tensors, inputs, kernels, matmuls, reports and main.
 #include <inttypes.h>
 #include <string.h>
 
@@ -338,7 +338,7 @@ static void print_program(HostPrinter *printer) {
   print_table_field("stage", module->plan->stage_count, out);
   print_table_field("input", printer->inputs.count, out);
   print_table_field("kernel", printer->kernels->kernels.count, out);
-  print_table_field("product", printer->products.list.count, out);
+  print_table_field("matmul", printer->matmuls.list.count, out);
   fputs(entries, out);
   print_table_field("file", printer->files.count, out);
   print_table_field("definition", module->written.count, out);
@@ -391,9 +391,9 @@ void host_print(const Module *module, const Storage *storage, const KernelSet *k
   print_inputs(&printer);
   print_kernels(kernels, out);
   rows_print_and_free(
-      &printer.products,
+      &printer.matmuls,
       "// batch, m, n, k; a, b and c with their batch, row and column strides; accumulate; bias;\n"
-      "// addend; the kernel of its GELU\nstatic const MlcProduct products",
+      "// addend; the kernel of its GELU\nstatic const MlcMatmul matmuls",
       out);
   rows_print_and_free(&printer.tensor_templates, "static const MlcTensor tensor_templates", out);
   rows_print_and_free(&printer.task_templates, "static const MlcTask task_templates", out);

@@ -141,7 +141,7 @@ INLINE void forward(Shape shape, Real real_queries, Q q, K k, V v, O output, L l
       total[i] += score;
     });
     if constexpr (value > 0)
-      add_product(sums, scores, Shared::value(stage), Tiles::template slice_start<value>());
+      add_matmul(sums, scores, Shared::value(stage), Tiles::template slice_start<value>());
   });
 
   UNROLL
@@ -232,7 +232,7 @@ INLINE void query_gradient(Shape shape, Real real_queries, Q q, K k, V v, O outp
       gradient.each([&](float &sum, int i, int) { sum = less_delta[i]; });
       add_dots(gradient, d_rows, Shared::value(stage));
       to_weights<Shape>(scores, gradient, factor, [&](int i, int) { return row_lse[i]; });
-      add_product(sums, gradient, Shared::depth(stage), Tiles::template slice_start<depth>());
+      add_matmul(sums, gradient, Shared::depth(stage), Tiles::template slice_start<depth>());
     });
     sums.each([&](float &sum, int, int) { sum *= shape.scale; });
     __syncthreads(); // as in the forward pass
@@ -290,9 +290,9 @@ INLINE void key_gradients(Shape shape, Real real_queries, Q q, K k, V v, G d_out
         add_dots(gradient, values, Shared::value(stage));
       to_weights<Shape>(scores, gradient, factor, [&](int, int j) { return statistic(0, j); });
       if constexpr (dv_size > 0)
-        add_product(dv_sums, scores, Shared::value(stage), Tiles::template slice_start<value>());
+        add_matmul(dv_sums, scores, Shared::value(stage), Tiles::template slice_start<value>());
       if constexpr (dk_size > 0)
-        add_product(dk_sums, gradient, Shared::depth(stage), Tiles::template slice_start<depth>());
+        add_matmul(dk_sums, gradient, Shared::depth(stage), Tiles::template slice_start<depth>());
     });
   }
 

@@ -45,10 +45,10 @@ typedef struct {
   i64 rows, columns, terms;
   i64 c_row, a_row, a_term, b_term; // strides
   bool overwrite;
-} AttentionProduct;
+} AttentionMatmul;
 
 // The loops have a literal bound, or clang would not keep the sums in registers.
-INLINE void attention_product_block(const AttentionProduct *p, i64 row, i64 column, int rows) {
+INLINE void attention_matmul_block(const AttentionMatmul *p, i64 row, i64 column, int rows) {
   const i64 c_row = p->c_row, a_row = p->a_row, a_term = p->a_term, b_term = p->b_term;
   float *c = p->c + row * c_row + column;
   const float *a = p->a + row * a_row, *b = p->b + column;
@@ -81,40 +81,40 @@ INLINE void attention_product_block(const AttentionProduct *p, i64 row, i64 colu
   }
 }
 
-static __attribute__((noinline)) void attention_product(const AttentionProduct *p) {
+static __attribute__((noinline)) void attention_matmul(const AttentionMatmul *p) {
   for (i64 column = 0; column < p->columns; column += 2 * ATTENTION_LANES) {
     i64 row = 0;
     // Two blocks of four keep the multipliers busier than one of six and two single rows.
     for (; p->rows - row >= ATTENTION_ROWS && p->rows - row != ATTENTION_ROWS + 2;
          row += ATTENTION_ROWS)
-      attention_product_block(p, row, column, ATTENTION_ROWS);
+      attention_matmul_block(p, row, column, ATTENTION_ROWS);
     for (; p->rows - row >= 4; row += 4)
-      attention_product_block(p, row, column, 4);
+      attention_matmul_block(p, row, column, 4);
     for (; row < p->rows; row++)
-      attention_product_block(p, row, column, 1);
+      attention_matmul_block(p, row, column, 1);
   }
 }
 
 // scores[key][query] = the dot product of a row of `tile` and a column of `strip`.
 static void attention_scores(float *scores, const float *tile, const float *strip, i64 keys,
                              i64 size) {
-  attention_product(&(AttentionProduct){scores, tile, strip, keys, ATTENTION_STRIP, size,
-                                        ATTENTION_STRIP, ATTENTION_WIDTH(size), 1, ATTENTION_STRIP,
-                                        true});
+  attention_matmul(&(AttentionMatmul){scores, tile, strip, keys, ATTENTION_STRIP, size,
+                                      ATTENTION_STRIP, ATTENTION_WIDTH(size), 1, ATTENTION_STRIP,
+                                      true});
 }
 
 // sums[query] += the rows of `tile`, one for each key, times weights[key][query].
 static void attention_sum_keys(float *sums, const float *weights, const float *tile, i64 queries,
                                i64 keys, i64 width) {
-  attention_product(&(AttentionProduct){sums, weights, tile, queries, width, keys, width, 1,
-                                        ATTENTION_STRIP, width, false});
+  attention_matmul(&(AttentionMatmul){sums, weights, tile, queries, width, keys, width, 1,
+                                      ATTENTION_STRIP, width, false});
 }
 
 // sums[key] += the rows of `tile`, one for each query, times weights[key][query].
 static void attention_sum_queries(float *sums, const float *weights, const float *tile, i64 queries,
                                   i64 keys, i64 width) {
-  attention_product(&(AttentionProduct){sums, weights, tile, keys, width, queries, width,
-                                        ATTENTION_STRIP, 1, width, false});
+  attention_matmul(&(AttentionMatmul){sums, weights, tile, keys, width, queries, width,
+                                      ATTENTION_STRIP, 1, width, false});
 }
 
 // From a tile's rows to strips of [size][ATTENTION_STRIP], scaled.

@@ -1,4 +1,4 @@
-// Matrix products on the tensor cores of sm_80 and later, from tiles in shared memory.
+// Matmuls on the tensor cores of sm_80 and later, from tiles in shared memory.
 //
 // A warp holds a matrix as fragments, which are spread over its lanes. Of each 8 x 8 square, lane l
 // has row l / 4, and columns 2 (l % 4) and the next: two floats, or two 16-bit numbers in a word.
@@ -176,7 +176,7 @@ template <typename T, int ROWS, int SIZE> struct Tile {
       });
   }
 
-  // The 16 x 16 at (row + down, column + across), as the left operand of a product.
+  // The 16 x 16 at (row + down, column + across), as the left operand of a matmul.
   __device__ void left(u32 (&to)[4], int row, int down, int across) const {
     ptx::ldmatrix(to, at(row + threadIdx.x % 16, threadIdx.x / 16 % 2 * 8, down, across));
   }
@@ -198,7 +198,7 @@ INLINE void await_copies() {
   __syncthreads();
 }
 
-// A warp's ROWS rows of a tile, as the left operand of many products. If HELD, they are read once
+// A warp's ROWS rows of a tile, as the left operand of many matmuls. If HELD, they are read once
 // and stay in registers.
 template <typename Whole, int ROWS, bool HELD> struct Band {
   Whole tile;
@@ -248,8 +248,8 @@ INLINE void add_dots(Sums<ROWS, COLUMNS> &sums, const A &a, Tile<T, COLUMNS, SIZ
 // sums += weights times b's columns from `first`, a multiple of 64. Sums lie in the lanes just as a
 // left operand must, so the weights need only be rounded.
 template <int ROWS, int COLUMNS, int TERMS, typename T, int SIZE>
-INLINE void add_product(Sums<ROWS, COLUMNS> &sums, Sums<ROWS, TERMS> &weights,
-                        Tile<T, TERMS, SIZE> b, int first) {
+INLINE void add_matmul(Sums<ROWS, COLUMNS> &sums, Sums<ROWS, TERMS> &weights,
+                       Tile<T, TERMS, SIZE> b, int first) {
   UNROLL
   for (int term = 0; term < TERMS; term += 16) {
     u32 left[ROWS / 16][4], right[4];

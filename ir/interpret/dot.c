@@ -1,4 +1,4 @@
-// `dot` as a batch of matrix products. Every element adds its terms in the same order, wherever it
+// `dot` as a batch of matmuls. Every element adds its terms in the same order, wherever it
 // lies in a tile, so equal rows give equal bits.
 #include <string.h>
 

@@ -4,7 +4,7 @@
 #include "ir/interpret.h"
 #include "ir/interpret/value.h"
 
-// In operations: what a block costs however small it is, an element, and a term of a product.
+// In operations: what a block costs however small it is, an element, and a term of a matmul.
 static const double block_cost = 500, element_cost = 3, term_cost = 0.4;
 
 static double extent_of(const Module *module, const Type *type, const Dim *dim) {

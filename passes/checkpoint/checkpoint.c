@@ -91,7 +91,7 @@ static Node *first_gather(const NodeList *users, const Node *node) {
   return NULL;
 }
 
-// A hidden gather still slows the products beside it.
+// A hidden gather still slows the matmuls beside it.
 static void keep_gathered_values(Module *module) {
   Arena scratch = {0};
   const NodeList *users = module_users(module, &scratch);

@@ -56,7 +56,7 @@ bool pass_comm(Module *module, FILE *errors) {
       if (node->operands[j]->op != OP_CONST)
         node->operands[j] = prepare_operand(&comm, node, j);
     }
-    comm.products += node->op == OP_DOT;
+    comm.matmuls += node->op == OP_DOT;
     module_append(module, node);
   }
   arena_free(&comm.scratch);

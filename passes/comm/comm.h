@@ -10,7 +10,7 @@ typedef struct {
   Table made;            // the conversions and masks so far, so that users share them
   Table summed;          // see note_summed_dims
   Table occasions;       // see weights_occasion
-  int products;          // so far
+  int matmuls;           // so far
   AxisSet *wanted_whole; // by id: the axes on which some user needs the value replicated
 } Comm;
 
@@ -25,7 +25,7 @@ void keep_copies_equal(Module *module);
 
 // `value`, which is the operand or a masked copy of it, in the layout that its user needs.
 Node *convert_operand(Comm *comm, const Node *user, int operand, Node *value);
-// Records the dimensions that products sum each value over. They then share one masked copy of it.
+// Records the dimensions that matmuls sum each value over. They then share one masked copy of it.
 void note_summed_dims(Comm *comm, const Node *dot);
 // `value`, which is the operand in some layout, with the identity in the padding that its user
 // reads.

@@ -19,17 +19,17 @@ static bool starts_with(AxisSet whole, AxisSet part) {
 }
 
 typedef struct {
-  int number, products;
+  int number, matmuls;
 } Occasion;
 
 // Counts the uses of some weights that lie so far apart that each deserves a gather of its own.
 static int weights_occasion(Comm *comm, const Node *weights) {
-  enum { MOST_PRODUCTS_BETWEEN = 4 };
+  enum { MOST_MATMULS_BETWEEN = 4 };
   Occasion **latest = (Occasion **)table_slot(&comm->occasions, &weights->id, sizeof weights->id);
   if (!*latest)
     *latest = ARENA_NEW(&comm->scratch, Occasion);
-  (*latest)->number += comm->products - (*latest)->products > MOST_PRODUCTS_BETWEEN;
-  (*latest)->products = comm->products;
+  (*latest)->number += comm->matmuls - (*latest)->matmuls > MOST_MATMULS_BETWEEN;
+  (*latest)->matmuls = comm->matmuls;
   return (*latest)->number;
 }
 

@@ -1,4 +1,4 @@
-// Padding may hold anything, NaN too, so a product with zero does not remove it. Each operand that
+// Padding may hold anything, NaN too, so a matmul with zero does not remove it. Each operand that
 // is reduced along a padded dimension goes through select(iota < size, x, identity) first.
 #include <math.h>
 

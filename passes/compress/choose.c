@@ -3,7 +3,7 @@
 #include "ir/analysis.h"
 #include "passes/compress/compress.h"
 
-// By id: what is computed from products, lookups and data without a reduction. The rest, such as a
+// By id: what is computed from matmuls, lookups and data without a reduction. The rest, such as a
 // mean or a log-sum, is small, and its error would shift a whole row.
 static bool *find_activations(const Module *module, Arena *arena) {
   bool *activation = ARENA_ARRAY(arena, bool, module->id_limit);
@@ -19,7 +19,7 @@ static bool *find_activations(const Module *module, Arena *arena) {
   return activation;
 }
 
-// By id: what leads to another product or stage. The rest are the model's outputs, which a loss may
+// By id: what leads to another matmul or stage. The rest are the model's outputs, which a loss may
 // subtract from targets that are nearly equal to them.
 static bool *find_inner(const Module *module, Arena *arena) {
   bool *inner = ARENA_ARRAY(arena, bool, module->id_limit);

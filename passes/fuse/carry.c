@@ -146,7 +146,7 @@ void carry_copies(Module *module, Arena *scratch) {
                      ARENA_ARRAY(scratch, NodeList, count),
                      ARENA_ARRAY(scratch, bool, count),
                      NULL};
-  carrier.adding = find_adding_products(module, carrier.users, scratch);
+  carrier.adding = find_adding_matmuls(module, carrier.users, scratch);
   choose_carried(&carrier);
   NodeList nodes = module_take_nodes(module);
   for (int id = 0; id < nodes.count; id++) {

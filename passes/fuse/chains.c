@@ -1,8 +1,8 @@
-// Reorders a sum of products so that those with short sums come first:
+// Reorders a sum of matmuls so that those with short sums come first:
 //
 //   (x w1 + x w2) + t b    becomes    (t b + x w1) + x w2
 //
-// Each product then adds the sum so far (see sums.c). A short one waits for memory, so it is better
+// Each matmul then adds the sum so far (see sums.c). A short one waits for memory, so it is better
 // off with nothing to read, while a long one hides the reading. Small terms also reach the sum
 // before that is rounded. Other terms keep their place: a residual stream would swallow them.
 #include "cost/work.h"
@@ -15,7 +15,7 @@ typedef struct {
   Node *terms[MOST_TERMS], *adds[MOST_TERMS]; // the last addition gives the total
 } Sum;
 
-// False unless all terms are products, which nothing else reads.
+// False unless all terms are matmuls, which nothing else reads.
 static bool collect_terms(const Joiner *joiner, Node *node, const Node *total, Sum *sum) {
   const Shape none = {0};
   if ((node->op != OP_DOT && node->op != OP_ADD) || sum->term_count == MOST_TERMS ||
@@ -34,10 +34,10 @@ static bool collect_terms(const Joiner *joiner, Node *node, const Node *total, S
 }
 
 static bool is_short(const Module *module, const Node *dot) {
-  return product_size(&module->mesh, dot).k < SHORTEST_LONG_SUM;
+  return matmul_size(&module->mesh, dot).k < SHORTEST_LONG_SUM;
 }
 
-// A product that waited for another could no longer hide a collective between the two.
+// A matmul that waited for another could no longer hide a collective between the two.
 static bool spans_communication(const Module *module, const Sum *sum, const Node *total) {
   int first = total->id;
   for (int i = 0; i < sum->term_count; i++)

@@ -40,7 +40,7 @@ bool pass_fuse(Module *module, FILE *errors) {
   (void)errors;
   Arena scratch = {0};
   const NodeList *users = module_users(module, &scratch);
-  Node *const *adding = find_adding_products(module, users, &scratch);
+  Node *const *adding = find_adding_matmuls(module, users, &scratch);
   form_kernels(module, users, choose_roles(module, users, adding, &scratch), adding, &scratch);
   module->form = FORM_FUSED;
   module_finish(module);

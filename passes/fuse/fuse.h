@@ -21,9 +21,9 @@ void gather_once_at_the_turn(Module *module, Arena *scratch);
 
 // Makes one product of those that read one value and several weights, and likewise for their
 // gradients.
-void join_products(Module *module, Arena *scratch);
+void join_matmuls(Module *module, Arena *scratch);
 
-// Turns sums of long and short products into chains that start with the short ones.
+// Turns sums of long and short matmuls into chains that start with the short ones.
 void chain_sums(Module *module, Arena *scratch);
 
 // The window of a joined value, spread over the dimensions `over`, with the layout of `like`.
@@ -31,7 +31,7 @@ Node *build_part(Builder *builder, Node *joined, Window window, const Shape *ove
                  const Type *like);
 
 // Reorders those of the shapes of a, b and c = dot(a, b) that are not `settled`, to suit the
-// product and to agree with those that are.
+// matmul and to agree with those that are.
 void arrange_dot(const Module *module, Shape shapes[3], const bool settled[3]);
 // The order that a collective needs, as near to `shape` as can be.
 Shape arrange_collective(const Module *module, const Node *collective, const Shape *shape);
@@ -46,17 +46,17 @@ const Shape **prefer_orders(const Module *module, Arena *scratch);
 // Gives every node its order, and every task operands that it can use, with copies if need be.
 void settle_orders(Module *module, const Shape *const *preferred, Arena *scratch);
 
-// Gives each bias that a product could add the format of that product's result.
+// Gives each bias that a matmul could add the format of that matmul's result.
 void prepare_sums(Module *module, Arena *scratch);
-// By id: for an addition of a bias or an addend, the product that makes it. NULL for all else.
-Node **find_adding_products(const Module *module, const NodeList *users, Arena *arena);
+// By id: for an addition of a bias or an addend, the matmul that makes it. NULL for all else.
+Node **find_adding_matmuls(const Module *module, const NodeList *users, Arena *arena);
 
 // Has the optimizer write the 16-bit copies of what it updates, and takes those out of the
 // prologue.
 void carry_copies(Module *module, Arena *scratch);
 
 typedef enum {
-  ROLE_TASK,   // a leaf, product or what it adds, attention, collective or transfer
+  ROLE_TASK,   // a leaf, matmul or what it adds, attention, collective or transfer
   ROLE_VIEW,   // part of its operand's buffer
   ROLE_ALONE,  // the last node of a generated kernel, whose loops suit nothing else
   ROLE_ROOT,   // computed in one kernel, and stored if another reads it
@@ -66,7 +66,7 @@ typedef enum {
 // The most stored values behind a clone, a sum of scalars aside, which bounds a kernel's arguments.
 enum { MOST_SOURCES = 12 };
 
-// Each node's role, by id. `adding` is from find_adding_products.
+// Each node's role, by id. `adding` is from find_adding_matmuls.
 Role *choose_roles(const Module *module, const NodeList *users, Node *const *adding,
                    Arena *scratch);
 // Rebuilds the list with the nodes in numbered kernels.

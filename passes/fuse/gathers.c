@@ -4,8 +4,8 @@
 // for both.
 #include "passes/fuse/fuse.h"
 
-// The forward turn's last products, whose weights are still there when it ends.
-enum { MOST_PRODUCTS_AFTER = 2 };
+// The forward turn's last matmuls, whose weights are still there when it ends.
+enum { MOST_MATMULS_AFTER = 2 };
 
 static bool gathers_weights(const Node *node) {
   return node->op == OP_ALL_GATHER && node->attr->axes & ZERO_AXES && node_in_body(node) &&
@@ -14,11 +14,11 @@ static bool gathers_weights(const Node *node) {
 
 // A gather near the end of the forward turn with the same result; NULL if there is none.
 static Node *find_forward_twin(const Module *module, int backward_start, const Node *gather) {
-  for (int id = backward_start - 1, products = 0; id >= 0; id--) {
+  for (int id = backward_start - 1, matmuls = 0; id >= 0; id--) {
     Node *node = module->nodes.items[id];
-    products += node_is_heavy(node);
+    matmuls += node_is_heavy(node);
     if (node->region != REGION_FORWARD || node_stop(module, node) != node_stop(module, gather) ||
-        products > MOST_PRODUCTS_AFTER)
+        matmuls > MOST_MATMULS_AFTER)
       break;
     if (gathers_weights(node) && node->operands[0] == gather->operands[0] &&
         type_same_layout(node->type, gather->type))

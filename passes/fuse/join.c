@@ -15,11 +15,11 @@ enum { ALIGNED_ELEMENTS = 8 };
 
 typedef LIST(Joint *) JointList;
 
-static bool is_open_product(const Joiner *joiner, const Node *node) {
+static bool is_open_matmul(const Joiner *joiner, const Node *node) {
   return node->op == OP_DOT && node_in_body(node) && !joiner->replacements[node->id];
 }
 
-// NULL if the product does not read `operand`, or reads it twice.
+// NULL if the matmul does not read `operand`, or reads it twice.
 static Node *other_operand(const Node *dot, const Node *operand) {
   Node *const *both = dot->operands;
   return both[0] == both[1]   ? NULL
@@ -153,13 +153,13 @@ static void spread(Joiner *joiner, const Seams *seams, Node *const *parts, Node 
   spread(joiner, seams, users, build_joined(joiner, seams, users, &joined));
 }
 
-// Whether the product is of x and the part, and keeps the latter's own dimensions.
+// Whether the matmul is of x and the part, and keeps the latter's own dimensions.
 static bool fans_out(const Node *dot, const Node *part, const Shape *own, const Node *x) {
   Shape lacking = shape_minus(&part->type->shape, &x->type->shape);
   return other_operand(dot, part) == x && shape_includes(&lacking, own);
 }
 
-// A product adds straight into its accumulate, and a part of a product cannot.
+// A matmul adds straight into its accumulate, and a part of a matmul cannot.
 static bool would_stop_adding_in_place(const Joiner *joiner, const Seams *seams,
                                        Node *const *dots) {
   bool any_adds = false, all_go_on = true;
@@ -185,7 +185,7 @@ static void join_fans(Joiner *joiner, const Joint *joint, bool sums_only) {
   const NodeList *leaders = &joiner->users[joint->parts[0]->id];
   for (int first = 0; first < leaders->count; first++) {
     Node *leader = leaders->items[first], *dots[MOST_PARTS] = {0};
-    Node *x = is_open_product(joiner, leader) ? other_operand(leader, joint->parts[0]) : NULL;
+    Node *x = is_open_matmul(joiner, leader) ? other_operand(leader, joint->parts[0]) : NULL;
     if (!x ||
         (sums_only && (node_has(leader, joiner->module->batch) || is_scattered(joiner, leader))))
       continue;
@@ -193,7 +193,7 @@ static void join_fans(Joiner *joiner, const Joint *joint, bool sums_only) {
       const NodeList *users = &joiner->users[joint->parts[i]->id];
       for (int j = 0; j < users->count && !dots[i]; j++) {
         Node *dot = users->items[j];
-        if (is_open_product(joiner, dot) && fans_out(dot, joint->parts[i], &seams->own[i], x) &&
+        if (is_open_matmul(joiner, dot) && fans_out(dot, joint->parts[i], &seams->own[i], x) &&
             are_near(joiner, leader, dot))
           dots[i] = dot;
       }
@@ -203,7 +203,7 @@ static void join_fans(Joiner *joiner, const Joint *joint, bool sums_only) {
   }
 }
 
-// The products that are left read their part of the whole, so that it is not stored twice.
+// The matmuls that are left read their part of the whole, so that it is not stored twice.
 static void read_from_whole(Joiner *joiner, const Joint *joint, bool sums_only) {
   const Seams *seams = joint->seams;
   for (int i = 0; i < seams->count; i++) {
@@ -211,7 +211,7 @@ static void read_from_whole(Joiner *joiner, const Joint *joint, bool sums_only) 
     const NodeList *users = &joiner->users[part->id];
     for (int j = 0; j < users->count; j++) {
       Node *dot = users->items[j];
-      if (!is_open_product(joiner, dot) || !other_operand(dot, part) ||
+      if (!is_open_matmul(joiner, dot) || !other_operand(dot, part) ||
           (sums_only && (node_has(dot, joiner->module->batch) ||
                          dot->region != joint->whole->region || dot->chunk != joint->whole->chunk)))
         continue;
@@ -277,7 +277,7 @@ static bool find_terms(const Joiner *joiner, const Joint *weights, const Node *l
     const NodeList *users = &joiner->users[weights->parts[i]->id];
     for (int j = 0; j < users->count && !terms[i]; j++) {
       Node *dot = users->items[j];
-      Node *factor = is_open_product(joiner, dot) ? other_operand(dot, weights->parts[i]) : NULL;
+      Node *factor = is_open_matmul(joiner, dot) ? other_operand(dot, weights->parts[i]) : NULL;
       if (factor && factor->id < joiner->old_count &&
           shape_same_set(&dot->attr->over, &seams->own[i]) && total_of(joiner, dot) == total) {
         terms[i] = dot;
@@ -297,7 +297,7 @@ static void join_sums(Joiner *joiner, const Joint *weights, bool *dropped) {
     Node *terms[MOST_PARTS] = {0};
     Joint factors = {.seams = seams};
     if (leaders->items[first]->region != REGION_BACKWARD ||
-        !is_open_product(joiner, leaders->items[first]) ||
+        !is_open_matmul(joiner, leaders->items[first]) ||
         !find_terms(joiner, weights, leaders->items[first], terms, &factors))
       continue;
     joint_concatenate(joiner, &factors, terms[0]);
@@ -315,7 +315,7 @@ static void join_sums(Joiner *joiner, const Joint *weights, bool *dropped) {
   }
 }
 
-void join_products(Module *module, Arena *scratch) {
+void join_matmuls(Module *module, Arena *scratch) {
   Joiner joiner = joiner_start(module, scratch);
   bool *is_joined = ARENA_ARRAY(scratch, bool, joiner.old_count);
   bool *dropped = ARENA_ARRAY(scratch, bool, joiner.old_count);

@@ -4,7 +4,7 @@
 
 #include "ir/analysis.h"
 
-// Joining holds every part from the first product to the last. An attention counts for all of
+// Joining holds every part from the first matmul to the last. An attention counts for all of
 // these.
 enum { MOST_HEAVY_BETWEEN = 16 };
 

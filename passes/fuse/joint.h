@@ -27,7 +27,7 @@ typedef struct {
   Arena *scratch;
   int old_count;
   const NodeList *users; // by id, as are these two; all three hold old nodes only
-  int *heavy_before;     // products and attention, on the node's stage
+  int *heavy_before;     // matmuls and attention, on the node's stage
   Node **replacements;
 } Joiner;
 
@@ -36,7 +36,7 @@ void joiner_finish(Joiner *joiner);
 
 // Whether two values differ only in these dimensions of theirs, which the same axes split.
 bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_own);
-// Whether they are of one turn, with few products between.
+// Whether they are of one turn, with few matmuls between.
 bool are_near(const Joiner *joiner, const Node *a, const Node *b);
 // Whether each of the nodes fits the first, and is near it.
 bool all_fit(const Joiner *joiner, const Seams *seams, Node *const *nodes);

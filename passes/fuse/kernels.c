@@ -2,7 +2,7 @@
 //
 // Each stage has a few open groups, none of which needs another. A root joins the groups that it
 // needs if it can, and closes them if it cannot. Any task closes them all, so no root moves past a
-// product or a collective. A group takes its place in the new list as it closes.
+// matmul or a collective. A group takes its place in the new list as it closes.
 #include <string.h>
 
 #include "passes/fuse/group.h"
@@ -131,7 +131,7 @@ static void add_view(Former *former, Node *view) {
   place(former, view);
 }
 
-// The accumulate that a product or a scatter can add straight into; NULL if there is none.
+// The accumulate that a matmul or a scatter can add straight into; NULL if there is none.
 static Node *accumulate_of(const Former *former, const Node *node) {
   if (node->op != OP_DOT && node->op != OP_SCATTER_ADD)
     return NULL;
@@ -144,8 +144,8 @@ static Node *accumulate_of(const Former *former, const Node *node) {
   return node->op == OP_SCATTER_ADD || shape_same_order(&from.shape, &to.shape) ? user : NULL;
 }
 
-// A product with the additions that it makes. It waits for the last if its addend is still to come.
-static void add_product_and_sums(Former *former, Node *dot) {
+// A matmul with the additions that it makes. It waits for the last if its addend is still to come.
+static void add_matmul_and_sums(Former *former, Node *dot) {
   Node *nodes[3] = {dot};
   int count = 1;
   for (; count < COUNT_OF(nodes); count++) {
@@ -159,10 +159,10 @@ static void add_product_and_sums(Former *former, Node *dot) {
   place_kernel(former, nodes, count);
 }
 
-// A product or a scatter waits for its accumulate if that follows another which is still to come.
+// A matmul or a scatter waits for its accumulate if that follows another which is still to come.
 static void add_single(Former *former, Node *node) {
   if (former->adding[former->users[node->id].items[0]->id] == node) {
-    add_product_and_sums(former, node);
+    add_matmul_and_sums(former, node);
     return;
   }
   Node *accumulate = accumulate_of(former, node);
@@ -203,7 +203,7 @@ static void add_node(Former *former, Node *node) {
     add_single(former, node->operands[0]);
   } else if (former->adding[node->id]) {
     close_stage(former, node->stage);
-    add_product_and_sums(former, former->adding[node->id]);
+    add_matmul_and_sums(former, former->adding[node->id]);
   } else if (role == ROLE_ROOT) {
     add_root(former, node);
   } else if (role == ROLE_VIEW) {

@@ -2,7 +2,7 @@
 //
 // Values with the same dimensions that meet in elementwise work form a class, and want one order:
 // the residual stream is one class, and a parameter with its gradient and its state is another.
-// Parameters, then collectives, then products give an order to the classes that have none yet.
+// Parameters, then collectives, then matmuls give an order to the classes that have none yet.
 #include "ir/layout.h"
 #include "passes/fuse/fuse.h"
 
@@ -85,7 +85,7 @@ static void propose_for_flat_side(Classes *classes, const Node *node) {
     propose(classes, flat, shape_replace(order, &node->attr->over, &added));
 }
 
-// An all-to-all takes its two dimensions in an order that lets it go straight. Experts' products
+// An all-to-all takes its two dimensions in an order that lets it go straight. Experts' matmuls
 // want the examples inside, both before the one all-to-all and after the other.
 Shape arrange_collective(const Module *module, const Node *collective, const Shape *shape) {
   Shape outermost = {0};
@@ -161,22 +161,22 @@ static void **slot_for_dims(Table *table, const Shape *shape) {
   return table_slot(table, ids, sizeof *ids * (size_t)shape->rank);
 }
 
-// Inside a collective's own dimensions, the rest lie as in the latest product to give them, unless
+// Inside a collective's own dimensions, the rest lie as in the latest matmul to give them, unless
 // they have an order already.
 static void propose_for_joints_and_collectives(Classes *classes) {
   const NodeList *nodes = &classes->module->nodes;
-  Table products = {.arena = classes->scratch};
+  Table matmuls = {.arena = classes->scratch};
   for (int id = 0; id < nodes->count; id++) {
     Node *node = nodes->items[id];
     if (node->op == OP_DOT || node->op == OP_UNFLATTEN)
-      *slot_for_dims(&products, &node->type->shape) = node;
+      *slot_for_dims(&matmuls, &node->type->shape) = node;
     if (node->op == OP_FLATTEN || node->op == OP_UNFLATTEN)
       propose_for_flat_side(classes, node);
     if (node_class(node) != CLASS_COLLECTIVE || node->op == OP_ALL_REDUCE)
       continue;
-    const Node *product = *slot_for_dims(&products, &node->type->shape);
-    bool follows = product && !classes->orders[class_of(classes, node)];
-    Shape order = follows ? product->type->shape : order_so_far(classes, node);
+    const Node *matmul = *slot_for_dims(&matmuls, &node->type->shape);
+    bool follows = matmul && !classes->orders[class_of(classes, node)];
+    Shape order = follows ? matmul->type->shape : order_so_far(classes, node);
     propose(classes, node, arrange_collective(classes->module, node, &order));
     if (scatters_gradient(classes->module, node))
       propose(classes, node->operands[0], arrange_collective(classes->module, node, &order));
@@ -193,7 +193,7 @@ const Shape **prefer_orders(const Module *module, Arena *scratch) {
     if (nodes->items[id]->op == OP_DOT)
       propose_for_dot(&classes, nodes->items[id]);
 
-  // What is left follows the latest result of a product with the same dimensions. So a head that
+  // What is left follows the latest result of a matmul with the same dimensions. So a head that
   // was sliced and stacked again, as rotary positions do, keeps its order.
   const Shape **preferred = ARENA_ARRAY(scratch, const Shape *, nodes->count);
   Table latest = {.arena = scratch};

@@ -12,7 +12,7 @@ enum {
   MOST_SCALARS = 256,    // likewise, in a sum of scalars, such as the terms of a norm
   MOST_REPEATED = 40,    // operations worth repeating to save a trip to memory
   MOST_BROADCAST = 2,    // and worth repeating for each element of a larger value
-  MOST_TASKS_PASSED = 4, // products between a value and its one user
+  MOST_TASKS_PASSED = 4, // matmuls between a value and its one user
 };
 
 // What computing a value where it is used would take.

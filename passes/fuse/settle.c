@@ -1,4 +1,4 @@
-// Fixes every value's order in memory, first to last, and inserts a `copy` wherever a product, an
+// Fixes every value's order in memory, first to last, and inserts a `copy` wherever a matmul, an
 // attention, a collective or a transfer cannot use its operand as it lies. The copy of a value with
 // no other user costs nothing: the kernel that computes it stores it in the new order.
 #include "ir/layout.h"
@@ -100,7 +100,7 @@ static void settle_dot(Settler *settler, Node *dot) {
       layouts[i] =
           settled[i] ? strided(settler, nodes[i]) : dense_in(settler, nodes[i], &shapes[i]);
     if (!possible || (least_bytes >= 0 && bytes >= least_bytes) ||
-        !strided_product(&layouts[0], &layouts[1], &layouts[2], &(Product){0}, &swapped))
+        !strided_matmul(&layouts[0], &layouts[1], &layouts[2], &(Matmul){0}, &swapped))
       continue;
     least_bytes = bytes;
     best_changed = changed;

@@ -1,4 +1,4 @@
-// Finds the additions that a product can make as it writes its result: of a bias, and then of an
+// Finds the additions that a matmul can make as it writes its result: of a bias, and then of an
 // addend, which is a stored value of the result's own shape.
 //
 // A bias pays only where the sum is stored anyway, since any generated kernel would add it in
@@ -11,16 +11,16 @@
 #include "ir/gelu.h"
 #include "passes/fuse/fuse.h"
 
-// A product that waits for its addend holds on to its operands.
-enum { MOST_PRODUCTS_AWAITED = 4 };
+// A matmul that waits for its addend holds on to its operands.
+enum { MOST_MATMULS_AWAITED = 4 };
 
 typedef struct {
   const Module *module;
   const NodeList *users;
   // By id:
-  Node **products; // see find_adding_products
-  Node **biased;   // the product that could add this bias, whether or not that pays
-  int *waited;     // products so far; an exchange of activations counts for more than may pass
+  Node **matmuls; // see find_adding_matmuls
+  Node **biased;  // the matmul that could add this bias, whether or not that pays
+  int *waited;    // matmuls so far; an exchange of activations counts for more than may pass
 } Finder;
 
 static bool is_read_by_task(const NodeList *users, const Node *node) {
@@ -32,7 +32,7 @@ static bool is_read_by_task(const NodeList *users, const Node *node) {
   return false;
 }
 
-// The dimensions that the product's rows run along, if its result is a single matrix.
+// The dimensions that the matmul's rows run along, if its result is a single matrix.
 static bool find_row(const Mesh *mesh, const Node *dot, Shape *row) {
   Strided result = strided_of(mesh, dot->type, NULL);
   if (!result.shape.rank)
@@ -70,12 +70,12 @@ static bool is_stored_anyway(const Finder *finder, const Node *value) {
   if (value->op == OP_CONST || can_be_view(value) || node_class(value) == CLASS_ATTENTION)
     return false;
   const NodeList *users = &finder->users[value->id];
-  return !is_generated(value) || finder->products[value->id] || value->op == OP_COPY ||
+  return !is_generated(value) || finder->matmuls[value->id] || value->op == OP_COPY ||
          users->items[users->count - 1]->region != value->region ||
          is_read_by_task(finder->users, value);
 }
 
-// The product that can add this operand of the addition to the other; NULL if there is none.
+// The matmul that can add this operand of the addition to the other; NULL if there is none.
 static Node *taker_of_addend(const Finder *finder, const Node *add, int side) {
   Node *addend = add->operands[side], *term = add->operands[!side];
   Node *dot = term->op == OP_DOT ? term : finder->biased[term->id];
@@ -83,21 +83,21 @@ static Node *taker_of_addend(const Finder *finder, const Node *add, int side) {
                  addend->type->format == add->type->format &&
                  shape_same_order(&addend->type->shape, &add->type->shape) &&
                  is_stored_anyway(finder, addend) &&
-                 finder->waited[addend->id] - finder->waited[dot->id] <= MOST_PRODUCTS_AWAITED
+                 finder->waited[addend->id] - finder->waited[dot->id] <= MOST_MATMULS_AWAITED
              ? dot
              : NULL;
 }
 
-// Of two products the one with the longer sum adds, since its arithmetic hides the reading.
+// Of two matmuls the one with the longer sum adds, since its arithmetic hides the reading.
 static void find_addend(Finder *finder, const Node *add) {
   const Mesh *mesh = &finder->module->mesh;
   Node *takers[] = {taker_of_addend(finder, add, 0), taker_of_addend(finder, add, 1)};
-  int side = !takers[0] ||
-             (takers[1] && product_size(mesh, takers[1]).k > product_size(mesh, takers[0]).k);
+  int side =
+      !takers[0] || (takers[1] && matmul_size(mesh, takers[1]).k > matmul_size(mesh, takers[0]).k);
   const Node *term = add->operands[!side];
-  finder->products[add->id] = takers[side];
+  finder->matmuls[add->id] = takers[side];
   if (takers[side] && term != takers[side])
-    finder->products[term->id] = takers[side];
+    finder->matmuls[term->id] = takers[side];
 }
 
 static int *count_waits(const Module *module, Arena *arena) {
@@ -106,22 +106,22 @@ static int *count_waits(const Module *module, Arena *arena) {
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
     bool communicates = node_class(node) == CLASS_COLLECTIVE || node_class(node) == CLASS_TRANSFER;
-    so_far[node->stage] += communicates && node_has(node, module->batch) ? MOST_PRODUCTS_AWAITED + 1
+    so_far[node->stage] += communicates && node_has(node, module->batch) ? MOST_MATMULS_AWAITED + 1
                                                                          : node_is_heavy(node);
     waited[id] = so_far[node->stage];
   }
   return waited;
 }
 
-static Node **find_products(const Module *module, const NodeList *users, bool will_cast,
-                            Arena *arena) {
+static Node **find_matmuls(const Module *module, const NodeList *users, bool will_cast,
+                           Arena *arena) {
   Finder finder = {module, users, ARENA_ARRAY(arena, Node *, module->id_limit),
                    ARENA_ARRAY(arena, Node *, module->id_limit), count_waits(module, arena)};
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *add = module->nodes.items[id];
     const Node *x = gelu_operand(add);
     if (x && finder.biased[x->id])
-      finder.products[x->id] = finder.biased[x->id];
+      finder.matmuls[x->id] = finder.biased[x->id];
     if (add->op != OP_ADD || !node_in_body(add) || !add->type->shape.rank)
       continue;
     int side = bias_operand(&module->mesh, users, add);
@@ -131,29 +131,29 @@ static Node **find_products(const Module *module, const NodeList *users, bool wi
                    ? !can_be_view(add->operands[side])
                    : will_cast) {
       finder.biased[id] = add->operands[!side];
-      finder.products[id] = is_read_by_task(users, add) ? finder.biased[id] : NULL;
+      finder.matmuls[id] = is_read_by_task(users, add) ? finder.biased[id] : NULL;
     }
   }
-  return finder.products;
+  return finder.matmuls;
 }
 
-Node **find_adding_products(const Module *module, const NodeList *users, Arena *arena) {
-  return find_products(module, users, false, arena);
+Node **find_adding_matmuls(const Module *module, const NodeList *users, Arena *arena) {
+  return find_matmuls(module, users, false, arena);
 }
 
-// A copy that only keeps a sum apart from the next is needless once a product stores the sum.
-static void skip_copies(const NodeList *users, Node *const *products, Node *node) {
+// A copy that only keeps a sum apart from the next is needless once a matmul stores the sum.
+static void skip_copies(const NodeList *users, Node *const *matmuls, Node *node) {
   for (int i = 0; i < node->operand_count; i++) {
     const Node *copy = node->operands[i];
-    if (copy->op == OP_COPY && products[copy->operands[0]->id] &&
+    if (copy->op == OP_COPY && matmuls[copy->operands[0]->id] &&
         can_replace(users, copy, copy->operands[0]))
       node->operands[i] = copy->operands[0];
   }
 }
 
-// `checkpoint` keeps a product, and adds its bias again. Before a GELU, the sum is kept instead.
+// `checkpoint` keeps a matmul, and adds its bias again. Before a GELU, the sum is kept instead.
 static void keep_sums_before_gelu(Module *module, Arena *scratch) {
-  Node **sums = ARENA_ARRAY(scratch, Node *, module->id_limit); // by the id of the product
+  Node **sums = ARENA_ARRAY(scratch, Node *, module->id_limit); // by the id of the matmul
   bool has_any = false;
   for (int id = 0; id < module->nodes.count; id++) {
     Node *node = module->nodes.items[id];
@@ -176,12 +176,12 @@ static void keep_sums_before_gelu(Module *module, Arena *scratch) {
 void prepare_sums(Module *module, Arena *scratch) {
   keep_sums_before_gelu(module, scratch);
   const NodeList *users = module_users(module, scratch);
-  Node *const *products = find_products(module, users, true, scratch);
+  Node *const *matmuls = find_matmuls(module, users, true, scratch);
   Node **casts = ARENA_ARRAY(scratch, Node *, module->id_limit);
   for (int id = 0, count = module->nodes.count; id < count; id++) {
     Node *node = module->nodes.items[id];
-    skip_copies(users, products, node);
-    for (int side = 0; products[id] && side < 2; side++) {
+    skip_copies(users, matmuls, node);
+    for (int side = 0; matmuls[id] && side < 2; side++) {
       Node *bias = node->operands[side];
       if (bias->type->format == node->type->format)
         continue;

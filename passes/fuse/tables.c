@@ -1,5 +1,5 @@
 // A lookup with a 16-bit result needs only 16 bits of its table. So a table that must be gathered
-// travels in that format, and one that a product reads as well is gathered once for both.
+// travels in that format, and one that a matmul reads as well is gathered once for both.
 #include "passes/fuse/fuse.h"
 
 // The format of the lookups in this gathered table, if nothing else reads it; else float32.
@@ -31,7 +31,7 @@ static bool keeps_every_element(const Node *select) {
          node_is_constant(test->operands[1], (double)test->operands[0]->attr->dim->size);
 }
 
-// The copy that products read.
+// The copy that matmuls read.
 static Node *find_copy(const NodeList *users, const Node *table, Format format) {
   Node *copy = find_user(users, table, OP_CAST, format);
   for (Node *masked; (masked = find_user(users, copy, OP_SELECT, format)) &&

@@ -42,7 +42,7 @@ static void raise_to(int64_t *bytes, int64_t least) {
 }
 
 static void share_arena(Stage *entry, Stage *training, int64_t host_shift) {
-  // A back end's products know one workspace, which is the training step's.
+  // A back end's matmuls know one workspace, which is the training step's.
   int64_t old_start = add_bytes(entry->workspace_offset, entry->workspace_bytes);
   entry->workspace_offset = training->workspace_offset;
   raise_to(&entry->workspace_bytes, training->workspace_bytes);

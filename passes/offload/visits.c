@@ -2,7 +2,7 @@
 // late its store may end.
 //
 // Distance is counted in milestones: tasks long enough to hide a copy behind. In the loops these
-// are products and attention. Elsewhere the copies take longer than any task, and all count.
+// are matmuls and attention. Elsewhere the copies take longer than any task, and all count.
 #include "ir/analysis.h"
 #include "passes/offload/offload.h"
 #include "support/numbers.h"

@@ -1,6 +1,6 @@
 // A stage is a run of the forward nodes, with the backward nodes that differentiate them. It costs
 // their time and that of the values crossing its two ends. Dynamic programming over the narrowest
-// gap between each two products finds the cuts.
+// gap between each two matmuls finds the cuts.
 #include "passes/pipeline/cuts.h"
 
 #include <assert.h>
@@ -47,22 +47,22 @@ static CutList list_gaps(const Module *module, const NodeList *forward, Arena *s
   return gaps;
 }
 
-static CutList narrowest_between_products(const NodeList *forward, const CutList *gaps,
-                                          Arena *scratch) {
+static CutList narrowest_between_matmuls(const NodeList *forward, const CutList *gaps,
+                                         Arena *scratch) {
   CutList cuts = {0};
   LIST_PUSH(scratch, cuts, gaps->items[0]);
   const Cut *narrowest = NULL;
-  bool after_product = false;
+  bool after_matmul = false;
   for (int i = 0; i < gaps->count - 1; i++) {
     const Cut *gap = &gaps->items[i];
-    if (after_product && (!narrowest || gap->send_seconds < narrowest->send_seconds))
+    if (after_matmul && (!narrowest || gap->send_seconds < narrowest->send_seconds))
       narrowest = gap;
     if (!node_is_heavy(forward->items[gap->before]))
       continue;
     if (narrowest)
       LIST_PUSH(scratch, cuts, *narrowest);
     narrowest = NULL;
-    after_product = true;
+    after_matmul = true;
   }
   LIST_PUSH(scratch, cuts, gaps->items[gaps->count - 1]);
   return cuts;
@@ -136,7 +136,7 @@ void cut_into_stages(const Module *module, const NodeList *forward) {
     return;
   Arena scratch = {0};
   CutList gaps = list_gaps(module, forward, &scratch);
-  CutList cuts = narrowest_between_products(forward, &gaps, &scratch);
+  CutList cuts = narrowest_between_matmuls(forward, &gaps, &scratch);
   int stages = module->options.pp * module->options.chunks;
   if (cuts.count - 1 < stages)
     cuts = gaps;

@@ -8,7 +8,7 @@
 #include "cost/time/time.h"
 #include "passes/schedule/schedule.h"
 
-// In products: how far one half may run ahead. What the halves share is held for that long.
+// In matmuls: how far one half may run ahead. What the halves share is held for that long.
 enum { LONGEST_LEAD = 6 };
 
 typedef struct Job {
@@ -22,7 +22,7 @@ typedef struct Job {
 
 typedef struct {
   LIST(Job *) jobs;
-  int next, products;
+  int next, matmuls;
 } Queue;
 
 typedef struct {
@@ -78,7 +78,7 @@ static int choose_half(const Merge *merge) {
     return !first;
   if (communicates(first) || communicates(second))
     return !communicates(first);
-  int lead = merge->halves[0].products - merge->halves[1].products;
+  int lead = merge->halves[0].matmuls - merge->halves[1].matmuls;
   if (lead >= LONGEST_LEAD || lead <= -LONGEST_LEAD)
     return lead > 0;
   double sooner = start_of(merge, first) - start_of(merge, second);
@@ -98,7 +98,7 @@ static const Task *play_next(Merge *merge, double overlap_cost) {
   } else {
     merge->computing_until = job->end;
   }
-  queue->products += node_is_heavy(job->task->nodes.items[0]);
+  queue->matmuls += node_is_heavy(job->task->nodes.items[0]);
   return job->task;
 }
 

@@ -1,5 +1,5 @@
 // Reorders a turn, so that its collectives have computation to hide behind. The rules count bytes
-// and products, and need to know nothing of the hardware.
+// and matmuls, and need to know nothing of the hardware.
 #include <string.h>
 
 #include "ir/analysis.h"
@@ -44,7 +44,7 @@ static void move_task(TaskList *tasks, int from, int to) {
   tasks->items[to] = task;
 }
 
-// A collective's result takes memory from the moment that it starts, so it passes one product at
+// A collective's result takes memory from the moment that it starts, so it passes one matmul at
 // the most.
 static int earliest_place(Scheduler *scheduler, const TaskList *tasks, int index) {
   AccessList accesses = scheduled_accesses(scheduler, &tasks->items[index]);
@@ -93,7 +93,7 @@ static bool can_be_put_off(Scheduler *scheduler, const Task *task) {
   return task->kind == TASK_KERNEL;
 }
 
-// A collective with no product between it and its first user gets a weight gradient from before it,
+// A collective with no matmul between it and its first user gets a weight gradient from before it,
 // if one is there that hides no other collective.
 static void cover_with_weight_gradients(Scheduler *scheduler, TaskList *tasks) {
   int spare = -1, covers = -1;
@@ -139,7 +139,7 @@ typedef struct {
   int index;
   int packer;   // the kernel that makes its operand, if that needs nothing of the turn; else -1
   int earliest; // the place where the two can start
-  int products; // before it in the turn
+  int matmuls;  // before it in the turn
   double bytes;
 } Shipment;
 
@@ -148,13 +148,13 @@ typedef LIST(Shipment) ShipmentList;
 static ShipmentList list_shipments(Scheduler *scheduler, const TaskList *tasks, Op op) {
   ShipmentList shipments = {0};
   int *ready = ARENA_ARRAY(&scheduler->scratch, int, tasks->count); // after its operands are made
-  for (int i = 0, opening = 0, products = 0; i < tasks->count; i++) {
+  for (int i = 0, opening = 0, matmuls = 0; i < tasks->count; i++) {
     const Task *task = &tasks->items[i];
-    products += is_heavy(task);
-    // What the first product waits for anyway must not queue behind weights that are needed later.
+    matmuls += is_heavy(task);
+    // What the first matmul waits for anyway must not queue behind weights that are needed later.
     if (task->kind == TASK_RECEIVE)
       opening++;
-    else if (!products && moves_activations(scheduler->module, task))
+    else if (!matmuls && moves_activations(scheduler->module, task))
       opening = i + 1;
     AccessList accesses = scheduled_accesses(scheduler, task);
     for (int j = 0; j < accesses.count; j++) {
@@ -169,7 +169,7 @@ static ShipmentList list_shipments(Scheduler *scheduler, const TaskList *tasks, 
     double bytes = (double)type_bytes(&scheduler->module->mesh, task->nodes.items[0]->type);
     LIST_PUSH(&scheduler->scratch, shipments,
               (Shipment){i, packs ? maker : -1, (int)greatest(packs ? 0 : ready[i], opening),
-                         products, bytes});
+                         matmuls, bytes});
   }
   forget_accesses(scheduler, tasks);
   return shipments;
@@ -195,14 +195,14 @@ static int place_among_activations(const Module *module, const TaskList *tasks, 
   return from;
 }
 
-// A product takes time in proportion to its weights, as their gather does. So a gather starts where
-// the weights of earlier products add up to twice those of its own.
+// A matmul takes time in proportion to its weights, as their gather does. So a gather starts where
+// the weights of earlier matmuls add up to twice those of its own.
 static int lead_place(const ShipmentList *gathers, int index) {
   enum { LEAD = 2 };
   double owed = 0;
   for (int i = index; i >= 0; i--) {
     const Shipment *other = &gathers->items[i];
-    owed += other->products == gathers->items[index].products ? LEAD * other->bytes : -other->bytes;
+    owed += other->matmuls == gathers->items[index].matmuls ? LEAD * other->bytes : -other->bytes;
     if (owed <= 0 || index - i == FARTHEST)
       return other->index;
   }

@@ -27,7 +27,7 @@ void delay_weight_gradients(Scheduler *scheduler, TaskList *backward, TaskList *
 bool moves_weights(const Module *module, const Task *task, Op op);
 // Moves the prologue's gathers of weights into the first forward turns.
 void spread_prologue(Scheduler *scheduler, Stage *stage);
-// Reorders a turn, so that its collectives overlap products.
+// Reorders a turn, so that its collectives overlap matmuls.
 void overlap_collectives(Scheduler *scheduler, TaskList *tasks);
 // Whether the options let computation go on while the collective runs.
 bool may_overlap(const Module *module, const Task *collective);

@@ -6,7 +6,7 @@
 // What is known of a buffer.
 enum {
   URGENT = 1 << 0,      // a task that must stay touches it later
-  FEEDS_HEAVY = 1 << 1, // a product or an attention depends on it
+  FEEDS_HEAVY = 1 << 1, // a matmul or an attention depends on it
   MADE_LATE = 1 << 2,
   READ_LATE = 1 << 3,
   READ_NOW = 1 << 4,
@@ -56,7 +56,7 @@ static bool reads_a_window(const Candidate *candidate) {
   return false;
 }
 
-// Transfers stay, and products that lead to further products, and all that those need.
+// Transfers stay, and matmuls that lead to further matmuls, and all that those need.
 static void find_what_stays(Knowledge *known, Candidate *candidates, int count) {
   for (int i = count - 1; i >= 0; i--) {
     Candidate *candidate = &candidates[i];
@@ -74,8 +74,8 @@ static void find_what_stays(Knowledge *known, Candidate *candidates, int count) 
   }
 }
 
-// The other products are late, and all that follows from them.
-static void find_late_products(Knowledge *known, Candidate *candidates, int count) {
+// The other matmuls are late, and all that follows from them.
+static void find_late_matmuls(Knowledge *known, Candidate *candidates, int count) {
   for (Candidate *candidate = candidates; candidate < candidates + count; candidate++) {
     candidate->is_late =
         !candidate->stays && (is_heavy(candidate) || any_has(known, candidate, false, MADE_LATE) ||
@@ -118,7 +118,7 @@ void delay_weight_gradients(Scheduler *scheduler, TaskList *backward, TaskList *
     candidates[i] =
         (Candidate){&all.items[i], .accesses = scheduled_accesses(scheduler, &all.items[i])};
   find_what_stays(&known, candidates, all.count);
-  find_late_products(&known, candidates, all.count);
+  find_late_matmuls(&known, candidates, all.count);
   find_late_operands(&known, candidates, all.count);
   *backward = (TaskList){0};
   for (int i = 0; i < all.count; i++) {

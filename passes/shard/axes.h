@@ -4,13 +4,13 @@
 
 #include "passes/shard/labeling.h"
 
-// The dimensions along which a product has other weights for each part of its activations.
+// The dimensions along which a matmul has other weights for each part of its activations.
 DimList find_expert_dims(const Module *module, Arena *arena);
-// In a module whose batch is split on ep, moves those products and their weights to a split along
+// In a module whose batch is split on ep, moves those matmuls and their weights to a split along
 // the listed dimensions.
 void split_experts(Module *module, const DimList *list, Arena *scratch);
 
-// The dimensions that run through an example's products and attention, and through no weights.
+// The dimensions that run through an example's matmuls and attention, and through no weights.
 DimList find_context_dims(const Module *module, Arena *arena);
 
 // Splits each parameter, with all that belongs to it, over the ranks that would hold copies.

@@ -6,8 +6,8 @@
 #include "passes/shard/axes.h"
 #include "passes/shard/owners.h"
 
-// Whether the node is a product with weights, or gives their gradient, for each `dim` on its own.
-static bool is_expert_product(const Module *module, const Node *node, const Dim *dim) {
+// Whether the node is a matmul with weights, or gives their gradient, for each `dim` on its own.
+static bool is_expert_matmul(const Module *module, const Node *node, const Dim *dim) {
   if (node->op != OP_DOT || !region_is_loop(node->region) || dim == module->batch)
     return false;
   const Node *tensors[] = {node, node->operands[0], node->operands[1]};
@@ -26,7 +26,7 @@ DimList find_expert_dims(const Module *module, Arena *arena) {
     const Node *node = module->nodes.items[i];
     for (int j = 0; j < node->type->shape.rank && !first_listed_dim(&list, node); j++) {
       Dim *dim = node->type->shape.dims[j];
-      if (dim->size > 1 && is_expert_product(module, node, dim))
+      if (dim->size > 1 && is_expert_matmul(module, node, dim))
         LIST_PUSH(arena, list, dim);
     }
   }
@@ -37,7 +37,7 @@ typedef struct {
   Module *module;
   const DimList *list;
   const bool *ambient;
-  bool *feeds_product; // by id: through values that could all be split by experts
+  bool *feeds_matmul; // by id: through values that could all be split by experts
 } Experts;
 
 // The listed dimension that the node's work could be split along. Tokens are picked and put back
@@ -47,7 +47,7 @@ static Dim *possible_split(const Experts *experts, const Node *node) {
     return NULL;
   for (int i = 0; i < experts->list->count; i++) {
     Dim *dim = experts->list->items[i];
-    if (node->op == OP_DOT ? is_expert_product(experts->module, node, dim)
+    if (node->op == OP_DOT ? is_expert_matmul(experts->module, node, dim)
                            : node_can_split(node, dim))
       return dim;
   }
@@ -66,16 +66,16 @@ static bool stays_with_experts(const Experts *experts, const Node *node, const D
     any |= is_split;
     all &= is_split;
   }
-  return any && (all || experts->feeds_product[node->id]);
+  return any && (all || experts->feeds_matmul[node->id]);
 }
 
 static void split_activations(Experts *experts) {
   const NodeList *nodes = &experts->module->nodes;
   for (int i = nodes->count - 1; i >= 0; i--) {
     const Node *node = nodes->items[i];
-    if (possible_split(experts, node) && (node->op == OP_DOT || experts->feeds_product[i]))
+    if (possible_split(experts, node) && (node->op == OP_DOT || experts->feeds_matmul[i]))
       for (int j = 0; j < node->operand_count; j++)
-        experts->feeds_product[node->operands[j]->id] = true;
+        experts->feeds_matmul[node->operands[j]->id] = true;
   }
   for (int i = 0; i < nodes->count; i++) {
     Node *node = nodes->items[i];

@@ -1,4 +1,4 @@
-// The list decides for parameters, products and attention. Every other node starts from the same
+// The list decides for parameters, matmuls and attention. Every other node starts from the same
 // rule, and then moves while that lowers the time of its own work and of the conversions around it:
 // one node at a time, and one connected run of equal splits at a time.
 #include "passes/shard/labeling.h"
@@ -237,7 +237,7 @@ static Placement first_guess(const Labeling *labeling, const Vertex *vertex) {
   return worthwhile && can_stay_partial(labeling, node) ? partial_sum : listed;
 }
 
-// A product may pass over a dimension that would split no weights.
+// A matmul may pass over a dimension that would split no weights.
 static bool may_pass_over(const Labeling *labeling, const Node *dot) {
   Dim *first = first_listed(labeling, dot).dim;
   const Node *tensors[] = {dot, dot->operands[0], dot->operands[1]};

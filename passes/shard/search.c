@@ -71,7 +71,7 @@ TensorAxes spread_list(const Module *module, const DimList *list, Arena *arena) 
   return (TensorAxes){{module->options.tp, 1}, {*list, {0}}};
 }
 
-// The operand that holds the weights of a product or a lookup; -1 for any other node.
+// The operand that holds the weights of a matmul or a lookup; -1 for any other node.
 static int weights_operand(const Labeling *labeling, const Node *node) {
   int operands = node->op == OP_DOT ? 2 : node->op == OP_TAKE;
   for (int i = 0; i < operands && node->region == REGION_FORWARD; i++)
@@ -120,7 +120,7 @@ static double score(Labeling *labeling, const DimList *list, Arena *arena) {
   return seconds * excess * excess;
 }
 
-// The dimensions of the parameters, products and attention that hold the most bytes.
+// The dimensions of the parameters, matmuls and attention that hold the most bytes.
 static DimList find_candidates(const Module *module, Arena *arena) {
   double *weight = ARENA_ARRAY(arena, double, module->dims.count);
   for (int i = 0; i < module->nodes.count; i++) {

@@ -40,8 +40,8 @@ static int64_t ways_along(const Module *module, const Node *node, const Dim *dim
   return ways;
 }
 
-// The dimensions of the weights that a 16-bit product reads, or whose gradient it gives. The
-// products' rows lie along them.
+// The dimensions of the weights that a 16-bit matmul reads, or whose gradient it gives. The
+// matmuls' rows lie along them.
 static Shape dims_of_16_bit_weights(const Module *module, const Node *node) {
   if (node->op != OP_DOT || node->operands[0]->type->format == FORMAT_F32)
     return (Shape){0};
@@ -101,7 +101,7 @@ static void align_long_rows(const Module *module, Demand *const *demands, const 
   for (int i = 0; i < weights.rank; i++) {
     const Dim *dim = weights.dims[i];
     int64_t ways = ways_along(module, node, dim), aligned = ways * ALIGNED_ELEMENTS;
-    if (is_on_share(demands, node, dim)) // an optimizer's product
+    if (is_on_share(demands, node, dim)) // an optimizer's matmul
       demand(&demands[dim->id]->share_multiple,
              dim->size >= ways * SMALLEST_ALIGNED_SHARE ? aligned : 1);
     else if (dim->size % aligned && dim->size >= SMALLEST_ALIGNED_DIM)

@@ -1,5 +1,5 @@
 // ZeRO as a layout. Under every stage a trained parameter and its state are stored split along one
-// dimension, and `comm` gathers the copy that products read. The stages differ in when:
+// dimension, and `comm` gathers the copy that matmuls read. The stages differ in when:
 //   1: the copy is gathered once a step, and the sum of the gradients is scattered once a step;
 //   2: each microbatch's gradient is scattered before it is added up;
 //   3: each turn also gathers the copy just before its use, and frozen parameters are split too.
@@ -83,7 +83,7 @@ static SplitList list_candidates(const Module *module, Node *const *owners, Aren
 }
 
 // A collective moves the split dimension outermost. The outermost one then needs no packing. The
-// longest makes a transposed matrix, which products can still read and add into, as they cannot
+// longest makes a transposed matrix, which matmuls can still read and add into, as they cannot
 // where a dimension has left the middle of a head.
 static int merit_of(const Mesh *mesh, const Type *type, int place) {
   bool is_outermost = true, is_longest = true;

@@ -1,4 +1,4 @@
-// The scratch memory that products, attention, reductions and collectives need.
+// The scratch memory that matmuls, attention, reductions and collectives need.
 #include <math.h>
 
 #include "plan/indexed.h"
@@ -49,11 +49,11 @@ bool kernel_sums_columns_too(const Module *module, int first) {
 }
 
 static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node, bool beside_rows) {
-  // What cuBLASLt asks for on Hopper. A small product gets room for its result in float32.
-  const int64_t product_bytes = 32 << 20;
+  // What cuBLASLt asks for on Hopper. A small matmul gets room for its result in float32.
+  const int64_t matmul_bytes = 32 << 20;
   int64_t elements = type_elements(mesh, node->type);
   if (node->op == OP_DOT)
-    return least(elements, product_bytes / 4) * 4;
+    return least(elements, matmul_bytes / 4) * 4;
   if (collective_needs_scratch(mesh, node))
     return greatest(type_bytes(mesh, node->type), type_bytes(mesh, node->operands[0]->type));
   if (has_indexed_plan(node))

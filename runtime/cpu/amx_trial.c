@@ -1,9 +1,9 @@
-// A product is cut down to one tile of each shape that it has, with its real strides and all its
+// A matmul is cut down to one tile of each shape that it has, with its real strides and all its
 // terms. Nothing is timed, so that every run gives the same bits.
 #include "runtime/cpu/amx_trial.h"
 
 #include "runtime/support/grid.h"
-#include "runtime/support/product_samples.h"
+#include "runtime/support/matmul_samples.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -50,30 +50,30 @@ static bool has_nan(const char *arena, const View *view) {
 
 static bool hold(void *context, Verdict *verdict) {
   const AmxTrial *trial = context;
-  MlcProduct product = *trial->product;
-  product.batch = least(product.batch, 2);
-  product.m = shortened(product.m, trial->tiling->m);
-  product.n = shortened(product.n, trial->tiling->n);
-  const bool is_given[OPERANDS] = {true, true, true, product.has_bias, product.has_addend};
+  MlcMatmul matmul = *trial->matmul;
+  matmul.batch = least(matmul.batch, 2);
+  matmul.m = shortened(matmul.m, trial->tiling->m);
+  matmul.n = shortened(matmul.n, trial->tiling->n);
+  const bool is_given[OPERANDS] = {true, true, true, matmul.has_bias, matmul.has_addend};
   int64_t offsets[OPERANDS] = {0};
   for (int i = 0, argument = 0; i < OPERANDS; i++)
     if (is_given[i])
       offsets[i] = trial->arguments[argument++].buffer.offset.base;
-  const ProductViews views = product_views(&product, offsets);
+  const MatmulViews views = matmul_views(&matmul, offsets);
   const View *each[OPERANDS] = {&views.a, &views.b, &views.c, &views.bias, &views.addend};
   for (int i = 0; i < OPERANDS; i++)
     if (is_given[i])
       fill(trial, each[i],
-           i == C && !product.accumulate ? (NoiseBits){.base = UINT32_MAX} : noise_bits(each[i]));
+           i == C && !matmul.accumulate ? (NoiseBits){.base = UINT32_MAX} : noise_bits(each[i]));
 
   char *arena = trial->arena;
-  tiled_product_run(&product, trial->tiling, trial->threads, arena + offsets[A], arena + offsets[B],
-                    arena + offsets[C], arena + offsets[BIAS], arena + offsets[ADDEND],
-                    trial->scratch);
+  tiled_matmul_run(&matmul, trial->tiling, trial->threads, arena + offsets[A], arena + offsets[B],
+                   arena + offsets[C], arena + offsets[BIAS], arena + offsets[ADDEND],
+                   trial->scratch);
 
   // The smallest products of a float32's parts are left out.
   Samples samples = {0};
-  product_samples(&product, &views, format_epsilon(FORMAT_F32), &samples);
+  matmul_samples(&matmul, &views, format_epsilon(FORMAT_F32), &samples);
   bool is_right = !has_nan(arena, &views.c);
   for (const Sample *sample = samples.items; sample < samples.items + samples.count; sample++)
     is_right &= sample_holds(sample, bits_at(arena + sample->offset, sample->format));
@@ -83,10 +83,10 @@ static bool hold(void *context, Verdict *verdict) {
 }
 
 bool amx_trial_decide(const AmxTrial *trial, Verdict *verdict, Failure *failure) {
-  char *fields = product_key(trial->product);
+  char *fields = matmul_key(trial->matmul);
   char *key = allocate_text("AMX of processor %x, in tiles of %" PRId64 " x %" PRId64 ": %s",
                             processor_signature(), trial->tiling->m, trial->tiling->n, fields);
-  *verdict = (Verdict){.subject = product_subject(trial->product)};
+  *verdict = (Verdict){.subject = matmul_subject(trial->matmul)};
   const bool ok = verdict_find(verdict, key, 1, hold, (void *)trial, failure);
   free(key);
   free(fields);

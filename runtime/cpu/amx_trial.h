@@ -1,12 +1,12 @@
-// Checks AMX on noise before it runs a product, as the GPU's back end does its libraries.
+// Checks AMX on noise before it runs a matmul, as the GPU's back end does its libraries.
 #ifndef MLC_RUNTIME_CPU_AMX_TRIAL_H
 #define MLC_RUNTIME_CPU_AMX_TRIAL_H
 
-#include "runtime/cpu/tiled_product.h"
+#include "runtime/cpu/tiled_matmul.h"
 #include "runtime/support/verdict.h"
 
 typedef struct {
-  const MlcProduct *product;
+  const MlcMatmul *matmul;
   const MlcArgument *arguments; // of a task that runs it
   const Tiling *tiling;
   int threads;

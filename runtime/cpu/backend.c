@@ -4,7 +4,7 @@
 
 #include "runtime/cpu/cores.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/cpu/products.h"
+#include "runtime/cpu/matmuls.h"
 #include "runtime/cpu/roof.h"
 #include "runtime/cpu/stream.h"
 #include "runtime/support/host.h"
@@ -35,7 +35,7 @@ struct Device {
   Cores cores;
   Reservation arena, host;
   CpuKernels kernels;
-  Products *products;
+  Matmuls *matmuls;
   Stream stream;
   int64_t *marks; // for each event, how many communications come before it
   Stamp *stamps;
@@ -87,9 +87,9 @@ static bool load(Device *device, char **arena) {
       !cpu_kernels_open(&device->kernels, setup->program, setup->folder, setup->failure))
     return false;
   cores_pin_threads(&device->cores); // only now, since cc would inherit it
-  device->products = products_open(setup->program, setup->stage, best_instructions(),
-                                   device->cores.threads, setup->failure);
-  if (!device->products || !products_try(device->products, *arena, setup->failure))
+  device->matmuls = matmuls_open(setup->program, setup->stage, best_instructions(),
+                                 device->cores.threads, setup->failure);
+  if (!device->matmuls || !matmuls_try(device->matmuls, *arena, setup->failure))
     return false;
   // Pages that are given back come again as zeros.
   if (madvise(*arena, setup->stage->arena_bytes, MADV_DONTNEED) != 0)
@@ -103,13 +103,13 @@ static bool pin(Device *device, int64_t bytes, char **host) {
 
 // The team's messages serve every group.
 static bool connect_ranks(Device *device) {
-  products_agree(device->products, device->setup.team);
+  matmuls_agree(device->matmuls, device->setup.team);
   return true;
 }
 
 static void close_device(Device *device) {
-  if (device->products)
-    products_close(device->products);
+  if (device->matmuls)
+    matmuls_close(device->matmuls);
   cpu_kernels_close(&device->kernels);
   stream_close(&device->stream);
   if (device->arena.start)
@@ -129,9 +129,9 @@ static bool kernel(Device *device, int index, const MlcValue *arguments, int arg
   return true;
 }
 
-static bool product(Device *device, int index, const void *a, const void *b, void *c,
-                    const void *bias, const void *addend) {
-  products_run(device->products, index, a, b, c, bias, addend);
+static bool matmul(Device *device, int index, const void *a, const void *b, void *c,
+                   const void *bias, const void *addend) {
+  matmuls_run(device->matmuls, index, a, b, c, bias, addend);
   stream_poll(&device->stream);
   return true;
 }
@@ -222,7 +222,7 @@ const Backend mlc_backend = {
     .connect = connect_ranks,
     .close = close_device,
     .kernel = kernel,
-    .product = product,
+    .matmul = matmul,
     .zero = zero,
     .upload = copy,
     .download = copy,

@@ -1,4 +1,4 @@
-// Which instructions the processor has for matrix products.
+// Which instructions the processor has for matmuls.
 #ifndef MLC_RUNTIME_CPU_INSTRUCTIONS_H
 #define MLC_RUNTIME_CPU_INSTRUCTIONS_H
 

@@ -14,7 +14,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-// Compilers shun AVX-512's full width, since it can lower the clock. The products have done so.
+// Compilers shun AVX-512's full width, since it can lower the clock. The matmuls have done so.
 #ifdef __x86_64__
 #define MACHINE_FLAGS "-march=native", "-mprefer-vector-width=512"
 #else

@@ -1,7 +1,7 @@
-// Times a copy that no cache holds, and a large product in each width. Each takes its best round.
+// Times a copy that no cache holds, and a large matmul in each width. Each takes its best round.
 #include "runtime/cpu/roof.h"
 
-#include "runtime/cpu/products.h"
+#include "runtime/cpu/matmuls.h"
 #include "runtime/support/host.h"
 #include "runtime/support/numbers.h"
 
@@ -32,34 +32,34 @@ static double copy_rate(int64_t pieces, int threads) {
   return 2.0 * (double)pieces * PIECE_BYTES / best;
 }
 
-static bool product_rate(Format format, int threads, double *rate, Failure *failure) {
+static bool matmul_rate(Format format, int threads, double *rate, Failure *failure) {
   int64_t rows = (int64_t)ROWS_FOR_THREAD * threads, bytes = 4 * greatest(rows, SIDE) * SIDE;
   MlcMatrix matrix = {format, rows * SIDE, SIDE, 1};
-  MlcProduct product = {
-      1, rows, SIDE, SIDE, matrix, {format, (int64_t)SIDE * SIDE, SIDE, 1}, .c = matrix};
-  MlcProgram program = {.product_count = 1, .products = &product};
-  MlcStage stage = {.task_count = 1, .tasks = &(MlcTask){.kind = MLC_TASK_PRODUCT}};
-  Products *products = products_open(&program, &stage, best_instructions(), threads, failure);
-  if (!products)
+  MlcMatmul matmul = {1,          rows, SIDE, SIDE, matrix, {format, (int64_t)SIDE * SIDE, SIDE, 1},
+                      .c = matrix};
+  MlcProgram program = {.matmul_count = 1, .matmuls = &matmul};
+  MlcStage stage = {.task_count = 1, .tasks = &(MlcTask){.kind = MLC_TASK_MATMUL}};
+  Matmuls *matmuls = matmuls_open(&program, &stage, best_instructions(), threads, failure);
+  if (!matmuls)
     return false;
   char *a = filled(bytes), *b = filled(bytes), *c = filled(bytes);
   double best = INFINITY;
   for (int round = 0; round < ROUNDS; round++) {
     double start = host_seconds();
-    products_run(products, 0, a, b, c, NULL, NULL);
+    matmuls_run(matmuls, 0, a, b, c, NULL, NULL);
     best = fmin(best, host_seconds() - start);
   }
   *rate = 2.0 * (double)rows * SIDE * SIDE / best;
   free(a);
   free(b);
   free(c);
-  products_close(products);
+  matmuls_close(matmuls);
   return true;
 }
 
 bool roof_measure(const Team *team, int threads, Roof *roof, Failure *failure) {
   roof->bytes_per_second =
       copy_rate(divide_up(MACHINE_COPY_BYTES / PIECE_BYTES, team->local_size), threads);
-  return product_rate(FORMAT_F32, threads, &roof->flops_32_bit, failure) &&
-         product_rate(FORMAT_BF16, threads, &roof->flops_16_bit, failure);
+  return matmul_rate(FORMAT_F32, threads, &roof->flops_32_bit, failure) &&
+         matmul_rate(FORMAT_BF16, threads, &roof->flops_16_bit, failure);
 }

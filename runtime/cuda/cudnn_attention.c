@@ -167,7 +167,7 @@ static bool has_segments(const MlcAttention *attention) {
 // The scores, with all but their mask by distance.
 static CudnnTensor scores_of(Formula *f, CudnnTensor q, CudnnTensor k_transposed) {
   const MlcAttention *a = f->of;
-  CudnnTensor scores = cudnn_product(f->graph, q, k_transposed, wide(f, f->scores));
+  CudnnTensor scores = cudnn_matmul(f->graph, q, k_transposed, wide(f, f->scores));
   f->scale = constant(f, a->scale);
   scores = binary(f, CUDNN_POINTWISE_MUL, scores, f->scale);
   if (a->softcap > 0) {
@@ -199,7 +199,7 @@ static void forward(Formula *f) {
   into(f, CUDNN_POINTWISE_ADD, highest, unary(f, CUDNN_POINTWISE_LOG, total), lse);
   CudnnTensor weights =
       into(f, CUDNN_POINTWISE_DIV, powers, total, cudnn_virtual(graph, f->narrow, f->scores));
-  cudnn_product(graph, weights, v, output);
+  cudnn_matmul(graph, weights, v, output);
 }
 
 // dk or dv: the sum over the queries of a whole group.
@@ -211,7 +211,7 @@ static void sum_over_queries(const Formula *f, CudnnTensor weights, CudnnTensor 
     each_head =
         cudnn_virtual(f->graph, f->narrow,
                       cudnn_dense(a->batch, a->heads, a->keys, rows.layout.sizes[COLUMN_AXIS]));
-  cudnn_product(f->graph, transpose(f, weights), rows, each_head);
+  cudnn_matmul(f->graph, transpose(f, weights), rows, each_head);
   if (a->heads != a->key_heads)
     cudnn_reduce(f->graph, CUDNN_REDUCE_TENSOR_ADD, each_head, result);
 }
@@ -236,7 +236,7 @@ static void backward(Formula *f) {
 
   CudnnTensor weights = weights_again(f, q, k);
   sum_over_queries(f, weights, d_output, MLC_ATTENTION_DV);
-  CudnnTensor d_scores = cudnn_product(graph, d_output, v, wide(f, f->scores));
+  CudnnTensor d_scores = cudnn_matmul(graph, d_output, v, wide(f, f->scores));
   d_scores = binary(f, CUDNN_POINTWISE_SUB, d_scores, delta);
   d_scores = binary(f, CUDNN_POINTWISE_MUL, d_scores, weights);
   if (a->softcap > 0) {
@@ -250,7 +250,7 @@ static void backward(Formula *f) {
 
   CudnnTensor sums = cudnn_buffer(graph, CUDNN_DATA_FLOAT,
                                   cudnn_dense(a->batch, a->heads, a->queries, a->depth), 0);
-  cudnn_product(graph, d_scores, transpose(f, k), sums);
+  cudnn_matmul(graph, d_scores, transpose(f, k), sums);
   into(f, CUDNN_POINTWISE_IDENTITY, sums, (CudnnTensor){0}, operand(f, MLC_ATTENTION_DQ));
 }
 

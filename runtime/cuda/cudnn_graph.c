@@ -127,7 +127,7 @@ CudnnTensor cudnn_pointwise(CudnnGraph *graph, CudnnPointwise operation, CudnnTe
 
 static const cudnnDataType_t sum_type = CUDNN_DATA_FLOAT;
 
-CudnnTensor cudnn_product(CudnnGraph *graph, CudnnTensor a, CudnnTensor b, CudnnTensor result) {
+CudnnTensor cudnn_matmul(CudnnGraph *graph, CudnnTensor a, CudnnTensor b, CudnnTensor result) {
   cudnnBackendDescriptor_t how =
       DESCRIBE(graph, MATMUL, VALUE(MATMUL_COMP_TYPE, DATA_TYPE, sum_type));
   cudnnBackendDescriptor_t step =

@@ -63,7 +63,7 @@ typedef struct {
 } CudnnPointwise;
 
 CudnnTensor cudnn_pointwise(CudnnGraph *graph, CudnnPointwise operation, CudnnTensor result);
-CudnnTensor cudnn_product(CudnnGraph *graph, CudnnTensor a, CudnnTensor b, CudnnTensor result);
+CudnnTensor cudnn_matmul(CudnnGraph *graph, CudnnTensor a, CudnnTensor b, CudnnTensor result);
 CudnnTensor cudnn_reduce(CudnnGraph *graph, cudnnReduceTensorOp_t how, CudnnTensor x,
                          CudnnTensor result);
 CudnnTensor cudnn_reshape(CudnnGraph *graph, CudnnTensor x, CudnnTensor result);

@@ -69,7 +69,7 @@ static void close_device(Device *device) {
   graphs_destroy(device);
   communicators_disconnect(device);
   attentions_destroy(device);
-  products_destroy(device);
+  matmuls_destroy(device);
   trial_kernels_unload(device);
   collectives_unload(device);
   kernels_unload(device);
@@ -168,8 +168,8 @@ static bool make_streams(Device *device) {
 
 static bool load(Device *device, char **arena) {
   bool ok = make_streams(device) && staging_create(device) && kernels_load(device) &&
-            collectives_load(device) && products_plan(device) && make_arena(device) &&
-            products_try(device) && attentions_try(device) && trials_conclude(device) &&
+            collectives_load(device) && matmuls_plan(device) && make_arena(device) &&
+            matmuls_try(device) && attentions_try(device) && trials_conclude(device) &&
             finish(device);
   *arena = device->arena;
   return ok;
@@ -177,7 +177,7 @@ static bool load(Device *device, char **arena) {
 
 // Marks name tasks of the stage, which the collectives with known answers are not.
 static bool connect_ranks(Device *device) {
-  return products_agree(device) && attentions_agree(device) && communicators_connect(device) &&
+  return matmuls_agree(device) && attentions_agree(device) && communicators_connect(device) &&
          known_answers_check(device) && marks_create(device);
 }
 
@@ -196,7 +196,7 @@ const Backend mlc_backend = {
     .connect = connect_ranks,
     .close = close_device,
     .kernel = kernels_launch,
-    .product = products_run,
+    .matmul = matmuls_run,
     .applies_gelu = true,
     .zero = zero,
     .upload = staging_upload,

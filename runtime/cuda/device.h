@@ -24,7 +24,7 @@ typedef struct {
   Failure *rank_failure; // while another takes its place
 } Graphs;
 
-typedef struct ProductPlan ProductPlan;
+typedef struct MatmulPlan MatmulPlan;
 typedef struct AttentionPlan AttentionPlan;
 
 struct Device {
@@ -53,9 +53,9 @@ struct Device {
   void **parameters;                            // room for the longest list of arguments
 
   cublasLtHandle_t blas;
-  ProductPlan *products;
-  CUmodule plain_products; // product.cu, loaded when it is first needed
-  CUmodule trial_kernels;  // trial.cu, if the cache lacked a verdict
+  MatmulPlan *matmuls;
+  CUmodule plain_matmuls; // matmul.cu, loaded when it is first needed
+  CUmodule trial_kernels; // trial.cu, if the cache lacked a verdict
 
   cudnnHandle_t cudnn;       // only if a kernel may use it
   AttentionPlan *attentions; // by kernel
@@ -133,13 +133,13 @@ void tensor_core_attention_unload(Device *device);
 bool tensor_core_attention_run(Device *device, int index, const MlcValue *arguments,
                                int argument_count);
 
-bool products_plan(Device *device);
+bool matmuls_plan(Device *device);
 // These two are the halves of trial.h: alone, and then with all ranks.
-bool products_try(Device *device);
-bool products_agree(Device *device);
-void products_destroy(Device *device);
-bool products_run(Device *device, int index, const void *a, const void *b, void *c,
-                  const void *bias, const void *addend);
+bool matmuls_try(Device *device);
+bool matmuls_agree(Device *device);
+void matmuls_destroy(Device *device);
+bool matmuls_run(Device *device, int index, const void *a, const void *b, void *c, const void *bias,
+                 const void *addend);
 
 // Likewise.
 bool attentions_try(Device *device);

@@ -133,10 +133,10 @@ static bool start_task(Timeline *timeline, const MlcTask *task) {
   switch (task->kind) {
   case MLC_TASK_KERNEL:
     return backend->kernel(device, task->index, timeline->arguments, task->argument_count);
-  case MLC_TASK_PRODUCT: // a back end ignores a bias or an addend that the product lacks
-    return backend->product(device, task->index, first, second, third,
-                            timeline->arguments[3].pointer,
-                            timeline->arguments[task->argument_count - 1].pointer);
+  case MLC_TASK_MATMUL: // a back end ignores a bias or an addend that the matmul lacks
+    return backend->matmul(device, task->index, first, second, third,
+                           timeline->arguments[3].pointer,
+                           timeline->arguments[task->argument_count - 1].pointer);
   case MLC_TASK_ZERO: return backend->zero(device, first, task->count);
   case MLC_TASK_INPUT:
   case MLC_TASK_SCALAR: return play_load(timeline, task, first);
@@ -179,8 +179,8 @@ static bool play_turn(Timeline *timeline, const MlcTurn *turn) {
     bool loads = task->kind == MLC_TASK_INPUT || task->kind == MLC_TASK_SCALAR;
     if (is_due && (loads || !timeline->only_loads) && !play_task(timeline, task))
       return false;
-    i += task->kind == MLC_TASK_PRODUCT && rank->job->backend->applies_gelu &&
-         rank->job->program->products[task->index].gelu_kernel;
+    i += task->kind == MLC_TASK_MATMUL && rank->job->backend->applies_gelu &&
+         rank->job->program->matmuls[task->index].gelu_kernel;
   }
   return true;
 }

@@ -21,13 +21,13 @@ static void name_collective(Label *label) {
       length += snprintf(label->name + length, sizeof label->name - length, " @%s", axes[axis]);
 }
 
-static void name_product(Label *label, const MlcProduct *product) {
+static void name_matmul(Label *label, const MlcMatmul *matmul) {
   int length = snprintf(label->name, sizeof label->name, "product ");
-  if (product->batch > 1)
+  if (matmul->batch > 1)
     length += snprintf(label->name + length, sizeof label->name - length, "%" PRId64 " of ",
-                       product->batch);
+                       matmul->batch);
   snprintf(label->name + length, sizeof label->name - length, "%" PRId64 "x%" PRId64 "x%" PRId64,
-           product->m, product->n, product->k);
+           matmul->m, matmul->n, matmul->k);
 }
 
 static const char *plain_name(const MlcProgram *program, const MlcTask *task, const Span *span) {
@@ -44,7 +44,7 @@ static const char *plain_name(const MlcProgram *program, const MlcTask *task, co
 }
 
 static const char *kind_of(const MlcTask *task) {
-  if (task->kind == MLC_TASK_KERNEL || task->kind == MLC_TASK_PRODUCT)
+  if (task->kind == MLC_TASK_KERNEL || task->kind == MLC_TASK_MATMUL)
     return task->kind == MLC_TASK_KERNEL ? "kernel" : "product";
   if (task->kind == MLC_TASK_SEND || task->kind == MLC_TASK_RECEIVE)
     return "transfer";
@@ -56,8 +56,8 @@ Label span_label(const Report *report, int rank, const Span *span) {
   const MlcProgram *program = report->job->program;
   const MlcTask *task = &program->stages[grid_place(program, rank).stage].tasks[span->task];
   Label label = {task, kind_of(task), .file = task->line ? program->files[task->file] : ""};
-  if (task->kind == MLC_TASK_PRODUCT)
-    name_product(&label, &program->products[task->index]);
+  if (task->kind == MLC_TASK_MATMUL)
+    name_matmul(&label, &program->matmuls[task->index]);
   else if (strcmp(label.kind, "collective") == 0)
     name_collective(&label);
   else

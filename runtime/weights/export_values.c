@@ -210,8 +210,8 @@ static bool write_operands(Writer *writer, const char *path, Safetensors *file) 
 static bool needs_stochastic_rounding(const Writer *writer, const MlcTensor *tensor, int64_t step) {
   const MlcProgram *program = writer->rank->job->program;
   bool is_multiplied_so = false;
-  for (int i = 0; i < program->product_count; i++)
-    is_multiplied_so |= program->products[i].a.format == writer->plan->element;
+  for (int i = 0; i < program->matmul_count; i++)
+    is_multiplied_so |= program->matmuls[i].a.format == writer->plan->element;
   return tensor->formula || (step > 0 && !tensor->is_frozen && !is_multiplied_so);
 }
 

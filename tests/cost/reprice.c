@@ -3,7 +3,7 @@
 //
 //   reprice SHARE MODEL [options of mlc compile] -- CLUSTER.json...
 //
-// Under `--recompute auto`, it recomputes about SHARE of the forward pass's products.
+// Under `--recompute auto`, it recomputes about SHARE of the forward pass's matmuls.
 #include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
@@ -14,7 +14,7 @@
 #include "cost/estimate.h"
 #include "passes/compile.h"
 
-static double recomputed_products(const Module *module) {
+static double recomputed_matmuls(const Module *module) {
   double forward = 0, again = 0;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
@@ -31,7 +31,7 @@ static Module *compile_recomputing(const Module *model, double share) {
   options.shed = &shed;
   for (;; shed = (low + high) / 2) {
     Module *module = compile_exactly(model, &options, NULL, NULL, stderr);
-    double found = module ? recomputed_products(module) : share;
+    double found = module ? recomputed_matmuls(module) : share;
     if (fabs(found - share) < 0.02 || high - low <= 2)
       return module;
     *(found < share ? &low : &high) = shed;

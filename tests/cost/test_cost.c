@@ -74,21 +74,21 @@ static Module *compile_probe(const char *const *defines, Options options) {
 
 #define PROBE(options, ...) compile_probe((const char *[]){__VA_ARGS__, NULL}, options)
 
-static double product_efficiency(Module *module) {
+static double matmul_efficiency(Module *module) {
   double flops = 0;
   for (int i = 0; i < module->nodes.count; i++)
     flops += node_flops(&module->mesh, module->nodes.items[i]);
   double best = flops / module->options.cluster.flops_16_bit;
-  double efficiency = best / predict_step(module).seconds[TIME_PRODUCTS];
+  double efficiency = best / predict_step(module).seconds[TIME_MATMULS];
   module_free(module);
   return efficiency;
 }
 
-static void narrow_products_are_less_efficient(void **state) {
+static void narrow_matmuls_are_less_efficient(void **state) {
   (void)state;
   Options options = default_options();
-  double wide = product_efficiency(PROBE(options, "seq=16384", "heads=256", "hidden=16384"));
-  double narrow = product_efficiency(PROBE(options, "seq=16384", "heads=256", "hidden=256"));
+  double wide = matmul_efficiency(PROBE(options, "seq=16384", "heads=256", "hidden=16384"));
+  double narrow = matmul_efficiency(PROBE(options, "seq=16384", "heads=256", "hidden=256"));
   assert_true(0.9 < wide && wide < 1);
   assert_true(narrow < 0.75 * wide);
 }
@@ -99,7 +99,7 @@ static double attention_time(Module *module) {
   return seconds;
 }
 
-// On an H100, mlc's own kernel has 0.8 of cuDNN's rate, and 2 + 7 products for its 2 + 5.
+// On an H100, mlc's own kernel has 0.8 of cuDNN's rate, and 2 + 7 matmuls for its 2 + 5.
 static const double own_over_library = 9.0 / 7 / 0.8;
 
 static void assert_near(double ratio, double expected) {
@@ -202,13 +202,13 @@ static double time_on_a_cpu(TimeKind kind, Precision precision) {
   return seconds;
 }
 
-static void a_cpu_gains_from_16_bits_only_in_products_of_bf16(void **state) {
+static void a_cpu_gains_from_16_bits_only_in_matmuls_of_bf16(void **state) {
   (void)state;
   double attention = time_on_a_cpu(TIME_ATTENTION, PRECISION_FP32);
-  double products = time_on_a_cpu(TIME_PRODUCTS, PRECISION_FP32);
+  double matmuls = time_on_a_cpu(TIME_MATMULS, PRECISION_FP32);
   assert_true(fabs(attention / time_on_a_cpu(TIME_ATTENTION, PRECISION_BF16) - 1) < 0.01);
-  assert_true(fabs(products / time_on_a_cpu(TIME_PRODUCTS, PRECISION_BF16) - 4) < 0.04);
-  assert_true(fabs(products / time_on_a_cpu(TIME_PRODUCTS, PRECISION_FP16) - 1) < 0.01);
+  assert_true(fabs(matmuls / time_on_a_cpu(TIME_MATMULS, PRECISION_BF16) - 4) < 0.04);
+  assert_true(fabs(matmuls / time_on_a_cpu(TIME_MATMULS, PRECISION_FP16) - 1) < 0.01);
 }
 
 static StepTime predict_with_overlap_cost(Module *module, double cost) {
@@ -229,7 +229,7 @@ static void communication_hides_behind_computation(void **state) {
   Module *module = PROBE(options, "seq=8192", "heads=64", "hidden=16384");
   StepTime hidden = predict_with_overlap_cost(module, 0);
   StepTime exposed = predict_with_overlap_cost(module, 1);
-  assert_true(fabs(hidden.seconds[TIME_PRODUCTS] / exposed.seconds[TIME_PRODUCTS] - 1) < 1e-9);
+  assert_true(fabs(hidden.seconds[TIME_MATMULS] / exposed.seconds[TIME_MATMULS] - 1) < 1e-9);
   // The backward pass has a weight's gradient to compute meanwhile, and the forward pass nothing.
   double share = hidden.seconds[TIME_COMMUNICATION] / exposed.seconds[TIME_COMMUNICATION];
   assert_true(0.4 < share && share < 0.8);
@@ -293,12 +293,12 @@ static void measuring_finds_the_cluster_that_gave_the_times(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_collective_pays_for_the_links_that_it_crosses),
-      cmocka_unit_test(narrow_products_are_less_efficient),
+      cmocka_unit_test(narrow_matmuls_are_less_efficient),
       cmocka_unit_test(attention_takes_the_time_of_the_kernel_that_will_run),
       cmocka_unit_test(too_few_blocks_of_attention_leave_a_gpu_idle),
       cmocka_unit_test(dependent_trips_take_time_however_few_the_bytes),
       cmocka_unit_test(a_few_long_rows_leave_a_gpu_idle),
-      cmocka_unit_test(a_cpu_gains_from_16_bits_only_in_products_of_bf16),
+      cmocka_unit_test(a_cpu_gains_from_16_bits_only_in_matmuls_of_bf16),
       cmocka_unit_test(communication_hides_behind_computation),
       cmocka_unit_test(a_turn_starts_after_the_one_that_feeds_it),
       cmocka_unit_test(measuring_finds_the_cluster_that_gave_the_times),

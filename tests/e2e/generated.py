@@ -57,7 +57,7 @@ class Launch:
 
 @dataclass
 class Task:
-    """A kernel with all its launches, a product, a collective, or anything else with a name."""
+    """A kernel with all its launches, a matmul, a collective, or anything else with a name."""
 
     part: str
     kind: str

@@ -74,8 +74,8 @@ def test_train_c_is_clean_c_that_names_its_lines(work, model):
     flags = "-std=c11 -Wall -Wextra -pedantic -Werror -fsyntax-only"
     run("cc", *flags.split(), "-I", BUILD / "lib" / "mlc", source)
     text = source.read_text()
-    task = re.search(rf'"(\d+) .*" // PRODUCT %\S+, {model.name}:8', text)
-    assert re.search(rf"MLC_TASK_PRODUCT.*\.line = 8}}, // {task[1]}\n", text)
+    task = re.search(rf'"(\d+) .*" // MATMUL %\S+, {model.name}:8', text)
+    assert re.search(rf"MLC_TASK_MATMUL.*\.line = 8}}, // {task[1]}\n", text)
 
 
 def test_train_c_does_not_grow_with_the_microbatches(work, model):

@@ -91,7 +91,7 @@ def test_planted_faults_are_caught():
 
 
 @pytest.mark.parametrize("mode", ["aligned", "unfused", "none"])
-def test_products_are_right_where_cublas_has_no_algorithm(mode):
+def test_matmuls_are_right_where_cublas_has_no_algorithm(mode):
     assert "4 of 4" in conformance("products", "results", MLC_STANDIN_BLAS=mode)
     status = int(mode != "aligned")
     conformance("products", "all get an algorithm", status=status, MLC_STANDIN_BLAS=mode)

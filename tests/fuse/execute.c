@@ -105,9 +105,9 @@ static int64_t offset_in(const Matrix *matrix, int64_t batch, int64_t row, int64
   return batch * matrix->batch_stride + row * matrix->row_stride + column * matrix->column_stride;
 }
 
-static void run_product(const Run *run, const Node *dot) {
-  Product p;
-  assert_true(kernel_product(run->fused->module, run->fused->storage, dot, &p));
+static void run_matmul(const Run *run, const Node *dot) {
+  Matmul p;
+  assert_true(kernel_matmul(run->fused->module, run->fused->storage, dot, &p));
   const char *a = address_of(run, p.a.node), *b = address_of(run, p.b.node);
   char *c = address_of(run, p.c.node);
   for (int64_t i = 0; i < p.batch * p.m * p.n; i++) {
@@ -157,7 +157,7 @@ static void run_kernel(const Run *run, int first, int end) {
   const Module *module = run->fused->module;
   const Node *head = module->nodes.items[first];
   if (head->op == OP_DOT)
-    run_product(run, head);
+    run_matmul(run, head);
   const LaunchList *launches = &run->fused->set.launches.items[0][head->kernel];
   for (int i = 0; i < launches->count; i++)
     run_launch(run, &launches->items[i]);

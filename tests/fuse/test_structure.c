@@ -63,13 +63,12 @@ static void weight_gradients_and_attention_join(void **state) {
   Fused fused = fuse_model("gpt2", SMALL_GPT2 " layers=1", plain_options());
   int into_sums = 0, accumulating = 0;
   for (int id = 0; id < fused.module->nodes.count; id++) {
-    Product product;
+    Matmul matmul;
     if (fused.module->nodes.items[id]->op != OP_DOT)
       continue;
-    assert_true(
-        kernel_product(fused.module, fused.storage, fused.module->nodes.items[id], &product));
-    into_sums += product.c.node->op == OP_ACCUMULATE;
-    accumulating += product.accumulate;
+    assert_true(kernel_matmul(fused.module, fused.storage, fused.module->nodes.items[id], &matmul));
+    into_sums += matmul.c.node->op == OP_ACCUMULATE;
+    accumulating += matmul.accumulate;
   }
   assert_int_equal(into_sums, 5);
   assert_int_equal(accumulating, 1); // with one microbatch, only the tied table has two terms
@@ -93,7 +92,7 @@ static void a_norm_and_an_activation_are_one_kernel_each_way(void **state) {
       " y = linear(gelu_tanh(linear(y, twin(e), h, bias = true) as \"b\"), h, v) as \"c\""
       " loss l = cross_entropy(y, t, v) } train { batch = 5 steps = 1 optimizer = sgd() lr = 1 }",
       "", plain_options());
-  // Each way, one product's result and one kernel's.
+  // Each way, one matmul's result and one kernel's.
   for (Region region = REGION_FORWARD; region <= REGION_BACKWARD; region++) {
     assert_int_equal(count_stored(&fused, region, 5 * 32 * 64), 2);
     assert_int_equal(count_stored(&fused, region, 5 * 32 * 96), 2);

@@ -1,4 +1,4 @@
-// Sums that products make as they write their results, and products that `chunk` leaves whole.
+// Sums that matmuls make as they write their results, and matmuls that `chunk` leaves whole.
 #include <string.h>
 
 #include "tests/fuse/harness.h"
@@ -20,16 +20,16 @@ static Counts count_addends(const Fused *fused, Region region) {
   Counts counts = {0};
   for (int id = 0; id < fused->module->nodes.count; id++) {
     const Node *node = fused->module->nodes.items[id];
-    Product product;
+    Matmul matmul;
     if (node->op != OP_DOT || node->region != region)
       continue;
-    assert_true(kernel_product(fused->module, fused->storage, node, &product));
-    if (!product.addend)
+    assert_true(kernel_matmul(fused->module, fused->storage, node, &matmul));
+    if (!matmul.addend)
       continue;
     assert_null(fused->storage[id].owner);
     counts.addends++;
-    counts.with_bias += product.bias != NULL;
-    counts.on_short_sums += product.k <= 24;
+    counts.with_bias += matmul.bias != NULL;
+    counts.on_short_sums += matmul.k <= 24;
   }
   return counts;
 }
@@ -44,7 +44,7 @@ static void assert_only_logits_have_windows(const Module *module) {
 
 // Backward, the first layer's input needs no gradient. Elsewhere the adapters of q, k and v give
 // one term together, as do those of gate and up.
-static void each_adapter_is_added_by_its_frozen_product(void **state) {
+static void each_adapter_is_added_by_its_frozen_matmul(void **state) {
   (void)state;
   Fused fused = fuse_in_bf16("fine-tuning/lora", LLAMA_8B "layers=3 seq=2048 batch=16");
   Counts forward = count_addends(&fused, REGION_FORWARD);
@@ -64,14 +64,14 @@ static void a_branch_adds_its_bias_and_the_residual_stream(void **state) {
   fused_free(&fused);
 }
 
-static void a_product_that_is_needed_whole_is_not_cut(void **state) {
+static void a_matmul_that_is_needed_whole_is_not_cut(void **state) {
   (void)state;
   Fused fused = fuse_in_bf16("gated_conv", "layers=2 seq=4096 embed=1024 batch=8");
   assert_only_logits_have_windows(fused.module);
   fused_free(&fused);
 }
 
-// A chain with its short product last, a bias before an addend, and an addend that comes late.
+// A chain with its short matmul last, a bias before an addend, and an addend that comes late.
 static void sums_keep_their_values(void **state) {
   (void)state;
   for (int i = 0; i < 2; i++) {
@@ -97,9 +97,9 @@ static void sums_keep_their_values(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(each_adapter_is_added_by_its_frozen_product),
+      cmocka_unit_test(each_adapter_is_added_by_its_frozen_matmul),
       cmocka_unit_test(a_branch_adds_its_bias_and_the_residual_stream),
-      cmocka_unit_test(a_product_that_is_needed_whole_is_not_cut),
+      cmocka_unit_test(a_matmul_that_is_needed_whole_is_not_cut),
       cmocka_unit_test(sums_keep_their_values),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

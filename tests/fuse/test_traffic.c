@@ -8,7 +8,7 @@
 static const double small_values = 1.02;
 
 typedef struct {
-  int launches, products;
+  int launches, matmuls;
   double bytes; // of generated kernels
 } Traffic;
 
@@ -19,7 +19,7 @@ typedef struct {
 
 static void add_task(Traffic *traffic, const Fused *fused, const Task *task, Arena *arena) {
   const Node *first = task->nodes.items[0];
-  traffic->products += first->op == OP_DOT;
+  traffic->matmuls += first->op == OP_DOT;
   traffic->launches += (first->op == OP_DOT) + fused->set.launches.items[0][first->kernel].count;
   if (first->op == OP_DOT || node_class(first) == CLASS_ATTENTION)
     return;
@@ -65,8 +65,8 @@ typedef struct {
 } Bounds;
 
 static void assert_within(Traffic deep, Traffic shallow, int layers, Traffic bound) {
-  assert_int_equal(deep.products - shallow.products, layers * bound.products);
-  assert_in_range(deep.launches - shallow.launches, 1, layers * (bound.products + bound.launches));
+  assert_int_equal(deep.matmuls - shallow.matmuls, layers * bound.matmuls);
+  assert_in_range(deep.launches - shallow.launches, 1, layers * (bound.matmuls + bound.launches));
   assert_in_range(deep.bytes - shallow.bytes, 1, layers * bound.bytes * small_values);
 }
 
@@ -144,14 +144,14 @@ static void softmax_loss_and_gradient_take_one_pass(void **state) {
   }
 }
 
-static int count_products(const Module *module) {
+static int count_matmuls(const Module *module) {
   int count = 0;
   for (int id = 0; id < module->nodes.count; id++)
     count += module->nodes.items[id]->op == OP_DOT;
   return count;
 }
 
-static void products_join_under_other_layouts(void **state) {
+static void matmuls_join_under_other_layouts(void **state) {
   (void)state;
   enum { LAYER = 3 * 4, LOGITS = 3, GRADIENTS_APART = 7 - 4 };
   for (int layout = 0; layout < 5; layout++) {
@@ -165,7 +165,7 @@ static void products_join_under_other_layouts(void **state) {
     Fused fused = fuse_model(
         "llama", "layers=2 vocab=300 seq=32 embed=48 hidden=96 kv_heads=2 freq=4 batch=4", options);
     const bool scatters = options.zero && options.dp * options.cp > 1;
-    assert_int_equal(count_products(fused.module),
+    assert_int_equal(count_matmuls(fused.module),
                      2 * (LAYER + (scatters ? GRADIENTS_APART : 0)) + LOGITS);
     fused_free(&fused);
   }
@@ -240,7 +240,7 @@ static void zero_3_moves_the_head_once_and_the_embedding_never(void **state) {
     scatters += node->op == OP_REDUCE_SCATTER && node_has(node, vocab);
     exchanges += node->op == OP_ALL_TO_ALL;
     if (node->op == OP_ALL_GATHER && node_has(node, vocab))
-      assert_int_equal(node->region, REGION_FORWARD); // where it has products to hide behind
+      assert_int_equal(node->region, REGION_FORWARD); // where it has matmuls to hide behind
     if (node->op == OP_SCATTER_ADD)
       assert_int_equal(type_elements(&module->mesh, node->type), 128256 * 4096 / 8);
     if (node_has(node, module->batch) && node_has(node, embed)) // nothing is transposed for that
@@ -257,7 +257,7 @@ int main(void) {
       cmocka_unit_test(a_gpt2_layer),
       cmocka_unit_test(a_llama_layer),
       cmocka_unit_test(softmax_loss_and_gradient_take_one_pass),
-      cmocka_unit_test(products_join_under_other_layouts),
+      cmocka_unit_test(matmuls_join_under_other_layouts),
       cmocka_unit_test(under_zero_no_turn_copies_a_weight_or_its_gradient),
       cmocka_unit_test(a_tied_table_is_gathered_once_in_16_bits),
       cmocka_unit_test(zero_3_moves_the_head_once_and_the_embedding_never),

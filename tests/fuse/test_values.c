@@ -128,7 +128,7 @@ static void sorts_and_chunks(void **state) {
   check("../tests/kernel_check/indexed");
 }
 
-static void products_of_any_dimensions(void **state) {
+static void matmuls_of_any_dimensions(void **state) {
   (void)state;
   check("dim a = 2 dim b = 3 dim c = 4 dim d = 5 dim e = 3 dim one = 1 model m {"
         " input x: [a, c, b, d] param w: [d, a, e, c] = normal(1) param u: [b, d, a] = normal(1)"
@@ -190,7 +190,7 @@ int main(void) {
       cmocka_unit_test(lookups_and_scans),
       cmocka_unit_test(top_k_by_rank_and_by_pick),
       cmocka_unit_test(sorts_and_chunks),
-      cmocka_unit_test(products_of_any_dimensions),
+      cmocka_unit_test(matmuls_of_any_dimensions),
       cmocka_unit_test(updates_in_place),
       cmocka_unit_test(factored_optimizer),
       cmocka_unit_test(gpt2_in_bf16),

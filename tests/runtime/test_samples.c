@@ -1,10 +1,10 @@
-// The bound on a product's samples lets through the worst that sound hardware does, and nothing
+// The bound on a matmul's samples lets through the worst that sound hardware does, and nothing
 // that is plausibly wrong.
 #include "tests/runtime/fixture.h"
 
 #include "runtime/support/grid.h"
+#include "runtime/support/matmul_samples.h"
 #include "runtime/support/numbers.h"
-#include "runtime/support/product_samples.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -25,15 +25,15 @@ static double toward_zero(double x, int dropped_bits) {
 }
 
 // Every addition truncates, where tensor cores do so once for several terms.
-static uint32_t multiply(const MlcProduct *product, const ProductViews *views, int64_t row,
+static uint32_t multiply(const MlcMatmul *matmul, const MatmulViews *views, int64_t row,
                          int64_t column, Habit habit) {
   const int dropped = habit == ROUNDS_TO_TF32 ? 13 : 0;
   double sum = 0;
-  for (int64_t i = habit == DROPS_TERMS ? product->k / 64 : 0; i < product->k; i++)
+  for (int64_t i = habit == DROPS_TERMS ? matmul->k / 64 : 0; i < matmul->k; i++)
     sum = toward_zero(sum + toward_zero(element(&views->a, row, i), dropped) *
                                 toward_zero(element(&views->b, i, column), dropped),
                       0);
-  const Format format = product->c.format;
+  const Format format = matmul->c.format;
   if (format_is_half(format)) // as where a kernel adds the bias afterwards
     sum = widen_16_bits(format, round_to_16_bits(format, (float)sum));
   sum += habit == DROPS_BIAS ? 0 : habit == GIVES_NAN ? NAN : element(&views->bias, 0, column);
@@ -42,19 +42,19 @@ static uint32_t multiply(const MlcProduct *product, const ProductViews *views, i
 
 // b is a transposed where they share memory, and the sums on the diagonal then only grow.
 static bool passes(Format in, Format out, int64_t k, bool shares, Habit habit) {
-  const MlcProduct product = {
+  const MlcMatmul matmul = {
       1, SIDE, SIDE, k, {in, 0, k, 1}, {in, 0, 1, k}, {out, 0, SIDE, 1}, .has_bias = true};
   const int64_t far = 1LL << 30;
-  const ProductViews views =
-      product_views(&product, (int64_t[]){far, shares ? far : 2 * far, 0, 3 * far, 0});
+  const MatmulViews views =
+      matmul_views(&matmul, (int64_t[]){far, shares ? far : 2 * far, 0, 3 * far, 0});
   Samples samples = {0};
-  product_samples(&product, &views, 0, &samples);
+  matmul_samples(&matmul, &views, 0, &samples);
   assert_int_equal(samples.count, SIDE * SIDE);
   bool holds = true;
   for (int i = 0; i < samples.count && holds; i++) {
     const int64_t index = samples.items[i].offset / format_bytes(out);
     holds = sample_holds(&samples.items[i],
-                         multiply(&product, &views, index / SIDE, index % SIDE, habit));
+                         multiply(&matmul, &views, index / SIDE, index % SIDE, habit));
   }
   free(samples.items);
   return holds;

@@ -31,20 +31,20 @@ static void kept_activations_take_half_the_bytes(void **state) {
   }
 }
 
-// h is a product's result, and so is kept. Besides it, only the function's result may be.
-static const char two_products[] = "dim a = 4\n"
-                                   "dim b = 21\n"
-                                   "const kind = 0\n"
-                                   "model m {\n"
-                                   "  input x: [a]\n"
-                                   "  let h = linear(x, a, b, bias = true, std = 0.5) as \"up\"\n"
-                                   "  if kind == 0 { h = silu(h) }\n"
-                                   "  if kind == 1 { h = relu(h) }\n"
-                                   "  if kind == 2 { h = log(h + 9) }\n"
-                                   "  if kind == 3 { h = softmax(h, b) }\n"
-                                   "  loss l = abs(linear(h, b, a) as \"down\" - x)\n"
-                                   "}\n"
-                                   "train { batch = 3 steps = 2 optimizer = sgd() lr = 0.1 }\n";
+// h is a matmul's result, and so is kept. Besides it, only the function's result may be.
+static const char two_matmuls[] = "dim a = 4\n"
+                                  "dim b = 21\n"
+                                  "const kind = 0\n"
+                                  "model m {\n"
+                                  "  input x: [a]\n"
+                                  "  let h = linear(x, a, b, bias = true, std = 0.5) as \"up\"\n"
+                                  "  if kind == 0 { h = silu(h) }\n"
+                                  "  if kind == 1 { h = relu(h) }\n"
+                                  "  if kind == 2 { h = log(h + 9) }\n"
+                                  "  if kind == 3 { h = softmax(h, b) }\n"
+                                  "  loss l = abs(linear(h, b, a) as \"down\" - x)\n"
+                                  "}\n"
+                                  "train { batch = 3 steps = 2 optimizer = sgd() lr = 0.1 }\n";
 
 static void masks_take_a_bit_and_delicate_values_stay(void **state) {
   (void)state;
@@ -56,11 +56,11 @@ static void masks_take_a_bit_and_delicate_values_stay(void **state) {
     Options options = ranks(1, 1 + i % 2, 1);
     options.shard[SHARD_TP] = "b"; // the only row is split, and padded
     const char *defines = cases[i / 2].defines;
-    Module *module = compressed(two_products, defines, options);
+    Module *module = compressed(two_matmuls, defines, options);
     if (options.tp == 1) // masking the padding changes what is kept
       assert_int_equal(count_format(module, FORMAT_Q8), cases[i / 2].bytes);
     assert_int_equal(count_format(module, FORMAT_BIT), cases[i / 2].bits);
-    assert_same_numbers(module, two_products, defines);
+    assert_same_numbers(module, two_matmuls, defines);
     module_free(module);
   }
 }

@@ -35,18 +35,18 @@ static bool is_collective(const Task *task, Op op, Axis axis) {
          task->nodes.items[0]->attr->axes == AXIS_BIT(axis);
 }
 
-// The products that are listed between a collective and the wait for it.
-static int products_beside(const TaskList *tasks, int index) {
-  int products = 0;
+// The matmuls that are listed between a collective and the wait for it.
+static int matmuls_beside(const TaskList *tasks, int index) {
+  int matmuls = 0;
   uint64_t marks = 0;
   for (const Task *task = tasks->items + index; task < tasks->items + tasks->count; task++) {
     if (task->kind == TASK_RECORD && task->stream == tasks->items[index].stream)
       marks |= UINT64_C(1) << task->event;
     if (task->kind == TASK_WAIT && task->stream == STREAM_COMPUTE && marks >> task->event & 1)
       break;
-    products += task->kind == TASK_KERNEL && node_is_heavy(task->nodes.items[0]);
+    matmuls += task->kind == TASK_KERNEL && node_is_heavy(task->nodes.items[0]);
   }
-  return products;
+  return matmuls;
 }
 
 typedef struct {
@@ -59,7 +59,7 @@ static Tally tally(const Module *module, Part part, Op op, Axis axis) {
   for (int i = 0; i < tasks->count; i++) {
     if (is_collective(&tasks->items[i], op, axis)) {
       found.all++;
-      found.exposed += !products_beside(tasks, i);
+      found.exposed += !matmuls_beside(tasks, i);
     }
   }
   return found;
@@ -89,8 +89,8 @@ static void zero_1_scatters_in_place_during_the_last_backward_turn(void **state)
   }
 }
 
-// Only the weights of the turn's first product have nothing before them.
-static void gathers_of_weights_start_ahead_of_their_products(void **state) {
+// Only the weights of the turn's first matmul have nothing before them.
+static void gathers_of_weights_start_ahead_of_their_matmuls(void **state) {
   (void)state;
   for (int zero = ZERO_STATE; zero <= ZERO_PARAMETERS; zero++) {
     Module *module = compile(LLAMA, layout(4, 1, 1, zero));
@@ -107,7 +107,7 @@ static void gathers_of_weights_start_ahead_of_their_products(void **state) {
   }
 }
 
-static void a_scattered_gradient_is_summed_after_the_next_product(void **state) {
+static void a_scattered_gradient_is_summed_after_the_next_matmul(void **state) {
   (void)state;
   for (int zero = ZERO_GRADIENTS; zero <= ZERO_PARAMETERS; zero++) {
     Module *module = compile(LLAMA, layout(4, 1, 1, zero));
@@ -223,8 +223,8 @@ static void every_schedule_overlaps_soundly_with_offload_too(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(zero_1_scatters_in_place_during_the_last_backward_turn),
-      cmocka_unit_test(gathers_of_weights_start_ahead_of_their_products),
-      cmocka_unit_test(a_scattered_gradient_is_summed_after_the_next_product),
+      cmocka_unit_test(gathers_of_weights_start_ahead_of_their_matmuls),
+      cmocka_unit_test(a_scattered_gradient_is_summed_after_the_next_matmul),
       cmocka_unit_test(weight_gradients_hide_tensor_parallel_collectives),
       cmocka_unit_test(no_bucket_holds_up_a_gradient_on_its_way_back),
       cmocka_unit_test(the_predicted_step_shows_the_overlap),

@@ -76,7 +76,7 @@ static int count_repeated(const Module *module, Op op, const char *dim) {
   return count;
 }
 
-static void selective_repeats_the_scores_and_no_product_with_weights(void **state) {
+static void selective_repeats_the_scores_and_no_matmul_with_weights(void **state) {
   (void)state;
   static const char model[] =
       "dim seq = 2048  dim key = seq  dim embed = 2048  dim heads = 32  dim head = 64\n"
@@ -114,7 +114,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(auto_fits_with_no_more_work_than_any_fixed_setting),
       cmocka_unit_test(only_the_stages_that_are_too_full_recompute),
-      cmocka_unit_test(selective_repeats_the_scores_and_no_product_with_weights),
+      cmocka_unit_test(selective_repeats_the_scores_and_no_matmul_with_weights),
       cmocka_unit_test(every_share_keeps_the_numbers),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

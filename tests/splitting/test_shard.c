@@ -154,7 +154,7 @@ static void sums_of_three_terms_take_in_the_ranks_with_copies(void **state) {
   const AxisSet both = AXIS_BIT(AXIS_DP) | AXIS_BIT(AXIS_TP);
   Module *two = small_gpt2_on(2, ZERO_NONE), *three = small_gpt2_on(3, ZERO_NONE);
   assert_int_equal(count_sums_across(two, both), 0);
-  // The table of positions, and the weights and biases of five norms and biases of four products.
+  // The table of positions, and the weights and biases of five norms and biases of four matmuls.
   assert_int_equal(count_sums_across(three, both), 1 + 2 * 5 + 4);
   for (Region region = 0; region < REGION_KINDS; region++)
     assert_int_equal(count_nodes(three, OP_ALL_REDUCE, region),

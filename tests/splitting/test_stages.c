@@ -2,7 +2,7 @@
 #include "tests/splitting/models.h"
 #include "tests/splitting/support.h"
 
-// One product, a skip from the first stage to the last, and a penalty that has no batch.
+// One matmul, a skip from the first stage to the last, and a penalty that has no batch.
 static const char skipping_model[] =
     "dim d = 3\n"
     "model m {\n"

@@ -145,7 +145,7 @@ static void only_the_shares_are_padded(void **state) {
   module_free(module);
 
   module = in_16_bits("llama.dsl", "layers=1 optimizer=muon()", options);
-  assert_padding(module, "embed", 576, 7 * 88 - 576); // for the optimizer's own products
+  assert_padding(module, "embed", 576, 7 * 88 - 576); // for the optimizer's own matmuls
   module_free(module);
 
   options = ranks(5, 1, 1);

@@ -45,12 +45,12 @@ static void frozen_parameters_cost_no_gradient(void **state) {
                      "loss l = sin(dot(dot(x, first, n), second, p))";
   static const struct {
     const char *define;
-    int products;
+    int matmuls;
   } runs[] = {{NULL, 3}, {"trainable=\"first\"", 2}, {"trainable=\"second\"", 1}};
   for (int i = 0; i < COUNT_OF(runs); i++) {
     Module *module = small_model(body, runs[i].define);
     differentiate(module);
-    assert_int_equal(count_in_region(module, OP_DOT, REGION_BACKWARD), runs[i].products);
+    assert_int_equal(count_in_region(module, OP_DOT, REGION_BACKWARD), runs[i].matmuls);
     module_free(module);
   }
 }

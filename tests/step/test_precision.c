@@ -30,7 +30,7 @@ static void check_node(const Module *module, const Node *node) {
                      node->operands[i]->op == OP_ATTENTION_LSE ? FORMAT_F32 : FORMAT_BF16);
 }
 
-static void products_are_narrow_and_sums_and_weights_are_not(void **state) {
+static void matmuls_are_narrow_and_sums_and_weights_are_not(void **state) {
   (void)state;
   static const char *const examples[] = {"gpt2", "llama", "moe"};
   for (int i = 0; i < COUNT_OF(examples); i++) {
@@ -111,7 +111,7 @@ static void frozen_parameters_are_narrow_and_have_no_copy(void **state) {
   module_free(module);
 }
 
-static void a_frozen_parameter_is_narrow_only_if_a_product_reads_it(void **state) {
+static void a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it(void **state) {
   (void)state;
   static const struct {
     const char *expression;
@@ -154,11 +154,11 @@ static void nothing_is_narrow_under_fp32(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(products_are_narrow_and_sums_and_weights_are_not),
+      cmocka_unit_test(matmuls_are_narrow_and_sums_and_weights_are_not),
       cmocka_unit_test(a_transformer_casts_each_matrix_once_and_nothing_else),
       cmocka_unit_test(formats_follow_where_a_value_comes_from),
       cmocka_unit_test(frozen_parameters_are_narrow_and_have_no_copy),
-      cmocka_unit_test(a_frozen_parameter_is_narrow_only_if_a_product_reads_it),
+      cmocka_unit_test(a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it),
       cmocka_unit_test(nothing_is_narrow_under_fp32),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

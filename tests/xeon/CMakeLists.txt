@@ -1,4 +1,4 @@
-# The tests of products again, with stand-ins for AVX-512 and AMX, so that any machine with AVX2
+# The tests of matmuls again, with stand-ins for AVX-512 and AMX, so that any machine with AVX2
 # checks every form of tile.
 if(NOT TARGET mlc_tile_amx)
   return()
@@ -6,14 +6,14 @@ endif()
 set(cpu ${PROJECT_SOURCE_DIR}/runtime/cpu)
 add_compile_options(-Wno-psabi)
 
-add_executable(xeon_test_products ../runtime/test_products.c processor.c ${cpu}/products.c
-               ${cpu}/tiled_product.c ${cpu}/instructions.c ${cpu}/amx_trial.c)
-target_include_directories(xeon_test_products PRIVATE .)
+add_executable(xeon_test_matmuls ../runtime/test_matmuls.c processor.c ${cpu}/matmuls.c
+               ${cpu}/tiled_matmul.c ${cpu}/instructions.c ${cpu}/amx_trial.c)
+target_include_directories(xeon_test_matmuls PRIVATE .)
 find_package(OpenMP COMPONENTS C)
-target_link_libraries(xeon_test_products runtime_test_support mlc_tile_portable mlc_tile_avx2
+target_link_libraries(xeon_test_matmuls runtime_test_support mlc_tile_portable mlc_tile_avx2
                       OpenMP::OpenMP_C)
-add_test(NAME xeon/test_products
-         COMMAND ${PROJECT_SOURCE_DIR}/tests/offline $<TARGET_FILE:xeon_test_products>)
+add_test(NAME xeon/test_matmuls
+         COMMAND ${PROJECT_SOURCE_DIR}/tests/offline $<TARGET_FILE:xeon_test_matmuls>)
 
 # The whole back end on those stand-ins, which tests/e2e/test_trials.py puts in a trainer's folder.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -30,7 +30,7 @@ function(xeon_tile name source)
   target_compile_options(xeon_tile_${name} PRIVATE -O0 -fopenmp-simd)
   target_include_directories(xeon_tile_${name} PRIVATE .)
   set_target_properties(xeon_tile_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # linted already
-  target_link_libraries(xeon_test_products xeon_tile_${name})
+  target_link_libraries(xeon_test_matmuls xeon_tile_${name})
   target_link_libraries(xeon_cpu xeon_tile_${name})
 endfunction()
 

@@ -7,17 +7,17 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from benchmark.operations import Product, best_seconds, onednn_product
+from benchmark.operations import Matmul, best_seconds, onednn_matmul
 
 SIDES = {"cpu": 1536, "cuda": 8192}
 
 
-def best_rate(device: str, dtype: torch.dtype, product: Product) -> float:
+def best_rate(device: str, dtype: torch.dtype, matmul: Matmul) -> float:
     side = SIDES[device]
     a, b = (torch.randn(side, side, dtype=dtype, device=device) for _ in range(2))
 
     def work() -> None:
-        product(a, b)[0, 0].item()  # waits for a GPU
+        matmul(a, b)[0, 0].item()  # waits for a GPU
 
     return 2 * side**3 / best_seconds(work, 12)
 
@@ -28,7 +28,7 @@ def main(device: str) -> None:
     rate = partial(best_rate, device)
     rates = {"fp32": rate(torch.float32, functional.linear)}
     if device == "cpu":
-        rates["fp32"] = max(rates["fp32"], rate(torch.float32, onednn_product))
+        rates["fp32"] = max(rates["fp32"], rate(torch.float32, onednn_matmul))
     # bf16 can always be widened. Without oneDNN's help, it would take minutes on a CPU.
     has_bf16 = device == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     rates["bf16"] = max(rates["fp32"], rate(torch.bfloat16, functional.linear) if has_bf16 else 0)

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmark.models import Model
 
-Product = Callable[[Tensor, Tensor], Tensor]  # a times the transpose of b
+Matmul = Callable[[Tensor, Tensor], Tensor]  # a times the transpose of b
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -31,36 +31,36 @@ opaque_linear = torch.library.custom_op("benchmark::linear", onednn_linear, muta
 opaque_linear.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[0]))
 
 
-def onednn_product(a: Tensor, b: Tensor) -> Tensor:
+def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Stock PyTorch gives float32 to MKL, which is slow on AMD's processors."""
     result: Tensor = opaque_linear(a, b) if torch.compiler.is_compiling() else onednn_linear(a, b)
     return result
 
 
-def widened(product: Product, a: Tensor, b: Tensor) -> Tensor:
+def widened(matmul: Matmul, a: Tensor, b: Tensor) -> Tensor:
     """For a processor without bf16 instructions."""
-    return product(a.float(), b.float()).to(a.dtype)
+    return matmul(a.float(), b.float()).to(a.dtype)
 
 
 class LinearBy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, product: Product, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.product = product
+    def forward(ctx: Any, matmul: Matmul, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.matmul = matmul
         ctx.save_for_backward(x, weight)
         with torch.autocast("cpu", enabled=False):
-            return product(x, weight)
+            return matmul(x, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
         x, weight = ctx.saved_tensors
         with torch.autocast("cpu", enabled=False):
-            return None, ctx.product(gradient, weight.t()), ctx.product(gradient.t(), x.t())
+            return None, ctx.matmul(gradient, weight.t()), ctx.matmul(gradient.t(), x.t())
 
 
 def linear_by(
-    product: Product, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None
+    matmul: Matmul, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    y: Tensor = LinearBy.apply(product, x.flatten(0, -2).to(dtype), weight.to(dtype))
+    y: Tensor = LinearBy.apply(matmul, x.flatten(0, -2).to(dtype), weight.to(dtype))
     return (y if bias is None else y + bias.to(dtype)).view(*x.shape[:-1], -1)
 
 
@@ -95,7 +95,7 @@ class Operations:
     description: str = ""
     vocab_multiple: int = 1  # the table is padded to it, and the loss ignores the padding
     loss_chunks: int = 1
-    joins_weights: bool = False  # q, k and v in one product, and gate and up in another
+    joins_weights: bool = False  # q, k and v in one matmul, and gate and up in another
 
 
 def for_expert(device: str, dtype: torch.dtype) -> Operations:
@@ -136,16 +136,16 @@ def tune(model: Model, dtype: torch.dtype) -> Operations:
 
     linears: dict[str, Linear] = {"stock": functional.linear}
     attentions: dict[str, Attention] = {"SDPA": sdpa, "explicit": explicit_attention}
-    products: dict[str, Product] = {"oneDNN": onednn_product}
+    matmuls: dict[str, Matmul] = {"oneDNN": onednn_matmul}
     if dtype != torch.float32:
-        products = {
+        matmuls = {
             "widened": partial(widened, functional.linear),
-            "widened oneDNN": partial(widened, onednn_product),
+            "widened oneDNN": partial(widened, onednn_matmul),
         }
         attentions["widened SDPA"] = widened_sdpa
-    linears |= {name: partial(linear_by, product, dtype) for name, product in products.items()}
+    linears |= {name: partial(linear_by, matmul, dtype) for name, matmul in matmuls.items()}
     x, weight = random(4, model.length, model.width), random(model.hidden, model.width)
     linear = quickest(linears, x, weight, None)
     counts = model.heads, model.kv_heads, model.kv_heads
     attention = quickest(attentions, *(random(4, n, model.length, model.head) for n in counts))
-    return Operations(linears[linear], attentions[attention], f"{linear} products, {attention}")
+    return Operations(linears[linear], attentions[attention], f"{linear} matmuls, {attention}")

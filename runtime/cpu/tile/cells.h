@@ -38,7 +38,7 @@ INLINE void narrow_floats(void *restrict to, const float *restrict from, Format 
 // Each form has these:
 //   fill_along    `width` cells from `count` adjacent terms, and zeros after them
 //   fill_across   a cell for each of `width` adjacent lines of `from`, and zeros where it has none
-//   add_products  sums + a b, for the cell at `a`
+//   add_matmuls  sums + a b, for the cell at `a`
 //   narrow        rounds sums to the result's format
 #ifdef __AVX512BF16__
 #include <immintrin.h>
@@ -76,7 +76,7 @@ INLINE void fill_across(float *to, const Lines *from, int64_t line, int64_t term
   }
 }
 
-INLINE Vector add_products(Vector sums, const float *a, Vector b) {
+INLINE Vector add_matmuls(Vector sums, const float *a, Vector b) {
   return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(*a), (__m512bh)b);
 }
 
@@ -104,7 +104,7 @@ INLINE void fill_across(float *to, const Lines *from, int64_t line, int64_t term
                from->format, from->lines - line, width);
 }
 
-INLINE Vector add_products(Vector sums, const float *a, Vector b) {
+INLINE Vector add_matmuls(Vector sums, const float *a, Vector b) {
   return sums + *a * b;
 }
 

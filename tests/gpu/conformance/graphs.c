@@ -74,27 +74,27 @@ static void values_are_captured(void) {
 enum { SIZE = 16, BYTES = 4 * SIZE * SIZE };
 
 // Adds 9 to the first element of the result.
-static bool add_product(void) {
-  return mlc_backend.product(gpu, 0, arena, arena, arena + BYTES, NULL, NULL);
+static bool add_matmul(void) {
+  return mlc_backend.matmul(gpu, 0, arena, arena, arena + BYTES, NULL, NULL);
 }
 
-static void open_product(void) {
+static void open_matmul(void) {
   const MlcMatrix matrix = {FORMAT_F32, (int64_t)SIZE * SIZE, SIZE, 1};
-  static MlcProduct product;
-  product = (MlcProduct){1, SIZE, SIZE, SIZE, matrix, matrix, matrix, .accumulate = true};
-  static const MlcTask task = {MLC_TASK_PRODUCT, .argument_count = 3};
+  static MlcMatmul matmul;
+  matmul = (MlcMatmul){1, SIZE, SIZE, SIZE, matrix, matrix, matrix, .accumulate = true};
+  static const MlcTask task = {MLC_TASK_MATMUL, .argument_count = 3};
   static const MlcArgument arguments[] = {
       {.buffer.offset.base = 0}, {.buffer.offset.base = 0}, {.buffer.offset.base = BYTES}};
-  open_program((MlcProgram){.product_count = 1, .products = &product},
+  open_program((MlcProgram){.matmul_count = 1, .matmuls = &matmul},
                (MlcStage){.task_count = 1, .tasks = &task, .arguments = arguments});
   put(0, &(float){3}, 4);
-  EXPECT(add_product());
+  EXPECT(add_matmul());
 }
 
-static void products_are_captured(void) {
-  open_product();
+static void matmuls_are_captured(void) {
+  open_matmul();
   begin();
-  EXPECT(add_product());
+  EXPECT(add_matmul());
   end(0);
   replay(0);
   replay(0);
@@ -191,14 +191,14 @@ static void streams_must_join(void) {
 
 // The libraries meet the spoilt capture too, and must work afterwards.
 static void a_failed_capture_leaves_no_trace(void) {
-  open_product();
+  open_matmul();
   Failure cause = {0};
   EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &cause));
-  EXPECT(add_product());
+  EXPECT(add_matmul());
   order(MLC_STREAM_COMPUTE, MLC_STREAM_COMMUNICATION);
   EXPECT(api->cuStreamQuery(compute) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-  EXPECT(!add_product() && !mlc_backend.end_recording(gpu, 0));
-  EXPECT(has_failed(&cause) && !has_failed(&failure) && add_product());
+  EXPECT(!add_matmul() && !mlc_backend.end_recording(gpu, 0));
+  EXPECT(has_failed(&cause) && !has_failed(&failure) && add_matmul());
   order(MLC_STREAM_COMPUTE, MLC_STREAM_COMMUNICATION);
   EXPECT(!api->cuMemsetD8Async(at(4), 0, 4, side) && get_float(BYTES) == 18);
 }
@@ -222,7 +222,7 @@ const Case graph_cases[] = {
     {"a graph keeps its arguments, and reads pinned memory anew", .run = arguments_are_frozen},
     {"captured waits order copies and kernels", .run = waits_become_edges},
     {"a value that a stream writes is captured", .run = values_are_captured},
-    {"products are captured", .run = products_are_captured},
+    {"products are captured", .run = matmuls_are_captured},
     {"two streams of NCCL are captured, and mix with plain calls", communication_is_captured, 2},
     {"a capture refuses questions after streams and events", .run = the_host_may_not_look},
     {"a capture refuses allocations", .run = nothing_is_allocated},

@@ -136,9 +136,9 @@ int main(int argc, char **argv) {
   static const struct {
     const char *name;
     const Case *cases;
-  } groups[] = {{"driver", driver_cases},    {"kernels", kernel_cases},
-                {"products", product_cases}, {"attention", attention_cases},
-                {"nccl", nccl_cases},        {"graphs", graph_cases},
+  } groups[] = {{"driver", driver_cases},   {"kernels", kernel_cases},
+                {"products", matmul_cases}, {"attention", attention_cases},
+                {"nccl", nccl_cases},       {"graphs", graph_cases},
                 {"planted", planted_cases}};
   setvbuf(stdout, NULL, _IOLBF, 0);
   if (argc == 2 && strcmp(argv[1], "describe") == 0)

@@ -113,20 +113,20 @@ static void pinned_reuse(void) {
   EXPECT(get_float(0) == 2);
 }
 
-static void broken_product_promises(void) {
+static void broken_matmul_promises(void) {
   MlcMatrix square = {FORMAT_F32, 0, 8, 1};
-  static MlcProduct product;
-  static const MlcTask task = {MLC_TASK_PRODUCT, .argument_count = 3};
+  static MlcMatmul matmul;
+  static const MlcTask task = {MLC_TASK_MATMUL, .argument_count = 3};
   static const MlcArgument arguments[3] = {[2].buffer.offset.base = 512};
-  product = (MlcProduct){1, 8, 8, 8, square, square, square, false, false, false, 0};
-  open_program((MlcProgram){.product_count = 1, .products = &product},
+  matmul = (MlcMatmul){1, 8, 8, 8, square, square, square, false, false, false, 0};
+  open_program((MlcProgram){.matmul_count = 1, .matmuls = &matmul},
                (MlcStage){.task_count = 1, .tasks = &task, .arguments = arguments});
-  EXPECT(mlc_backend.product(gpu, 0, arena, arena, arena + 512, NULL, NULL));
-  EXPECT(!mlc_backend.product(gpu, 0, arena + 16, arena, arena + 512, NULL, NULL));
-  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena, NULL, NULL));
-  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena + ARENA_BYTES, NULL, NULL));
-  EXPECT(!mlc_backend.product(gpu, 0, arena, arena, arena + ARENA_BYTES - WORKSPACE_BYTES, NULL,
-                              NULL));
+  EXPECT(mlc_backend.matmul(gpu, 0, arena, arena, arena + 512, NULL, NULL));
+  EXPECT(!mlc_backend.matmul(gpu, 0, arena + 16, arena, arena + 512, NULL, NULL));
+  EXPECT(!mlc_backend.matmul(gpu, 0, arena, arena, arena, NULL, NULL));
+  EXPECT(!mlc_backend.matmul(gpu, 0, arena, arena, arena + ARENA_BYTES, NULL, NULL));
+  EXPECT(
+      !mlc_backend.matmul(gpu, 0, arena, arena, arena + ARENA_BYTES - WORKSPACE_BYTES, NULL, NULL));
 }
 
 static void expect_report(const char *word) {
@@ -245,7 +245,7 @@ const Case planted_cases[] = {
     {"a block counts on an earlier one", .run = block_order},
     {"a wait is dropped", .run = dropped_wait},
     {"pinned memory is reused while a copy is in flight", .run = pinned_reuse},
-    {"a product is misaligned, overlaps or overruns", .run = broken_product_promises},
+    {"a product is misaligned, overlaps or overruns", .run = broken_matmul_promises},
     {"a collective's counts differ", mismatched_count, 2},
     {"a collective's types differ", mismatched_type, 2},
     {"ranks call different collectives", mismatched_operation, 2},

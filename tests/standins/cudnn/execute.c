@@ -99,8 +99,8 @@ static void pointwise_row(const Step *step, const Value *values, int64_t head, i
 }
 
 // Tensor cores take both operands in the narrow type.
-static void product_row(const Value *a, const Value *b, const Value *y, cudnnDataType_t narrow,
-                        int64_t head, int64_t row) {
+static void matmul_row(const Value *a, const Value *b, const Value *y, cudnnDataType_t narrow,
+                       int64_t head, int64_t row) {
   double *out = row_of(y, y->heads, head, row);
   for (int64_t term = 0; term < a->columns; term++) {
     const double factor = rounded(row_of(a, y->heads, head, row)[term], narrow);
@@ -131,7 +131,7 @@ static void run_step(const Graph *graph, const Step *step, const Value *values) 
     for (int64_t row = 0; row < x->rows; row++)
       switch (step->kind) {
       case CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR:
-        product_row(x, &values[last], y, graph->tensors[last].type, head, row);
+        matmul_row(x, &values[last], y, graph->tensors[last].type, head, row);
         break;
       case CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR:
         reduce_row(x, y, !is_max, head, row);

@@ -103,21 +103,21 @@ static bool finds_nvrtc(void) {
 }
 
 bool graph_has_engine(const Graph *graph, bool is_named) {
-  enum { FORWARD_PRODUCTS = 2, BACKWARD_PRODUCTS = 5 };
-  int products = 0;
+  enum { FORWARD_MATMULS = 2, BACKWARD_MATMULS = 5 };
+  int matmuls = 0;
   bool suits = true;
   for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++)
     if (step->kind == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) {
-      products++;
+      matmuls++;
       suits &= is_narrow(&graph->tensors[step->operands[1]]);
     }
   for (int i = 0; i < graph->tensor_count; i++)
     suits &= suits_flash_kernels(&graph->tensors[i]);
   if (standin_setting_is("MLC_STANDIN_CUDNN", "none") || !finds_nvrtc())
     return false;
-  if (products == FORWARD_PRODUCTS)
+  if (matmuls == FORWARD_MATMULS)
     return suits && !is_named;
-  return suits && products == BACKWARD_PRODUCTS &&
+  return suits && matmuls == BACKWARD_MATMULS &&
          !standin_setting_is("MLC_STANDIN_CUDNN", "forward") &&
          is_named == standin_setting_is("MLC_STANDIN_CUDNN", "ordered");
 }

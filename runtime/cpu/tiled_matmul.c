@@ -1,6 +1,6 @@
-// Cuts a product's result into tiles. A sum is never split among threads, so its bits do not depend
+// Cuts a matmul's result into tiles. A sum is never split among threads, so its bits do not depend
 // on their number.
-#include "runtime/cpu/tiled_product.h"
+#include "runtime/cpu/tiled_matmul.h"
 
 #include "runtime/cpu/tile/amx.h"
 #include "runtime/support/grid.h"
@@ -44,35 +44,35 @@ static int64_t tile_side(int64_t size, int64_t parts, int64_t multiple) {
   return divide_up(divide_up(size, parts), multiple) * multiple;
 }
 
-static int64_t tile_count(const MlcProduct *product, const Tiling *tiling) {
-  return product->batch * divide_up(product->m, tiling->m) * divide_up(product->n, tiling->n);
+static int64_t tile_count(const MlcMatmul *matmul, const Tiling *tiling) {
+  return matmul->batch * divide_up(matmul->m, tiling->m) * divide_up(matmul->n, tiling->n);
 }
 
 // The time of the busiest thread, counting the packing of an element as 24 multiplications.
-static double tiling_cost(const MlcProduct *product, const Tiling *tiling, int threads) {
-  return (double)divide_up(tile_count(product, tiling), threads) *
+static double tiling_cost(const MlcMatmul *matmul, const Tiling *tiling, int threads) {
+  return (double)divide_up(tile_count(matmul, tiling), threads) *
          (double)(tiling->m * tiling->n + 24 * (tiling->m + tiling->n));
 }
 
-Tiling tiling_choose(const MlcProduct *product, Instructions instructions, int threads) {
-  const Format format = product->a.format;
+Tiling tiling_choose(const MlcMatmul *matmul, Instructions instructions, int threads) {
+  const Format format = matmul->a.format;
   instructions = instructions_for(format, instructions);
   const bool is_amx = instructions == INSTRUCTIONS_AMX;
-  int64_t column_floats = is_amx ? amx_line_floats(format, product->k) : TILE_CELLS;
-  int64_t fewest_down = divide_up(product->m, MOST_ROWS);
+  int64_t column_floats = is_amx ? amx_line_floats(format, matmul->k) : TILE_CELLS;
+  int64_t fewest_down = divide_up(matmul->m, MOST_ROWS);
   int64_t fewest_across =
-      divide_up(product->n, most_columns(column_floats * (int64_t)sizeof(float)));
+      divide_up(matmul->n, most_columns(column_floats * (int64_t)sizeof(float)));
   Tiling best = {0};
   for (int64_t down = fewest_down; down < fewest_down + threads; down++)
     for (int64_t across = fewest_across; across < fewest_across + threads; across++) {
       Tiling tiling = {.instructions = instructions,
-                       .m = tile_side(product->m, down, is_amx ? AMX_SIDE : TILE_ROWS),
-                       .n = tile_side(product->n, across, is_amx ? AMX_SIDE : TILE_COLUMNS)};
-      if (!best.m || tiling_cost(product, &tiling, threads) < tiling_cost(product, &best, threads))
+                       .m = tile_side(matmul->m, down, is_amx ? AMX_SIDE : TILE_ROWS),
+                       .n = tile_side(matmul->n, across, is_amx ? AMX_SIDE : TILE_COLUMNS)};
+      if (!best.m || tiling_cost(matmul, &tiling, threads) < tiling_cost(matmul, &best, threads))
         best = tiling;
     }
-  best.scratch_floats = is_amx ? amx_scratch_floats(format, best.m, best.n, product->k)
-                               : tile_scratch_floats(best.m, best.n, product->k);
+  best.scratch_floats = is_amx ? amx_scratch_floats(format, best.m, best.n, matmul->k)
+                               : tile_scratch_floats(best.m, best.n, matmul->k);
   return best;
 }
 
@@ -85,45 +85,45 @@ static Lines lines_of(const MlcMatrix *matrix, const void *data, int64_t batch, 
   return shape;
 }
 
-static void run_tile(const MlcProduct *product, const Tiling *tiling, int64_t number, const void *a,
+static void run_tile(const MlcMatmul *matmul, const Tiling *tiling, int64_t number, const void *a,
                      const void *b, void *c, const void *bias, const void *addend, float *scratch) {
-  int64_t across = divide_up(product->n, tiling->n), down = divide_up(product->m, tiling->m);
+  int64_t across = divide_up(matmul->n, tiling->n), down = divide_up(matmul->m, tiling->m);
   int64_t batch = number / across / down, row = number / across % down * tiling->m;
   int64_t column = number % across * tiling->n;
-  Lines left = lines_of(&product->a, a, batch,
-                        (Lines){.lines = product->m,
-                                .length = product->k,
-                                .line_stride = product->a.row_stride,
-                                .stride = product->a.column_stride});
-  Lines right = lines_of(&product->b, b, batch,
-                         (Lines){.lines = product->n,
-                                 .length = product->k,
-                                 .line_stride = product->b.column_stride,
-                                 .stride = product->b.row_stride});
-  Lines result = lines_of(&product->c, c, batch,
-                          (Lines){.lines = product->m,
-                                  .length = product->n,
-                                  .line_stride = product->c.row_stride,
+  Lines left = lines_of(&matmul->a, a, batch,
+                        (Lines){.lines = matmul->m,
+                                .length = matmul->k,
+                                .line_stride = matmul->a.row_stride,
+                                .stride = matmul->a.column_stride});
+  Lines right = lines_of(&matmul->b, b, batch,
+                         (Lines){.lines = matmul->n,
+                                 .length = matmul->k,
+                                 .line_stride = matmul->b.column_stride,
+                                 .stride = matmul->b.row_stride});
+  Lines result = lines_of(&matmul->c, c, batch,
+                          (Lines){.lines = matmul->m,
+                                  .length = matmul->n,
+                                  .line_stride = matmul->c.row_stride,
                                   .stride = 1});
-  Tile tile = {.a = part_of(&left, row, tiling->m, 0, product->k),
-               .b = part_of(&right, column, tiling->n, 0, product->k),
+  Tile tile = {.a = part_of(&left, row, tiling->m, 0, matmul->k),
+               .b = part_of(&right, column, tiling->n, 0, matmul->k),
                .c = part_of(&result, row, tiling->m, column, tiling->n)};
-  if (product->accumulate || product->has_addend)
-    tile.addend = (const char *)(product->accumulate ? c : addend) + (tile.c.data - (char *)c);
-  if (product->has_bias)
-    tile.bias = (const char *)bias + column * format_bytes(product->c.format);
+  if (matmul->accumulate || matmul->has_addend)
+    tile.addend = (const char *)(matmul->accumulate ? c : addend) + (tile.c.data - (char *)c);
+  if (matmul->has_bias)
+    tile.bias = (const char *)bias + column * format_bytes(matmul->c.format);
   tile_functions[tiling->instructions](&tile, scratch);
 }
 
-void tiled_product_run(const MlcProduct *product, const Tiling *tiling, int threads, const void *a,
-                       const void *b, void *c, const void *bias, const void *addend,
-                       float *scratch) {
-  int64_t tiles = tile_count(product, tiling);
+void tiled_matmul_run(const MlcMatmul *matmul, const Tiling *tiling, int threads, const void *a,
+                      const void *b, void *c, const void *bias, const void *addend,
+                      float *scratch) {
+  int64_t tiles = tile_count(matmul, tiling);
   bool is_shared =
       tiles > 1 &&
-      (double)tiles * (double)(tiling->m * tiling->n) * (double)product->k >= SHARED_FROM;
+      (double)tiles * (double)(tiling->m * tiling->n) * (double)matmul->k >= SHARED_FROM;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (is_shared)
   for (int64_t tile = 0; tile < tiles; tile++)
-    run_tile(product, tiling, tile, a, b, c, bias, addend,
+    run_tile(matmul, tiling, tile, a, b, c, bias, addend,
              scratch + omp_get_thread_num() * tiling->scratch_floats);
 }

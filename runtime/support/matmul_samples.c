@@ -1,5 +1,5 @@
 // Sums a grid of rows and columns in float64, and bounds what float32 may make of each sum.
-#include "runtime/support/product_samples.h"
+#include "runtime/support/matmul_samples.h"
 
 #include "runtime/support/failure.h"
 #include "runtime/support/numbers.h"
@@ -16,28 +16,28 @@ typedef struct {
 } Grid;
 
 // All operands have this size, since they may share memory. A sum then has it too.
-static int noise_exponent(const MlcProduct *product) {
+static int noise_exponent(const MlcMatmul *matmul) {
   enum { LEAST_IN_F16 = -11 };
-  return (int)greatest(LEAST_IN_F16, -ilogb((double)product->k) / 2);
+  return (int)greatest(LEAST_IN_F16, -ilogb((double)matmul->k) / 2);
 }
 
-static View matrix_view(const MlcProduct *product, const MlcMatrix *matrix, int64_t offset,
+static View matrix_view(const MlcMatmul *matmul, const MlcMatrix *matrix, int64_t offset,
                         int64_t rows, int64_t columns) {
   return (View){offset,
                 matrix->format,
-                noise_exponent(product),
+                noise_exponent(matmul),
                 .rank = 3,
-                .size = {product->batch, rows, columns},
+                .size = {matmul->batch, rows, columns},
                 .stride = {matrix->batch_stride, matrix->row_stride, matrix->column_stride}};
 }
 
-ProductViews product_views(const MlcProduct *product, const int64_t offsets[5]) {
-  const MlcMatrix row = {product->c.format, .column_stride = 1};
-  return (ProductViews){matrix_view(product, &product->a, offsets[0], product->m, product->k),
-                        matrix_view(product, &product->b, offsets[1], product->k, product->n),
-                        matrix_view(product, &product->c, offsets[2], product->m, product->n),
-                        matrix_view(product, &row, offsets[3], 1, product->n),
-                        matrix_view(product, &product->c, offsets[4], product->m, product->n)};
+MatmulViews matmul_views(const MlcMatmul *matmul, const int64_t offsets[5]) {
+  const MlcMatrix row = {matmul->c.format, .column_stride = 1};
+  return (MatmulViews){matrix_view(matmul, &matmul->a, offsets[0], matmul->m, matmul->k),
+                       matrix_view(matmul, &matmul->b, offsets[1], matmul->k, matmul->n),
+                       matrix_view(matmul, &matmul->c, offsets[2], matmul->m, matmul->n),
+                       matrix_view(matmul, &row, offsets[3], 1, matmul->n),
+                       matrix_view(matmul, &matmul->c, offsets[4], matmul->m, matmul->n)};
 }
 
 static double element(const View *view, int64_t matrix, int64_t row, int64_t column) {
@@ -62,7 +62,7 @@ static void add_run(const double *left, const double *right, double *sum, double
   }
 }
 
-static void sum_terms(const ProductViews *views, int64_t k, Grid *grid) {
+static void sum_terms(const MatmulViews *views, int64_t k, Grid *grid) {
   const View *a = &views->a, *b = &views->b;
   for (int64_t first = 0; first < k; first += RUN) {
     const int64_t count = least(RUN, k - first);
@@ -80,60 +80,60 @@ static void sum_terms(const ProductViews *views, int64_t k, Grid *grid) {
 }
 
 // The sum may be stored before the addend joins it.
-static double error_bound(const MlcProduct *product, double sum, double squares, double addend,
+static double error_bound(const MlcMatmul *matmul, double sum, double squares, double addend,
                           double operand_epsilon) {
   const double root = sqrt(squares);
-  return float32_sum_bound(product->k, fabs(sum) + fabs(addend), root) +
+  return float32_sum_bound(matmul->k, fabs(sum) + fabs(addend), root) +
          4 * operand_epsilon * (fabs(sum) + 2 * root) +
-         (addend != 0 ? format_epsilon(product->c.format) * fabs(sum) : 0);
+         (addend != 0 ? format_epsilon(matmul->c.format) * fabs(sum) : 0);
 }
 
-static void add_grid(const MlcProduct *product, const ProductViews *views, const Grid *grid,
+static void add_grid(const MlcMatmul *matmul, const MatmulViews *views, const Grid *grid,
                      double operand_epsilon, Samples *samples) {
   for (int i = 0; i < grid->row_count; i++) {
     for (int j = 0; j < grid->column_count; j++) {
       const int64_t column = grid->columns[j];
       const int64_t offset =
           view_offset(&views->c, (int64_t[VIEW_RANK]){grid->matrix, grid->rows[i], column});
-      const View *added = product->accumulate ? &views->c : &views->addend;
-      const double old = product->accumulate || product->has_addend
+      const View *added = matmul->accumulate ? &views->c : &views->addend;
+      const double old = matmul->accumulate || matmul->has_addend
                              ? element(added, grid->matrix, grid->rows[i], column)
                              : 0;
-      const double bias = product->has_bias ? element(&views->bias, 0, 0, column) : 0;
+      const double bias = matmul->has_bias ? element(&views->bias, 0, 0, column) : 0;
       samples_add(samples, &views->c, offset, grid->sums[i][j] + old + bias,
-                  error_bound(product, grid->sums[i][j] + (bias != 0 ? old : 0),
-                              grid->squares[i][j], fabs(old) + fabs(bias), operand_epsilon));
+                  error_bound(matmul, grid->sums[i][j] + (bias != 0 ? old : 0), grid->squares[i][j],
+                              fabs(old) + fabs(bias), operand_epsilon));
     }
   }
 }
 
-void product_samples(const MlcProduct *product, const ProductViews *views, double operand_epsilon,
-                     Samples *samples) {
+void matmul_samples(const MlcMatmul *matmul, const MatmulViews *views, double operand_epsilon,
+                    Samples *samples) {
   int64_t matrices[MATRICES_SAMPLED];
-  const int count = pick_positions(product->batch, MATRICES_SAMPLED, matrices);
+  const int count = pick_positions(matmul->batch, MATRICES_SAMPLED, matrices);
   for (int i = 0; i < count; i++) {
     Grid grid = {.matrix = matrices[i]};
-    grid.row_count = pick_positions(product->m, SIDE, grid.rows);
-    grid.column_count = pick_positions(product->n, SIDE, grid.columns);
-    sum_terms(views, product->k, &grid);
-    add_grid(product, views, &grid, operand_epsilon, samples);
+    grid.row_count = pick_positions(matmul->m, SIDE, grid.rows);
+    grid.column_count = pick_positions(matmul->n, SIDE, grid.columns);
+    sum_terms(views, matmul->k, &grid);
+    add_grid(matmul, views, &grid, operand_epsilon, samples);
   }
 }
 
-char *product_subject(const MlcProduct *product) {
+char *matmul_subject(const MlcMatmul *matmul) {
   static const char *const terms[2][2] = {{"", " with an addend"},
                                           {" with a bias", " with a bias and an addend"}};
-  return allocate_text("product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s%s", product->m,
-                       product->n, product->k, terms[product->has_bias][product->has_addend],
-                       product->gelu_kernel ? ", and its GELU," : "");
+  return allocate_text("product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s%s", matmul->m,
+                       matmul->n, matmul->k, terms[matmul->has_bias][matmul->has_addend],
+                       matmul->gelu_kernel ? ", and its GELU," : "");
 }
 
-char *product_key(const MlcProduct *product) {
+char *matmul_key(const MlcMatmul *matmul) {
 #define MATRIX_FORMAT ", %d %" PRId64 " %" PRId64 " %" PRId64
 #define MATRIX(x) (x).format, (x).batch_stride, (x).row_stride, (x).column_stride
   return allocate_text("%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64
                        " %d %d %d %d" MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT,
-                       product->batch, product->m, product->n, product->k, product->accumulate,
-                       product->has_bias, product->has_addend, product->gelu_kernel != 0,
-                       MATRIX(product->a), MATRIX(product->b), MATRIX(product->c));
+                       matmul->batch, matmul->m, matmul->n, matmul->k, matmul->accumulate,
+                       matmul->has_bias, matmul->has_addend, matmul->gelu_kernel != 0,
+                       MATRIX(matmul->a), MATRIX(matmul->b), MATRIX(matmul->c));
 }

@@ -1,9 +1,9 @@
-// Matrix products through cuBLASLt, each planned once at start-up.
+// Matmuls through cuBLASLt, each planned once at start-up.
 //
 // cuBLASLt is column-major, so it is asked for the transpose: c' = b' a'. With CUBLAS_COMPUTE_32F,
 // 16-bit operands go to the tensor cores, and float32 ones are never rounded to TF32. A program
 // that allows TF32 has float32 operands only.
-#include "runtime/cuda/products.h"
+#include "runtime/cuda/matmuls.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,11 +37,11 @@ static uint32_t common_alignment(uint32_t alignment, int64_t offset) {
 
 // The heuristic assumes 256 bytes unless told less, and its algorithm then faults on less.
 static void note_alignments(Device *device, const MlcTask *task) {
-  const MlcProduct *product = &device->setup.program->products[task->index];
-  const MlcMatrix *matrices[] = {&product->a, &product->b, &product->c, NULL, &product->c};
-  ProductPlan *plan = &device->products[task->index];
+  const MlcMatmul *matmul = &device->setup.program->matmuls[task->index];
+  const MlcMatrix *matrices[] = {&matmul->a, &matmul->b, &matmul->c, NULL, &matmul->c};
+  MatmulPlan *plan = &device->matmuls[task->index];
   for (int i = 0; i < OPERANDS; i++) {
-    int argument = operand_argument(product, i);
+    int argument = operand_argument(matmul, i);
     if (argument < 0)
       continue;
     const MlcBuffer *buffer =
@@ -49,7 +49,7 @@ static void note_alignments(Device *device, const MlcTask *task) {
     int64_t offsets = buffer->offset.base | buffer->slot_bytes;
     for (int axis = 0; axis < MLC_AXES; axis++)
       offsets |= buffer->offset.step[axis];
-    if (matrices[i] && product->batch > 1)
+    if (matrices[i] && matmul->batch > 1)
       offsets |= matrices[i]->batch_stride * format_bytes(matrices[i]->format);
     plan->alignment[i] =
         common_alignment(plan->task ? plan->alignment[i] : BEST_ALIGNMENT, offsets);
@@ -88,11 +88,10 @@ static bool set_address(Device *device, cublasLtMatmulDesc_t operation,
 }
 
 // With a GELU, that is cuBLASLt's result, and c its auxiliary one.
-static bool set_epilogue_addresses(Device *device, const MlcProduct *product,
-                                   const ProductPlan *plan, Epilogue epilogue, uintptr_t bias,
-                                   uintptr_t c) {
+static bool set_epilogue_addresses(Device *device, const MlcMatmul *matmul, const MatmulPlan *plan,
+                                   Epilogue epilogue, uintptr_t bias, uintptr_t c) {
   cublasLtMatmulDesc_t operation = plan->operations[epilogue];
-  return (epilogue == EPILOGUE_NONE || !product->has_bias ||
+  return (epilogue == EPILOGUE_NONE || !matmul->has_bias ||
           set_address(device, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)) &&
          (epilogue != EPILOGUE_GELU ||
           set_address(device, operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, c));
@@ -100,52 +99,50 @@ static bool set_epilogue_addresses(Device *device, const MlcProduct *product,
 
 // For a size of 1, the heuristic fails with an epilogue. It also proposes kernels that fault on a
 // bias with less alignment, whatever its header says.
-static bool suits_epilogue(const MlcProduct *product, const ProductPlan *plan, Epilogue epilogue) {
-  if (product->m == 1 || product->n == 1 || product->k == 1 ||
-      (product->has_bias && plan->alignment[BIAS] < EPILOGUE_ALIGNMENT))
+static bool suits_epilogue(const MlcMatmul *matmul, const MatmulPlan *plan, Epilogue epilogue) {
+  if (matmul->m == 1 || matmul->n == 1 || matmul->k == 1 ||
+      (matmul->has_bias && plan->alignment[BIAS] < EPILOGUE_ALIGNMENT))
     return false;
   return epilogue == EPILOGUE_BIAS
-             ? product->has_bias
-             : product->gelu_kernel && plan->alignment[C] >= EPILOGUE_ALIGNMENT &&
-                   product->c.row_stride * format_bytes(product->c.format) % EPILOGUE_ALIGNMENT ==
-                       0;
+             ? matmul->has_bias
+             : matmul->gelu_kernel && plan->alignment[C] >= EPILOGUE_ALIGNMENT &&
+                   matmul->c.row_stride * format_bytes(matmul->c.format) % EPILOGUE_ALIGNMENT == 0;
 }
 
 // The heuristic takes alignments from the addresses, which it does not read.
-static bool add_epilogue(Device *device, const MlcProduct *product, const ProductPlan *plan,
+static bool add_epilogue(Device *device, const MlcMatmul *matmul, const MatmulPlan *plan,
                          Epilogue epilogue) {
   cublasLtMatmulDesc_t operation = plan->operations[epilogue];
   const uint32_t kind = epilogue == EPILOGUE_BIAS ? CUBLASLT_EPILOGUE_BIAS
-                        : product->has_bias       ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
+                        : matmul->has_bias        ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
                                                   : CUBLASLT_EPILOGUE_GELU_AUX;
   return BLAS(device, cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
               &kind, sizeof kind) &&
-         (epilogue != EPILOGUE_GELU ||
-          BLAS(device, cublasLtMatmulDescSetAttribute, operation,
-               CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, &product->c.row_stride,
-               sizeof product->c.row_stride)) &&
-         set_epilogue_addresses(device, product, plan, epilogue, plan->alignment[BIAS],
+         (epilogue != EPILOGUE_GELU || BLAS(device, cublasLtMatmulDescSetAttribute, operation,
+                                            CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD,
+                                            &matmul->c.row_stride, sizeof matmul->c.row_stride)) &&
+         set_epilogue_addresses(device, matmul, plan, epilogue, plan->alignment[BIAS],
                                 plan->alignment[C]);
 }
 
-static bool make_descriptors(Device *device, const MlcProduct *product, const ColumnMajor *shapes,
-                             ProductPlan *plan) {
-  bool ok = make_layout(device, &product->a, shapes[A], product->batch, &plan->layouts[A]) &&
-            make_layout(device, &product->b, shapes[B], product->batch, &plan->layouts[B]) &&
-            make_layout(device, &product->c, shapes[C], product->batch, &plan->layouts[C]) &&
+static bool make_descriptors(Device *device, const MlcMatmul *matmul, const ColumnMajor *shapes,
+                             MatmulPlan *plan) {
+  bool ok = make_layout(device, &matmul->a, shapes[A], matmul->batch, &plan->layouts[A]) &&
+            make_layout(device, &matmul->b, shapes[B], matmul->batch, &plan->layouts[B]) &&
+            make_layout(device, &matmul->c, shapes[C], matmul->batch, &plan->layouts[C]) &&
             make_operation(device, shapes, &plan->operations[EPILOGUE_NONE]);
   for (Epilogue epilogue = EPILOGUE_BIAS; epilogue < EPILOGUES && ok; epilogue++)
-    if (suits_epilogue(product, plan, epilogue))
+    if (suits_epilogue(matmul, plan, epilogue))
       ok = make_operation(device, shapes, &plan->operations[epilogue]) &&
-           add_epilogue(device, product, plan, epilogue);
+           add_epilogue(device, matmul, plan, epilogue);
   return ok;
 }
 
-static bool set_preferences(Device *device, const ProductPlan *plan, Epilogue epilogue,
+static bool set_preferences(Device *device, const MatmulPlan *plan, Epilogue epilogue,
                             cublasLtMatmulPreference_t preference) {
   // Where k is split, all schemes but one add the parts in the result's format.
-  const MlcProduct *product = &device->setup.program->products[plan->task->index];
-  const bool is_wide = product->c.format == FORMAT_F32;
+  const MlcMatmul *matmul = &device->setup.program->matmuls[plan->task->index];
+  const bool is_wide = matmul->c.format == FORMAT_F32;
   const int result = epilogue == EPILOGUE_GELU ? GELU : C;
   const struct {
     cublasLtMatmulPreferenceAttributes_t attribute;
@@ -156,7 +153,7 @@ static bool set_preferences(Device *device, const ProductPlan *plan, Epilogue ep
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, plan->alignment[B]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, plan->alignment[A]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
-       plan->alignment[product->has_addend ? ADDEND : result]},
+       plan->alignment[matmul->has_addend ? ADDEND : result]},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, plan->alignment[result]},
   };
   uint64_t workspace = device->setup.stage->workspace_bytes;
@@ -168,7 +165,7 @@ static bool set_preferences(Device *device, const ProductPlan *plan, Epilogue ep
   return ok;
 }
 
-static bool find_methods(Device *device, ProductPlan *plan, Epilogue epilogue) {
+static bool find_methods(Device *device, MatmulPlan *plan, Epilogue epilogue) {
   const Nvidia *nvidia = &device->nvidia;
   cublasLtMatmulPreference_t preference;
   if (!BLAS(device, cublasLtMatmulPreferenceCreate, &preference))
@@ -183,7 +180,7 @@ static bool find_methods(Device *device, ProductPlan *plan, Epilogue epilogue) {
     for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < count; i++)
       if (results[i].state == CUBLAS_STATUS_SUCCESS)
         plan->methods[plan->method_count++] = (Method){results[i].algo, epilogue};
-    // A product can do without its epilogue, whatever else than memory refuses that.
+    // A matmul can do without its epilogue, whatever else than memory refuses that.
     Failure cause = {0};
     ok = status == CUBLAS_STATUS_NOT_SUPPORTED ||
          nvidia_check(nvidia, LIBRARY_BLAS, status, "cublasLtMatmulAlgoGetHeuristic", &cause) ||
@@ -194,55 +191,55 @@ static bool find_methods(Device *device, ProductPlan *plan, Epilogue epilogue) {
   return ok;
 }
 
-bool product_adopt_verdict(Device *device, const MlcProduct *product, const ProductPlan *plan) {
+bool matmul_adopt_verdict(Device *device, const MlcMatmul *matmul, const MatmulPlan *plan) {
   const Team *team = device->setup.team;
   const int stage_ranks = team->size / device->setup.program->stage_count;
   const int chosen = plan->verdict.chosen;
   if (chosen != NO_CANDIDATE &&
-      (!product->has_bias || plan->methods[chosen].epilogue != EPILOGUE_NONE))
+      (!matmul->has_bias || plan->methods[chosen].epilogue != EPILOGUE_NONE))
     return true;
   if (chosen == NO_CANDIDATE && team->rank % stage_ranks == 0 &&
-      product_multiplications(product) > NOTICEABLE_WORK)
+      matmul_multiplications(matmul) > NOTICEABLE_WORK)
     fprintf(stderr,
             "warning: cuBLASLt has no algorithm for a product of %lld x %lld x %lld, so a slow "
             "kernel runs it; %s\n",
-            (long long)product->m, (long long)product->n, (long long)product->k,
+            (long long)matmul->m, (long long)matmul->n, (long long)matmul->k,
             plan->method_count ? "another version of cuBLASLt may have one that works"
                                : "sizes that are multiples of 8 on each rank help");
-  return plain_products_load(device);
+  return plain_matmuls_load(device);
 }
 
-static bool plan_product(Device *device, const MlcProduct *product, ProductPlan *plan) {
+static bool plan_matmul(Device *device, const MlcMatmul *matmul, MatmulPlan *plan) {
   ColumnMajor shapes[MATRICES];
-  bool is_expressible = as_column_major(&product->a, product->m, product->k, &shapes[A]) &&
-                        as_column_major(&product->b, product->k, product->n, &shapes[B]) &&
-                        as_column_major(&product->c, product->m, product->n, &shapes[C]) &&
-                        shapes[C].operation == CUBLAS_OP_N && product->batch <= MAX_BATCH &&
-                        (product->a.format == product->c.format || product->c.format == FORMAT_F32);
-  bool ok = !is_expressible || make_descriptors(device, product, shapes, plan);
+  bool is_expressible = as_column_major(&matmul->a, matmul->m, matmul->k, &shapes[A]) &&
+                        as_column_major(&matmul->b, matmul->k, matmul->n, &shapes[B]) &&
+                        as_column_major(&matmul->c, matmul->m, matmul->n, &shapes[C]) &&
+                        shapes[C].operation == CUBLAS_OP_N && matmul->batch <= MAX_BATCH &&
+                        (matmul->a.format == matmul->c.format || matmul->c.format == FORMAT_F32);
+  bool ok = !is_expressible || make_descriptors(device, matmul, shapes, plan);
   for (int epilogue = EPILOGUES - 1; epilogue >= 0 && ok; epilogue--)
     ok = !plan->operations[epilogue] || find_methods(device, plan, epilogue);
   return ok;
 }
 
-bool products_plan(Device *device) {
+bool matmuls_plan(Device *device) {
   const MlcProgram *program = device->setup.program;
   const MlcStage *stage = device->setup.stage;
-  device->products = allocate_zeroed(program->product_count, sizeof *device->products);
+  device->matmuls = allocate_zeroed(program->matmul_count, sizeof *device->matmuls);
   for (int i = 0; i < stage->task_count; i++)
-    if (stage->tasks[i].kind == MLC_TASK_PRODUCT)
+    if (stage->tasks[i].kind == MLC_TASK_MATMUL)
       note_alignments(device, &stage->tasks[i]);
   bool ok = BLAS(device, cublasLtCreate, &device->blas);
-  for (int i = 0; i < program->product_count && ok; i++)
-    if (device->products[i].task)
-      ok = plan_product(device, &program->products[i], &device->products[i]);
+  for (int i = 0; i < program->matmul_count && ok; i++)
+    if (device->matmuls[i].task)
+      ok = plan_matmul(device, &program->matmuls[i], &device->matmuls[i]);
   return ok;
 }
 
-void products_destroy(Device *device) {
+void matmuls_destroy(Device *device) {
   const Nvidia *nvidia = &device->nvidia;
-  for (int i = 0; device->products && i < device->setup.program->product_count; i++) {
-    ProductPlan *plan = &device->products[i];
+  for (int i = 0; device->matmuls && i < device->setup.program->matmul_count; i++) {
+    MatmulPlan *plan = &device->matmuls[i];
     verdict_free(&plan->verdict);
     for (Epilogue epilogue = 0; epilogue < EPILOGUES; epilogue++)
       if (plan->operations[epilogue])
@@ -253,13 +250,13 @@ void products_destroy(Device *device) {
   }
   if (device->blas)
     nvidia->cublasLtDestroy(device->blas);
-  if (device->plain_products)
-    nvidia->cuModuleUnload(device->plain_products);
-  free(device->products);
+  if (device->plain_matmuls)
+    nvidia->cuModuleUnload(device->plain_matmuls);
+  free(device->matmuls);
 }
 
 // The addend is cuBLASLt's C, and c its D.
-static bool multiply(Device *device, const ProductPlan *plan, const Method *method, const void *a,
+static bool multiply(Device *device, const MatmulPlan *plan, const Method *method, const void *a,
                      const void *b, void *c, const void *addend) {
   const MlcStage *stage = device->setup.stage;
   float alpha = 1, beta = addend != NULL;
@@ -270,29 +267,28 @@ static bool multiply(Device *device, const ProductPlan *plan, const Method *meth
               stage->workspace_bytes, device->streams[MLC_STREAM_COMPUTE]);
 }
 
-bool product_run_method(Device *device, const MlcProduct *product, const ProductPlan *plan,
-                        int method, const void *a, const void *b, void *c, const void *bias,
-                        const void *addend) {
+bool matmul_run_method(Device *device, const MlcMatmul *matmul, const MatmulPlan *plan, int method,
+                       const void *a, const void *b, void *c, const void *bias,
+                       const void *addend) {
   const Method *way = method == NO_CANDIDATE ? NULL : &plan->methods[method];
   const Epilogue epilogue = way ? way->epilogue : EPILOGUE_NONE;
   void *gelu = (void *)addend;
-  if (!product->has_addend)
-    addend = product->accumulate ? c : NULL;
+  if (!matmul->has_addend)
+    addend = matmul->accumulate ? c : NULL;
   bool ok =
-      way ? set_epilogue_addresses(device, product, plan, epilogue, (uintptr_t)bias,
-                                   (uintptr_t)c) &&
+      way ? set_epilogue_addresses(device, matmul, plan, epilogue, (uintptr_t)bias, (uintptr_t)c) &&
                 multiply(device, plan, way, a, b, epilogue == EPILOGUE_GELU ? gelu : c, addend)
-          : plain_product_run(device, product, a, b, c, addend);
-  if (ok && product->has_bias && epilogue < EPILOGUE_BIAS)
-    ok = plain_bias_add(device, product, c, bias);
-  if (ok && product->gelu_kernel && epilogue < EPILOGUE_GELU)
-    ok = kernels_launch_plain(device, product->gelu_kernel - 1, (MlcValue[]){{c}, {gelu}}, 2);
+          : plain_matmul_run(device, matmul, a, b, c, addend);
+  if (ok && matmul->has_bias && epilogue < EPILOGUE_BIAS)
+    ok = plain_bias_add(device, matmul, c, bias);
+  if (ok && matmul->gelu_kernel && epilogue < EPILOGUE_GELU)
+    ok = kernels_launch_plain(device, matmul->gelu_kernel - 1, (MlcValue[]){{c}, {gelu}}, 2);
   return ok;
 }
 
-bool products_run(Device *device, int index, const void *a, const void *b, void *c,
-                  const void *bias, const void *addend) {
-  const ProductPlan *plan = &device->products[index];
-  return product_run_method(device, &device->setup.program->products[index], plan,
-                            plan->verdict.chosen, a, b, c, bias, addend);
+bool matmuls_run(Device *device, int index, const void *a, const void *b, void *c, const void *bias,
+                 const void *addend) {
+  const MatmulPlan *plan = &device->matmuls[index];
+  return matmul_run_method(device, &device->setup.program->matmuls[index], plan,
+                           plan->verdict.chosen, a, b, c, bias, addend);
 }

@@ -1,7 +1,7 @@
-// Puts the methods of each product on trial, at the addresses of its first task.
-#include "runtime/cuda/products.h"
+// Puts the methods of each matmul on trial, at the addresses of its first task.
+#include "runtime/cuda/matmuls.h"
 
-#include "runtime/support/product_samples.h"
+#include "runtime/support/matmul_samples.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -10,10 +10,10 @@ enum { LEAST_MULTIPLICATIONS_TIMED = 1 << 24 };
 
 typedef struct {
   Device *device;
-  const MlcProduct *product;
-  const ProductPlan *plan;
+  const MlcMatmul *matmul;
+  const MatmulPlan *plan;
   int64_t offsets[OPERANDS];
-} ProductTrial;
+} MatmulTrial;
 
 // GELU's slope is below 1.2. The hardware's tanh is good to 2^-11.
 static void add_gelu_samples(const View *c, const View *gelu, Samples *samples) {
@@ -27,45 +27,45 @@ static void add_gelu_samples(const View *c, const View *gelu, Samples *samples) 
 }
 
 static bool prepare(void *context, Expectation *expectation) {
-  const ProductTrial *trial = context;
+  const MatmulTrial *trial = context;
   Device *device = trial->device;
-  const MlcProduct *product = trial->product;
-  const ProductViews views = product_views(product, trial->offsets);
-  *expectation = (Expectation){{views.c}, 1, .accumulates = product->accumulate};
+  const MlcMatmul *matmul = trial->matmul;
+  const MatmulViews views = matmul_views(matmul, trial->offsets);
+  *expectation = (Expectation){{views.c}, 1, .accumulates = matmul->accumulate};
   const double tf32_epsilon = device->setup.program->allows_tf32 ? 0x1p-10 : 0;
-  product_samples(product, &views, tf32_epsilon, &expectation->samples);
-  if (product->gelu_kernel) {
+  matmul_samples(matmul, &views, tf32_epsilon, &expectation->samples);
+  if (matmul->gelu_kernel) {
     View gelu = views.c;
     gelu.offset = trial->offsets[GELU];
     expectation->results[expectation->result_count++] = gelu;
     add_gelu_samples(&views.c, &gelu, &expectation->samples);
   }
   return trial_fill(device, &views.a) && trial_fill(device, &views.b) &&
-         (!product->has_addend || trial_fill(device, &views.addend)) &&
-         (!product->has_bias || (trial_fill(device, &views.bias) && plain_products_load(device)));
+         (!matmul->has_addend || trial_fill(device, &views.addend)) &&
+         (!matmul->has_bias || (trial_fill(device, &views.bias) && plain_matmuls_load(device)));
 }
 
 static bool run(void *context, int candidate) {
-  const ProductTrial *trial = context;
+  const MatmulTrial *trial = context;
   char *arena = trial->device->arena;
   const int64_t *offsets = trial->offsets;
-  return product_run_method(trial->device, trial->product, trial->plan, candidate,
-                            arena + offsets[A], arena + offsets[B], arena + offsets[C],
-                            arena + offsets[BIAS], arena + offsets[ADDEND]);
+  return matmul_run_method(trial->device, trial->matmul, trial->plan, candidate, arena + offsets[A],
+                           arena + offsets[B], arena + offsets[C], arena + offsets[BIAS],
+                           arena + offsets[ADDEND]);
 }
 
 static const char *family(void *context, int candidate) {
   static const char *const names[] = {[EPILOGUE_NONE] = "cuBLASLt's algorithms",
                                       [EPILOGUE_BIAS] = "cuBLASLt's bias epilogues",
                                       [EPILOGUE_GELU] = "cuBLASLt's GELU epilogues"};
-  const ProductTrial *trial = context;
+  const MatmulTrial *trial = context;
   return names[trial->plan->methods[candidate].epilogue];
 }
 
 // All that the heuristic's list depends on, since a verdict names places in that list.
-static char *describe(const Device *device, const MlcProduct *product, const ProductPlan *plan) {
+static char *describe(const Device *device, const MlcMatmul *matmul, const MatmulPlan *plan) {
   const uint32_t *alignment = plan->alignment;
-  char *fields = product_key(product);
+  char *fields = matmul_key(matmul);
   char *key = allocate_text("cuBLASLt %zu at %s: %s, TF32 %d, aligned to %u %u %u %u %u",
                             device->nvidia.cublasLtGetVersion(),
                             nvidia_library_path((void (*)(void))device->nvidia.cublasLtCreate),
@@ -75,16 +75,16 @@ static char *describe(const Device *device, const MlcProduct *product, const Pro
   return key;
 }
 
-static bool try_product(Device *device, const MlcProduct *product, ProductPlan *plan) {
-  ProductTrial context = {.device = device, .product = product, .plan = plan};
+static bool try_matmul(Device *device, const MlcMatmul *matmul, MatmulPlan *plan) {
+  MatmulTrial context = {.device = device, .matmul = matmul, .plan = plan};
   const MlcArgument *arguments = &device->setup.stage->arguments[plan->task->first_argument];
   for (int i = 0; i < OPERANDS; i++)
-    if (operand_argument(product, i) >= 0)
-      context.offsets[i] = arguments[operand_argument(product, i)].buffer.offset.base;
-  Trial trial = {.subject = product_subject(product),
-                 .key = describe(device, product, plan),
+    if (operand_argument(matmul, i) >= 0)
+      context.offsets[i] = arguments[operand_argument(matmul, i)].buffer.offset.base;
+  Trial trial = {.subject = matmul_subject(matmul),
+                 .key = describe(device, matmul, plan),
                  .count = plan->method_count,
-                 .is_worth_timing = product_multiplications(product) >= LEAST_MULTIPLICATIONS_TIMED,
+                 .is_worth_timing = matmul_multiplications(matmul) >= LEAST_MULTIPLICATIONS_TIMED,
                  .context = &context,
                  .prepare = prepare,
                  .run = run,
@@ -92,12 +92,12 @@ static bool try_product(Device *device, const MlcProduct *product, ProductPlan *
   return trial_decide(device, &trial, &plan->verdict);
 }
 
-bool products_try(Device *device) {
+bool matmuls_try(Device *device) {
   const MlcProgram *program = device->setup.program;
   bool ok = true;
-  for (int i = 0; i < program->product_count && ok; i++)
-    if (device->products[i].method_count)
-      ok = try_product(device, &program->products[i], &device->products[i]);
+  for (int i = 0; i < program->matmul_count && ok; i++)
+    if (device->matmuls[i].method_count)
+      ok = try_matmul(device, &program->matmuls[i], &device->matmuls[i]);
   return ok;
 }
 
@@ -106,17 +106,17 @@ static const char *source_of(int candidate) {
   return "cuBLASLt's";
 }
 
-bool products_agree(Device *device) {
+bool matmuls_agree(Device *device) {
   const MlcProgram *program = device->setup.program;
-  Verdict **verdicts = allocate_zeroed(program->product_count, sizeof(Verdict *));
-  for (int i = 0; i < program->product_count; i++)
-    verdicts[i] = &device->products[i].verdict;
-  verdicts_agree(device->setup.team, program->stage_count, verdicts, program->product_count,
+  Verdict **verdicts = allocate_zeroed(program->matmul_count, sizeof(Verdict *));
+  for (int i = 0; i < program->matmul_count; i++)
+    verdicts[i] = &device->matmuls[i].verdict;
+  verdicts_agree(device->setup.team, program->stage_count, verdicts, program->matmul_count,
                  source_of);
   free(verdicts);
   bool ok = true;
-  for (int i = 0; i < program->product_count && ok; i++)
-    if (device->products[i].task)
-      ok = product_adopt_verdict(device, &program->products[i], &device->products[i]);
+  for (int i = 0; i < program->matmul_count && ok; i++)
+    if (device->matmuls[i].task)
+      ok = matmul_adopt_verdict(device, &program->matmuls[i], &device->matmuls[i]);
   return ok;
 }

@@ -1,9 +1,9 @@
-// Matrix products against a plain loop. Most operands are small integers, so every sum is exact and
+// Matmuls against a plain loop. Most operands are small integers, so every sum is exact and
 // the results must be equal, not close.
 #include "tests/runtime/fixture.h"
 
-#include "runtime/cpu/products.h"
-#include "runtime/cpu/tiled_product.h"
+#include "runtime/cpu/matmuls.h"
+#include "runtime/cpu/tiled_matmul.h"
 #include "runtime/support/grid.h"
 #include "runtime/support/numbers.h"
 
@@ -56,16 +56,16 @@ static void free_operands(Operand *const *operands) {
   }
 }
 
-static void multiply(const MlcProduct *product, const Operand *a, const Operand *b,
+static void multiply(const MlcMatmul *matmul, const Operand *a, const Operand *b,
                      const Operand *bias, const Operand *addend, Operand *c) {
-  for (int64_t batch = 0; batch < product->batch; batch++)
-    for (int64_t i = 0; i < product->m; i++)
-      for (int64_t j = 0; j < product->n; j++) {
+  for (int64_t batch = 0; batch < matmul->batch; batch++)
+    for (int64_t i = 0; i < matmul->m; i++)
+      for (int64_t j = 0; j < matmul->n; j++) {
         float *result = &c->values[index_of(c, batch, i, j)];
-        float sum = product->accumulate ? *result : 0;
-        sum += product->has_bias ? bias->values[j] : 0;
-        sum += product->has_addend ? addend->values[index_of(c, batch, i, j)] : 0;
-        for (int64_t k = 0; k < product->k; k++)
+        float sum = matmul->accumulate ? *result : 0;
+        sum += matmul->has_bias ? bias->values[j] : 0;
+        sum += matmul->has_addend ? addend->values[index_of(c, batch, i, j)] : 0;
+        for (int64_t k = 0; k < matmul->k; k++)
           sum += a->values[index_of(a, batch, i, k)] * b->values[index_of(b, batch, k, j)];
         Format out = c->matrix.format;
         *result = format_is_half(out) ? widen_16_bits(out, round_to_16_bits(out, sum)) : sum;
@@ -83,35 +83,35 @@ enum {
   ADDEND = 64
 };
 
-static void run(const MlcProduct *product, Instructions instructions, int threads, const void *bias,
+static void run(const MlcMatmul *matmul, Instructions instructions, int threads, const void *bias,
                 const void *addend, const Operand *a, const Operand *b, Operand *c) {
-  MlcProgram program = {.product_count = 1, .products = product};
-  MlcStage stage = {.task_count = 1, .tasks = &(MlcTask){.kind = MLC_TASK_PRODUCT}};
+  MlcProgram program = {.matmul_count = 1, .matmuls = matmul};
+  MlcStage stage = {.task_count = 1, .tasks = &(MlcTask){.kind = MLC_TASK_MATMUL}};
   Failure failure = {0};
-  Products *products = products_open(&program, &stage, instructions, threads, &failure);
-  assert_non_null(products);
-  products_run(products, 0, a->stored, b->stored, c->stored, bias, addend);
-  products_close(products);
+  Matmuls *matmuls = matmuls_open(&program, &stage, instructions, threads, &failure);
+  assert_non_null(matmuls);
+  matmuls_run(matmuls, 0, a->stored, b->stored, c->stored, bias, addend);
+  matmuls_close(matmuls);
 }
 
-static void check_product(const int64_t size[4], Format in, Format out, int variant, int threads,
-                          Instructions instructions) {
-  MlcProduct product = {.batch = size[0], .m = size[1], .n = size[2], .k = size[3]};
-  product.accumulate = variant & ACCUMULATE;
-  product.has_bias = variant & BIAS;
-  product.has_addend = variant & ADDEND;
+static void check_matmul(const int64_t size[4], Format in, Format out, int variant, int threads,
+                         Instructions instructions) {
+  MlcMatmul matmul = {.batch = size[0], .m = size[1], .n = size[2], .k = size[3]};
+  matmul.accumulate = variant & ACCUMULATE;
+  matmul.has_bias = variant & BIAS;
+  matmul.has_addend = variant & ADDEND;
   int gap = variant & GAPS ? 3 : 0;
   Operand a = make_operand(in, size[0], size[1], size[3], variant & TRANSPOSE_A, gap, true);
   Operand b = make_operand(in, size[0], size[3], size[2], variant & TRANSPOSE_B, gap, true);
-  Operand c = make_operand(out, size[0], size[1], size[2], false, gap, product.accumulate);
+  Operand c = make_operand(out, size[0], size[1], size[2], false, gap, matmul.accumulate);
   Operand bias = make_operand(out, 1, 1, size[2], false, 0, true);
   Operand addend = make_operand(out, size[0], size[1], size[2], false, gap, true);
   if (variant & SHARE_B)
     b.matrix.batch_stride = 0;
-  product.a = a.matrix, product.b = b.matrix, product.c = c.matrix;
-  multiply(&product, &a, &b, &bias, &addend, &c);
+  matmul.a = a.matrix, matmul.b = b.matrix, matmul.c = c.matrix;
+  multiply(&matmul, &a, &b, &bias, &addend, &c);
 
-  run(&product, instructions, threads, bias.stored, addend.stored, &a, &b, &c);
+  run(&matmul, instructions, threads, bias.stored, addend.stored, &a, &b, &c);
 
   for (int64_t i = 0; i < c.count; i++) {
     float got = format_is_half(out) ? widen_16_bits(out, ((uint16_t *)c.stored)[i])
@@ -127,11 +127,11 @@ static void check_product(const int64_t size[4], Format in, Format out, int vari
 
 static void check_formats(const int64_t size[4], int variant, int threads) {
   for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
-    check_product(size, FORMAT_F32, FORMAT_F32, variant, threads, set);
-    check_product(size, FORMAT_BF16, FORMAT_F32, variant, threads, set);
-    check_product(size, FORMAT_BF16, FORMAT_BF16, variant, threads, set);
-    check_product(size, FORMAT_F32, FORMAT_BF16, variant, threads, set);
-    check_product(size, FORMAT_F16, variant % 3 ? FORMAT_F16 : FORMAT_F32, variant, threads, set);
+    check_matmul(size, FORMAT_F32, FORMAT_F32, variant, threads, set);
+    check_matmul(size, FORMAT_BF16, FORMAT_F32, variant, threads, set);
+    check_matmul(size, FORMAT_BF16, FORMAT_BF16, variant, threads, set);
+    check_matmul(size, FORMAT_F32, FORMAT_BF16, variant, threads, set);
+    check_matmul(size, FORMAT_F16, variant % 3 ? FORMAT_F16 : FORMAT_F32, variant, threads, set);
   }
 }
 
@@ -174,7 +174,7 @@ static void several_tiles_and_threads(void **state) {
 
 // A product of dense float32 matrices, whose operands use all 24 bits.
 typedef struct {
-  MlcProduct product;
+  MlcMatmul matmul;
   Operand a, b, c;
   float *left, *right, *result;
 } Floats;
@@ -183,7 +183,7 @@ static Floats make_floats(int64_t m, int64_t n, int64_t k) {
   Floats made = {.a = make_operand(FORMAT_F32, 1, m, k, false, 0, false),
                  .b = make_operand(FORMAT_F32, 1, k, n, false, 0, false),
                  .c = make_operand(FORMAT_F32, 1, m, n, false, 0, false)};
-  made.product = (MlcProduct){1, m, n, k, made.a.matrix, made.b.matrix, .c = made.c.matrix};
+  made.matmul = (MlcMatmul){1, m, n, k, made.a.matrix, made.b.matrix, .c = made.c.matrix};
   made.left = made.a.stored, made.right = made.b.stored, made.result = made.c.stored;
   for (int64_t i = 0; i < m * k; i++)
     made.left[i] = (float)(2 * drand48() - 1);
@@ -193,7 +193,7 @@ static Floats make_floats(int64_t m, int64_t n, int64_t k) {
 }
 
 static void run_floats(Floats *floats, Instructions instructions, int threads) {
-  run(&floats->product, instructions, threads, NULL, NULL, &floats->a, &floats->b, &floats->c);
+  run(&floats->matmul, instructions, threads, NULL, NULL, &floats->a, &floats->b, &floats->c);
 }
 
 static void free_floats(Floats *floats) {
@@ -202,7 +202,7 @@ static void free_floats(Floats *floats) {
 
 // Sums of squared errors, of the result and of a plain loop in float32.
 static void measure_errors(const Floats *floats, double *ours, double *plain) {
-  const int64_t n = floats->product.n, k = floats->product.k;
+  const int64_t n = floats->matmul.n, k = floats->matmul.k;
   for (int64_t at = 0; at < floats->c.count; at++) {
     double exact = 0;
     float rounded = 0;
@@ -273,17 +273,17 @@ static void bits_do_not_depend_on_the_threads(void **state) {
   (void)state;
   static const Format formats[] = {FORMAT_F32, FORMAT_BF16, FORMAT_F16};
   for (int f = 0; f < COUNT(formats); f++) {
-    MlcProduct product = {.batch = 1, .m = 50, .n = 130, .k = 1100};
-    Operand a = make_operand(formats[f], 1, product.m, product.k, false, 0, true);
-    Operand b = make_operand(formats[f], 1, product.k, product.n, false, 0, true);
-    Operand alone = make_operand(FORMAT_F32, 1, product.m, product.n, false, 0, false);
-    Operand shared = make_operand(FORMAT_F32, 1, product.m, product.n, false, 0, false);
+    MlcMatmul matmul = {.batch = 1, .m = 50, .n = 130, .k = 1100};
+    Operand a = make_operand(formats[f], 1, matmul.m, matmul.k, false, 0, true);
+    Operand b = make_operand(formats[f], 1, matmul.k, matmul.n, false, 0, true);
+    Operand alone = make_operand(FORMAT_F32, 1, matmul.m, matmul.n, false, 0, false);
+    Operand shared = make_operand(FORMAT_F32, 1, matmul.m, matmul.n, false, 0, false);
     for (int64_t i = 0; i < a.count; i++)
       a.values[i] /= (float)(1 + i % 1000);
     store_values(&a);
-    product.a = a.matrix, product.b = b.matrix, product.c = alone.matrix;
-    run(&product, best_instructions(), 1, NULL, NULL, &a, &b, &alone);
-    run(&product, best_instructions(), 5, NULL, NULL, &a, &b, &shared);
+    matmul.a = a.matrix, matmul.b = b.matrix, matmul.c = alone.matrix;
+    run(&matmul, best_instructions(), 1, NULL, NULL, &a, &b, &alone);
+    run(&matmul, best_instructions(), 5, NULL, NULL, &a, &b, &shared);
     assert_memory_equal(alone.stored, shared.stored, alone.count * sizeof(float));
     free_operands((Operand *[]){&a, &b, &alone, &shared, NULL});
   }
@@ -295,8 +295,8 @@ static void scratch_is_bounded(void **state) {
   for (int f = 0; f < COUNT(formats); f++)
     for (Instructions set = INSTRUCTIONS_PORTABLE; set <= INSTRUCTIONS_AMX; set++) {
       MlcMatrix matrix = {.format = formats[f]};
-      MlcProduct product = {1, 1 << 20, 1 << 20, 1 << 20, matrix, matrix, .c = matrix};
-      assert_in_range(tiling_choose(&product, set, 2).scratch_floats * sizeof(float), 1, 5 << 20);
+      MlcMatmul matmul = {1, 1 << 20, 1 << 20, 1 << 20, matrix, matrix, .c = matrix};
+      assert_in_range(tiling_choose(&matmul, set, 2).scratch_floats * sizeof(float), 1, 5 << 20);
     }
 }
 

@@ -2,40 +2,40 @@
 // gives the same result, and it is compared exactly.
 #include "suite.h"
 
-#include "runtime/cuda/products.h"
+#include "runtime/cuda/matmuls.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { REGION_BYTES = 1 << 20, MAX_PRODUCTS = 192 };
+enum { REGION_BYTES = 1 << 20, MAX_MATMULS = 192 };
 
 static struct {
   int count;
   bool allows_tf32;
-  MlcProduct products[MAX_PRODUCTS];
-  MlcTask tasks[MAX_PRODUCTS];
-  MlcArgument arguments[MAX_PRODUCTS][OPERANDS];
+  MlcMatmul matmuls[MAX_MATMULS];
+  MlcTask tasks[MAX_MATMULS];
+  MlcArgument arguments[MAX_MATMULS][OPERANDS];
 } list;
 
 // Each matrix starts `skew` elements into a region of its own.
-static void add(MlcProduct product, int64_t skew) {
+static void add(MlcMatmul matmul, int64_t skew) {
   int index = list.count++;
-  EXPECT(index < MAX_PRODUCTS);
-  const MlcMatrix *matrices[] = {&product.a, &product.b, &product.c, &product.c, &product.c};
-  list.products[index] = product;
-  list.tasks[index] = (MlcTask){MLC_TASK_PRODUCT, index, index * OPERANDS,
-                                .argument_count = MATRICES + product.has_bias + product.has_addend};
+  EXPECT(index < MAX_MATMULS);
+  const MlcMatrix *matrices[] = {&matmul.a, &matmul.b, &matmul.c, &matmul.c, &matmul.c};
+  list.matmuls[index] = matmul;
+  list.tasks[index] = (MlcTask){MLC_TASK_MATMUL, index, index * OPERANDS,
+                                .argument_count = MATRICES + matmul.has_bias + matmul.has_addend};
   for (int64_t i = 0; i < OPERANDS; i++)
-    if (operand_argument(&product, i) >= 0)
-      list.arguments[index][operand_argument(&product, i)].buffer.offset.base =
+    if (operand_argument(&matmul, i) >= 0)
+      list.arguments[index][operand_argument(&matmul, i)].buffer.offset.base =
           i * REGION_BYTES + skew * format_bytes(matrices[i]->format);
 }
 
-static void open_products(void) {
-  open_program((MlcProgram){.product_count = list.count,
-                            .products = list.products,
+static void open_matmuls(void) {
+  open_program((MlcProgram){.matmul_count = list.count,
+                            .matmuls = list.matmuls,
                             .allows_tf32 = list.allows_tf32},
                (MlcStage){.task_count = list.count,
                           .tasks = list.tasks,
@@ -46,7 +46,7 @@ static int64_t index_of(const MlcMatrix *matrix, int64_t batch, int64_t row, int
   return batch * matrix->batch_stride + row * matrix->row_stride + column * matrix->column_stride;
 }
 
-static void reference(const MlcProduct *p, char *const *data, double *expected) {
+static void reference(const MlcMatmul *p, char *const *data, double *expected) {
   for (int64_t batch = 0; batch < p->batch; batch++)
     for (int64_t row = 0; row < p->m; row++)
       for (int64_t column = 0; column < p->n; column++) {
@@ -63,7 +63,7 @@ static void reference(const MlcProduct *p, char *const *data, double *expected) 
 
 // Without `accumulate`, c starts as NaN: that must not be read, and must stay between the rows.
 static void check(int index, double scale) {
-  const MlcProduct *p = &list.products[index];
+  const MlcMatmul *p = &list.matmuls[index];
   const MlcMatrix *matrices[] = {&p->a, &p->b, &p->c, &p->c, &p->c};
   int64_t spans[] = {index_of(&p->a, p->batch - 1, p->m - 1, p->k - 1) + 1,
                      index_of(&p->b, p->batch - 1, p->k - 1, p->n - 1) + 1,
@@ -86,8 +86,8 @@ static void check(int index, double scale) {
     expected[j] = number_at(data[C], p->c.format, j);
   reference(p, data, expected);
 
-  EXPECT(mlc_backend.product(gpu, index, places[A], places[B], places[C], places[BIAS],
-                             places[ADDEND]));
+  EXPECT(mlc_backend.matmul(gpu, index, places[A], places[B], places[C], places[BIAS],
+                            places[ADDEND]));
   get(data[C], places[C] - arena, spans[C] * format_bytes(p->c.format));
   for (int64_t j = 0; j < spans[C]; j++) {
     double result = number_at(data[C], p->c.format, j);
@@ -100,9 +100,9 @@ static void check(int index, double scale) {
 }
 
 static void check_all(void) {
-  open_products();
+  open_matmuls();
   for (int i = 0; i < list.count; i++) {
-    EXPECT(!gpu->products[i].verdict.wrong || FAIL(&failure, "product %d failed its trial", i));
+    EXPECT(!gpu->matmuls[i].verdict.wrong || FAIL(&failure, "product %d failed its trial", i));
     check(i, 1);
   }
 }
@@ -122,10 +122,10 @@ static void add_forms(int64_t batch, int64_t m, int64_t n, int64_t k, int64_t ga
                                       {FORMAT_F32, FORMAT_F32}};
   for (size_t pair = 0; pair < sizeof formats / sizeof *formats; pair++)
     for (int form = 0; form < (batch == 1 ? 20 : 12); form++)
-      add((MlcProduct){batch, m, n, k, matrix(formats[pair][0], m, k, form & 1, gap),
-                       matrix(formats[pair][0], k, n, form & 2, gap),
-                       matrix(formats[pair][1], m, n, false, gap), form / 4 == 1, form / 4 >= 3,
-                       form / 4 == 2 || form / 4 == 4, 0},
+      add((MlcMatmul){batch, m, n, k, matrix(formats[pair][0], m, k, form & 1, gap),
+                      matrix(formats[pair][0], k, n, form & 2, gap),
+                      matrix(formats[pair][1], m, n, false, gap), form / 4 == 1, form / 4 >= 3,
+                      form / 4 == 2 || form / 4 == 4, 0},
           skew);
 }
 
@@ -134,9 +134,9 @@ static void aligned(void) {
   add_forms(3, 16, 24, 40, 8, 8);
   check_all();
   for (int i = 0; i < list.count; i++) {
-    const ProductPlan *plan = &gpu->products[i];
+    const MatmulPlan *plan = &gpu->matmuls[i];
     EXPECT(plan->verdict.chosen != NO_CANDIDATE &&
-           plan->methods[plan->verdict.chosen].epilogue == list.products[i].has_bias);
+           plan->methods[plan->verdict.chosen].epilogue == list.matmuls[i].has_bias);
   }
 }
 
@@ -149,29 +149,29 @@ static void unaligned(void) {
 static void vectors(void) {
   add_forms(2, 1, 9, 1, 0, 0);
   add_forms(1, 9, 1, 13, 0, 0);
-  add((MlcProduct){2,
-                   1,
-                   1,
-                   6,
-                   {FORMAT_F32, 6, 1, 1},
-                   {FORMAT_F32, 6, 1, 1},
-                   {FORMAT_F32, 1, 1, 1},
-                   false,
-                   false,
-                   false,
-                   0},
+  add((MlcMatmul){2,
+                  1,
+                  1,
+                  6,
+                  {FORMAT_F32, 6, 1, 1},
+                  {FORMAT_F32, 6, 1, 1},
+                  {FORMAT_F32, 1, 1, 1},
+                  false,
+                  false,
+                  false,
+                  0},
       0);
-  add((MlcProduct){1,
-                   4,
-                   1,
-                   1,
-                   {FORMAT_F32, 0, 1, 0},
-                   {FORMAT_F32, 0, 0, 1},
-                   {FORMAT_F32, 0, 3, 1},
-                   true,
-                   false,
-                   false,
-                   0},
+  add((MlcMatmul){1,
+                  4,
+                  1,
+                  1,
+                  {FORMAT_F32, 0, 1, 0},
+                  {FORMAT_F32, 0, 0, 1},
+                  {FORMAT_F32, 0, 3, 1},
+                  true,
+                  false,
+                  false,
+                  0},
       0);
   check_all();
 }
@@ -180,19 +180,19 @@ static void odd_strides(void) {
   MlcMatrix dense = {FORMAT_BF16, 64, 8, 1}, shared = {FORMAT_BF16, 0, 8, 1};
   MlcMatrix interleaved = {FORMAT_BF16, 8, 24, 1}, repeated_row = {FORMAT_BF16, 8, 0, 1};
   MlcMatrix wide = {FORMAT_F32, 64, 8, 1}, single = {FORMAT_F32, 1, 1, 1};
-  add((MlcProduct){3, 8, 8, 8, dense, shared, dense, false, false, false, 0}, 0);
-  add((MlcProduct){3, 8, 8, 8, interleaved, dense, interleaved, false, false, false, 0}, 0);
-  add((MlcProduct){3, 8, 8, 8, repeated_row, dense, wide, true, false, false, 0}, 0);
-  add((MlcProduct){3, 8, 8, 8, wide, wide, dense, true, false, false, 0}, 0);
-  add((MlcProduct){70000, 1, 1, 1, single, single, single, false, false, false, 0}, 0);
+  add((MlcMatmul){3, 8, 8, 8, dense, shared, dense, false, false, false, 0}, 0);
+  add((MlcMatmul){3, 8, 8, 8, interleaved, dense, interleaved, false, false, false, 0}, 0);
+  add((MlcMatmul){3, 8, 8, 8, repeated_row, dense, wide, true, false, false, 0}, 0);
+  add((MlcMatmul){3, 8, 8, 8, wide, wide, dense, true, false, false, 0}, 0);
+  add((MlcMatmul){70000, 1, 1, 1, single, single, single, false, false, false, 0}, 0);
   check_all();
 }
 
 // TF32 keeps 10 bits after the point, and would round the scale to 1.
 static void true_float32(void) {
   MlcMatrix square = matrix(FORMAT_F32, 128, 128, false, 0);
-  add((MlcProduct){1, 128, 128, 128, square, square, square, false, false, false, 0}, 0);
-  open_products();
+  add((MlcMatmul){1, 128, 128, 128, square, square, square, false, false, false, 0}, 0);
+  open_matmuls();
   check(0, 1 + 0x1p-14);
 }
 
@@ -202,17 +202,17 @@ static void tf32(void) {
   static float left[SIDE * SIDE], right[SIDE * SIDE], sums[SIDE * SIDE];
   const MlcMatrix square = matrix(FORMAT_F32, SIDE, SIDE, false, 0);
   list.allows_tf32 = true;
-  add((MlcProduct){.batch = 1, SIDE, SIDE, SIDE, square, square, square}, 0);
-  open_products();
-  EXPECT(gpu->products[0].verdict.right && !gpu->products[0].verdict.wrong);
+  add((MlcMatmul){.batch = 1, SIDE, SIDE, SIDE, square, square, square}, 0);
+  open_matmuls();
+  EXPECT(gpu->matmuls[0].verdict.right && !gpu->matmuls[0].verdict.wrong);
   for (int i = 0; i < SIDE * SIDE; i++) {
     left[i] = 1 + 0x1p-10F + 0x1p-14F;
     right[i] = 1;
   }
   put(0, left, sizeof left);
   put(REGION_BYTES, right, sizeof right);
-  EXPECT(mlc_backend.product(gpu, 0, arena, arena + REGION_BYTES, arena + 2L * REGION_BYTES, NULL,
-                             NULL));
+  EXPECT(mlc_backend.matmul(gpu, 0, arena, arena + REGION_BYTES, arena + 2L * REGION_BYTES, NULL,
+                            NULL));
   get(sums, 2L * REGION_BYTES, sizeof sums);
   for (int i = 0; i < SIDE * SIDE; i++)
     EXPECT(sums[i] == SIDE * (1 + 0x1p-10F));
@@ -221,11 +221,11 @@ static void tf32(void) {
 // The first half of each sum has more bits than bf16, and the second takes all but the last away.
 static void wide_sums(void) {
   enum { SIDE = 16, TERMS = 8192 };
-  add((MlcProduct){1, SIDE, SIDE, TERMS, matrix(FORMAT_BF16, SIDE, TERMS, false, 0),
-                   matrix(FORMAT_BF16, TERMS, SIDE, true, 0),
-                   matrix(FORMAT_BF16, SIDE, SIDE, false, 0), false, false, false, 0},
+  add((MlcMatmul){1, SIDE, SIDE, TERMS, matrix(FORMAT_BF16, SIDE, TERMS, false, 0),
+                  matrix(FORMAT_BF16, TERMS, SIDE, true, 0),
+                  matrix(FORMAT_BF16, SIDE, SIDE, false, 0), false, false, false, 0},
       0);
-  open_products();
+  open_matmuls();
   static uint16_t ones[SIDE * TERMS], signs[SIDE * TERMS], sums[SIDE * SIDE];
   for (int i = 0; i < SIDE * TERMS; i++) {
     put_number(ones, FORMAT_BF16, i, 1);
@@ -234,11 +234,11 @@ static void wide_sums(void) {
   char *a = arena, *b = a + REGION_BYTES, *c = b + REGION_BYTES;
   put(a - arena, ones, sizeof ones);
   put(b - arena, signs, sizeof signs);
-  ProductPlan *plan = &gpu->products[0];
+  MatmulPlan *plan = &gpu->matmuls[0];
   EXPECT(plan->method_count);
   for (plan->verdict.chosen = 0; plan->verdict.chosen < plan->method_count;
        plan->verdict.chosen++) {
-    EXPECT(mlc_backend.product(gpu, 0, a, b, c, NULL, NULL));
+    EXPECT(mlc_backend.matmul(gpu, 0, a, b, c, NULL, NULL));
     get(sums, c - arena, sizeof sums);
     for (int i = 0; i < SIDE * SIDE; i++)
       EXPECT(number_at(sums, FORMAT_BF16, i) == 3);
@@ -248,27 +248,27 @@ static void wide_sums(void) {
 // As in x + x x, where every operand of the trial has the same noise.
 static void shared_operands(void) {
   const MlcMatrix square = matrix(FORMAT_BF16, 64, 64, false, 0);
-  add((MlcProduct){1, 64, 64, 64, square, square, square, .has_addend = true}, 0);
+  add((MlcMatmul){1, 64, 64, 64, square, square, square, .has_addend = true}, 0);
   list.arguments[0][B] = list.arguments[0][MATRICES] = list.arguments[0][A];
-  open_products();
-  EXPECT(gpu->products[0].verdict.right && !gpu->products[0].verdict.wrong);
+  open_matmuls();
+  EXPECT(gpu->matmuls[0].verdict.right && !gpu->matmuls[0].verdict.wrong);
 }
 
-// The trial would need the kernel that the other methods leave the GELU to, so the product gets its
+// The trial would need the kernel that the other methods leave the GELU to, so the matmul gets its
 // GELU afterwards, and is planned again.
 static void check_gelu(Format format, bool has_bias) {
   enum { M = 48, N = 32, K = 64 };
-  MlcProduct *p = &list.products[0];
-  add((MlcProduct){1, M, N, K, matrix(format, M, K, false, 0), matrix(format, K, N, false, 0),
-                   matrix(format, M, N, false, 0), .has_bias = has_bias, .gelu_kernel = 1},
+  MlcMatmul *p = &list.matmuls[0];
+  add((MlcMatmul){1, M, N, K, matrix(format, M, K, false, 0), matrix(format, K, N, false, 0),
+                  matrix(format, M, N, false, 0), .has_bias = has_bias, .gelu_kernel = 1},
       0);
   p->gelu_kernel = 0;
-  open_products();
-  products_destroy(gpu);
-  gpu->plain_products = NULL;
+  open_matmuls();
+  matmuls_destroy(gpu);
+  gpu->plain_matmuls = NULL;
   p->gelu_kernel = 1;
-  EXPECT(products_plan(gpu));
-  ProductPlan *plan = &gpu->products[0];
+  EXPECT(matmuls_plan(gpu));
+  MatmulPlan *plan = &gpu->matmuls[0];
   EXPECT(plan->method_count && plan->methods[0].epilogue == EPILOGUE_GELU);
   for (int method = 0;
        method < plan->method_count && plan->methods[method].epilogue == EPILOGUE_GELU; method++) {
@@ -294,51 +294,51 @@ static void biased_gelu(void) {
   check_gelu(FORMAT_BF16, true);
 }
 
-static void open_large_product(void) {
+static void open_large_matmul(void) {
   MlcMatrix square = matrix(FORMAT_F32, 256, 256, false, 0);
-  add((MlcProduct){1, 256, 256, 256, square, square, square, false, true, true, 0}, 0);
-  open_products();
+  add((MlcMatmul){1, 256, 256, 256, square, square, square, false, true, true, 0}, 0);
+  open_matmuls();
 }
 
 static void timed(void) {
-  open_large_product();
+  open_large_matmul();
   char *contents = allocate_zeroed(ARENA_BYTES, 1);
   get(contents, 0, ARENA_BYTES);
   EXPECT(!contents[0] && memcmp(contents, contents + 1, ARENA_BYTES - 1) == 0);
   free(contents);
-  ProductPlan *plan = &gpu->products[0];
+  MatmulPlan *plan = &gpu->matmuls[0];
   printf("  method %d of %d is the fastest\n", plan->verdict.chosen, plan->method_count);
   EXPECT(plan->method_count > 1);
   check(0, 1);
 }
 
 static void every_method(void) {
-  open_large_product();
-  EXPECT(plain_products_load(gpu));
-  ProductPlan *plan = &gpu->products[0];
+  open_large_matmul();
+  EXPECT(plain_matmuls_load(gpu));
+  MatmulPlan *plan = &gpu->matmuls[0];
   for (plan->verdict.chosen = 0; plan->verdict.chosen < plan->method_count; plan->verdict.chosen++)
     check(0, 1);
 }
 
 static void deterministic(void) {
-  open_large_product();
-  Verdict *verdict = &gpu->products[0].verdict;
+  open_large_matmul();
+  Verdict *verdict = &gpu->matmuls[0].verdict;
   verdict_free(verdict);
   gpu->setup.deterministic = true;
-  EXPECT(products_try(gpu) && products_agree(gpu));
+  EXPECT(matmuls_try(gpu) && matmuls_agree(gpu));
   EXPECT(verdict->chosen == 0 && verdict->right > 1 && verdict->milliseconds[0] == 0);
 }
 
 static void agreed(void) {
-  open_large_product();
-  Verdict *verdict = &gpu->products[0].verdict;
+  open_large_matmul();
+  Verdict *verdict = &gpu->matmuls[0].verdict;
   const float times[2][3] = {{3, 1, 2}, {1, 2, 3}};
   memcpy(verdict->milliseconds, times[team.rank], sizeof *times);
   verdict->right = 7;
-  EXPECT(products_agree(gpu) && verdict->chosen == 1);
+  EXPECT(matmuls_agree(gpu) && verdict->chosen == 1);
   verdict->wrong = team.rank ? candidate_bit(1) : 0;
   verdict->right = 7 & ~verdict->wrong;
-  EXPECT(products_agree(gpu) && verdict->chosen == 2);
+  EXPECT(matmuls_agree(gpu) && verdict->chosen == 2);
 }
 
 static bool has_algorithm(cudaDataType_t in, cudaDataType_t out, int64_t leading, int64_t b_rows) {
@@ -374,7 +374,7 @@ static void refusals(void) {
   EXPECT(!has_algorithm(CUDA_R_32F, CUDA_R_32F, 32, 40));
 }
 
-const Case product_cases[] = {
+const Case matmul_cases[] = {
     {"aligned products all get an algorithm, and are right", .run = aligned},
     {"results with odd sizes and addresses", .run = unaligned},
     {"results with sizes of 1", .run = vectors},

@@ -57,24 +57,22 @@ static bool strided_matrix(const Strided *value, const Shape *batch, const Shape
   return matrix->row_stride == 1 || matrix->column_stride == 1;
 }
 
-static bool ordered_product(const Strided *a, const Strided *b, const Strided *c,
-                            Product *product) {
+static bool ordered_matmul(const Strided *a, const Strided *b, const Strided *c, Matmul *matmul) {
   Shape m = shape_minus(&c->shape, &b->shape), n = shape_minus(&c->shape, &a->shape);
   Shape k = shape_minus(&a->shape, &c->shape), in_a = shape_minus(&c->shape, &n);
   Shape batch = shape_minus(&in_a, &m);
   int64_t stride;
-  return strided_run(c, &batch, &product->batch, &stride) &&
-         strided_run(c, &m, &product->m, &stride) && strided_run(c, &n, &product->n, &stride) &&
-         strided_run(a, &k, &product->k, &stride) &&
-         strided_matrix(a, &batch, &m, &k, &product->a) &&
-         strided_matrix(b, &batch, &k, &n, &product->b) &&
-         strided_matrix(c, &batch, &m, &n, &product->c) && product->c.column_stride == 1;
+  return strided_run(c, &batch, &matmul->batch, &stride) &&
+         strided_run(c, &m, &matmul->m, &stride) && strided_run(c, &n, &matmul->n, &stride) &&
+         strided_run(a, &k, &matmul->k, &stride) && strided_matrix(a, &batch, &m, &k, &matmul->a) &&
+         strided_matrix(b, &batch, &k, &n, &matmul->b) &&
+         strided_matrix(c, &batch, &m, &n, &matmul->c) && matmul->c.column_stride == 1;
 }
 
-bool strided_product(const Strided *a, const Strided *b, const Strided *c, Product *product,
-                     bool *swapped) {
-  *swapped = !ordered_product(a, b, c, product);
-  return !*swapped || ordered_product(b, a, c, product);
+bool strided_matmul(const Strided *a, const Strided *b, const Strided *c, Matmul *matmul,
+                    bool *swapped) {
+  *swapped = !ordered_matmul(a, b, c, matmul);
+  return !*swapped || ordered_matmul(b, a, c, matmul);
 }
 
 static bool lie_alike(const Mesh *mesh, const Storage *storage, const Node *a, const Node *b) {
@@ -84,8 +82,7 @@ static bool lie_alike(const Mesh *mesh, const Storage *storage, const Node *a, c
          !memcmp(one.strides, other.strides, sizeof one.strides);
 }
 
-bool kernel_product(const Module *module, const Storage *storage, const Node *dot,
-                    Product *product) {
+bool kernel_matmul(const Module *module, const Storage *storage, const Node *dot, Matmul *matmul) {
   assert(dot->op == OP_DOT);
   const Node *nodes[] = {dot->operands[0], dot->operands[1],
                          module->nodes.items[kernel_end(module, dot->id) - 1]};
@@ -96,18 +93,18 @@ bool kernel_product(const Module *module, const Storage *storage, const Node *do
     values[i] = strided_of(&module->mesh, nodes[i]->type, storage[nodes[i]->id].strides);
   }
   bool swapped;
-  if (!strided_product(&values[0], &values[1], &values[2], product, &swapped))
+  if (!strided_matmul(&values[0], &values[1], &values[2], matmul, &swapped))
     return false;
-  product->a.node = nodes[swapped];
-  product->b.node = nodes[!swapped];
-  product->c.node = nodes[2];
+  matmul->a.node = nodes[swapped];
+  matmul->b.node = nodes[!swapped];
+  matmul->c.node = nodes[2];
   const bool is_sum = nodes[2]->op == OP_ACCUMULATE;
-  product->accumulate = is_sum && !storage[nodes[2]->id].is_only_term;
-  product->bias = product->addend = NULL;
+  matmul->accumulate = is_sum && !storage[nodes[2]->id].is_only_term;
+  matmul->bias = matmul->addend = NULL;
   for (int id = dot->id + 1; id <= nodes[2]->id && !is_sum; id++) {
     Node *const *terms = module->nodes.items[id]->operands;
     const Node *added = terms[terms[0]->id == id - 1];
-    *(added->type->shape.rank == dot->type->shape.rank ? &product->addend : &product->bias) = added;
+    *(added->type->shape.rank == dot->type->shape.rank ? &matmul->addend : &matmul->bias) = added;
   }
-  return !product->addend || lie_alike(&module->mesh, storage, product->addend, nodes[2]);
+  return !matmul->addend || lie_alike(&module->mesh, storage, matmul->addend, nodes[2]);
 }

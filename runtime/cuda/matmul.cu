@@ -1,4 +1,4 @@
-// What cuBLASLt leaves undone: products for which it has no algorithm, and biases that it does not
+// What cuBLASLt leaves undone: matmuls for which it has no algorithm, and biases that it does not
 // add.
 typedef long long i64;
 
@@ -40,10 +40,10 @@ __device__ void store(void *matrix, i64 index, i64 format, float value) {
        i += (i64)gridDim.x * blockDim.x)
 
 // For any strides. It is slow: each thread sums one element of c, in float32.
-extern "C" __global__ void product(const void *a, const void *b, void *c, i64 batch, i64 m, i64 n,
-                                   i64 k, i64 a_batch, i64 a_row, i64 a_column, i64 b_batch,
-                                   i64 b_row, i64 b_column, i64 c_batch, i64 c_row, i64 c_column,
-                                   i64 reads, i64 writes, const void *addend) {
+extern "C" __global__ void matmul(const void *a, const void *b, void *c, i64 batch, i64 m, i64 n,
+                                  i64 k, i64 a_batch, i64 a_row, i64 a_column, i64 b_batch,
+                                  i64 b_row, i64 b_column, i64 c_batch, i64 c_row, i64 c_column,
+                                  i64 reads, i64 writes, const void *addend) {
   EACH_ITEM(i, batch * m * n) {
     i64 column = i % n, row = i / n % m, matrix = i / n / m;
     float sum = 0;

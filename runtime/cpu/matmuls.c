@@ -1,0 +1,108 @@
+// Chooses a tiling for each matmul of a stage, and owns the scratch memory that they share. One
+// that uses AMX is checked first, and has a second tiling to fall back on.
+#include "runtime/cpu/matmuls.h"
+
+#include "runtime/cpu/amx_trial.h"
+#include "runtime/support/numbers.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { SCRATCH_ALIGNMENT = 2 << 20 };
+
+typedef struct {
+  const MlcTask *task; // the first that runs it
+  Tiling tiling, without_amx;
+  Verdict verdict;
+} Method;
+
+struct Matmuls {
+  const MlcProgram *program;
+  const MlcStage *stage;
+  Instructions instructions;
+  int threads;
+  Method *methods;
+  void *scratch; // shared, since one matmul runs at a time
+  int64_t scratch_bytes;
+};
+
+static void make_method(Matmuls *matmuls, const MlcTask *task) {
+  const MlcMatmul *matmul = &matmuls->program->matmuls[task->index];
+  Method *method = &matmuls->methods[task->index];
+  if (method->task)
+    return;
+  method->task = task;
+  method->tiling = tiling_choose(matmul, matmuls->instructions, matmuls->threads);
+  method->without_amx =
+      tiling_choose(matmul, (Instructions)least(matmuls->instructions, INSTRUCTIONS_AVX512_BF16),
+                    matmuls->threads);
+  int64_t bytes = greatest(method->tiling.scratch_floats, method->without_amx.scratch_floats) *
+                  matmuls->threads * (int64_t)sizeof(float);
+  matmuls->scratch_bytes = greatest(matmuls->scratch_bytes, bytes);
+}
+
+Matmuls *matmuls_open(const MlcProgram *program, const MlcStage *stage, Instructions instructions,
+                      int threads, Failure *failure) {
+  Matmuls *matmuls = allocate_zeroed(1, sizeof *matmuls);
+  *matmuls = (Matmuls){.program = program,
+                       .stage = stage,
+                       .instructions = instructions,
+                       .threads = threads,
+                       .methods = allocate_zeroed(program->matmul_count, sizeof(Method)),
+                       .scratch_bytes = 1};
+  for (int i = 0; i < stage->task_count; i++)
+    if (stage->tasks[i].kind == MLC_TASK_MATMUL)
+      make_method(matmuls, &stage->tasks[i]);
+  if (posix_memalign(&matmuls->scratch, SCRATCH_ALIGNMENT, matmuls->scratch_bytes) == 0) {
+    // On small pages, packed panels fall unevenly into the sets of the cache.
+    madvise(matmuls->scratch, matmuls->scratch_bytes, MADV_HUGEPAGE);
+    return matmuls;
+  }
+  failure_set(failure, "there is no memory left for the scratch space of the matmuls");
+  matmuls_close(matmuls);
+  return NULL;
+}
+
+bool matmuls_try(Matmuls *matmuls, char *arena, Failure *failure) {
+  bool ok = true;
+  for (int i = 0; i < matmuls->program->matmul_count && ok; i++) {
+    Method *method = &matmuls->methods[i];
+    if (method->tiling.instructions == INSTRUCTIONS_AMX)
+      ok = amx_trial_decide(&(AmxTrial){&matmuls->program->matmuls[i],
+                                        &matmuls->stage->arguments[method->task->first_argument],
+                                        &method->tiling, matmuls->threads, matmuls->scratch, arena},
+                            &method->verdict, failure);
+  }
+  return ok;
+}
+
+static const char *source_of(int candidate) {
+  (void)candidate;
+  return "AMX's";
+}
+
+void matmuls_agree(Matmuls *matmuls, const Team *team) {
+  const int count = matmuls->program->matmul_count;
+  Verdict **verdicts = allocate_zeroed(count, sizeof(Verdict *));
+  for (int i = 0; i < count; i++)
+    verdicts[i] = &matmuls->methods[i].verdict;
+  verdicts_agree(team, matmuls->program->stage_count, verdicts, count, source_of);
+  free(verdicts);
+  for (Method *method = matmuls->methods; method < matmuls->methods + count; method++)
+    if (method->verdict.chosen == NO_CANDIDATE)
+      method->tiling = method->without_amx;
+}
+
+void matmuls_close(Matmuls *matmuls) {
+  for (int i = 0; i < matmuls->program->matmul_count; i++)
+    verdict_free(&matmuls->methods[i].verdict);
+  free(matmuls->methods);
+  free(matmuls->scratch);
+  free(matmuls);
+}
+
+void matmuls_run(Matmuls *matmuls, int index, const void *a, const void *b, void *c,
+                 const void *bias, const void *addend) {
+  tiled_matmul_run(&matmuls->program->matmuls[index], &matmuls->methods[index].tiling,
+                   matmuls->threads, a, b, c, bias, addend, matmuls->scratch);
+}

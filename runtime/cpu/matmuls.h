@@ -1,0 +1,22 @@
+// A stage's matmuls. All that they need is made at start-up.
+#ifndef MLC_RUNTIME_CPU_MATMULS_H
+#define MLC_RUNTIME_CPU_MATMULS_H
+
+#include "runtime/cpu/tiled_matmul.h"
+#include "runtime/support/team.h"
+
+typedef struct Matmuls Matmuls;
+
+// NULL on failure.
+Matmuls *matmuls_open(const MlcProgram *program, const MlcStage *stage, Instructions instructions,
+                      int threads, Failure *failure);
+void matmuls_close(Matmuls *matmuls);
+// Checks the tiles that use AMX, in an arena that holds nothing yet, and leaves noise there.
+bool matmuls_try(Matmuls *matmuls, char *arena, Failure *failure);
+// All ranks call it together. A matmul leaves AMX for vectors unless it was right on a whole
+// stage.
+void matmuls_agree(Matmuls *matmuls, const Team *team);
+void matmuls_run(Matmuls *matmuls, int index, const void *a, const void *b, void *c,
+                 const void *bias, const void *addend);
+
+#endif

@@ -1,0 +1,54 @@
+// What the files for matmuls share: matmuls.c plans and runs them with cuBLASLt,
+// matmul_trials.c chooses among its algorithms, and plain_matmuls.c launches matmul.cu.
+#ifndef MLC_RUNTIME_CUDA_MATMULS_H
+#define MLC_RUNTIME_CUDA_MATMULS_H
+
+#include "runtime/cuda/trial.h"
+
+// No matmul has both an addend and a GELU.
+enum { A, B, C, MATRICES, BIAS = MATRICES, ADDEND, GELU = ADDEND, OPERANDS };
+// What cuBLASLt does after it multiplies. Each includes those before it, and kernels do the rest.
+typedef enum { EPILOGUE_NONE, EPILOGUE_BIAS, EPILOGUE_GELU, EPILOGUES } Epilogue;
+enum { ALGORITHMS_ASKED = 8, MOST_METHODS = EPILOGUES * ALGORITHMS_ASKED };
+_Static_assert((int)MOST_METHODS <= MOST_CANDIDATES, "each method is a candidate");
+
+typedef struct {
+  cublasLtMatmulAlgo_t algorithm;
+  Epilogue epilogue;
+} Method;
+
+struct MatmulPlan {
+  const MlcTask *task;                        // the first that runs it; NULL if none does
+  uint32_t alignment[OPERANDS];               // that every task's addresses have
+  cublasLtMatmulDesc_t operations[EPILOGUES]; // NULL for one that does not suit the matmul
+  cublasLtMatrixLayout_t layouts[MATRICES];
+  // In the heuristic's order, those with the longest epilogue first.
+  Method methods[MOST_METHODS];
+  int method_count;
+  Verdict verdict; // where it chooses no method, the plain kernel runs the matmul
+};
+
+static inline double matmul_multiplications(const MlcMatmul *matmul) {
+  return (double)matmul->batch * (double)matmul->m * (double)matmul->n * (double)matmul->k;
+}
+
+// `method` may be NO_CANDIDATE. `addend` is the GELU's address, for a matmul that has one.
+bool matmul_run_method(Device *device, const MlcMatmul *matmul, const MatmulPlan *plan, int method,
+                       const void *a, const void *b, void *c, const void *bias, const void *addend);
+// Loads what the chosen method needs, and warns if that is the slow kernel.
+bool matmul_adopt_verdict(Device *device, const MlcMatmul *matmul, const MatmulPlan *plan);
+
+// Which of its task's arguments the operand is; -1 if the matmul has no such operand.
+static inline int operand_argument(const MlcMatmul *matmul, int operand) {
+  if (operand == ADDEND)
+    return matmul->has_addend || matmul->gelu_kernel ? MATRICES + matmul->has_bias : -1;
+  return operand < MATRICES + matmul->has_bias ? operand : -1;
+}
+
+bool plain_matmuls_load(Device *device);
+// `addend` may be c, or NULL.
+bool plain_matmul_run(Device *device, const MlcMatmul *matmul, const void *a, const void *b,
+                      void *c, const void *addend);
+bool plain_bias_add(Device *device, const MlcMatmul *matmul, void *c, const void *bias);
+
+#endif

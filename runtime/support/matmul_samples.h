@@ -1,0 +1,22 @@
+// What a matmul of noise must give: the plain reference for every fast way to run one.
+#ifndef MLC_RUNTIME_SUPPORT_MATMUL_SAMPLES_H
+#define MLC_RUNTIME_SUPPORT_MATMUL_SAMPLES_H
+
+#include "runtime/support/noise.h"
+
+// All hold noise beforehand, but c only if the matmul adds to it.
+typedef struct {
+  View a, b, c, bias, addend;
+} MatmulViews;
+
+// The offsets are those of a, b, c, the bias and the addend. The noise is scaled so that a sum is
+// about as large as what is added to it, however many terms it has.
+MatmulViews matmul_views(const MlcMatmul *matmul, const int64_t offsets[5]);
+// `operand_epsilon` is that of the format to which the multiplier cuts its operands, or else 0.
+void matmul_samples(const MlcMatmul *matmul, const MatmulViews *views, double operand_epsilon,
+                    Samples *samples);
+// For a verdict: the matmul in words, and all its fields as a key. Both are from malloc.
+char *matmul_subject(const MlcMatmul *matmul);
+char *matmul_key(const MlcMatmul *matmul);
+
+#endif
