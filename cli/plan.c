@@ -93,7 +93,7 @@ const char *candidate_flags(const Answer *answer, const Candidate *candidate, Ar
 static int64_t count_example_tokens(const Module *model) {
   for (int i = 0; i < model->nodes.count; i++) {
     const Node *node = model->nodes.items[i];
-    if (node->op == OP_INPUT && node->type->format == FORMAT_I32) {
+    if (node->op == OP_INPUT && node->type->dtype == DTYPE_I32) {
       Shape example = shape_without(&node->type->shape, model->batch);
       return shape_elements(&example);
     }

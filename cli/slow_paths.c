@@ -38,7 +38,7 @@ typedef struct {
 // The dimension along the value's memory, if that is what keeps its rows from being aligned.
 static const char *advise_on_rows(Review *review, const Node *value, const char *what) {
   const Storage *storage = &review->storage[value->id];
-  if (!storage->owner || !format_is(value->type->format, ON_TENSOR_CORES))
+  if (!storage->owner || !dtype_is(value->type->dtype, ON_TENSOR_CORES))
     return NULL;
   const Strided strided = strided_of(&review->module->mesh, value->type, storage->strides);
   const int last = strided.shape.rank - 1;
@@ -93,7 +93,7 @@ static Slowness review_attention(Review *review, int first, int end) {
   for (int id = first; id < end; id++)
     seconds += arithmetic_seconds(module, module->nodes.items[id], 1);
   const char *advice =
-      format_is(node->operands[0]->type->format, ON_TENSOR_CORES)
+      dtype_is(node->operands[0]->type->dtype, ON_TENSOR_CORES)
           ? arena_printf(&review->arena,
                          "this attention runs without tensor cores, since its heads are wider than "
                          "%d; use more and narrower heads",

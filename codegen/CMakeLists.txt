@@ -13,7 +13,7 @@ mlc_embed(mlc_codegen tensor_core_cuda_text text/tensor_core.cu text/attention_w
 mlc_embed(mlc_codegen loops_c_text text/loops.c)
 
 # prelude_functions.h has an enumerator for each function of each prelude. expression.c uses those
-# that the tables of operations and formats need, so one that is missing fails the build.
+# that the tables of operations and dtypes need, so one that is missing fails the build.
 foreach(language c cu)
   set(preludes text/prelude.${language} text/prelude_common.inc)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${preludes})

@@ -34,7 +34,7 @@ static void describe_operand(Operand *operand, const Mesh *mesh, const Storage *
   operand->row_stride = stride_along(storage, node, rows);
 
   const Position *offset = &storage[node->id].offset;
-  const int64_t widest = 16 / format_bytes(node->type->format);
+  const int64_t widest = 16 / dtype_bytes(node->type->dtype);
   int64_t bits = widest | offset->base;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     bits |= offset->step[axis];
@@ -137,7 +137,7 @@ static Problem describe(const Module *module, const Storage *storage, int first,
 }
 
 static const char *element_of(const Operand *operand) {
-  return element_type(operand->node->type->format);
+  return element_type(operand->node->type->dtype);
 }
 
 static void print_real(FILE *out, float real) {
@@ -149,7 +149,7 @@ static void print_real(FILE *out, float real) {
 
 static void print_c_operand(FILE *out, const Problem *problem, Role role, int argument) {
   const Operand *operand = &problem->operands[role];
-  fprintf(out, "      .%s = {arguments[%d].pointer, .format = attention_%s, .row_stride = %" PRId64,
+  fprintf(out, "      .%s = {arguments[%d].pointer, .dtype = attention_%s, .row_stride = %" PRId64,
           attention_role_names[role], argument, element_of(operand), operand->row_stride);
   for (int i = 0; i < problem->rank; i++)
     fprintf(out, "%s%" PRId64, i ? ", " : ", .head_strides = {", operand->head_strides[i]);

@@ -22,7 +22,7 @@ static void print_heads(FILE *out, const Problem *problem, int last_argument) {
 static void print_operand(FILE *out, const Problem *problem, Role role, int argument) {
   const Operand *operand = &problem->operands[role];
   fprintf(out, "       [%d] = {%d, %s, %" PRId64 ", {%s", role, argument,
-          host_formats[operand->node->type->format], operand->row_stride, problem->rank ? "" : "0");
+          host_dtypes[operand->node->type->dtype], operand->row_stride, problem->rank ? "" : "0");
   for (int i = 0; i < problem->rank; i++)
     fprintf(out, "%s%" PRId64, i ? ", " : "", operand->head_strides[i]);
   fprintf(out, "}}, // %s\n", attention_role_names[role]);
@@ -46,7 +46,7 @@ void attention_print_definition(FILE *out, const Problem *problem, Kernel *kerne
           problem->real_keys, problem->operands[Q].size, problem->operands[V].size, start_argument,
           problem->stride, problem->before, problem->after, problem->scale, problem->softcap);
   print_heads(out, problem, start_argument);
-  fputs("     .operands = { // argument, format; strides of the row and the heads\n", out);
+  fputs("     .operands = { // argument, dtype; strides of the row and the heads\n", out);
   int argument = 0;
   for (Role role = 0; role < ROLES; role++)
     if (problem->operands[role].node)

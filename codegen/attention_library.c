@@ -36,12 +36,12 @@ static bool suits_role(const MlcAttention *attention, const Operand *operand, Ro
   const MlcAttentionTensor *tensor = &attention->tensors[role];
   const int64_t queries = attention->queries;
   if (role == LSE)
-    return operand->node->type->format == FORMAT_F32 && (queries == 1 || tensor->row_stride == 1) &&
+    return operand->node->type->dtype == DTYPE_F32 && (queries == 1 || tensor->row_stride == 1) &&
            (attention->heads == 1 || tensor->head_stride == queries) &&
            (attention->batch == 1 || tensor->batch_stride == attention->heads * queries);
   if (role > DV)
     return tensor->row_stride == 1 && tensor->head_stride == 0 && tensor->batch_stride % 4 == 0;
-  return (int)operand->node->type->format == (int)attention->format && operand->pack == 8;
+  return (int)operand->node->type->dtype == (int)attention->dtype && operand->pack == 8;
 }
 
 // Takes the first `split` of the `shared` dimensions for the batch, and the others for the heads.
@@ -91,7 +91,7 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
     return NULL;
   MlcAttention attention = {
       .backward = problem->backward,
-      .format = q->type->format,
+      .dtype = q->type->dtype,
       .queries = problem->queries,
       .keys = problem->real_keys,
       .depth = problem->operands[Q].size,
@@ -122,12 +122,12 @@ const MlcAttention *attention_copy(const MlcAttention *attention, Arena *arena) 
 void attention_print_for_host(const MlcAttention *attention, FILE *out) {
   fprintf(out,
           "&(const MlcAttention){\n"
-          "     .backward = %s, .format = %s, .batch = %" PRId64 ", .heads = %" PRId64
+          "     .backward = %s, .dtype = %s, .batch = %" PRId64 ", .heads = %" PRId64
           ", .key_heads = %" PRId64 ",\n     .queries = %" PRId64 ", .keys = %" PRId64
           ", .depth = %" PRId64 ", .value = %" PRId64 ", .start_argument = %d, .stride = %" PRId64
           ",\n     .causal = %s, .window = %" PRId64 ", .scale = %#.9gF, .softcap = %#.9gF,\n"
           "     .tensors = { // argument; strides of batch, head and row\n",
-          attention->backward ? "true" : "false", host_formats[attention->format], attention->batch,
+          attention->backward ? "true" : "false", host_dtypes[attention->dtype], attention->batch,
           attention->heads, attention->key_heads, attention->queries, attention->keys,
           attention->depth, attention->value, attention->start_argument, attention->stride,
           attention->causal ? "true" : "false", attention->window, attention->scale,

@@ -158,7 +158,7 @@ static void add_pass(FILE *out, const Problem *problem, Kernel *kernel, Pass pas
   char function[160];
   snprintf(function, sizeof function,
            "tensor_core::%s<tensor_core::Tiling<%s, %d, %d, %d, %d, %d, %s, %d, %" PRId64 ">%s>",
-           passes[pass].function, element_type(problem->operands[Q].node->type->format),
+           passes[pass].function, element_type(problem->operands[Q].node->type->dtype),
            tiling.bands, tiling.slices, tiling.band, tiling.step, tiling.stages,
            tiling.held ? "true" : "false", launch.shared_bytes, section_heads(problem, &work),
            pass == KEY_GRADIENTS && problem->splits_groups ? ", true" : "");

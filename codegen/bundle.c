@@ -43,7 +43,7 @@ static void print_cuda_call(FILE *out, const Nest *nest, const Kernel *function)
       fprintf(out, ",\n        arguments.at[first + %d].number", i);
     else
       fprintf(out, ",\n        (%s *)arguments.at[first + %d].pointer",
-              element_type(parameter->format), i);
+              element_type(parameter->dtype), i);
   }
   fputs(");\n", out);
 }

@@ -144,7 +144,7 @@ static void print_column(Printer *printer) {
   int depth = printer->depth;
   const Value *value;
   for (int i = 0; (value = next_reduce(body, &i));) {
-    line(printer, "%s %s_lanes[%" PRId64 "];", variable_type(value->format), value->name,
+    line(printer, "%s %s_lanes[%" PRId64 "];", variable_type(value->dtype), value->name,
          printer->tile);
     line(printer, "for (int lane = 0; lane < %" PRId64 "; lane++)", printer->tile);
     line(printer, "  %s_lanes[lane] = %s;", value->name, reduce_identity(value));
@@ -154,7 +154,7 @@ static void print_column(Printer *printer) {
   print_some(printer, body, false);
   open_lanes(printer, body);
   for (int i = 0; (value = next_reduce(body, &i));)
-    line(printer, "%s %s = %s_lanes[%s];", variable_type(value->format), value->name, value->name,
+    line(printer, "%s %s = %s_lanes[%s];", variable_type(value->dtype), value->name, value->name,
          lane);
   print_some(printer, body, true);
   for (int i = 0; (value = next_reduce(body, &i));)
@@ -166,7 +166,7 @@ static void print_column(Printer *printer) {
   print_some(printer, &nest->after, false);
   open_lanes(printer, &nest->after);
   for (int i = 0; (value = next_reduce(body, &i));)
-    line(printer, "const %s %s = %s_lanes[%s];", variable_type(value->format), value->name,
+    line(printer, "const %s %s = %s_lanes[%s];", variable_type(value->dtype), value->name,
          value->name, lane);
   print_some(printer, &nest->after, true);
 }
@@ -185,7 +185,7 @@ static void print_pass(Printer *printer, int phase) {
     const Value *value = body->items[i];
     int kept_from = printer->rows.kept_from[value->id];
     if (kept_from >= 0 && kept_from < phase)
-      line(printer, "const %s %s = %s_row[%s];", variable_type(value->format), value->name,
+      line(printer, "const %s %s = %s_row[%s];", variable_type(value->dtype), value->name,
            value->name, lane);
     else if (varies(printer, value))
       print_line(printer, value);
@@ -204,14 +204,14 @@ static void print_phase(Printer *printer, int phase) {
   print_all(printer, &nest->phases.items[phase].before);
   for (int i = 0; i < body->count; i++)
     if (printer->rows.kept_from[body->items[i]->id] == phase)
-      line(printer, "%s %s_row[%" PRId64 "];", variable_type(body->items[i]->format),
+      line(printer, "%s %s_row[%" PRId64 "];", variable_type(body->items[i]->dtype),
            body->items[i]->name, last->extent);
   for (int i = 0; (value = next_reduce(body, &i));) {
     if (has_total(nest, value)) {
       line(printer, "double %s_total = 0;", value->name);
       in_blocks = nest_points(nest, printer->lane, printer->lane + 1) > SUMMED_BLOCK;
     } else {
-      line(printer, "%s %s = %s;", variable_type(value->format), value->name,
+      line(printer, "%s %s = %s;", variable_type(value->dtype), value->name,
            reduce_identity(value));
     }
   }
@@ -287,7 +287,7 @@ static void print_parameters(Printer *printer, const Nest *launch) {
       line(printer, "const i64 %s = arguments[%d].number;", parameter->name, i);
     else if (!parameter->is_per_part)
       line(printer, "%s%s *restrict %s = arguments[%d].pointer;",
-           parameter->written ? "" : "const ", element_type(parameter->format), parameter->name, i);
+           parameter->written ? "" : "const ", element_type(parameter->dtype), parameter->name, i);
   }
 }
 

@@ -27,7 +27,7 @@ void cuda_print_statement(CudaPrinter *printer, const Value *value, const char *
 static bool reads_16_bits(const Nest *nest) {
   for (int i = 0; i < nest->values.count; i++)
     if (nest->values.items[i]->kind == VALUE_LOAD &&
-        format_is_half(nest->values.items[i]->parameter->format))
+        dtype_is_half(nest->values.items[i]->parameter->dtype))
       return true;
   return false;
 }
@@ -67,7 +67,7 @@ static bool can_pack_along(const Nest *nest, const Value *value, int along, int 
     bits |=
         term->stride * (term->value->kind == VALUE_NUMBER ? term->value->parameter->multiple : 1);
   }
-  const int bytes = format_bytes(value->parameter->format);
+  const int bytes = dtype_bytes(value->parameter->dtype);
   const int alignment = count * bytes < PACK_BYTES ? count * bytes : PACK_BYTES;
   return index->strides[along] == 1 && bits % (alignment / bytes) == 0 &&
          value->parameter->multiple % alignment == 0;
@@ -99,7 +99,7 @@ static void choose_tile(CudaPrinter *printer) {
     for (int loop = 0; value->kind == VALUE_LOAD && loop < printer->loop; loop++) {
       CudaPrinter tiled = *printer;
       tiled.across = loop;
-      tiled.layers = (int)least(MOST_LANES, PACK_BYTES / format_bytes(value->parameter->format));
+      tiled.layers = (int)least(MOST_LANES, PACK_BYTES / dtype_bytes(value->parameter->dtype));
       if (nest->loops[loop].extent % tiled.layers == 0 && is_transposed(&tiled, value)) {
         *printer = tiled;
         return;
@@ -134,7 +134,7 @@ static bool lanes_pay(const CudaPrinter *printer) {
   for (int i = 0; i < nest->values.count; i++) {
     const Value *value = nest->values.items[i];
     if (cuda_can_pack(printer, value) &&
-        printer->lanes * format_bytes(value->parameter->format) <= PACK_BYTES)
+        printer->lanes * dtype_bytes(value->parameter->dtype) <= PACK_BYTES)
       return true;
   }
   return false;
@@ -180,7 +180,7 @@ static void print_with_address(CudaPrinter *printer, const char *start, const Va
 
 // Such a store collects float32, since one instruction rounds two numbers.
 static bool rounds_in_pairs(const CudaPrinter *printer, const Value *value) {
-  return value->kind == VALUE_STORE && value->parameter->format == FORMAT_BF16 &&
+  return value->kind == VALUE_STORE && value->parameter->dtype == DTYPE_BF16 &&
          printer->lanes > 1 && is_packed(printer, value);
 }
 
@@ -199,7 +199,7 @@ static void open_pack(CudaPrinter *printer, const Value *value) {
   const char *name = pack_name(printer, value);
   if (value->kind == VALUE_STORE) {
     cuda_line(printer, "Pack<%s, %d> %s;",
-              rounds_in_pairs(printer, value) ? "float" : element_type(value->parameter->format),
+              rounds_in_pairs(printer, value) ? "float" : element_type(value->parameter->dtype),
               printer->lanes, name);
   } else if (printer->cached[value->id]) {
     open_cached_pack(printer, value);
@@ -250,7 +250,7 @@ static void open_lanes(CudaPrinter *printer, const ValueList *list) {
   for (int i = 0; nest->kind == NEST_COLUMN && i < nest->values.count; i++) {
     const Value *value = nest->values.items[i];
     if (value->kind == VALUE_REDUCE)
-      cuda_line(printer, "%s &%s = %s_lanes[lane];", variable_type(value->format), value->name,
+      cuda_line(printer, "%s &%s = %s_lanes[lane];", variable_type(value->dtype), value->name,
                 value->name);
   }
 }
@@ -295,7 +295,7 @@ void cuda_print_lanes(CudaPrinter *printer, const ValueList *list) {
 
 static void load_tile(CudaPrinter *printer, const Value *load, const char *index_type) {
   const char *name = pack_name(printer, load);
-  cuda_line(printer, "Pack<%s, %d> %s[%d];", element_type(load->parameter->format), printer->layers,
+  cuda_line(printer, "Pack<%s, %d> %s[%d];", element_type(load->parameter->dtype), printer->layers,
             name, printer->lanes);
   cuda_line(printer, "UNROLL");
   cuda_line(printer, "for (%s lane = 0; lane < %d; lane++) {", index_type, printer->lanes);

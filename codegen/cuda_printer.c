@@ -96,7 +96,7 @@ static void print_signature(CudaPrinter *printer, const Kernel *kernel) {
       fprintf(printer->out, "i64 %s", parameter->name);
     else
       fprintf(printer->out, "%s%s *__restrict__ %s%s", parameter->written ? "" : "const ",
-              element_type(parameter->format), parameter->name,
+              element_type(parameter->dtype), parameter->name,
               parameter->is_per_part ? "_parts" : "");
   }
   fputs(") {\n", printer->out);
@@ -196,7 +196,7 @@ static void print_inner_loop(CudaPrinter *printer, const ValueList *body, int sh
 // Joins the parts of a reduction that the sharers hold in `variable`.
 static void print_join(CudaPrinter *printer, const Value *reduce, const char *variable,
                        const char *helper) {
-  const char *type = variable_type(reduce->format), *function = reduce_function(reduce);
+  const char *type = variable_type(reduce->dtype), *function = reduce_function(reduce);
   cuda_line(printer, "%s = %s(%s, [](%s a, %s b) { return %s%s; });", variable, helper, variable,
             type, type, function ? function : "", function ? "(a, b)" : "a + b");
 }
@@ -235,7 +235,7 @@ static bool keep_row(CudaPrinter *printer, const ValueList *repeated, int64_t tu
   for (; count < repeated->count && fits_registers(printer, turns, count + 1); count++) {
     const Value *value = repeated->items[count];
     printer->kept[value->id] = true;
-    cuda_line(printer, "Pack<%s, %d> %s_pack[%" PRId64 "];", element_type(value->parameter->format),
+    cuda_line(printer, "Pack<%s, %d> %s_pack[%" PRId64 "];", element_type(value->parameter->dtype),
               printer->lanes, value->name, turns);
   }
   return count > 0;
@@ -248,13 +248,13 @@ static void cache_row(CudaPrinter *printer, const ValueList *repeated, int64_t s
   cuda_line(printer, "extern __shared__ Pack<u32, 4> shared_rows[];");
   for (int i = 0; i < repeated->count; i++) {
     const Value *value = repeated->items[i];
-    const int pack_bytes = printer->lanes * format_bytes(value->parameter->format);
+    const int pack_bytes = printer->lanes * dtype_bytes(value->parameter->dtype);
     const int packs = (int)least(steps, (CACHED_BYTES - kernel->shared_bytes) / pack_bytes);
     if (!packs || !(value->loops & outer_loops))
       continue;
     printer->cached[value->id] = packs;
     cuda_line(printer, "auto *%s_row = (Pack<%s, %d> *)&shared_rows[%d];", value->name,
-              element_type(value->parameter->format), printer->lanes, kernel->shared_bytes / 16);
+              element_type(value->parameter->dtype), printer->lanes, kernel->shared_bytes / 16);
     kernel->shared_bytes += (int)divide_up((int64_t)packs * pack_bytes, 16) * 16;
   }
 }
@@ -382,7 +382,7 @@ static void print_row(CudaPrinter *printer, Kernel *kernel) {
     for (int j = 0; j < phase->body.count; j++) {
       const Value *value = phase->body.items[j];
       if (value->kind == VALUE_REDUCE)
-        cuda_line(printer, "%s %s = %s;", variable_type(value->format), value->name,
+        cuda_line(printer, "%s %s = %s;", variable_type(value->dtype), value->name,
                   reduce_identity(value));
     }
     if (phase->body.count)
@@ -428,7 +428,7 @@ static const char *each_lane(CudaPrinter *printer, const Value *reduce) {
 }
 
 static void declare_column_reduction(CudaPrinter *printer, const Value *reduce) {
-  const char *type = variable_type(reduce->format);
+  const char *type = variable_type(reduce->dtype);
   if (printer->lanes == 1) {
     cuda_line(printer, "%s %s = %s;", type, reduce->name, reduce_identity(reduce));
     return;

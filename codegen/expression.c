@@ -9,7 +9,7 @@
 // How tightly an expression binds. Compilers warn about mixing the loosest, so those never mix.
 typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_MATMUL, BINDS_PREFIX, BINDS_WHOLE } Binding;
 
-// The build lists the functions that each prelude defines. A row of ir/ops.h or support/formats.h
+// The build lists the functions that each prelude defines. A row of ir/ops.h or support/dtypes.h
 // that needs one more fails to compile here, as in "prelude_cu_defines_erf_f32 undeclared".
 #include "prelude_functions.h"
 #define DEFINED(function) prelude_c_defines_##function, prelude_cu_defines_##function,
@@ -18,21 +18,21 @@ typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_MATMUL, BINDS_PREFIX, BINDS_WHOLE
 #define CALLED(id, name, operands, takes, ...) FOR_##takes(name)
 #define CONVERTED(id, name, host, kernel, ...)                                                     \
   WHEN_##kernel(DEFINED(name##_to_f32) DEFINED(f32_to_##name))
-__attribute__((unused)) static const int needed[] = {MLC_FUNCTIONS(CALLED) MLC_FORMATS(CONVERTED)};
+__attribute__((unused)) static const int needed[] = {MLC_FUNCTIONS(CALLED) MLC_DTYPES(CONVERTED)};
 
-const char *element_type(Format format) {
-  return format_table[format].c_type;
+const char *element_type(DType dtype) {
+  return dtype_table[dtype].c_type;
 }
 
-const char *variable_type(Format format) {
-  return format_is_real(format) ? "float" : "int";
+const char *variable_type(DType dtype) {
+  return dtype_is_floating(dtype) ? "float" : "int";
 }
 
 static void print_constant(FILE *out, const Value *value) {
   float number = (float)value->number;
-  if (value->format != FORMAT_F32 && value->number == INT32_MIN) {
+  if (value->dtype != DTYPE_F32 && value->number == INT32_MIN) {
     fputs("(-2147483647 - 1)", out);
-  } else if (value->format != FORMAT_F32) {
+  } else if (value->dtype != DTYPE_F32) {
     fprintf(out, "%d", (int)value->number);
   } else if (!isfinite(number)) {
     fputs(isnan(number) ? "NAN" : number < 0 ? "-INFINITY" : "INFINITY", out);
@@ -79,7 +79,7 @@ void print_index(FILE *out, const Nest *nest, const Index *index) {
 
 // On integers, which may overflow, operators too are calls to the prelude.
 static bool is_operator(const Value *value) {
-  return op_table[value->op].symbol && value->format != FORMAT_I32;
+  return op_table[value->op].symbol && value->dtype != DTYPE_I32;
 }
 
 static Binding operator_binding(Op op) {
@@ -98,9 +98,9 @@ static Binding binding_of(const Value *value) {
   if (value->kind == VALUE_POSITION)
     return BINDS_PREFIX;
   if (value->op == OP_CAST)
-    return value->format == FORMAT_BOOL ? BINDS_LOOSELY : BINDS_PREFIX;
+    return value->dtype == DTYPE_BOOL ? BINDS_LOOSELY : BINDS_PREFIX;
   if (value->op == OP_SELECT)
-    return value->format == FORMAT_F32 ? BINDS_WHOLE : BINDS_LOOSELY;
+    return value->dtype == DTYPE_F32 ? BINDS_WHOLE : BINDS_LOOSELY;
   if (value->op == OP_NOT)
     return BINDS_LOOSELY;
   return is_operator(value) ? operator_binding(value->op) : BINDS_WHOLE;
@@ -125,13 +125,13 @@ static void print_call(FILE *out, const Nest *nest, const char *function, const 
 
 static void print_cast(FILE *out, const Nest *nest, const Value *value) {
   const Value *x = value->operands[0];
-  if (value->format == FORMAT_BOOL) {
+  if (value->dtype == DTYPE_BOOL) {
     print_bound(out, nest, x, BINDS_SUM);
     fputs(" != 0", out);
-  } else if (x->format == FORMAT_F32) {
+  } else if (x->dtype == DTYPE_F32) {
     print_call(out, nest, "f32_to_i32", "", value);
   } else {
-    fprintf(out, "(%s)", variable_type(value->format));
+    fprintf(out, "(%s)", variable_type(value->dtype));
     print_bound(out, nest, x, BINDS_PREFIX);
   }
 }
@@ -141,7 +141,7 @@ static void print_compute(FILE *out, const Nest *nest, const Value *value) {
   Binding binding = operator_binding(value->op);
   if (value->op == OP_CAST) {
     print_cast(out, nest, value);
-  } else if (value->op == OP_SELECT && value->format == FORMAT_F32) {
+  } else if (value->op == OP_SELECT && value->dtype == DTYPE_F32) {
     print_call(out, nest, "blend", "", value);
   } else if (value->op == OP_SELECT) {
     for (int i = 0; i < 3; i++) {
@@ -149,7 +149,7 @@ static void print_compute(FILE *out, const Nest *nest, const Value *value) {
       print_bound(out, nest, operands[i], BINDS_SUM);
     }
   } else if (!is_operator(value)) {
-    print_call(out, nest, op_table[value->op].name, value->format == FORMAT_F32 ? "_f32" : "_i32",
+    print_call(out, nest, op_table[value->op].name, value->dtype == DTYPE_F32 ? "_f32" : "_i32",
                value);
   } else if (binding == BINDS_PREFIX) {
     fputs(op_table[value->op].symbol, out);
@@ -172,15 +172,15 @@ static void print_element(FILE *out, const Nest *nest, const Value *value, const
 }
 
 // Whether the prelude's conversions to and from float32 stand between memory and arithmetic.
-static bool converts(Format format) {
-  return format_is_real(format) && format != FORMAT_F32;
+static bool converts(DType dtype) {
+  return dtype_is_floating(dtype) && dtype != DTYPE_F32;
 }
 
 static void print_loaded(FILE *out, const Nest *nest, const Value *value, const char *element) {
-  Format format = value->parameter->format;
-  bool widens = converts(format);
+  DType dtype = value->parameter->dtype;
+  bool widens = converts(dtype);
   if (widens)
-    fprintf(out, "%s_to_f32(", format_names[format]);
+    fprintf(out, "%s_to_f32(", dtype_names[dtype]);
   print_element(out, nest, value, element);
   fputs(widens ? ")" : "", out);
 }
@@ -216,7 +216,7 @@ void print_use(FILE *out, const Nest *nest, const Value *value) {
 }
 
 const char *reduce_identity(const Value *reduce) {
-  bool real = reduce->format == FORMAT_F32;
+  bool real = reduce->dtype == DTYPE_F32;
   switch (reduce->op) {
   case OP_MAX: return real ? "-INFINITY" : "-2147483647 - 1";
   case OP_MIN: return real ? "INFINITY" : "2147483647";
@@ -226,7 +226,7 @@ const char *reduce_identity(const Value *reduce) {
 }
 
 const char *reduce_function(const Value *reduce) {
-  bool real = reduce->format == FORMAT_F32;
+  bool real = reduce->dtype == DTYPE_F32;
   switch (reduce->op) {
   case OP_MAX: return real ? "maximum_f32" : "maximum_i32";
   case OP_MIN: return real ? "minimum_f32" : "minimum_i32";
@@ -236,18 +236,18 @@ const char *reduce_function(const Value *reduce) {
 }
 
 static void print_store(FILE *out, const Nest *nest, const Value *store, const char *element) {
-  Format format = store->parameter->format;
+  DType dtype = store->parameter->dtype;
   bool adds = store->kind == VALUE_ADD_TO;
   print_element(out, nest, store, element);
-  fputs(adds && format == FORMAT_F32 ? " += " : " = ", out);
-  bool function = converts(format) || (adds && format == FORMAT_I32);
-  if (converts(format))
-    fprintf(out, "f32_to_%s(", format_names[format]);
+  fputs(adds && dtype == DTYPE_F32 ? " += " : " = ", out);
+  bool function = converts(dtype) || (adds && dtype == DTYPE_I32);
+  if (converts(dtype))
+    fprintf(out, "f32_to_%s(", dtype_names[dtype]);
   else if (function)
     fputs("add_i32(", out);
   if (function && adds) {
     print_loaded(out, nest, store, element);
-    fputs(format == FORMAT_I32 ? ", " : " + ", out);
+    fputs(dtype == DTYPE_I32 ? ", " : " + ", out);
   }
   print_bound(out, nest, store->operands[0], function && adds ? BINDS_MATMUL : BINDS_LOOSELY);
   fputs(function ? ")" : "", out);
@@ -273,7 +273,7 @@ void print_statement(FILE *out, const Nest *nest, const Value *value, const char
     break;
   }
   default:
-    fprintf(out, "const %s %s = ", variable_type(value->format), value->name);
+    fprintf(out, "const %s %s = ", variable_type(value->dtype), value->name);
     print_definition(out, nest, value, element);
     break;
   }

@@ -7,8 +7,8 @@
 
 #include "codegen/nest.h"
 
-const char *element_type(Format format);  // in memory: a type of the prelude, or int or float
-const char *variable_type(Format format); // int or float; a boolean is an int, 0 or 1
+const char *element_type(DType dtype);  // in memory: a type of the prelude, or int or float
+const char *variable_type(DType dtype); // int or float; a boolean is an int, 0 or 1
 
 void print_index(FILE *out, const Nest *nest, const Index *index);
 // A use of the value: its name, or its expression if it is inlined.

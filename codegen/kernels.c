@@ -34,7 +34,7 @@ static int parameter_number(const Nest *nest, const Parameter *parameter) {
 }
 
 static void add_value(Key *key, const Nest *nest, const Value *value) {
-  int64_t words[] = {0,         value->kind,  value->format,
+  int64_t words[] = {0,         value->kind,  value->dtype,
                      value->op, value->loops, parameter_number(nest, value->parameter)};
   memcpy(&words[0], &value->number, sizeof value->number);
   add_words(key, words, COUNT_OF(words));
@@ -66,7 +66,7 @@ static Key key_of(const Nest *nest, Arena *scratch) {
     add_words(&key, (int64_t[]){nest->loops[i].extent, nest->loops[i].run}, 2);
   for (int i = 0; i < nest->parameters.count; i++) {
     const Parameter *parameter = nest->parameters.items[i];
-    add_words(&key, (int64_t[]){parameter->format, parameter->multiple}, 2);
+    add_words(&key, (int64_t[]){parameter->dtype, parameter->multiple}, 2);
   }
   for (int id = 0; id < nest->values.count; id++)
     add_value(&key, nest, nest->values.items[id]);

@@ -40,7 +40,7 @@ typedef struct {
 typedef struct {
   const char *name;
   KernelArgument argument; // an address, or for ARGUMENT_NUMBER an i64
-  Format format;           // of the elements
+  DType dtype;             // of the elements
   bool written;
   int multiple; // a power of two, at most 16, that divides the address in bytes, or the number
   // Sums of columns, in a nest with `rows_in_part`. Each part has an element for each inner point,
@@ -82,7 +82,7 @@ struct Value {
   ValueKind kind;
   int id;
   const char *name;
-  Format format; // FORMAT_BOOL, FORMAT_I32 or FORMAT_F32
+  DType dtype; // DTYPE_BOOL, DTYPE_I32 or DTYPE_F32
   Op op;
   int operand_count;
   Value *operands[3];

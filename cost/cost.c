@@ -58,11 +58,11 @@ static double sharers(const Module *module) {
 
 static double flop_seconds(const Module *module, const Node *node) {
   const Cluster *cluster = cluster_of(module);
-  Format format = node->operands[0]->type->format;
-  bool narrow = format_is(format, ON_TENSOR_CORES);
+  DType dtype = node->operands[0]->type->dtype;
+  bool narrow = dtype_is(dtype, ON_TENSOR_CORES);
   // A CPU widens the products of f16. It attends as fast in any format, and is measured in bf16.
   if (cluster->ranks_share_device)
-    narrow = node->op != OP_DOT || format == FORMAT_BF16;
+    narrow = node->op != OP_DOT || dtype == DTYPE_BF16;
   else if (node->op == OP_DOT && module->options.precision == PRECISION_TF32)
     return 1 / fmax(tf32_share * cluster->flops_16_bit, cluster->flops_32_bit);
   return sharers(module) / (narrow ? cluster->flops_16_bit : cluster->flops_32_bit);
@@ -143,7 +143,7 @@ static double attention_seconds(const Module *module, const Node *node) {
   own *= attention_is_backward(node) ? own_backward_matmuls : 1;
   if (attention_has_tensor_cores(&module->mesh, node))
     own /= has_hopper_rate(module) ? mma_sync_share : 1;
-  else if (format_is(node->operands[0]->type->format, ON_TENSOR_CORES))
+  else if (dtype_is(node->operands[0]->type->dtype, ON_TENSOR_CORES))
     own *= cluster->flops_16_bit / cluster->flops_32_bit;
   if (!library_attends(module, node))
     return own;

@@ -75,10 +75,10 @@ static void note_lookup(Meter *meter, const Node *node) {
   const Mesh *mesh = &meter->module->mesh;
   if (node->op == OP_TAKE)
     meter->touched[node->operands[0]->id] =
-        (double)type_elements(mesh, node->type) * format_bytes(node->operands[0]->type->format);
+        (double)type_elements(mesh, node->type) * dtype_bytes(node->operands[0]->type->dtype);
   if (node->op == OP_ACCUMULATE && node->operands[0]->op == OP_SCATTER_ADD)
     meter->touched[node->id] = (double)type_elements(mesh, node->operands[0]->operands[0]->type) *
-                               format_bytes(node->type->format);
+                               dtype_bytes(node->type->dtype);
 }
 
 static void count_bytes(Meter *meter, const Task *task, TaskWork *work) {
@@ -103,7 +103,7 @@ static void count_bytes(Meter *meter, const Task *task, TaskWork *work) {
 
 TaskWork task_work(Meter *meter, const Task *task) {
   const Module *module = meter->module;
-  TaskWork work = {.format = FORMAT_F32};
+  TaskWork work = {.dtype = DTYPE_F32};
   for (int i = 0; i < task->nodes.count; i++) {
     const Node *first = task->nodes.items[i];
     if (task->kind == TASK_COLLECTIVE || task_is_transfer(task))
@@ -113,7 +113,7 @@ TaskWork task_work(Meter *meter, const Task *task) {
       const Node *node = module->nodes.items[id];
       double flops = node_flops(&module->mesh, node);
       work.flops += flops;
-      work.format = flops > 0 ? node->operands[0]->type->format : work.format;
+      work.dtype = flops > 0 ? node->operands[0]->type->dtype : work.dtype;
       note_lookup(meter, node);
     }
   }

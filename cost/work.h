@@ -29,7 +29,7 @@ typedef struct {
 
 typedef struct {
   double flops;         // of matmuls and attention
-  Format format;        // of their operands
+  DType dtype;          // of their operands
   double bytes;         // each value once, but a sum twice; for communication, the larger buffer
   double host_bytes[2]; // of those, read and written in the host's memory
 } TaskWork;

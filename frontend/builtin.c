@@ -28,7 +28,7 @@ static Value builtin_twin(Elaborator *e, const BuiltinCall *call) {
 }
 
 static Value builtin_dims(Elaborator *e, const BuiltinCall *call) {
-  const Node *x = as_node(e, call->arguments[0], FORMAT_BOOL);
+  const Node *x = as_node(e, call->arguments[0], DTYPE_BOOL);
   Shape dims = x->op == OP_PARAM ? x->type->shape : declared_order(e, &x->type->shape);
   return dims_value(e, &dims, call->span);
 }

@@ -39,7 +39,7 @@ static Declared *declare(Elaborator *e, Table *names, Op op, const Shape *shape,
   Declared *declared = ARENA_NEW(e->arena, Declared);
   declared->span = span;
   declared->node =
-      build_leaf(&e->builder, op, attributes->dim ? FORMAT_I32 : FORMAT_F32, shape, attributes);
+      build_leaf(&e->builder, op, attributes->dim ? DTYPE_I32 : DTYPE_F32, shape, attributes);
   declared->latest = tensor_value(e, declared->node, span);
   table_put(names, attributes->label, declared);
   return declared;

@@ -157,10 +157,10 @@ Shape declared_order(const Elaborator *e, const Shape *shape);
 
 // A compile-time number or a tensor. Dimensions become their size.
 Value as_numeric(Elaborator *e, Value value);
-Format format_of(Value numeric);
-Format wider_format(Format a, Format b);
+DType dtype_of(Value numeric);
+DType wider_dtype(DType a, DType b);
 // A node in `at_least` or the value's own format, whichever is wider.
-Node *as_node(Elaborator *e, Value value, Format at_least);
+Node *as_node(Elaborator *e, Value value, DType at_least);
 Node *as_test(Elaborator *e, Value value, const char *what);
 // Real and with exactly the dimensions of `target`, a parameter or state.
 Node *as_contents(Elaborator *e, Value value, const Node *target, const char *what);

@@ -11,7 +11,7 @@ static Value evaluate_group(Elaborator *e, const Expr *expr) {
 }
 
 static Value evaluate_index(Elaborator *e, const Expr *expr) {
-  Node *x = as_node(e, evaluate(e, expr->left), FORMAT_BOOL);
+  Node *x = as_node(e, evaluate(e, expr->left), DTYPE_BOOL);
   for (int i = 0; i < expr->items.count; i++) {
     const Item *item = &expr->items.items[i];
     Dim *dim = as_one_dim(e, look_up(e, item->name), "the name in an index");

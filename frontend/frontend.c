@@ -49,7 +49,7 @@ static void elaborate(Diagnostics *diagnostics, const ModelRequest *request, Mod
                   .stored_by_name = empty,
                   .objectives_by_name = empty,
                   .config = empty};
-  e.step = build_leaf(&e.builder, OP_STEP, FORMAT_I32, &(Shape){0}, NULL);
+  e.step = build_leaf(&e.builder, OP_STEP, DTYPE_I32, &(Shape){0}, NULL);
   elaborate_globals(&e);
   read_settings(&e);
   e.phase = PHASE_MODEL;

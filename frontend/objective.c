@@ -18,7 +18,7 @@ static ObjectiveTerm masked_mean(Elaborator *e, Value x, Value mask, Span span) 
   Node *kept = apply_pointwise(e, OP_SELECT, (Value[]){mask, x, real_value(0, span)}, span).node;
   Value total = tensor_value(e, sum_all(e, kept), span);
 
-  Value count = tensor_value(e, sum_all(e, as_node(e, mask, FORMAT_F32)), span);
+  Value count = tensor_value(e, sum_all(e, as_node(e, mask, DTYPE_F32)), span);
   Shape unmasked = shape_minus(&kept->type->shape, &test->type->shape);
   if (unmasked.rank)
     count = apply_binary(e, OP_MUL, count, integer_value(shape_elements(&unmasked), span), span);
@@ -28,11 +28,11 @@ static ObjectiveTerm masked_mean(Elaborator *e, Value x, Value mask, Span span) 
 }
 
 static ObjectiveTerm mean(Elaborator *e, Value x, Span span) {
-  Node *values = as_node(e, x, FORMAT_F32);
+  Node *values = as_node(e, x, DTYPE_F32);
   Value total = tensor_value(e, sum_all(e, values), span);
   Value count = integer_value(shape_elements(&values->type->shape), span);
   Value quotient = values->type->shape.rank ? apply_binary(e, OP_DIV, total, count, span) : total;
-  return (ObjectiveTerm){quotient.node, total.node, as_node(e, count, FORMAT_F32)};
+  return (ObjectiveTerm){quotient.node, total.node, as_node(e, count, DTYPE_F32)};
 }
 
 // Evaluation's last batch may be short, so its sum and count leave out the absent examples.
@@ -41,7 +41,7 @@ static void mask_absent_examples(Elaborator *e, ObjectiveTerm *term, Value x, Va
   Builder *builder = &e->builder;
   const char *name = builder->name;
   builder->name = arena_printf(&e->module->arena, "%s.held_out", name);
-  Node *examples = build_leaf(builder, OP_EXAMPLES, FORMAT_I32, &(Shape){0}, NULL);
+  Node *examples = build_leaf(builder, OP_EXAMPLES, DTYPE_I32, &(Shape){0}, NULL);
   Node *present = build_binary(builder, OP_LT, build_iota(builder, e->module->batch), examples);
   if (mask.kind != VALUE_BOOLEAN || !mask.integer)
     present = build_binary(builder, OP_AND, present, as_test(e, mask, "the mask"));

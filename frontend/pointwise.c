@@ -10,11 +10,11 @@
 enum { MOST_OPERANDS = 3 };
 
 // The narrowest format that an operation computes in.
-static Format least_format(Op op) {
+static DType narrowest_dtype(Op op) {
   const OperandKinds takes = op_table[op].takes;
   if (takes == TAKES_ANY || takes == TAKES_BOOLEANS)
-    return FORMAT_BOOL;
-  return takes == TAKES_FLOATS && op != OP_FLOOR && op != OP_CEIL ? FORMAT_F32 : FORMAT_I32;
+    return DTYPE_BOOL;
+  return takes == TAKES_FLOATS && op != OP_FLOOR && op != OP_CEIL ? DTYPE_F32 : DTYPE_I32;
 }
 
 static Value fold_integers(Elaborator *e, Op op, int64_t a, int64_t b, Span span) {
@@ -62,7 +62,7 @@ static Value fold_integers(Elaborator *e, Op op, int64_t a, int64_t b, Span span
 }
 
 static Value fold_reals(Elaborator *e, Op op, double a, double b, Span span) {
-  double result = scalar_apply(op, FORMAT_F32, (double[]){a, b});
+  double result = scalar_apply(op, DTYPE_F32, (double[]){a, b});
   if (op_table[op].takes == TAKES_NUMBERS_TO_BOOLEAN)
     return boolean_value(result != 0, span);
   if (op == OP_FLOOR || op == OP_CEIL)
@@ -73,17 +73,17 @@ static Value fold_reals(Elaborator *e, Op op, double a, double b, Span span) {
   return real_value(result, span);
 }
 
-static Value fold(Elaborator *e, Op op, const Value *operands, Format format, Span span) {
+static Value fold(Elaborator *e, Op op, const Value *operands, DType dtype, Span span) {
   Value first = operands[0], last = operands[op_table[op].min_operands - 1];
   if (op == OP_STOP_GRADIENT)
     return first;
   if (op == OP_SELECT) {
     Value chosen = operands[first.integer ? 1 : 2];
-    if (format == FORMAT_F32)
+    if (dtype == DTYPE_F32)
       return real_value(as_real(e, chosen, "this"), span);
-    return format == FORMAT_I32 ? integer_value(chosen.integer, span) : chosen;
+    return dtype == DTYPE_I32 ? integer_value(chosen.integer, span) : chosen;
   }
-  if (format == FORMAT_F32)
+  if (dtype == DTYPE_F32)
     return fold_reals(e, op, as_real(e, first, "this"), as_real(e, last, "this"), span);
   return fold_integers(e, op, first.integer, last.integer, span);
 }
@@ -102,13 +102,13 @@ Value apply_pointwise(Elaborator *e, Op op, const Value *operands, Span span) {
   int count = op_table[op].min_operands;
   Value numeric[MOST_OPERANDS] = {0};
   Node *nodes[MOST_OPERANDS] = {0};
-  Format format = least_format(op);
+  DType dtype = narrowest_dtype(op);
   bool known = true;
   for (int i = 0; i < count; i++) {
     if (i < test_count(op))
       nodes[i] = as_test(e, operands[i], op == OP_SELECT ? "the test" : "a logical operand");
     numeric[i] = as_numeric(e, operands[i]);
-    format = wider_format(format, format_of(numeric[i]));
+    dtype = wider_dtype(dtype, dtype_of(numeric[i]));
     known &= numeric[i].kind != VALUE_TENSOR;
   }
   // A tensor may be divided by 0 on the side that a select leaves.
@@ -116,15 +116,15 @@ Value apply_pointwise(Elaborator *e, Op op, const Value *operands, Span span) {
   if (divides && numeric[1].kind != VALUE_TENSOR && as_real(e, numeric[1], "this") == 0)
     FAIL(e, span, "division by zero");
   if (known)
-    return fold(e, op, numeric, format, span);
+    return fold(e, op, numeric, dtype, span);
 
   for (int i = test_count(op); i < count; i++)
-    nodes[i] = as_node(e, numeric[i], format);
+    nodes[i] = as_node(e, numeric[i], dtype);
   bool rounds = op == OP_FLOOR || op == OP_CEIL;
-  if (rounds && format == FORMAT_I32)
+  if (rounds && dtype == DTYPE_I32)
     return tensor_value(e, nodes[0], span);
   Node *result = build(&e->builder, op, count, nodes, NULL);
-  return tensor_value(e, rounds ? build_cast(&e->builder, result, FORMAT_I32) : result, span);
+  return tensor_value(e, rounds ? build_cast(&e->builder, result, DTYPE_I32) : result, span);
 }
 
 Value apply_binary(Elaborator *e, Op op, Value a, Value b, Span span) {

@@ -74,14 +74,14 @@ Value builtin_dropout(Elaborator *e, const BuiltinCall *call) {
   if (p == 0)
     return x;
 
-  Shape dims = declared_order(e, &as_node(e, x, FORMAT_F32)->type->shape);
+  Shape dims = declared_order(e, &as_node(e, x, DTYPE_F32)->type->shape);
   for (int i = 0; i < dims.rank; i++)
     shape_add(&attributes.over, dims.dims[i]);
   Value draw = tensor_value(e, build(&e->builder, OP_RANDOM, 1, &e->step, &attributes), span);
   Value kept = apply_binary(e, OP_LE, real_value(p, span), draw, span);
-  Node *mode = build_leaf(&e->builder, OP_TRAINS, FORMAT_BOOL, &(Shape){0}, NULL);
+  Node *mode = build_leaf(&e->builder, OP_TRAINS, DTYPE_BOOL, &(Shape){0}, NULL);
   kept.node =
-      build_select(&e->builder, mode, kept.node, build_constant(&e->builder, FORMAT_BOOL, 1));
+      build_select(&e->builder, mode, kept.node, build_constant(&e->builder, DTYPE_BOOL, 1));
   Value trains = tensor_value(e, mode, span);
   Value gain = apply_pointwise(
       e, OP_SELECT, (Value[]){trains, real_value(1 / (1 - p), span), real_value(1, span)}, span);

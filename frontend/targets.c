@@ -21,7 +21,7 @@ static bool is_prediction(const Elaborator *e, const Node *node) {
 static bool is_index_input(const Node *node) {
   while (node->op == OP_SLICE || node->op == OP_RENAME)
     node = node->operands[0];
-  return node->op == OP_INPUT && node->type->format == FORMAT_I32;
+  return node->op == OP_INPUT && node->type->dtype == DTYPE_I32;
 }
 
 // The index of `index >= 0`, or NULL.

@@ -19,14 +19,14 @@ static Dim *dim_argument(Elaborator *e, const BuiltinCall *call, int place) {
 static Node *index_argument(Elaborator *e, const BuiltinCall *call, int place) {
   Value index = as_numeric(e, call->arguments[place]);
   // A schedule's `step` is real only so that it can be stretched.
-  if (e->phase == PHASE_SCHEDULE && index.kind == VALUE_TENSOR && format_of(index) == FORMAT_F32)
-    return build_cast(&e->builder, build_unary(&e->builder, OP_FLOOR, index.node), FORMAT_I32);
-  if (format_of(index) == FORMAT_F32)
+  if (e->phase == PHASE_SCHEDULE && index.kind == VALUE_TENSOR && dtype_of(index) == DTYPE_F32)
+    return build_cast(&e->builder, build_unary(&e->builder, OP_FLOOR, index.node), DTYPE_I32);
+  if (dtype_of(index) == DTYPE_F32)
     FAIL(e, index.span,
          "'%s' must be integer, but is %s\n"
          "floor(x) gives integers, and so does an input declared with 'of'",
          call->builtin->formals[place], describe(e, index));
-  return as_node(e, index, FORMAT_I32);
+  return as_node(e, index, DTYPE_I32);
 }
 
 // The two operands of a product are better known by their sides than as `a` and `b`.
@@ -74,32 +74,32 @@ Value builtin_reduce(Elaborator *e, const BuiltinCall *call) {
          "'%s' reduces over dimensions, but this is %s\n%simum(a, b) compares two values",
          call->builtin->name, describe(e, call->arguments[1]), call->builtin->name);
   Shape over = dims_argument(e, call, 1);
-  Node *x = as_node(e, call->arguments[0], FORMAT_I32);
+  Node *x = as_node(e, call->arguments[0], DTYPE_I32);
   require_dims(e, call, 0, x, over, "reduces");
   return tensor_value(e, build_reduce(&e->builder, op, x, &over), call->span);
 }
 
 Value builtin_cumsum(Elaborator *e, const BuiltinCall *call) {
   Dim *over = dim_argument(e, call, 1);
-  Node *x = as_node(e, call->arguments[0], FORMAT_I32);
+  Node *x = as_node(e, call->arguments[0], DTYPE_I32);
   require_dims(e, call, 0, x, shape_of(over), "runs along");
   return tensor_value(e, build_cumsum(&e->builder, x, over, false), call->span);
 }
 
-static Format common_format(Elaborator *e, const Value *values, int count, Format at_least) {
+static DType common_dtype(Elaborator *e, const Value *values, int count, DType at_least) {
   for (int i = 0; i < count; i++)
-    at_least = wider_format(at_least, format_of(as_numeric(e, values[i])));
+    at_least = wider_dtype(at_least, dtype_of(as_numeric(e, values[i])));
   return at_least;
 }
 
 Value builtin_dot(Elaborator *e, const BuiltinCall *call) {
   Shape over = dims_argument(e, call, 2);
-  Format format = common_format(e, call->arguments, 2, FORMAT_I32);
-  Node *a = as_node(e, call->arguments[0], format);
-  Node *b = as_node(e, call->arguments[1], format);
+  DType dtype = common_dtype(e, call->arguments, 2, DTYPE_I32);
+  Node *a = as_node(e, call->arguments[0], dtype);
+  Node *b = as_node(e, call->arguments[1], dtype);
   require_dims(e, call, 0, a, over, "sums over");
   require_dims(e, call, 1, b, over, "sums over");
-  if (format == FORMAT_F32 && over.rank)
+  if (dtype == DTYPE_F32 && over.rank)
     return tensor_value(e, build_dot(&e->builder, a, b, &over), call->span);
   // Integers stay exact, which they would not in a matrix library.
   Node *products = build_binary(&e->builder, OP_MUL, a, b);
@@ -117,10 +117,10 @@ Value builtin_stack(Elaborator *e, const BuiltinCall *call) {
     FAIL(e, call->span,
          "'stack' needs %" PRId64 " operands, one for each position of '%s', but has %d", dim->size,
          dim->name, count);
-  Format format = common_format(e, call->arguments + 1, count, FORMAT_BOOL);
+  DType dtype = common_dtype(e, call->arguments + 1, count, DTYPE_BOOL);
   Node **parts = ARENA_ARRAY(e->arena, Node *, count);
   for (int i = 0; i < count; i++) {
-    parts[i] = as_node(e, call->arguments[1 + i], format);
+    parts[i] = as_node(e, call->arguments[1 + i], dtype);
     require_new(e, call, parts[i]->type->shape, shape_of(dim));
   }
   return tensor_value(e, build_stack(&e->builder, dim, parts), call->span);
@@ -128,7 +128,7 @@ Value builtin_stack(Elaborator *e, const BuiltinCall *call) {
 
 Value builtin_rename(Elaborator *e, const BuiltinCall *call) {
   Shape from = dims_argument(e, call, 1), to = dims_argument(e, call, 2);
-  Node *x = as_node(e, call->arguments[0], FORMAT_BOOL);
+  Node *x = as_node(e, call->arguments[0], DTYPE_BOOL);
   require_dims(e, call, 0, x, from, "replaces");
   if (from.rank != to.rank)
     FAIL(e, call->span, "'rename' replaces dimensions one for one, but is given %s and %s",
@@ -144,7 +144,7 @@ Value builtin_rename(Elaborator *e, const BuiltinCall *call) {
 
 Value builtin_take(Elaborator *e, const BuiltinCall *call) {
   Dim *over = dim_argument(e, call, 2);
-  Node *x = as_node(e, call->arguments[0], FORMAT_BOOL);
+  Node *x = as_node(e, call->arguments[0], DTYPE_BOOL);
   Node *index = index_argument(e, call, 1);
   require_dims(e, call, 0, x, shape_of(over), "looks up along");
   return tensor_value(e, build_take(&e->builder, x, index, over), call->span);
@@ -153,7 +153,7 @@ Value builtin_take(Elaborator *e, const BuiltinCall *call) {
 Value builtin_scatter_add(Elaborator *e, const BuiltinCall *call) {
   Shape over = dims_argument(e, call, 2);
   Dim *into = dim_argument(e, call, 3);
-  Node *x = as_node(e, call->arguments[0], FORMAT_I32);
+  Node *x = as_node(e, call->arguments[0], DTYPE_I32);
   Node *index = index_argument(e, call, 1);
   x = tensor_value(e, build_broadcast(&e->builder, x, &index->type->shape), call->span).node;
   require_dims(e, call, 0, x, over, "sums over");
@@ -163,7 +163,7 @@ Value builtin_scatter_add(Elaborator *e, const BuiltinCall *call) {
 
 Value builtin_top_k(Elaborator *e, const BuiltinCall *call) {
   Dim *over = dim_argument(e, call, 1), *picks = dim_argument(e, call, 2);
-  Node *x = as_node(e, call->arguments[0], FORMAT_I32);
+  Node *x = as_node(e, call->arguments[0], DTYPE_I32);
   require_dims(e, call, 0, x, shape_of(over), "picks along");
   require_new(e, call, shape_without(&x->type->shape, over), shape_of(picks));
   if (picks->size > over->size)
@@ -212,12 +212,12 @@ static Value scale_queries(Elaborator *e, const BuiltinCall *call, const Shape *
     *constant = 1 / sqrt((double)shape_elements(depth));
     return q;
   }
-  const Node *factor = as_node(e, scale, FORMAT_F32);
+  const Node *factor = as_node(e, scale, DTYPE_F32);
   if (factor->op == OP_CONST && isnormal((float)factor->attr->number) && factor->attr->number > 0) {
     *constant = factor->attr->number;
     return q;
   }
-  Shape rows = shape_minus(&as_node(e, q, FORMAT_F32)->type->shape, depth);
+  Shape rows = shape_minus(&as_node(e, q, DTYPE_F32)->type->shape, depth);
   shape_add(&rows, e->module->batch);
   if (!shape_includes(&rows, &factor->type->shape))
     FAIL(e, scale.span, "'scale' may have only dimensions of 'q' other than the depth%s",
@@ -254,9 +254,9 @@ Value builtin_attention(Elaborator *e, const BuiltinCall *call) {
   if (!depth.rank || shape_has(&depth, attention.positions) || shape_has(&depth, attention.keys))
     FAIL(e, call->arguments[DEPTH].span,
          "'depth' must be one or more dimensions other than the positions and the keys");
-  Node *q = as_node(e, scale_queries(e, call, &depth, &attention.scale), FORMAT_F32);
-  Node *k = as_node(e, call->arguments[KEY], FORMAT_F32);
-  Node *v = as_node(e, call->arguments[VALUE], FORMAT_F32);
+  Node *q = as_node(e, scale_queries(e, call, &depth, &attention.scale), DTYPE_F32);
+  Node *k = as_node(e, call->arguments[KEY], DTYPE_F32);
+  Node *v = as_node(e, call->arguments[VALUE], DTYPE_F32);
   check_attention_operand(e, call, QUERY, q, &attention);
   check_attention_operand(e, call, KEY, k, &attention);
   check_attention_operand(e, call, VALUE, v, &attention);

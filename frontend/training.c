@@ -37,7 +37,7 @@ static void elaborate_lr(Elaborator *e) {
     Node *step = e->step;
     Builder beside_step = builder_at(e->module, step);
     beside_step.name = "schedule_step";
-    e->step = build_leaf(&beside_step, OP_SCHEDULE_STEP, FORMAT_F32, &(Shape){0}, NULL);
+    e->step = build_leaf(&beside_step, OP_SCHEDULE_STEP, DTYPE_F32, &(Shape){0}, NULL);
     Value factor = evaluate(e, schedule->value);
     e->step = step;
     if (factor.kind == VALUE_TENSOR && factor.node->type->shape.rank)
@@ -46,7 +46,7 @@ static void elaborate_lr(Elaborator *e) {
     locate(e, schedule->name.span);
     lr = apply_binary(e, OP_MUL, lr, factor, factor.span);
   }
-  e->lr = as_node(e, lr, FORMAT_F32);
+  e->lr = as_node(e, lr, DTYPE_F32);
   build_report(&e->builder, REPORT_LR, "lr", e->lr);
 }
 

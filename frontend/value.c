@@ -87,11 +87,11 @@ const char *describe(Elaborator *e, Value value) {
                         list_dims(e, value.dims));
   case VALUE_TENSOR: break;
   }
-  Format format = value.node->type->format;
+  DType dtype = value.node->type->dtype;
   return arena_printf(e->arena, "%s tensor %s",
-                      format == FORMAT_BOOL  ? "a boolean"
-                      : format == FORMAT_I32 ? "an integer"
-                                             : "a real",
+                      dtype == DTYPE_BOOL  ? "a boolean"
+                      : dtype == DTYPE_I32 ? "an integer"
+                                           : "a real",
                       describe_shape(e, &value.node->type->shape));
 }
 
@@ -112,27 +112,27 @@ Value as_numeric(Elaborator *e, Value value) {
   return integer_value(product, value.span);
 }
 
-Format format_of(Value numeric) {
+DType dtype_of(Value numeric) {
   switch (numeric.kind) {
-  case VALUE_TENSOR: return numeric.node->type->format;
-  case VALUE_BOOLEAN: return FORMAT_BOOL;
-  case VALUE_INTEGER: return FORMAT_I32;
-  default: return FORMAT_F32;
+  case VALUE_TENSOR: return numeric.node->type->dtype;
+  case VALUE_BOOLEAN: return DTYPE_BOOL;
+  case VALUE_INTEGER: return DTYPE_I32;
+  default: return DTYPE_F32;
   }
 }
 
-Format wider_format(Format a, Format b) {
+DType wider_dtype(DType a, DType b) {
   return a > b ? a : b;
 }
 
-Node *as_node(Elaborator *e, Value value, Format at_least) {
+Node *as_node(Elaborator *e, Value value, DType at_least) {
   value = as_numeric(e, value);
-  Format format = wider_format(format_of(value), at_least);
+  DType dtype = wider_dtype(dtype_of(value), at_least);
   if (value.kind == VALUE_TENSOR)
-    return build_cast(&e->builder, value.node, format);
+    return build_cast(&e->builder, value.node, dtype);
 
   double number = as_real(e, value, "this");
-  if (format == FORMAT_I32 && (number < INT32_MIN || number > INT32_MAX))
+  if (dtype == DTYPE_I32 && (number < INT32_MIN || number > INT32_MAX))
     FAIL(e, value.span,
          "%s does not fit the 32-bit integers of a running model\n"
          "multiply it by 1.0 to compute with reals",
@@ -141,23 +141,23 @@ Node *as_node(Elaborator *e, Value value, Format at_least) {
     FAIL(e, value.span,
          "%s does not fit the 32-bit reals of a running model\nthe largest is about 3.4e38",
          describe(e, value));
-  double key[] = {format, number};
+  double key[] = {dtype, number};
   void **constant = table_slot(&e->constants, key, sizeof key);
   if (!*constant)
-    *constant = build_constant(&e->builder, format, number);
+    *constant = build_constant(&e->builder, dtype, number);
   return *constant;
 }
 
 static const char comparison_note[] = "\ncompare it with something, as in x != 0";
 
 Node *as_test(Elaborator *e, Value value, const char *what) {
-  if (format_of(as_numeric(e, value)) != FORMAT_BOOL)
+  if (dtype_of(as_numeric(e, value)) != DTYPE_BOOL)
     mismatch(e, value, what, "boolean", comparison_note);
-  return as_node(e, value, FORMAT_BOOL);
+  return as_node(e, value, DTYPE_BOOL);
 }
 
 Node *as_contents(Elaborator *e, Value value, const Node *target, const char *what) {
-  Node *node = as_node(e, value, FORMAT_F32);
+  Node *node = as_node(e, value, DTYPE_F32);
   Shape extra = shape_minus(&node->type->shape, &target->type->shape);
   if (extra.rank)
     FAIL(e, value.span, "%s has the dimension '%s', which \"%s\" lacks\nit is %s; \"%s\" is %s",

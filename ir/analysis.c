@@ -79,7 +79,7 @@ bool can_stack_in_place(const Node *stack, const NodeList *users) {
     if (!shape_same_order(&part->type->shape, &order))
       return false;
     for (;; part = part->operands[0]) {
-      if (users[part->id].count != 1 || part->type->format != stack->type->format ||
+      if (users[part->id].count != 1 || part->type->dtype != stack->type->dtype ||
           part->region != stack->region)
         return false;
       if (part->op != OP_RENAME)

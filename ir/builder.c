@@ -30,7 +30,7 @@ Node *build(Builder *builder, Op op, int operand_count, Node *const *operands,
             const Attributes *attributes) {
   Node *node = start_node(builder, op, operand_count, operands, attributes);
   Type type = {0};
-  const char *problem = infer_type(node, &type.format, &type.shape);
+  const char *problem = infer_type(node, &type.dtype, &type.shape);
   for (int i = 0; i < operand_count; i++)
     type.shape.overflowed |= operands[i]->type->shape.overflowed;
   node_set_type(node, type);
@@ -42,19 +42,19 @@ Node *build(Builder *builder, Op op, int operand_count, Node *const *operands,
   return node;
 }
 
-Node *build_leaf(Builder *builder, Op op, Format format, const Shape *shape,
+Node *build_leaf(Builder *builder, Op op, DType dtype, const Shape *shape,
                  const Attributes *attributes) {
   Node *node = start_node(builder, op, 0, NULL, attributes);
-  node_set_type(node, (Type){.format = format, .shape = *shape});
+  node_set_type(node, (Type){.dtype = dtype, .shape = *shape});
   return node;
 }
 
-Node *build_constant(Builder *builder, Format format, double number) {
-  return build_leaf(builder, OP_CONST, format, &(Shape){0}, &(Attributes){.number = number});
+Node *build_constant(Builder *builder, DType dtype, double number) {
+  return build_leaf(builder, OP_CONST, dtype, &(Shape){0}, &(Attributes){.number = number});
 }
 
 Node *build_real(Builder *builder, double number) {
-  return build_constant(builder, FORMAT_F32, number);
+  return build_constant(builder, DTYPE_F32, number);
 }
 
 Node *build_iota(Builder *builder, Dim *dim) {
@@ -77,11 +77,11 @@ Node *build_report(Builder *builder, ReportKind kind, const char *label, Node *x
   return build(builder, OP_REPORT, 1, &x, &(Attributes){.report = kind, .label = label});
 }
 
-Node *build_cast(Builder *builder, Node *x, Format format) {
-  if (x->type->format == format)
+Node *build_cast(Builder *builder, Node *x, DType dtype) {
+  if (x->type->dtype == dtype)
     return x;
   Node *node = build_unary(builder, OP_CAST, x);
-  node_set_format(node, format);
+  node_set_dtype(node, dtype);
   return node;
 }
 

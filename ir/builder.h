@@ -23,9 +23,9 @@ Builder builder_at(Module *module, const Node *node);
 Node *build(Builder *builder, Op op, int operand_count, Node *const *operands,
             const Attributes *attributes);
 
-Node *build_constant(Builder *builder, Format format, double number);
+Node *build_constant(Builder *builder, DType dtype, double number);
 Node *build_real(Builder *builder, double number);
-Node *build_leaf(Builder *builder, Op op, Format format, const Shape *shape,
+Node *build_leaf(Builder *builder, Op op, DType dtype, const Shape *shape,
                  const Attributes *attributes);
 Node *build_iota(Builder *builder, Dim *dim);
 Node *build_unary(Builder *builder, Op op, Node *x);
@@ -34,7 +34,7 @@ Node *build_select(Builder *builder, Node *test, Node *a, Node *b);
 Node *build_report(Builder *builder, ReportKind kind, const char *label, Node *x);
 
 // These return x itself where there is nothing to do.
-Node *build_cast(Builder *builder, Node *x, Format format);
+Node *build_cast(Builder *builder, Node *x, DType dtype);
 Node *build_broadcast(Builder *builder, Node *x, const Shape *to_include);
 Node *build_reduce(Builder *builder, Op op, Node *x, const Shape *over);
 Node *build_rename(Builder *builder, Node *x, const Shape *from, const Shape *to);

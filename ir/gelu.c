@@ -27,16 +27,16 @@ static double evaluate(const Node *node, const Node *x, double at, int *nodes_le
     if (!is_smooth(node) || --*nodes_left < 0 ||
         isnan(operands[i] = evaluate(node->operands[i], x, at, nodes_left)))
       return NAN;
-  return is_smooth(node) ? scalar_apply(node->op, FORMAT_F32, operands) : NAN;
+  return is_smooth(node) ? scalar_apply(node->op, DTYPE_F32, operands) : NAN;
 }
 
 const Node *gelu_operand(const Node *y) {
-  if (y->op != OP_MUL || !format_is_half(y->type->format))
+  if (y->op != OP_MUL || !dtype_is_half(y->type->dtype))
     return NULL;
   const Node *x = y;
   for (int depth = 0; depth < MOST_NODES && is_smooth(x) && !is_matmul(x); depth++)
     x = x->operands[x->operand_count == 2 && x->operands[0]->op == OP_CONST];
-  if (!is_matmul(x) || x->type->format != y->type->format)
+  if (!is_matmul(x) || x->type->dtype != y->type->dtype)
     return NULL;
   for (int point = 0; point < POINTS; point++) {
     const double at = 0.7 * point - 5;

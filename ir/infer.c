@@ -3,38 +3,38 @@
 // the operands' dimensions, less those that the row drops, plus those that it adds.
 #include "ir/layout.h"
 
-static Format kind_of(const Node *node) {
-  return format_is_real(node->type->format) ? FORMAT_F32 : node->type->format;
+static DType kind_of(const Node *node) {
+  return dtype_is_floating(node->type->dtype) ? DTYPE_F32 : node->type->dtype;
 }
 
-enum { BOOLEANS = 1 << FORMAT_BOOL, INTEGERS = 1 << FORMAT_I32, FLOATS = 1 << FORMAT_F32 };
-#define SAME FORMAT_COUNT
+enum { BOOLEANS = 1 << DTYPE_BOOL, INTEGERS = 1 << DTYPE_I32, FLOATS = 1 << DTYPE_F32 };
+#define SAME DTYPE_COUNT
 
 static const struct {
   int allowed;
-  Format result;
+  DType result;
   const char *problem;
 } kind_rules[] = {
     [TAKES_ANY] = {~0, SAME, "its operands are different kinds of number"},
     [TAKES_NUMBERS] = {INTEGERS | FLOATS, SAME, "its operands must be all real or all integer"},
     [TAKES_FLOATS] = {FLOATS, SAME, "its operands must be real"},
     [TAKES_BOOLEANS] = {BOOLEANS, SAME, "its operands must be boolean"},
-    [TAKES_NUMBERS_TO_BOOLEAN] = {INTEGERS | FLOATS, FORMAT_BOOL,
+    [TAKES_NUMBERS_TO_BOOLEAN] = {INTEGERS | FLOATS, DTYPE_BOOL,
                                   "its operands must be all real or all integer"},
-    [TAKES_NUMBERS_TO_INTEGER] = {INTEGERS | FLOATS, FORMAT_I32, "its operand must not be boolean"},
-    [TAKES_INTEGERS_TO_FLOAT] = {INTEGERS, FORMAT_F32, "its operand must be integer"}};
+    [TAKES_NUMBERS_TO_INTEGER] = {INTEGERS | FLOATS, DTYPE_I32, "its operand must not be boolean"},
+    [TAKES_INTEGERS_TO_FLOAT] = {INTEGERS, DTYPE_F32, "its operand must be integer"}};
 
-static const char *infer_kind(const Node *node, Format *format) {
+static const char *infer_kind(const Node *node, DType *dtype) {
   const OperandKinds takes = op_table[node->op].takes;
-  const Format shared = kind_of(node->operand_count ? node->operands[node->op == OP_SELECT] : node);
-  *format = node->op == OP_CAST                ? kind_of(node)
-            : kind_rules[takes].result == SAME ? shared
-                                               : kind_rules[takes].result;
+  const DType shared = kind_of(node->operand_count ? node->operands[node->op == OP_SELECT] : node);
+  *dtype = node->op == OP_CAST                ? kind_of(node)
+           : kind_rules[takes].result == SAME ? shared
+                                              : kind_rules[takes].result;
   for (int i = 0; i < node->operand_count; i++) {
-    const Format kind = kind_of(node->operands[i]);
+    const DType kind = kind_of(node->operands[i]);
     if (!operand_chooses(node, i) && (kind != shared || !(kind_rules[takes].allowed >> kind & 1)))
       return kind_rules[takes].problem;
-    if (operand_chooses(node, i) && kind != (i ? FORMAT_I32 : FORMAT_BOOL))
+    if (operand_chooses(node, i) && kind != (i ? DTYPE_I32 : DTYPE_BOOL))
       return i ? "its index must be integer" : "its test must be boolean";
   }
   return NULL;
@@ -172,11 +172,11 @@ static const char *infer_sink(const Node *node, const Shape *shape) {
   return NULL;
 }
 
-const char *infer_type(const Node *node, Format *format, Shape *shape) {
+const char *infer_type(const Node *node, DType *dtype, Shape *shape) {
   const OpInfo *info = &op_table[node->op];
   if (node->operand_count < info->min_operands || node->operand_count > info->max_operands)
     return "it has the wrong number of operands";
-  const char *problem = infer_kind(node, format);
+  const char *problem = infer_kind(node, dtype);
   *shape = (Shape){0};
   // The widest operand first, so that its order carries over.
   for (int i = 0; i < node->operand_count; i++)

@@ -50,7 +50,7 @@ const char *module_intern_text(Module *module, const char *text) {
 void node_set_type(Node *node, Type type) {
   Key key;
   key.count = 0;
-  add_word(&key, dim_number(type.window.dim) << 32 | type.format << 8 | type.half);
+  add_word(&key, dim_number(type.window.dim) << 32 | type.dtype << 8 | type.half);
   add_word(&key, (uint64_t)type.window.start);
   add_word(&key, (uint64_t)type.window.length);
   add_shape(&key, &type.shape);
@@ -88,9 +88,9 @@ void node_set_attributes(Node *node, Attributes attr) {
   node->attr = intern(&node->module->attributes, &key, &attr, sizeof attr);
 }
 
-void node_set_format(Node *node, Format format) {
+void node_set_dtype(Node *node, DType dtype) {
   Type type = *node->type;
-  type.format = format;
+  type.dtype = dtype;
   node_set_type(node, type);
 }
 

@@ -201,7 +201,7 @@ void module_append(Module *module, Node *node);
 // Each points the node at an interned value. A pointer into the old one stays valid, and does not
 // see the change. Nodes of one module may also share by assignment: `copy->type = node->type`.
 void node_set_type(Node *node, Type type);
-void node_set_format(Node *node, Format format);
+void node_set_dtype(Node *node, DType dtype);
 void node_set_shape(Node *node, Shape shape);
 void node_set_placement(Node *node, Axis axis, Placement placement);
 void node_set_window(Node *node, Window window);
@@ -293,6 +293,6 @@ int attention_real_operands(const Node *node);
 // Works out the dimensions (in no fixed order) and the kind of number that a node must have, from
 // its operands and attributes. Reals come out as float32. Returns what is wrong, or NULL.
 // Leaves and casts keep the type that they were given.
-const char *infer_type(const Node *node, Format *format, Shape *shape);
+const char *infer_type(const Node *node, DType *dtype, Shape *shape);
 
 #endif

@@ -20,7 +20,7 @@ bool operand_chooses(const Node *node, int operand) {
 }
 
 bool node_can_alias(const Node *node) {
-  return op_is(node->op, IS_VIEW) && node->type->format == node->operands[0]->type->format;
+  return op_is(node->op, IS_VIEW) && node->type->dtype == node->operands[0]->type->dtype;
 }
 
 static bool attention_can_split(const Node *node, const Dim *dim) {
@@ -34,7 +34,7 @@ bool node_can_split(const Node *node, const Dim *dim) {
     return attention_can_split(node, dim);
   const DimRole role = node_dim_role(node, dim);
   if (role == DIM_GATHERED) // each rank gives its own entries or 0, and those are summed
-    return node->type->format != FORMAT_BOOL;
+    return node->type->dtype != DTYPE_BOOL;
   return !(role & DIM_WHOLE) && (role & DIM_REDUCED || node_has(node, dim));
 }
 
@@ -46,8 +46,9 @@ Placement placement_when_split(const Node *node, Dim *dim) {
 
 bool node_passes_partial(const Node *node) {
   if (node->op == OP_CAST)
-    return format_is_real(node->type->format) && format_is_real(node->operands[0]->type->format);
-  return op_is(node->op, IS_LINEAR) && node->type->format != FORMAT_BOOL;
+    return dtype_is_floating(node->type->dtype) &&
+           dtype_is_floating(node->operands[0]->type->dtype);
+  return op_is(node->op, IS_LINEAR) && node->type->dtype != DTYPE_BOOL;
 }
 
 Placement placement_required(const Node *node, Placement result, int operand) {
@@ -112,7 +113,7 @@ AxisSet node_unequal_axes(const Mesh *mesh, const Node *node, const AxisSet *une
   for (int i = 0; i < node->operand_count; i++)
     axes |= unequal[node->operands[i]->id];
   if ((node->op == OP_ALL_REDUCE || node->op == OP_REDUCE_SCATTER) &&
-      format_is_real(node->type->format) && collective_reduction(node) == REDUCE_SUM &&
+      dtype_is_floating(node->type->dtype) && collective_reduction(node) == REDUCE_SUM &&
       mesh_ranks(mesh, node->attr->axes) > 2)
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       axes |= mesh->size[axis] > 1 ? AXIS_BIT(axis) : 0;

@@ -39,9 +39,9 @@ Options options_copy(const Options *options, Arena *arena) {
   return copy;
 }
 
-Format precision_format(Precision precision) {
-  static const Format formats[PRECISION_COUNT] = {FORMAT_BF16, FORMAT_F16, FORMAT_F32, FORMAT_F32};
-  return formats[precision];
+DType precision_dtype(Precision precision) {
+  static const DType dtypes[PRECISION_COUNT] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_F32};
+  return dtypes[precision];
 }
 
 bool pairs_may_pay(const Options *options) {

@@ -90,7 +90,7 @@ Options options_copy(const Options *options, Arena *arena);
 // As --offload takes them, with commas between.
 void print_offload(unsigned offload, FILE *out);
 // The format of matmuls, stored activations and frozen weights.
-Format precision_format(Precision precision);
+DType precision_dtype(Precision precision);
 
 // How many microbatches a turn of a loop takes.
 static inline int microbatches_in_turn(const Options *options) {

@@ -6,10 +6,10 @@ static double wrap(int64_t number) {
   return (int32_t)(uint32_t)number;
 }
 
-static double apply_cast(Format result, double x) {
-  if (result == FORMAT_BOOL)
+static double apply_cast(DType result, double x) {
+  if (result == DTYPE_BOOL)
     return x != 0;
-  if (result == FORMAT_I32)
+  if (result == DTYPE_I32)
     return isnan(x) ? 0 : wrap((int64_t)fmax(INT32_MIN, fmin(INT32_MAX, x)));
   return x;
 }
@@ -19,7 +19,7 @@ static double apply_cast(Format result, double x) {
 #define OPERATOR(id, name, n, takes, cost, gradient, flags, meaning, _) case OP_##id: return (meaning);
 // clang-format on
 
-static double apply_meaning(Op op, Format result, double a, double b, double c) {
+static double apply_meaning(Op op, DType result, double a, double b, double c) {
   switch (op) {
     MLC_FUNCTIONS(FUNCTION)
     MLC_OPERATORS(OPERATOR)
@@ -34,11 +34,11 @@ static double apply_meaning(Op op, Format result, double a, double b, double c) 
   }
 }
 
-double scalar_apply(Op op, Format result, const double *operands) {
+double scalar_apply(Op op, DType result, const double *operands) {
   int count = op_table[op].min_operands;
   double a = operands[0], b = count > 1 ? operands[1] : 0;
   double value = apply_meaning(op, result, a, b, count > 2 ? operands[2] : 0);
-  if (result != FORMAT_I32 || op_table[op].takes != TAKES_NUMBERS)
+  if (result != DTYPE_I32 || op_table[op].takes != TAKES_NUMBERS)
     return value;
   if (op == OP_MUL) // a double drops the low bits of a large product
     return wrap((int64_t)a * (int64_t)b);

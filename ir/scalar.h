@@ -7,6 +7,6 @@
 
 // `result` is the result's format. Reals are not rounded to it. Operations that only mark or move
 // their operand give it back.
-double scalar_apply(Op op, Format result, const double *operands);
+double scalar_apply(Op op, DType result, const double *operands);
 
 #endif

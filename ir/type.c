@@ -7,7 +7,7 @@
 #include "support/numbers.h"
 
 #define NAME(id, name, ...) #name,
-const char *const format_names[FORMAT_COUNT] = {MLC_FORMATS(NAME)};
+const char *const dtype_names[DTYPE_COUNT] = {MLC_DTYPES(NAME)};
 const char *const axis_names[AXIS_COUNT] = {"micro", "dp", "ep", "cp", "tp", "tp_inner"};
 const char *const reduction_names[REDUCE_COUNT] = {"sum", "max", "min"};
 
@@ -111,10 +111,10 @@ int mesh_ranks(const Mesh *mesh, AxisSet axes) {
   return ranks;
 }
 
-double reduction_identity(Reduction reduction, Format format) {
+double reduction_identity(Reduction reduction, DType dtype) {
   static const double reals[REDUCE_COUNT] = {0, -INFINITY, INFINITY};
   static const double integers[REDUCE_COUNT] = {0, INT32_MIN, INT32_MAX};
-  return format_is_real(format) ? reals[reduction] : integers[reduction];
+  return dtype_is_floating(dtype) ? reals[reduction] : integers[reduction];
 }
 
 int64_t position_at(const Position *position, const int coordinates[AXIS_COUNT]) {
@@ -216,10 +216,10 @@ int64_t type_elements(const Mesh *mesh, const Type *type) {
 }
 
 int64_t type_bytes(const Mesh *mesh, const Type *type) {
-  const int block = format_table[type->format].block;
+  const int block = dtype_table[type->dtype].block;
   const int64_t elements = type_elements(mesh, type);
   return saturating_product(block > 1 ? (elements - 1) / block + 1 : elements,
-                            format_bytes(type->format));
+                            dtype_bytes(type->dtype));
 }
 
 int64_t type_bytes_with_overhang(const Mesh *mesh, const Type *type) {

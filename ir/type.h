@@ -10,9 +10,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "support/formats.h"
+#include "support/dtypes.h"
 
-extern const char *const format_names[FORMAT_COUNT];
+extern const char *const dtype_names[DTYPE_COUNT];
 
 typedef struct Dim {
   const char *name; // unique in its module
@@ -87,7 +87,7 @@ typedef enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_COUNT } Reduction;
 
 extern const char *const reduction_names[REDUCE_COUNT];
 // The number that changes no result.
-double reduction_identity(Reduction reduction, Format format);
+double reduction_identity(Reduction reduction, DType dtype);
 
 typedef enum { PLACE_REPLICATED, PLACE_SPLIT, PLACE_PARTIAL } PlacementKind;
 
@@ -119,7 +119,7 @@ typedef struct {
 typedef enum { HALF_NONE, HALF_FIRST, HALF_SECOND } Half;
 
 typedef struct {
-  Format format;
+  DType dtype;
   Half half;
   Shape shape;
   Placement on[AXIS_COUNT]; // replicated on every axis of size 1, the microbatch axis aside

@@ -28,12 +28,12 @@ NameList module_other_entries(const Module *module, Arena *arena) {
 static Node *fold(Module *module, Node *node, bool trains) {
   Builder builder = builder_at(module, node);
   if (node->op == OP_TRAINS)
-    return build_constant(&builder, FORMAT_BOOL, trains);
+    return build_constant(&builder, DTYPE_BOOL, trains);
   if (node->op != OP_SELECT || node->operands[0]->op != OP_CONST)
     return node;
   Node *chosen = node->operands[node->operands[0]->attr->number != 0 ? 1 : 2];
   if (chosen->op != OP_CONST) {
-    bool is_alike = chosen->type->format == node->type->format &&
+    bool is_alike = chosen->type->dtype == node->type->dtype &&
                     shape_same_set(&chosen->type->shape, &node->type->shape);
     return is_alike ? chosen : node;
   }

@@ -14,7 +14,7 @@ enum { LSE_OPERAND = 4 };
 
 typedef struct {
   Module *module;
-  Format format;
+  DType dtype;
   bool *learned;  // by id: depends on a parameter, other than a frozen float32 one
   bool *updating; // by id: depends on a gradient
   Node **casts;   // by id: the value's one narrow copy
@@ -23,8 +23,7 @@ typedef struct {
 // A narrow parameter does not make an activation narrow.
 static bool any_operand_is_narrow(const Module *module, const Node *node) {
   for (int i = 0; i < node->operand_count; i++)
-    if (format_is_half(node->operands[i]->type->format) &&
-        node_has(node->operands[i], module->batch))
+    if (dtype_is_half(node->operands[i]->type->dtype) && node_has(node->operands[i], module->batch))
       return true;
   return false;
 }
@@ -34,11 +33,11 @@ static bool lookup_is_narrow(const Narrowing *narrowing, const Node *take) {
   if (!node_has(table, narrowing->module->batch))
     return narrowing->learned[table->id];
   // One element out of each row, such as the target's logit, is a statistic of that row.
-  return format_is_half(table->type->format) && take->type->shape.rank >= table->type->shape.rank;
+  return dtype_is_half(table->type->dtype) && take->type->shape.rank >= table->type->shape.rank;
 }
 
 static bool result_is_narrow(const Narrowing *narrowing, const Node *node) {
-  if (!format_is_real(node->type->format) || !node_has(node, narrowing->module->batch))
+  if (!dtype_is_floating(node->type->dtype) || !node_has(node, narrowing->module->batch))
     return false;
   switch (node_class(node)) {
   case CLASS_DOT: return node->type->shape.rank > 1; // one number for each example is a statistic
@@ -56,7 +55,7 @@ static bool needs_narrow_operands(const Module *module, const Node *node) {
 
 // In float32 these would miss the tensor cores. No loss scale guards them, so fp16 will not do.
 static bool multiplies_matrices_in_optimizer(const Narrowing *narrowing, const Node *node) {
-  return narrowing->format == FORMAT_BF16 && node->op == OP_DOT && narrowing->updating[node->id] &&
+  return narrowing->dtype == DTYPE_BF16 && node->op == OP_DOT && narrowing->updating[node->id] &&
          !shape_includes(&node->operands[0]->type->shape, &node->type->shape) &&
          !shape_includes(&node->operands[1]->type->shape, &node->type->shape);
 }
@@ -65,13 +64,13 @@ static void narrow_operands(Narrowing *narrowing, Node *node) {
   Module *module = narrowing->module;
   for (int i = 0; i < node->operand_count; i++) {
     Node *operand = node->operands[i];
-    if (i == LSE_OPERAND || operand->type->format != FORMAT_F32)
+    if (i == LSE_OPERAND || operand->type->dtype != DTYPE_F32)
       continue;
     if (!narrowing->casts[operand->id]) {
       Builder builder = builder_at(module, node);
       builder.name =
-          arena_printf(&module->arena, "%s.%s", operand->name, format_names[narrowing->format]);
-      narrowing->casts[operand->id] = build_cast(&builder, operand, narrowing->format);
+          arena_printf(&module->arena, "%s.%s", operand->name, dtype_names[narrowing->dtype]);
+      narrowing->casts[operand->id] = build_cast(&builder, operand, narrowing->dtype);
     }
     node->operands[i] = narrowing->casts[operand->id];
   }
@@ -123,15 +122,15 @@ static void narrow_frozen_parameters(Module *module, Arena *scratch) {
       Attributes attr = *node->attr;
       attr.stored.frozen = true;
       node_set_attributes(node, attr);
-      node_set_format(node, precision_format(module->options.precision));
+      node_set_dtype(node, precision_dtype(module->options.precision));
     }
     if (node->op == OP_SLICE || node->op == OP_RENAME || node->op == OP_TAKE)
-      node_set_format(node, node->operands[0]->type->format);
+      node_set_dtype(node, node->operands[0]->type->dtype);
     bool is_wide = node_is_heavy(node) && !needs_narrow_operands(module, node);
     for (int j = 0; is_wide && j < node->operand_count; j++) {
       Builder builder = builder_at(module, node);
-      if (format_is_half(node->operands[j]->type->format))
-        node->operands[j] = build_cast(&builder, node->operands[j], FORMAT_F32);
+      if (dtype_is_half(node->operands[j]->type->dtype))
+        node->operands[j] = build_cast(&builder, node->operands[j], DTYPE_F32);
     }
     module_append(module, node);
   }
@@ -140,11 +139,11 @@ static void narrow_frozen_parameters(Module *module, Arena *scratch) {
 
 bool pass_precision(Module *module, FILE *errors) {
   (void)errors;
-  if (precision_format(module->options.precision) == FORMAT_F32)
+  if (precision_dtype(module->options.precision) == DTYPE_F32)
     return true;
   Arena scratch = {0};
   narrow_frozen_parameters(module, &scratch);
-  Narrowing narrowing = {module, precision_format(module->options.precision),
+  Narrowing narrowing = {module, precision_dtype(module->options.precision),
                          ARENA_ARRAY(&scratch, bool, module->id_limit),
                          ARENA_ARRAY(&scratch, bool, module->id_limit),
                          ARENA_ARRAY(&scratch, Node *, module->id_limit)};
@@ -162,7 +161,7 @@ bool pass_precision(Module *module, FILE *errors) {
     if (needs_narrow_operands(module, node) || multiplies_matrices_in_optimizer(&narrowing, node))
       narrow_operands(&narrowing, node);
     if (result_is_narrow(&narrowing, node))
-      node_set_format(node, narrowing.format);
+      node_set_dtype(node, narrowing.dtype);
     module_append(module, node);
   }
   module_finish(module);

@@ -62,7 +62,7 @@ static bool has_buffer(Checker *checker, const Node *value) {
 
 static bool same_all_reduce(const Node *a, const Node *b) {
   return a->op == OP_ALL_REDUCE && b->op == OP_ALL_REDUCE && a->attr->axes == b->attr->axes &&
-         a->type->format == b->type->format;
+         a->type->dtype == b->type->dtype;
 }
 
 // A task with several nodes works on one range of the arena.

@@ -21,11 +21,11 @@ find_library(JANSSON_ARCHIVE libjansson.a REQUIRED)
 configure_file(${JANSSON_ARCHIVE} ${MLC_RUNTIME_DIR}/libjansson.a COPYONLY)
 install(FILES ${MLC_RUNTIME_DIR}/libjansson.a DESTINATION lib/mlc)
 
-# The header that train.c includes stands alone, with the table of formats written into it.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS mlc_program.h ../support/formats.h)
+# The header that train.c includes stands alone, with the table of dtypes written into it.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS mlc_program.h ../support/dtypes.h)
 file(READ mlc_program.h header)
-file(READ ../support/formats.h formats)
-string(REPLACE "#include \"support/formats.h\"\n" "${formats}" header "${header}")
+file(READ ../support/dtypes.h dtypes)
+string(REPLACE "#include \"support/dtypes.h\"\n" "${dtypes}" header "${header}")
 file(CONFIGURE OUTPUT ${MLC_RUNTIME_DIR}/mlc_program.h CONTENT "@header@" @ONLY)
 install(FILES ${MLC_RUNTIME_DIR}/mlc_program.h DESTINATION lib/mlc)
 

@@ -47,7 +47,7 @@ typedef struct {
   bool is_send;
   int peer; // a rank of the whole team
   void *data;
-  Format format;
+  DType dtype;
   int64_t count;
   const MlcTask *task; // that it comes from
   int group;           // its send/receive group: a number from 0 within its run

@@ -10,7 +10,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "support/formats.h"
+#include "support/dtypes.h"
 
 // The coordinate on the first axis is the microbatch in hand. The others are the rank's.
 enum {
@@ -87,7 +87,7 @@ typedef struct {
   int rank, stored_rank;
   const MlcDim *dims;
   const int64_t *stored_shape;
-  Format format; // FORMAT_F32, or 16 bits for a frozen parameter
+  DType dtype; // DTYPE_F32, or 16 bits for a frozen parameter
   // State that exists only under some options. Where a checkpoint lacks it, it keeps its initial
   // value.
   bool is_optional;
@@ -101,7 +101,7 @@ typedef struct {
 // One microbatch of an input, dense in the order of `dims`. The first is the batch.
 typedef struct {
   const char *name;
-  Format format; // FORMAT_I32 or FORMAT_F32
+  DType dtype;   // DTYPE_I32 or DTYPE_F32
   int64_t limit; // indices must be below it
   int rank;
   const MlcDim *dims;
@@ -146,7 +146,7 @@ typedef struct {
 // workspace. Query i stands at start + i * stride. Each that is not padding sees a key.
 typedef struct {
   bool backward;
-  Format format; // of 16 bits
+  DType dtype; // of 16 bits
   int64_t batch, heads, key_heads, queries, keys, depth, value;
   int start_argument; // counted from 1; 0 where start is 0
   int64_t stride;
@@ -168,7 +168,7 @@ typedef struct {
 // [heads..., row, column], with a stride of 1 between columns, and of 0 along what it lacks.
 typedef struct {
   int argument; // as in MlcAttentionTensor
-  Format format;
+  DType dtype;
   int64_t row_stride, head_strides[MLC_MOST_HEAD_DIMS];
 } MlcAttentionOperand;
 
@@ -217,7 +217,7 @@ typedef struct {
 // c[m, n] = a[m, k] b[k, n], `batch` times. Strides are in elements. Each matrix has a stride of
 // 1, which for c is the one between columns. a and b have the same format.
 typedef struct {
-  Format format;
+  DType dtype;
   int64_t batch_stride, row_stride, column_stride;
 } MlcMatrix;
 
@@ -283,13 +283,13 @@ typedef struct {
   int index;
   int first_argument, argument_count; // in the stage's table
   MlcStream stream;
-  Format format;
+  DType dtype;
   MlcReduction reduction;
   unsigned axes; // a bit for each
   int64_t count, rows, sent_rows, received_rows;
   bool first_microbatch_only, last_microbatch_only;
   int file, line; // in the model; line 0 for none
-  // For a trace: the least that the task moves, and its matmuls' arithmetic, in `format`. A kernel
+  // For a trace: the least that the task moves, and its matmuls' arithmetic, in `dtype`. A kernel
   // of several launches has it all on the first, and the others continue that one.
   int64_t bytes;
   double flops;

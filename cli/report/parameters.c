@@ -43,7 +43,7 @@ static json_t *group_json(const Module *module, const Group *group, Files *files
   // clang-format off
   return json_pack("{so ss so so sI sI si si}",
                    "names", names,
-                   "format", format_names[type->format],
+                   "format", dtype_names[type->dtype],
                    "dims", dims,
                    "stages", stages,
                    "elements", (json_int_t)shape_elements(&type->shape),

@@ -55,7 +55,7 @@ static Alike *find_alike(Folder *folder, const Node *node) {
   *end++ = node->region;
   *end++ = node->recomputed;
   *end++ = node->attr->axes;
-  *end++ = type->format;
+  *end++ = type->dtype;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     *end++ = type->on[axis].kind;
     *end++ = (uintptr_t)type->on[axis].dim;

@@ -40,7 +40,7 @@ static bool moves(const Probe *probe, const char *label) {
 
 static bool is_held(void *context, const Node *node) {
   (void)context;
-  return !format_is_real(node->type->format) || op_table[node->op].gradient == GRADIENT_ZERO;
+  return !dtype_is_floating(node->type->dtype) || op_table[node->op].gradient == GRADIENT_ZERO;
 }
 
 static void move_parameter(const Probe *probe, const char *label, Tensor *value) {

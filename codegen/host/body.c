@@ -60,7 +60,7 @@ static void add_workspace(Body *body, int64_t offset) {
 static void add_value_in(Body *body, const Node *value, const Buffer *buffer) {
   HostPrinter *printer = body->printer;
   const Storage *storage = &printer->storage[value->id];
-  int element_bytes = format_bytes(storage->owner->type->format);
+  int element_bytes = dtype_bytes(storage->owner->type->dtype);
   Position offset = {.base = buffer->offset + storage->offset.base * element_bytes};
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     offset.step[axis] = storage->offset.step[axis] * element_bytes;
@@ -107,7 +107,7 @@ static void print_work(Body *body, const Task *task) {
   TaskWork work = task_work(&body->printer->meter, task);
   fprintf(body->fields, ", .bytes = %.0f", work.bytes);
   if (work.flops > 0)
-    fprintf(body->fields, ", .flops = %.15g, .format = %s", work.flops, host_formats[work.format]);
+    fprintf(body->fields, ", .flops = %.15g, .dtype = %s", work.flops, host_dtypes[work.dtype]);
 }
 
 static void print_origin(const Body *body, const Node *node, const char *action) {
@@ -156,7 +156,7 @@ static int matmul_number(RowSet *matmuls, const Matmul *matmul, int gelu_kernel)
   const Matrix *matrices[] = {&matmul->a, &matmul->b, &matmul->c};
   for (int i = 0; i < COUNT_OF(matrices); i++)
     fprintf(out, ", {%s, %" PRId64 ", %" PRId64 ", %" PRId64 "}",
-            host_formats[matrices[i]->node->type->format], matrices[i]->batch_stride,
+            host_dtypes[matrices[i]->node->type->dtype], matrices[i]->batch_stride,
             matrices[i]->row_stride, matrices[i]->column_stride);
   fprintf(out, ", %s, %s, %s, %d", matmul->accumulate ? "true" : "false",
           matmul->bias ? "true" : "false", matmul->addend ? "true" : "false", gelu_kernel);
@@ -245,8 +245,8 @@ static void print_zero(Body *body, const Task *task, const Node *first) {
 }
 
 static void print_payload(Body *body, const Node *node, int64_t count) {
-  fprintf(body->fields, ", .count = %" PRId64 ", .format = %s", count,
-          host_formats[node->type->format]);
+  fprintf(body->fields, ", .count = %" PRId64 ", .dtype = %s", count,
+          host_dtypes[node->type->dtype]);
 }
 
 static void print_group(Body *body, const Node *node) {
@@ -287,7 +287,7 @@ static void print_collective(Body *body, const Task *task, const Node *node) {
   case OP_ALL_REDUCE:
     begin_row(body, "ALL_REDUCE");
     print_payload(body, node,
-                  range_bytes(body->printer, &task->nodes) / format_bytes(node->type->format));
+                  range_bytes(body->printer, &task->nodes) / dtype_bytes(node->type->dtype));
     break;
   case OP_ALL_TO_ALL:
     begin_row(body, "ALL_TO_ALL");

@@ -37,7 +37,7 @@ static double compute(const Node *node, const double *values, int64_t step) {
   for (int i = 0; i < node->operand_count; i++)
     if (isnan(operands[i] = values[node->operands[i]->id]) && (node->op != OP_SELECT || i == 0))
       return NAN;
-  return scalar_apply(node->op, node->type->format, operands);
+  return scalar_apply(node->op, node->type->dtype, operands);
 }
 
 static bool has_run_out(const Rate *rate, int64_t step) {

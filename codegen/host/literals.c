@@ -4,8 +4,8 @@
 
 #include "codegen/host/printer.h"
 
-#define ENUMERATOR(id, ...) "FORMAT_" #id,
-const char *const host_formats[FORMAT_COUNT] = {MLC_FORMATS(ENUMERATOR)};
+#define ENUMERATOR(id, ...) "DTYPE_" #id,
+const char *const host_dtypes[DTYPE_COUNT] = {MLC_DTYPES(ENUMERATOR)};
 
 // A question mark could start a trigraph, and a backslash could join two lines.
 static bool is_plain(unsigned char c, const char *also_special) {

@@ -44,7 +44,7 @@ typedef struct HostPrinter {
   FILE *out;
 } HostPrinter;
 
-extern const char *const host_formats[FORMAT_COUNT];
+extern const char *const host_dtypes[DTYPE_COUNT];
 
 // Text from the user reaches train.c through these two alone.
 void print_c_string(const char *text, FILE *out);

@@ -134,7 +134,7 @@ static int print_tensors(HostPrinter *printer, int number) {
     if ((node->op != OP_PARAM && node->op != OP_STATE) || stage->buffers.items[i].is_staging)
       continue;
     FILE *out = rows_begin(&printer->tensor_templates);
-    fprintf(out, ".format = %s%s", host_formats[node->type->format],
+    fprintf(out, ".dtype = %s%s", host_dtypes[node->type->dtype],
             node->op == OP_STATE ? ", .is_state = true" : "");
     fputs(node->attr->stored.optional ? ", .is_optional = true" : "", out);
     if (stage->buffers.items[i].on_host)
@@ -202,7 +202,7 @@ static void print_inputs(HostPrinter *printer) {
     const Node *input = printer->inputs.items[i];
     fputs(i ? "" : "static const MlcInput inputs[] = {\n", out);
     open_entry(input->attr->label, out);
-    fprintf(out, ", .format = %s", host_formats[input->type->format]);
+    fprintf(out, ", .dtype = %s", host_dtypes[input->type->dtype]);
     if (input->attr->dim)
       fprintf(out, ", .limit = %" PRId64, input->attr->dim->size);
     print_dims(printer, input->type, out);

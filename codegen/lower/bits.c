@@ -5,7 +5,7 @@
 enum { BITS = 8 };
 
 static Value *bit_value(Lowering *lowering, int bit) {
-  return value_constant(lowering, FORMAT_I32, 1 << bit);
+  return value_constant(lowering, DTYPE_I32, 1 << bit);
 }
 
 static void push_store(Lowering *lowering, const Node *node, const Index *index, Value *x) {
@@ -15,14 +15,14 @@ static void push_store(Lowering *lowering, const Node *node, const Index *index,
 
 static void lower_bytes(KernelNodes *kernel, const Node *cast, int64_t first, int64_t count,
                         int bits) {
-  bool packs = cast->type->format == FORMAT_BIT;
+  bool packs = cast->type->dtype == DTYPE_BIT;
   Lowering lowering = lowering_start(kernel, NEST_MAP, packs ? "pack" : "unpack");
   lowering.nest->wide = (first + count) * BITS > INT32_MAX;
   const Index *place =
       index_add(&lowering, index_constant(&lowering, first), add_loop(&lowering, count), 1);
   end_outer_loops(&lowering);
   Parameter *source = buffer_parameter(&lowering, cast->operands[0]);
-  Value *zero = value_constant(&lowering, FORMAT_I32, 0);
+  Value *zero = value_constant(&lowering, DTYPE_I32, 0);
   Value *byte = packs ? zero : value_load(&lowering, source, place);
   for (int bit = 0; bit < bits; bit++) {
     const Index *element = index_add(&lowering, index_constant(&lowering, bit), place, BITS);

@@ -69,7 +69,7 @@ static Value *sum_before(Lowering *lowering, const Scan *scan, int level, Point 
   Value *sum = array_load(lowering, &scan->sums[level + 1], &chunk);
   lowering->name = "before";
   return value_select(lowering, with_integer(lowering, OP_NE, number, 0), sum,
-                      value_constant(lowering, sum->format, 0));
+                      value_constant(lowering, sum->dtype, 0));
 }
 
 static void lower_way_down(const Scan *scan, int level) {
@@ -101,7 +101,7 @@ void lower_cumsum(KernelNodes *kernel, const Node *node) {
   Scan scan = {.kernel = kernel, .node = node, .dim = node->attr->dim, .levels = plan.levels};
   const Array like = {.layout = dense(kernel, node)};
   for (int level = 1; level < scan.levels.count; level++)
-    scan.sums[level] = level_array(&scan.levels, level, like, scan.dim, node->type->format);
+    scan.sums[level] = level_array(&scan.levels, level, like, scan.dim, node->type->dtype);
   for (int level = 0; level + 1 < scan.levels.count; level++)
     lower_way_up(&scan, level);
   for (int level = scan.levels.count - 1; level >= 0; level--)

@@ -16,7 +16,7 @@ Point loop_around(Lowering *lowering, const KernelNodes *kernel, const Node *nod
 }
 
 Value *integer(Lowering *lowering, int64_t number) {
-  return value_constant(lowering, FORMAT_I32, (double)number);
+  return value_constant(lowering, DTYPE_I32, (double)number);
 }
 
 Value *with_integer(Lowering *lowering, Op op, Value *x, int64_t number) {
@@ -35,7 +35,7 @@ void array_add_dims(Array *array, const Strided *value, const Shape *dims) {
 }
 
 static Parameter *parameter_of(Lowering *lowering, const Array *array) {
-  return workspace_part(lowering, array->name, array->format, array->offset);
+  return workspace_part(lowering, array->name, array->dtype, array->offset);
 }
 
 // For an array whose elements have so many words each.
@@ -67,9 +67,9 @@ Value *load_entry(Lowering *lowering, const Array *entries, const Point *point, 
                     address_in(lowering, entries, point, 2, word));
 }
 
-Array level_array(const Levels *levels, int level, Array like, Dim *dim, Format format) {
+Array level_array(const Levels *levels, int level, Array like, Dim *dim, DType dtype) {
   like.name = "sums";
-  like.format = format_is_real(format) ? FORMAT_F32 : FORMAT_I32;
+  like.dtype = dtype_is_floating(dtype) ? DTYPE_F32 : DTYPE_I32;
   like.offset = levels->offsets[level];
   array_set_extent(&like, dim, levels->entries[level]);
   return like;
@@ -83,7 +83,7 @@ int64_t add_sort(KernelNodes *kernel, const Sort *sort, SortOrder order) {
     *nest->sort = (SortPass){*sort, order, sort->first_span << i};
     for (int j = i; j <= i + 1; j++)
       LIST_PUSH(kernel->arena, nest->parameters,
-                workspace_part(&lowering, "entries", FORMAT_I32, sort->offsets[j % 2]));
+                workspace_part(&lowering, "entries", DTYPE_I32, sort->offsets[j % 2]));
     LIST_PUSH(kernel->arena, kernel->nests, nest);
   }
   return sort->offsets[(sort->merges + 1) % 2];

@@ -17,7 +17,7 @@ Value *with_integer(Lowering *lowering, Op op, Value *x, int64_t number);
 // A dense array in the workspace.
 typedef struct {
   const char *name;
-  Format format;
+  DType dtype;
   int64_t offset;
   Strided layout; // without strides
 } Array;
@@ -29,7 +29,7 @@ void array_add_dims(Array *array, const Strided *value, const Shape *dims);
 Value *array_load(Lowering *lowering, const Array *array, const Point *point);
 Value *array_store(Lowering *lowering, const Array *array, const Point *point, Value *x);
 // The array of a level's sums, for a node of this format. `dim` counts its entries.
-Array level_array(const Levels *levels, int level, Array like, Dim *dim, Format format);
+Array level_array(const Levels *levels, int level, Array like, Dim *dim, DType dtype);
 
 // Sorts the keys that a launch has left at the sort's first offset. Returns the entries' offset.
 int64_t add_sort(KernelNodes *kernel, const Sort *sort, SortOrder order);

@@ -182,7 +182,7 @@ static void add_to_columns(Lowering *lowering, const Outline *outline, const Poi
       partial_address(lowering, columns, parts, 0, index_constant(lowering, 0), point);
   for (int i = 0; i < columns->reductions.count; i++) {
     Parameter *sums =
-        workspace_part(lowering, "sums", FORMAT_F32, partials_start(columns, parts, i) * 4);
+        workspace_part(lowering, "sums", DTYPE_F32, partials_start(columns, parts, i) * 4);
     sums->is_per_part = true;
     Value *term = lower_node(lowering, columns->reductions.items[i]->operands[0], point);
     LIST_PUSH(lowering->arena, lowering->in_body,
@@ -213,7 +213,7 @@ static int64_t lower_first_launch(const Outline *outline, NestKind kind, int64_t
     for (int i = 0; part && i < outline->reductions.count; i++) {
       Value *partial = lower_node(&lowering, outline->reductions.items[i], &kept);
       LIST_PUSH(lowering.arena, lowering.in_after,
-                value_store(&lowering, VALUE_STORE, workspace_parameter(&lowering, partial->format),
+                value_store(&lowering, VALUE_STORE, workspace_parameter(&lowering, partial->dtype),
                             partial_address(&lowering, outline, most_parts, i, part, &kept),
                             partial));
     }
@@ -233,8 +233,8 @@ static void lower_second_launch(const Outline *outline, NestKind kind, int64_t m
     Point kept = unroll(&lowering, outline, looped, number);
     for (int i = 0; i < outline->reductions.count; i++) {
       const Node *node = outline->reductions.items[i];
-      Format format = format_is_real(node->type->format) ? FORMAT_F32 : FORMAT_I32;
-      Value *partial = value_load(&lowering, workspace_parameter(&lowering, format),
+      DType dtype = dtype_is_floating(node->type->dtype) ? DTYPE_F32 : DTYPE_I32;
+      Value *partial = value_load(&lowering, workspace_parameter(&lowering, dtype),
                                   partial_address(&lowering, outline, most_parts, i, part, &kept));
       bind_node(&lowering, node, &kept, value_reduce(&lowering, node->op, partial));
     }

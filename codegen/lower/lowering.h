@@ -41,18 +41,18 @@ const Index *index_add(Lowering *lowering, const Index *a, const Index *b, int64
 bool index_is_constant(const Index *index);
 
 Parameter *buffer_parameter(Lowering *lowering, const Node *node);
-Parameter *workspace_parameter(Lowering *lowering, Format format);
+Parameter *workspace_parameter(Lowering *lowering, DType dtype);
 // The workspace from this many bytes on, a multiple of 16.
-Parameter *workspace_part(Lowering *lowering, const char *name, Format format, int64_t offset);
+Parameter *workspace_part(Lowering *lowering, const char *name, DType dtype, int64_t offset);
 
-Value *value_constant(Lowering *lowering, Format format, double number);
+Value *value_constant(Lowering *lowering, DType dtype, double number);
 Value *value_position(Lowering *lowering, const Index *index);
 Value *value_random(Lowering *lowering, uint64_t key, Value *step, const Index *index);
 Value *value_load(Lowering *lowering, Parameter *parameter, const Index *index);
-Value *value_pointwise(Lowering *lowering, Op op, Format format, int count, Value *const *operands);
+Value *value_pointwise(Lowering *lowering, Op op, DType dtype, int count, Value *const *operands);
 Value *value_binary(Lowering *lowering, Op op, Value *a, Value *b);
 Value *value_select(Lowering *lowering, Value *test, Value *a, Value *b);
-Value *value_cast(Lowering *lowering, Value *x, Format format);
+Value *value_cast(Lowering *lowering, Value *x, DType dtype);
 Value *value_reduce(Lowering *lowering, Op op, Value *x);
 // These two are for the caller to put in `in_body` or `in_after`.
 Value *value_guard(Lowering *lowering, Value *test);

@@ -108,7 +108,7 @@ static Value *lower_random(Lowering *lowering, const Node *node, const Point *po
   if (starts_anywhere)
     index = index_add(lowering, index, index_of_number(lowering, first, false), 1);
   Value *step = node->operand_count ? lower_node(lowering, node->operands[0], point)
-                                    : value_constant(lowering, FORMAT_I32, 0);
+                                    : value_constant(lowering, DTYPE_I32, 0);
   return value_random(lowering, node->attr->key, step, index);
 }
 
@@ -117,9 +117,9 @@ static Value *lower_pointwise(Lowering *lowering, const Node *node, const Point 
   for (int i = 0; i < node->operand_count; i++)
     operands[i] = lower_node(lowering, node->operands[i], point);
   if (node->op != OP_APPORTION)
-    return value_pointwise(lowering, node->op, node->type->format, node->operand_count, operands);
+    return value_pointwise(lowering, node->op, node->type->dtype, node->operand_count, operands);
   int ranks = mesh_ranks(&lowering->module->mesh, node->attr->axes);
-  return value_binary(lowering, OP_DIV, operands[0], value_constant(lowering, FORMAT_F32, ranks));
+  return value_binary(lowering, OP_DIV, operands[0], value_constant(lowering, DTYPE_F32, ranks));
 }
 
 // The last operand serves for the padding too.
@@ -131,7 +131,7 @@ static Value *lower_stack(Lowering *lowering, const Node *node, const Point *poi
   Value *position = value_position(lowering, index);
   Value *value = lower_node(lowering, node->operands[last], point);
   for (int i = last - 1; i >= 0; i--) {
-    Value *here = value_binary(lowering, OP_EQ, position, value_constant(lowering, FORMAT_I32, i));
+    Value *here = value_binary(lowering, OP_EQ, position, value_constant(lowering, DTYPE_I32, i));
     value = value_select(lowering, here, lower_node(lowering, node->operands[i], point), value);
   }
   return value;
@@ -161,7 +161,7 @@ static Value *lower_move(Lowering *lowering, const Node *node, const Point *poin
           index_of_number(lowering, narrow_start(mesh, node), !node_changes_overhang(node)), index,
           narrow_deals(node) ? mesh->size[AXIS_CP] : 1);
     if (node_changes_overhang(node)) { // which repeats the operand's last element
-      Value *last = value_constant(lowering, FORMAT_I32, (double)attr->dim->padded - 1);
+      Value *last = value_constant(lowering, DTYPE_I32, (double)attr->dim->padded - 1);
       index = index_of_value(
           lowering, value_binary(lowering, OP_MINIMUM, value_position(lowering, index), last));
     }
@@ -181,9 +181,9 @@ static Value *lower_move(Lowering *lowering, const Node *node, const Point *poin
 }
 
 static Value *is_within(Lowering *lowering, Value *index, int64_t limit) {
-  Value *above = value_binary(lowering, OP_LE, value_constant(lowering, FORMAT_I32, 0), index);
+  Value *above = value_binary(lowering, OP_LE, value_constant(lowering, DTYPE_I32, 0), index);
   Value *below =
-      value_binary(lowering, OP_LT, index, value_constant(lowering, FORMAT_I32, (double)limit));
+      value_binary(lowering, OP_LT, index, value_constant(lowering, DTYPE_I32, (double)limit));
   return value_binary(lowering, OP_AND, above, below);
 }
 
@@ -199,9 +199,9 @@ Value *locate_entry(Lowering *lowering, const Node *table, const Dim *dim, Value
     index = value_binary(lowering, OP_SUB, index, value_position(lowering, start));
     int stride = type_stride(mesh, table->type, dim);
     if (stride > 1) {
-      Value *ranks = value_constant(lowering, FORMAT_I32, stride);
+      Value *ranks = value_constant(lowering, DTYPE_I32, stride);
       Value *ours = value_binary(lowering, OP_EQ, value_binary(lowering, OP_MOD, index, ranks),
-                                 value_constant(lowering, FORMAT_I32, 0));
+                                 value_constant(lowering, DTYPE_I32, 0));
       *found = value_binary(lowering, OP_AND, *found, ours);
       index = value_binary(lowering, OP_FLOOR_DIV, index, ranks);
     }
@@ -210,7 +210,7 @@ Value *locate_entry(Lowering *lowering, const Node *table, const Dim *dim, Value
     *found = value_binary(lowering, OP_AND, *found, here);
   }
   lowering->name = "place";
-  Value *place = value_select(lowering, *found, index, value_constant(lowering, FORMAT_I32, 0));
+  Value *place = value_select(lowering, *found, index, value_constant(lowering, DTYPE_I32, 0));
   lowering->name = name;
   return place;
 }
@@ -221,7 +221,7 @@ static Value *lower_take(Lowering *lowering, const Node *node, const Point *poin
   Value *place = locate_entry(lowering, table, node->attr->dim, index, &found);
   Value *entry =
       lower_moved(lowering, table, point, node->attr->dim, index_of_value(lowering, place));
-  return value_select(lowering, found, entry, value_constant(lowering, node->type->format, 0));
+  return value_select(lowering, found, entry, value_constant(lowering, node->type->dtype, 0));
 }
 
 static Value *lower_reduce(Lowering *lowering, const Node *node, const Point *point) {
@@ -289,7 +289,7 @@ void bind_node(Lowering *lowering, const Node *node, const Point *point, Value *
 
 Value *lower_node(Lowering *lowering, const Node *node, const Point *point) {
   if (node->op == OP_CONST)
-    return value_constant(lowering, node->type->format, node->attr->number);
+    return value_constant(lowering, node->type->dtype, node->attr->number);
   Value *value = *slot_of(lowering, node, point);
   if (value)
     return value;

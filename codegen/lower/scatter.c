@@ -30,7 +30,7 @@ static void lower_clear(KernelNodes *kernel, const Node *node) {
   end_outer_loops(&lowering);
   LIST_PUSH(kernel->arena, lowering.in_after,
             value_store(&lowering, VALUE_STORE, buffer_parameter(&lowering, node), index,
-                        value_constant(&lowering, node->type->format, 0)));
+                        value_constant(&lowering, node->type->dtype, 0)));
   add_launch(kernel, &lowering);
 }
 
@@ -74,7 +74,7 @@ static void lower_distinct(const Scatter *scatter) {
 // The key of an index is its row on this rank, or -1 if it has none.
 static void lower_keys(const Scatter *scatter, const Sort *sort) {
   KernelNodes *kernel = scatter->kernel;
-  Array keys = {.name = "keys", .format = FORMAT_I32, .offset = sort->offsets[0]};
+  Array keys = {.name = "keys", .dtype = DTYPE_I32, .offset = sort->offsets[0]};
   array_add_dims(&keys, &scatter->x, &scatter->matched);
   array_add_dims(&keys, &scatter->x, &scatter->over);
   Lowering lowering = lowering_start(kernel, NEST_MAP, "scatter_keys");
@@ -205,7 +205,7 @@ static void lower_way_down(const Scatter *scatter, int level) {
   Value *follows = is_in_segment(&lowering, &before, own.key);
   lowering.name = "is_head";
   guard_all(&lowering, value_binary(&lowering, OP_AND, has_row(&lowering, &own),
-                                    value_pointwise(&lowering, OP_NOT, FORMAT_BOOL, 1, &follows)));
+                                    value_pointwise(&lowering, OP_NOT, DTYPE_BOOL, 1, &follows)));
   Value *sum;
   if (level + 1 == scatter->levels.count) {
     sum = sum_segment(&lowering, scatter, level, &own, first, NULL);
@@ -219,7 +219,7 @@ static void lower_way_down(const Scatter *scatter, int level) {
     Value *goes_on = is_in_segment(&lowering, &above, own.key);
     Value *rest =
         value_select(&lowering, goes_on, entry_value(&lowering, scatter, level + 1, &above),
-                     value_constant(&lowering, sum->format, 0));
+                     value_constant(&lowering, sum->dtype, 0));
     sum = value_binary(&lowering, OP_ADD, sum, rest);
   }
   LIST_PUSH(lowering.arena, lowering.in_after,
@@ -231,7 +231,7 @@ static void lower_way_down(const Scatter *scatter, int level) {
 static void lower_segments(Scatter *scatter, const Sort *sort) {
   lower_keys(scatter, sort);
   Array *sorted = &scatter->sorted;
-  *sorted = (Array){.name = "sorted", .format = FORMAT_I32};
+  *sorted = (Array){.name = "sorted", .dtype = DTYPE_I32};
   sorted->offset = add_sort(scatter->kernel, sort, RISING_I32);
   array_add_dims(sorted, &scatter->x, &scatter->matched);
   array_set_extent(sorted, scatter->dim, sort->length);
@@ -244,7 +244,7 @@ static void lower_segments(Scatter *scatter, const Sort *sort) {
   const Levels *levels = &scatter->levels;
   for (int level = 0; level < levels->count; level++)
     scatter->sums[level] =
-        level_array(levels, level, sums, scatter->dim, scatter->node->type->format);
+        level_array(levels, level, sums, scatter->dim, scatter->node->type->dtype);
   for (int level = 1; level < levels->count; level++)
     lower_way_up(scatter, level);
   for (int level = levels->count - 1; level >= 0; level--)

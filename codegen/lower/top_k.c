@@ -21,7 +21,7 @@ static Value *is_nan(Lowering *lowering, Value *x) {
 // a has the higher score, NaN being highest.
 static Value *scores_higher(Lowering *lowering, Entrant a, Entrant b) {
   Value *higher = value_binary(lowering, OP_LT, b.score, a.score);
-  if (a.score->format != FORMAT_F32)
+  if (a.score->dtype != DTYPE_F32)
     return higher;
   Value *b_is_number = value_binary(lowering, OP_EQ, b.score, b.score);
   return value_binary(lowering, OP_OR, higher,
@@ -31,7 +31,7 @@ static Value *scores_higher(Lowering *lowering, Entrant a, Entrant b) {
 static Value *is_picked_before(Lowering *lowering, Entrant a, Entrant b) {
   lowering->name = "ahead";
   Value *lower = scores_higher(lowering, b, a);
-  Value *not_lower = value_pointwise(lowering, OP_NOT, FORMAT_BOOL, 1, &lower);
+  Value *not_lower = value_pointwise(lowering, OP_NOT, DTYPE_BOOL, 1, &lower);
   Value *earlier = value_binary(lowering, OP_LT, a.position, b.position);
   return value_binary(lowering, OP_OR, scores_higher(lowering, a, b),
                       value_binary(lowering, OP_AND, earlier, not_lower));
@@ -45,7 +45,7 @@ static void lower_top_k_by_rank(KernelNodes *kernel, const Node *node) {
   Entrant own = entrant_at(&lowering, node, point, add_loop(&lowering, size));
   end_outer_loops(&lowering);
   Entrant rival = entrant_at(&lowering, node, point, add_loop(&lowering, size));
-  Value *beaten = value_cast(&lowering, is_picked_before(&lowering, rival, own), FORMAT_I32);
+  Value *beaten = value_cast(&lowering, is_picked_before(&lowering, rival, own), DTYPE_I32);
   lowering.name = "rank";
   Value *rank = value_reduce(&lowering, OP_SUM, beaten);
   Value *picked = value_binary(&lowering, OP_LT, rank, integer(&lowering, node->attr->dim->size));
@@ -63,7 +63,7 @@ static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) 
   end_outer_loops(&lowering);
   Entrant own = entrant_at(&lowering, node, point, add_loop(&lowering, size));
   const Index *slot = index_of_number(&lowering, (Position){.base = pick}, false);
-  Value *remains = value_constant(&lowering, FORMAT_BOOL, true);
+  Value *remains = value_constant(&lowering, DTYPE_BOOL, true);
   if (pick) {
     point_set(&result, node->attr->dim,
               index_add(&lowering, index_constant(&lowering, -1), slot, 1));
@@ -71,15 +71,15 @@ static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) 
     remains = is_picked_before(&lowering, entrant_at(&lowering, node, point, previous), own);
   }
   lowering.name = "best";
-  Format format = own.score->format;
-  Value *lowest = value_constant(&lowering, format, format == FORMAT_F32 ? -INFINITY : INT32_MIN);
+  DType dtype = own.score->dtype;
+  Value *lowest = value_constant(&lowering, dtype, dtype == DTYPE_F32 ? -INFINITY : INT32_MIN);
   Value *best =
       value_reduce(&lowering, OP_MAX, value_select(&lowering, remains, own.score, lowest));
 
   // The best count from -size and the rest from 0. If a NaN remains, it is the best.
   lowering.name = "first";
   Value *is_best = value_binary(&lowering, OP_EQ, own.score, best);
-  if (format == FORMAT_F32)
+  if (dtype == DTYPE_F32)
     is_best = value_binary(&lowering, OP_OR, is_best, is_nan(&lowering, own.score));
   Value *early = value_binary(&lowering, OP_SUB, own.position, integer(&lowering, size));
   Value *order = value_select(&lowering, is_best, early, own.position);
@@ -97,7 +97,7 @@ static Array lower_keys(KernelNodes *kernel, const Node *node, const Sort *sort)
   const Strided scores = dense(kernel, x);
   const Shape rows = shape_minus(&scores.shape, &node->attr->over);
   Array keys = {.name = "keys",
-                .format = format_is_real(x->type->format) ? FORMAT_F32 : FORMAT_I32,
+                .dtype = dtype_is_floating(x->type->dtype) ? DTYPE_F32 : DTYPE_I32,
                 .offset = sort->offsets[0]};
   array_add_dims(&keys, &scores, &rows);
   array_set_extent(&keys, node->attr->over.dims[0], sort->length);
@@ -113,8 +113,8 @@ static Array lower_keys(KernelNodes *kernel, const Node *node, const Sort *sort)
 
 static void lower_top_k_by_sorting(KernelNodes *kernel, const Node *node, const Sort *sort) {
   const Array keys = lower_keys(kernel, node, sort);
-  Array sorted = {.name = "sorted", .format = FORMAT_I32};
-  sorted.offset = add_sort(kernel, sort, keys.format == FORMAT_F32 ? FALLING_F32 : FALLING_I32);
+  Array sorted = {.name = "sorted", .dtype = DTYPE_I32};
+  sorted.offset = add_sort(kernel, sort, keys.dtype == DTYPE_F32 ? FALLING_F32 : FALLING_I32);
   const Shape rows = shape_minus(&keys.layout.shape, &node->attr->over);
   array_add_dims(&sorted, &keys.layout, &rows);
   array_set_extent(&sorted, node->attr->dim, sort->kept);

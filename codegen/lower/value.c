@@ -60,7 +60,7 @@ static int alignment_of(const Position *position, int unit) {
 static Parameter *parameter_like(Lowering *lowering, Parameter wanted) {
   const KernelArgument *argument = &wanted.argument;
   int64_t key[5 + AXIS_COUNT] = {argument->kind, argument->node ? argument->node->id : 0,
-                                 wanted.format, wanted.multiple, argument->number.base};
+                                 wanted.dtype, wanted.multiple, argument->number.base};
   memcpy(&key[5], argument->number.step, sizeof argument->number.step);
   void **slot = table_slot(&lowering->known_parameters, key, sizeof key);
   if (!*slot)
@@ -69,31 +69,31 @@ static Parameter *parameter_like(Lowering *lowering, Parameter wanted) {
 }
 
 Parameter *buffer_parameter(Lowering *lowering, const Node *node) {
-  Format format = node->type->format;
-  int multiple = alignment_of(&lowering->storage[node->id].offset, format_bytes(format));
+  DType dtype = node->type->dtype;
+  int multiple = alignment_of(&lowering->storage[node->id].offset, dtype_bytes(dtype));
   return parameter_like(lowering, (Parameter){.name = node->name,
                                               .argument = {ARGUMENT_BUFFER, .node = node},
-                                              .format = format,
+                                              .dtype = dtype,
                                               .multiple = multiple});
 }
 
-Parameter *workspace_part(Lowering *lowering, const char *name, Format format, int64_t offset) {
+Parameter *workspace_part(Lowering *lowering, const char *name, DType dtype, int64_t offset) {
   const KernelArgument argument = {.kind = ARGUMENT_WORKSPACE, .number.base = offset};
   return parameter_like(lowering, (Parameter){.name = name,
                                               .argument = argument,
-                                              .format = format,
+                                              .dtype = dtype,
                                               .multiple = WIDEST_ALIGNMENT});
 }
 
-Parameter *workspace_parameter(Lowering *lowering, Format format) {
-  return workspace_part(lowering, "partials", format, 0);
+Parameter *workspace_parameter(Lowering *lowering, DType dtype) {
+  return workspace_part(lowering, "partials", dtype, 0);
 }
 
 static Parameter *number_parameter(Lowering *lowering, const char *name, Position number,
                                    int multiple) {
   return parameter_like(lowering, (Parameter){.name = name,
                                               .argument = {ARGUMENT_NUMBER, .number = number},
-                                              .format = FORMAT_I32,
+                                              .dtype = DTYPE_I32,
                                               .multiple = multiple});
 }
 
@@ -102,7 +102,7 @@ static Value *value_like(Lowering *lowering, Value wanted, const Index *index) {
   int count = index ? FIXED + MAX_LOOPS + 2 * index->terms.count : FIXED;
   int64_t *key = ARENA_ARRAY(lowering->arena, int64_t, count);
   key[0] = wanted.kind;
-  key[1] = wanted.format;
+  key[1] = wanted.dtype;
   key[2] = wanted.op;
   key[3] = (int64_t)(intptr_t)wanted.parameter;
   memcpy(&key[4], &wanted.number, sizeof wanted.number);
@@ -133,31 +133,31 @@ static Value *value_like(Lowering *lowering, Value wanted, const Index *index) {
   return value;
 }
 
-static Format widened(Format format) {
-  return format_is_real(format) ? FORMAT_F32 : format == FORMAT_BIT ? FORMAT_I32 : format;
+static DType widened(DType dtype) {
+  return dtype_is_floating(dtype) ? DTYPE_F32 : dtype == DTYPE_BIT ? DTYPE_I32 : dtype;
 }
 
 const Index *index_of_number(Lowering *lowering, Position number, bool for_address) {
   Parameter *parameter =
       number_parameter(lowering, "start", number, for_address ? alignment_of(&number, 1) : 1);
-  Value wanted = {.kind = VALUE_NUMBER, .format = FORMAT_I32, .parameter = parameter};
+  Value wanted = {.kind = VALUE_NUMBER, .dtype = DTYPE_I32, .parameter = parameter};
   return index_of_value(lowering, value_like(lowering, wanted, NULL));
 }
 
-Value *value_constant(Lowering *lowering, Format format, double number) {
-  Value wanted = {.kind = VALUE_CONSTANT, .format = widened(format), .number = number};
+Value *value_constant(Lowering *lowering, DType dtype, double number) {
+  Value wanted = {.kind = VALUE_CONSTANT, .dtype = widened(dtype), .number = number};
   return value_like(lowering, wanted, NULL);
 }
 
 Value *value_position(Lowering *lowering, const Index *index) {
   if (index_is_constant(index))
-    return value_constant(lowering, FORMAT_I32, (double)index->base);
-  return value_like(lowering, (Value){.kind = VALUE_POSITION, .format = FORMAT_I32}, index);
+    return value_constant(lowering, DTYPE_I32, (double)index->base);
+  return value_like(lowering, (Value){.kind = VALUE_POSITION, .dtype = DTYPE_I32}, index);
 }
 
 Value *value_random(Lowering *lowering, uint64_t key, Value *step, const Index *index) {
   Value wanted = {.kind = VALUE_RANDOM,
-                  .format = FORMAT_F32,
+                  .dtype = DTYPE_F32,
                   .operand_count = 1,
                   .operands = {step},
                   .parameter =
@@ -166,7 +166,7 @@ Value *value_random(Lowering *lowering, uint64_t key, Value *step, const Index *
 }
 
 Value *value_load(Lowering *lowering, Parameter *parameter, const Index *index) {
-  Value wanted = {.kind = VALUE_LOAD, .format = widened(parameter->format), .parameter = parameter};
+  Value wanted = {.kind = VALUE_LOAD, .dtype = widened(parameter->dtype), .parameter = parameter};
   return value_like(lowering, wanted, index);
 }
 
@@ -175,9 +175,8 @@ static bool is_comparison(Op op) {
 }
 
 // Unrolled loops make constants that `simplify` never saw.
-Value *value_pointwise(Lowering *lowering, Op op, Format format, int count,
-                       Value *const *operands) {
-  Value wanted = {.kind = VALUE_COMPUTE, .format = widened(format), .op = op};
+Value *value_pointwise(Lowering *lowering, Op op, DType dtype, int count, Value *const *operands) {
+  Value wanted = {.kind = VALUE_COMPUTE, .dtype = widened(dtype), .op = op};
   double numbers[COUNT_OF(wanted.operands)] = {0};
   bool constant = true;
   for (int i = 0; i < count; i++) {
@@ -186,31 +185,31 @@ Value *value_pointwise(Lowering *lowering, Op op, Format format, int count,
     constant &= operands[i]->kind == VALUE_CONSTANT;
   }
   if (constant)
-    return value_constant(lowering, format, scalar_apply(op, format, numbers));
+    return value_constant(lowering, dtype, scalar_apply(op, dtype, numbers));
   if (op == OP_SELECT && operands[0]->kind == VALUE_CONSTANT)
     return wanted.operands[numbers[0] != 0 ? 1 : 2];
-  if (op == OP_CAST && operands[0]->format == wanted.format)
+  if (op == OP_CAST && operands[0]->dtype == wanted.dtype)
     return operands[0];
-  if (is_comparison(op) && operands[0] == operands[1] && operands[0]->format != FORMAT_F32)
-    return value_constant(lowering, FORMAT_BOOL, op == OP_EQ || op == OP_LE);
+  if (is_comparison(op) && operands[0] == operands[1] && operands[0]->dtype != DTYPE_F32)
+    return value_constant(lowering, DTYPE_BOOL, op == OP_EQ || op == OP_LE);
   return value_like(lowering, wanted, NULL);
 }
 
 Value *value_binary(Lowering *lowering, Op op, Value *a, Value *b) {
-  return value_pointwise(lowering, op, is_comparison(op) ? FORMAT_BOOL : a->format, 2,
+  return value_pointwise(lowering, op, is_comparison(op) ? DTYPE_BOOL : a->dtype, 2,
                          (Value *[]){a, b});
 }
 
 Value *value_select(Lowering *lowering, Value *test, Value *a, Value *b) {
-  return value_pointwise(lowering, OP_SELECT, a->format, 3, (Value *[]){test, a, b});
+  return value_pointwise(lowering, OP_SELECT, a->dtype, 3, (Value *[]){test, a, b});
 }
 
-Value *value_cast(Lowering *lowering, Value *x, Format format) {
-  return value_pointwise(lowering, OP_CAST, format, 1, &x);
+Value *value_cast(Lowering *lowering, Value *x, DType dtype) {
+  return value_pointwise(lowering, OP_CAST, dtype, 1, &x);
 }
 
 static Value unary(ValueKind kind, Value *x) {
-  return (Value){.kind = kind, .format = x->format, .operand_count = 1, .operands = {x}};
+  return (Value){.kind = kind, .dtype = x->dtype, .operand_count = 1, .operands = {x}};
 }
 
 Value *value_reduce(Lowering *lowering, Op op, Value *x) {

@@ -11,7 +11,7 @@ enum { ATTENTION_BLOCK = 64, ATTENTION_MAX_RANK = 12 };
 // A matrix with contiguous rows for each head. Strides are in elements.
 typedef struct {
   void *data; // NULL for a result that is not wanted
-  enum { attention_float, attention_bf16, attention_f16, attention_int } format;
+  enum { attention_float, attention_bf16, attention_f16, attention_int } dtype;
   i64 row_stride, head_strides[ATTENTION_MAX_RANK];
 } AttentionTensor;
 
@@ -129,7 +129,7 @@ INLINE void attention_copy(float *to, const float *from, i64 count) {
 enum { ATTENTION_ROWS_AHEAD = 16 };
 
 INLINE void attention_prefetch(const AttentionTensor *tensor, i64 at, i64 size) {
-  const i64 bytes = tensor->format == attention_float ? 4 : 2;
+  const i64 bytes = tensor->dtype == attention_float ? 4 : 2;
   for (i64 i = 0; i < size * bytes; i += 64)
     __builtin_prefetch((const char *)tensor->data + at * bytes + i, 0, 2);
 }
@@ -142,10 +142,10 @@ static __attribute__((noinline)) void attention_load(const Attention *a,
   i64 at = attention_offset(a, tensor, head, rows.begin);
   for (i64 row = rows.begin; row < rows.end; row++, at += tensor->row_stride, tile += width) {
     attention_prefetch(tensor, at + ATTENTION_ROWS_AHEAD * tensor->row_stride, size);
-    if (tensor->format == attention_bf16)
+    if (tensor->dtype == attention_bf16)
       for (i64 i = 0; i < size; i++)
         tile[i] = bf16_to_f32(((const bf16 *)tensor->data)[at + i]);
-    else if (tensor->format == attention_f16)
+    else if (tensor->dtype == attention_f16)
       for (i64 i = 0; i < size; i++)
         tile[i] = f16_to_f32(((const f16 *)tensor->data)[at + i]);
     else
@@ -164,10 +164,10 @@ static __attribute__((noinline)) void attention_store(const Attention *a,
   i64 at = attention_offset(a, tensor, head, rows.begin);
   for (i64 row = rows.begin; row < rows.end; row++, at += tensor->row_stride, tile += width) {
     attention_prefetch(tensor, at + ATTENTION_ROWS_AHEAD * tensor->row_stride, size);
-    if (tensor->format == attention_bf16)
+    if (tensor->dtype == attention_bf16)
       for (i64 i = 0; i < size; i++)
         ((bf16 *)tensor->data)[at + i] = f32_to_bf16(tile[i]);
-    else if (tensor->format == attention_f16)
+    else if (tensor->dtype == attention_f16)
       for (i64 i = 0; i < size; i++)
         ((f16 *)tensor->data)[at + i] = f32_to_f16(tile[i]);
     else

@@ -54,7 +54,7 @@ static double bytes_read(const Module *module, int first, int end, double elemen
     for (int i = 0; i < node->operand_count; i++)
       if (node->operands[i]->kernel != node->kernel && !is_read_before(module, first, node, i))
         bytes += fmin(bytes_of(module, node->operands[i]),
-                      elements * format_bytes(node->operands[i]->type->format));
+                      elements * dtype_bytes(node->operands[i]->type->dtype));
   }
   return bytes;
 }

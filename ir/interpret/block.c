@@ -8,9 +8,9 @@
 #include "ir/scalar.h"
 #include "support/numbers.h"
 
-double poison(Format format) {
+double poison(DType dtype) {
   // Positive, so that a test such as `targets >= 0` lets it through.
-  return format == FORMAT_I32 ? 1234567891 : format == FORMAT_BOOL ? 1 : NAN;
+  return dtype == DTYPE_I32 ? 1234567891 : dtype == DTYPE_BOOL ? 1 : NAN;
 }
 
 Op reduction_op(Reduction reduction) {
@@ -18,8 +18,8 @@ Op reduction_op(Reduction reduction) {
   return ops[reduction];
 }
 
-Block whole_frame(Format format, const Shape *shape) {
-  Block frame = {.format = format, .shape = *shape};
+Block whole_frame(DType dtype, const Shape *shape) {
+  Block frame = {.dtype = dtype, .shape = *shape};
   for (int i = 0; i < shape->rank; i++) {
     frame.extent[i] = shape->dims[i]->size;
     frame.spacing[i] = 1;
@@ -60,7 +60,7 @@ typedef struct {
 typedef struct {
   Loop loops[MAX_RANK + 1]; // innermost first
   Op op;
-  Format format;
+  DType dtype;
 } Nest;
 
 static void paste_row(const Nest *nest, double *to, const double *from) {
@@ -70,13 +70,13 @@ static void paste_row(const Nest *nest, double *to, const double *from) {
   } else if (nest->op == OP_COPY) {
     for (int64_t i = 0; i < row.count; i++)
       to[i * row.to_stride] = from[i * row.from_stride];
-  } else if (nest->op == OP_ADD && format_is_real(nest->format)) {
+  } else if (nest->op == OP_ADD && dtype_is_floating(nest->dtype)) {
     for (int64_t i = 0; i < row.count; i++)
       to[i * row.to_stride] += from[i * row.from_stride];
   } else {
     for (int64_t i = 0; i < row.count; i++) {
       double operands[] = {to[i * row.to_stride], from[i * row.from_stride]};
-      to[i * row.to_stride] = scalar_apply(nest->op, nest->format, operands);
+      to[i * row.to_stride] = scalar_apply(nest->op, nest->dtype, operands);
     }
   }
 }
@@ -118,7 +118,7 @@ static Positions common_positions(Positions a, Positions b) {
 }
 
 static void paste(Block *to, const Block *from, Op op, bool real_only) {
-  Nest nest = {.loops = {{1, 1, 1}}, .op = op, .format = to->format};
+  Nest nest = {.loops = {{1, 1, 1}}, .op = op, .dtype = to->dtype};
   int level = 0;
   int64_t to_offset = 0, from_offset = 0;
   for (int i = to->shape.rank - 1; i >= 0; i--) {

@@ -6,7 +6,7 @@
 
 // Row-major. A block without data is called a frame.
 typedef struct {
-  Format format;
+  DType dtype;
   Shape shape;
   int64_t start[MAX_RANK], extent[MAX_RANK];
   int spacing[MAX_RANK]; // between global positions
@@ -14,12 +14,12 @@ typedef struct {
 } Block;
 
 // What stands where nothing was written, chosen to spoil whatever reads it.
-double poison(Format format);
+double poison(DType dtype);
 // The pointwise operation that carries out a reduction.
 Op reduction_op(Reduction reduction);
 
 // All real elements of these dimensions.
-Block whole_frame(Format format, const Shape *shape);
+Block whole_frame(DType dtype, const Shape *shape);
 // The global position of the element at `index` along the block's dimension number `place`.
 static inline int64_t block_position(const Block *block, int place, int64_t index) {
   return block->start[place] + index * block->spacing[place];

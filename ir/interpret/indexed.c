@@ -14,8 +14,8 @@ static int64_t local_position(const Block *along, double index) {
   return distance % along->spacing[0] == 0 && position < along->extent[0] ? position : -1;
 }
 
-static double add(Format format, double a, double b) {
-  return format_is_real(format) ? a + b : scalar_apply(OP_ADD, format, (double[]){a, b});
+static double add(DType dtype, double a, double b) {
+  return dtype_is_floating(dtype) ? a + b : scalar_apply(OP_ADD, dtype, (double[]){a, b});
 }
 
 void run_take(Work *work) {
@@ -58,7 +58,7 @@ void run_scatter_add(Work *work) {
       continue;
     double *sums = out + (i / per_table * along.extent[0] + position) * length;
     for (int64_t j = 0; j < length; j++)
-      sums[j] = add(work->result.format, sums[j], x[i * length + j]);
+      sums[j] = add(work->result.dtype, sums[j], x[i * length + j]);
   }
 }
 
@@ -73,7 +73,7 @@ void run_cumsum(Work *work) {
     double total = 0;
     for (int64_t i = 0; i < length; i++) {
       int64_t place = row * length + (attr->reverse ? length - 1 - i : i);
-      out[place] = total = add(work->result.format, total, x[place]);
+      out[place] = total = add(work->result.dtype, total, x[place]);
     }
   }
 }
@@ -97,7 +97,7 @@ void run_top_k(Work *work) {
   Shape picks = shape_of(attr->dim), rows = shape_minus(&work->result.shape, &picks);
   Shape x_order = shape_union(&rows, &attr->over), order = shape_union(&rows, &picks);
   const double *x = work_operand(work, 0, &x_order);
-  double *out = work_result(work, &order, poison(FORMAT_I32));
+  double *out = work_result(work, &order, poison(DTYPE_I32));
   int64_t length = work_count(work, &attr->over), pick_count = work_count(work, &picks);
   int64_t real = length < attr->over.dims[0]->size ? length : attr->over.dims[0]->size;
   Candidate *candidates = allocate_items(real, sizeof *candidates);

@@ -47,7 +47,7 @@ static Tensor tensor_of(const Block *whole) {
 static Block new_whole(const Interpreter *self, const Node *node, Arena *arena) {
   const Node *like =
       node->op == OP_GRADIENT ? table_get(&self->parameters, node->attr->label) : node;
-  Block whole = whole_frame(node->type->format, &like->type->shape);
+  Block whole = whole_frame(node->type->dtype, &like->type->shape);
   whole.data = ARENA_ARRAY(arena, double, block_count(&whole));
   return whole;
 }
@@ -125,7 +125,7 @@ static void supply_leaf(Interpreter *self, const Node *node) {
 }
 
 static void set_everywhere(Interpreter *self, const Node *node, double number) {
-  Block scalar = {.format = node->type->format, .data = &number};
+  Block scalar = {.dtype = node->type->dtype, .data = &number};
   Value *value = &self->values[node->id];
   for (int64_t i = 0; i < value->count; i++)
     block_paste_real(&value->blocks[i], &scalar, OP_COPY);

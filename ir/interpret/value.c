@@ -48,7 +48,7 @@ static Block *block_at(const Module *module, const Value *value, const Point *po
 }
 
 static Block frame_at(const Module *module, const Type *type, const Point *point) {
-  Block frame = whole_frame(type->format, &type->shape);
+  Block frame = whole_frame(type->dtype, &type->shape);
   for (int i = 0; i < type->shape.rank; i++) {
     const Dim *dim = type->shape.dims[i];
     if (module->form >= FORM_LOCAL) {
@@ -81,7 +81,7 @@ static Value value_of_frames(const Module *module, const Type *type, AxisSet var
 Value value_new(const Module *module, const Type *type, AxisSet varies) {
   Value value = value_of_frames(module, type, varies);
   for (int64_t i = 0; i < value.count; i++)
-    block_fill(&value.blocks[i], poison(type->format));
+    block_fill(&value.blocks[i], poison(type->dtype));
   return value;
 }
 
@@ -116,14 +116,14 @@ static Value exchange(const Module *module, const Node *node, const Value *value
   const Value *joined = node->operand_count == 2 ? &values[node->operands[1]->id] : NULL;
   bool reduces = node->op != OP_ALL_GATHER && node->op != OP_ALL_TO_ALL;
   Reduction reduction = pending_reduction(node->operands[0]->type, axes);
-  Format format = node->type->format;
+  DType dtype = node->type->dtype;
 
   AxisSet varies = (operand->varies & ~axes) | (joined ? joined->varies : 0);
   Value value = value_of_frames(module, node->type, varies);
   Point point = {0};
   do {
     Block *result = block_at(module, &value, &point);
-    block_fill(result, poison(format)); // which stays in an overhang
+    block_fill(result, poison(dtype)); // which stays in an overhang
     Op op = joined ? reduction_op(reduction) : OP_COPY;
     if (joined)
       block_paste(result, block_at(module, joined, &point), OP_COPY);

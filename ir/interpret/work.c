@@ -14,7 +14,7 @@ Shape shape_join(const Shape *a, const Shape *b, const Shape *c) {
 }
 
 Block work_frame(const Work *work, const Shape *order) {
-  Block frame = {.format = work->result.format, .shape = *order};
+  Block frame = {.dtype = work->result.dtype, .shape = *order};
   for (int i = 0; i < order->rank; i++) {
     const Block *holder = &work->result;
     for (int j = 0; !shape_has(&holder->shape, order->dims[i]); j++)
@@ -48,7 +48,7 @@ static void copy_by_local_position(Block *frame, Block from) {
   if (align_with(&from, frame))
     block_allocate(frame);
   else
-    block_fill(frame, poison(from.format));
+    block_fill(frame, poison(from.dtype));
   block_paste(frame, &from, OP_COPY);
 }
 
@@ -93,7 +93,7 @@ typedef struct {
 static bool run_arithmetic(const Node *node, const Elements *in, double *out, int64_t count) {
   const double *a = in[0].data, *b = in[1].data;
   int64_t a_stride = in[0].stride, b_stride = in[1].stride;
-  if (!format_is_real(node->type->format))
+  if (!dtype_is_floating(node->type->dtype))
     return false;
   if (node->op == OP_ADD)
     for (int64_t i = 0; i < count; i++)
@@ -128,7 +128,7 @@ static void run_pointwise(Work *work) {
   for (int64_t i = 0; i < count; i++) {
     double operands[] = {in[0].data[i * in[0].stride], in[1].data[i * in[1].stride],
                          in[2].data[i * in[2].stride]};
-    out[i] = scalar_apply(node->op, node->type->format, operands);
+    out[i] = scalar_apply(node->op, node->type->dtype, operands);
   }
 }
 
@@ -152,7 +152,7 @@ static void run_slice(Work *work) {
   int place = shape_find(&part.shape, attr->dim);
   part.start[place] += attr->index;
   part.extent[place] = 1;
-  block_fill(&part, poison(part.format));
+  block_fill(&part, poison(part.dtype));
   block_paste(&part, &operand, OP_COPY);
   Shape order = shape_without(&part.shape, attr->dim);
   work->result = work_frame(work, &order);
@@ -162,7 +162,7 @@ static void run_slice(Work *work) {
 static void run_stack(Work *work) {
   Shape order = shape_of(work->node->attr->dim);
   order = shape_union(&order, &work->result.shape);
-  double *out = work_result(work, &order, poison(work->result.format));
+  double *out = work_result(work, &order, poison(work->result.dtype));
   Block part = work->result;
   part.extent[0] = 1;
   for (int i = 0; i < work->node->operand_count && i < work->result.extent[0]; i++) {
@@ -175,7 +175,7 @@ static void run_stack(Work *work) {
 
 // `narrow` and `concat` go by global position along their dimension.
 static void run_overlap(Work *work) {
-  work_result(work, &work->operands[0]->shape, poison(work->result.format));
+  work_result(work, &work->operands[0]->shape, poison(work->result.dtype));
   int place = shape_find(&work->result.shape, work->node->attr->dim);
   for (int i = 0; i < work->node->operand_count; i++) {
     Block operand = *work->operands[i], frame = work->result;
@@ -202,18 +202,18 @@ static void run_flattening(Work *work) {
 static void run_reduce(Work *work) {
   const Node *node = work->node;
   Reduction reduction = node_reduction(node);
-  Format format = node->type->format;
+  DType dtype = node->type->dtype;
   Shape kept = shape_minus(&work->operands[0]->shape, &node->attr->over);
   Shape order = shape_union(&kept, &node->attr->over);
   const double *in = work_operand(work, 0, &order);
-  double *out = work_result(work, &kept, reduction_identity(reduction, format));
+  double *out = work_result(work, &kept, reduction_identity(reduction, dtype));
   int64_t rows = work_count(work, &kept), length = work_count(work, &node->attr->over);
-  bool adds_reals = reduction == REDUCE_SUM && format_is_real(format);
+  bool adds_reals = reduction == REDUCE_SUM && dtype_is_floating(dtype);
   Op op = reduction_op(reduction);
   for (int64_t row = 0; row < rows; row++, in += length) {
     double total = out[row];
     for (int64_t i = 0; i < length; i++)
-      total = adds_reals ? total + in[i] : scalar_apply(op, format, (double[]){total, in[i]});
+      total = adds_reals ? total + in[i] : scalar_apply(op, dtype, (double[]){total, in[i]});
     out[row] = total;
   }
 }
@@ -221,7 +221,7 @@ static void run_reduce(Work *work) {
 // With no default, so that a new operation does not compile until it has its meaning here.
 static void dispatch(Work *work) {
   const Node *node = work->node;
-  bool rounds_only = node->op == OP_CAST && format_is_real(node->type->format);
+  bool rounds_only = node->op == OP_CAST && dtype_is_floating(node->type->dtype);
   switch (node->op) {
   case ARITHMETIC_OPS: (rounds_only ? run_identity : run_pointwise)(work); return;
   case OP_IOTA:

@@ -282,7 +282,7 @@ static void print_partials(const Type *type, FILE *out) {
 }
 
 void print_type(const Type *type, FILE *out) {
-  fprintf(out, "%s[", format_names[type->format]);
+  fprintf(out, "%s[", dtype_names[type->dtype]);
   for (int i = 0; i < type->shape.rank; i++) {
     const Dim *dim = type->shape.dims[i];
     print_dim(i ? ", " : "", dim, out);
@@ -331,7 +331,7 @@ static void read_partial(Reader *reader, Type *type) {
 }
 
 Type read_type(Reader *reader) {
-  Type type = {.format = read_choice(reader, format_names, FORMAT_COUNT)};
+  Type type = {.dtype = read_choice(reader, dtype_names, DTYPE_COUNT)};
   read_token(reader, "[");
   while (read_more(reader, !type.shape.rank, "]")) {
     Dim *dim = read_dim_into(reader, &type.shape);

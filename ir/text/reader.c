@@ -203,16 +203,16 @@ Node *find_value(Reader *reader, const char *key) {
 }
 
 bool value_follows(Reader *reader) {
-  for (Format format = 0; format < FORMAT_COUNT; format++)
-    if (token_follows(reader, format_names[format]))
+  for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++)
+    if (token_follows(reader, dtype_names[dtype]))
       return true;
   return reader_peek(reader) == '%' || real_follows(reader) || token_follows(reader, "true") ||
          token_follows(reader, "false");
 }
 
 // Equal constants are one node, which stands before its first user.
-static Node *intern_constant(Reader *reader, Format format, double number) {
-  unsigned char key[1 + sizeof number] = {(unsigned char)format};
+static Node *intern_constant(Reader *reader, DType dtype, double number) {
+  unsigned char key[1 + sizeof number] = {(unsigned char)dtype};
   memcpy(key + 1, &number, sizeof number);
   Node **node = (Node **)table_slot(&reader->values, key, sizeof key);
   if (*node)
@@ -222,7 +222,7 @@ static Node *intern_constant(Reader *reader, Format format, double number) {
   if (++reader->constants > MOST_CONSTANTS)
     reader_fail(reader, "a dump may have at most %d different constants", MOST_CONSTANTS);
   *node = node_new(reader->module, OP_CONST, 0);
-  node_set_format(*node, format);
+  node_set_dtype(*node, dtype);
   node_set_attributes(*node, (Attributes){.number = number});
   (*node)->region = reader->module->form >= FORM_MICROBATCHED ? REGION_INIT : REGION_FORWARD;
   module_append(reader->module, *node);
@@ -239,15 +239,15 @@ Node *read_value(Reader *reader) {
   }
   bool truth = read_if(reader, "true");
   if (truth || read_if(reader, "false"))
-    return intern_constant(reader, FORMAT_BOOL, truth);
+    return intern_constant(reader, DTYPE_BOOL, truth);
   if (real_follows(reader)) {
     double number = read_real(reader);
     bool whole = reader->last + strspn(reader->last, "-0123456789") >= reader->at;
-    return intern_constant(reader, whole ? FORMAT_I32 : FORMAT_F32, number);
+    return intern_constant(reader, whole ? DTYPE_I32 : DTYPE_F32, number);
   }
-  Format format = read_choice(reader, format_names, FORMAT_COUNT);
+  DType dtype = read_choice(reader, dtype_names, DTYPE_COUNT);
   read_token(reader, "(");
   double number = read_real(reader);
   read_token(reader, ")");
-  return intern_constant(reader, format, number);
+  return intern_constant(reader, dtype, number);
 }

@@ -73,14 +73,14 @@ const char *real_text(double number, Arena *arena) {
 
 static const char *constant_text(const Node *node, Arena *arena) {
   double number = node->attr->number;
-  Format format = node->type->format;
-  if (format == FORMAT_F32)
+  DType dtype = node->type->dtype;
+  if (dtype == DTYPE_F32)
     return real_text(number, arena);
-  if (format == FORMAT_BOOL && (number == 0 || number == 1))
+  if (dtype == DTYPE_BOOL && (number == 0 || number == 1))
     return number == 0 ? "false" : "true";
-  if (format == FORMAT_I32 && number == floor(number) && number >= INT32_MIN && number <= INT32_MAX)
+  if (dtype == DTYPE_I32 && number == floor(number) && number >= INT32_MIN && number <= INT32_MAX)
     return arena_printf(arena, "%" PRId64, (int64_t)number);
-  return arena_printf(arena, "%s(%s)", format_names[format], real_text(number, arena));
+  return arena_printf(arena, "%s(%s)", dtype_names[dtype], real_text(number, arena));
 }
 
 // The second node of a name is %name~2. Nodes with no name are %1, %2 and so on.

@@ -59,16 +59,16 @@ static Form first_form_with(const Node *node) {
 
 static bool constant_fits(const Node *node) {
   double number = node->attr->number;
-  switch (node->type->format) {
-  case FORMAT_BOOL: return number == 0 || number == 1;
-  case FORMAT_I32: return number == floor(number) && number >= INT32_MIN && number <= INT32_MAX;
+  switch (node->type->dtype) {
+  case DTYPE_BOOL: return number == 0 || number == 1;
+  case DTYPE_I32: return number == floor(number) && number >= INT32_MIN && number <= INT32_MAX;
   default: return true;
   }
 }
 
 static bool check_leaf(Checker *checker) {
   const Node *node = checker->node;
-  Format format = node->type->format;
+  DType dtype = node->type->dtype;
   bool scalar = !node->type->shape.rank;
   switch (node->op) {
   case OP_CONST:
@@ -76,16 +76,17 @@ static bool check_leaf(Checker *checker) {
            reject(checker, "a constant must be a scalar that its format can hold");
   case OP_STEP:
   case OP_EXAMPLES:
-    return (scalar && format == FORMAT_I32) || reject(checker, "it must be an integer scalar");
+    return (scalar && dtype == DTYPE_I32) || reject(checker, "it must be an integer scalar");
   case OP_SCHEDULE_STEP:
-    return (scalar && format == FORMAT_F32) || reject(checker, "it must be a float32 scalar");
+    return (scalar && dtype == DTYPE_F32) || reject(checker, "it must be a float32 scalar");
   case OP_TRAINS:
-    return (scalar && format == FORMAT_BOOL) || reject(checker, "it must be a boolean scalar");
+    return (scalar && dtype == DTYPE_BOOL) || reject(checker, "it must be a boolean scalar");
   case OP_INPUT:
-    return (node->attr->dim ? format == FORMAT_I32 : format_is_real(format)) ||
+    return (node->attr->dim ? dtype == DTYPE_I32 : dtype_is_floating(dtype)) ||
            reject(checker, "an input is real, or integer along a dimension");
   case OP_PARAM:
-  case OP_STATE: return format_is_real(format) || reject(checker, "parameters and state are real");
+  case OP_STATE:
+    return dtype_is_floating(dtype) || reject(checker, "parameters and state are real");
   default: unhandled_op(node->op);
   }
 }
@@ -99,7 +100,7 @@ static const char *shape_text(const Shape *shape, Arena *arena) {
 
 static bool check_type(Checker *checker) {
   const Node *node = checker->node;
-  Format kind, format = node->type->format;
+  DType kind, dtype = node->type->dtype;
   Shape shape;
   const char *problem = infer_type(node, &kind, &shape);
   if (problem)
@@ -110,34 +111,33 @@ static bool check_type(Checker *checker) {
     return reject(checker, "expected the dimensions [%s], found [%s]",
                   shape_text(&shape, &checker->arena),
                   shape_text(&node->type->shape, &checker->arena));
-  if (format_is_real(kind) ? !format_is_real(format) : format != kind)
+  if (dtype_is_floating(kind) ? !dtype_is_floating(dtype) : dtype != kind)
     return reject(checker, "expected %s, found %s",
-                  format_is_real(kind) ? "a real format" : format_names[kind],
-                  format_names[format]);
+                  dtype_is_floating(kind) ? "a real format" : dtype_names[kind],
+                  dtype_names[dtype]);
   return true;
 }
 
-static bool check_formats(Checker *checker) {
+static bool check_dtypes(Checker *checker) {
   const Node *node = checker->node;
   OpClass op_class = node_class(node);
-  if (!format_table[node->type->format].c_type)
-    return reject(checker, "only files hold %s", format_names[node->type->format]);
+  if (!dtype_table[node->type->dtype].c_type)
+    return reject(checker, "only files hold %s", dtype_names[node->type->dtype]);
   if (node->op == OP_DOT && checker->module->form >= FORM_MICROBATCHED &&
-      node->operands[0]->type->format != node->operands[1]->type->format)
+      node->operands[0]->type->dtype != node->operands[1]->type->dtype)
     return reject(checker, "its operands have different formats");
   if ((op_class == CLASS_COLLECTIVE || op_class == CLASS_TRANSFER) &&
-      node->type->format != node->operands[0]->type->format)
+      node->type->dtype != node->operands[0]->type->dtype)
     return reject(checker, "it only moves data, and cannot change the format");
-  if (node->type->format == FORMAT_BIT &&
-      (node->op != OP_CAST || node->operands[0]->op != OP_COPY ||
-       node->operands[0]->type->format != FORMAT_BOOL))
+  if (node->type->dtype == DTYPE_BIT && (node->op != OP_CAST || node->operands[0]->op != OP_COPY ||
+                                         node->operands[0]->type->dtype != DTYPE_BOOL))
     return reject(checker, "bits are a cast of a copy of booleans");
   for (int i = 0; i < node->operand_count; i++) {
-    Format format = node->operands[i]->type->format;
-    if (format == FORMAT_BIT && (node->op != OP_CAST || node->type->format != FORMAT_BOOL))
+    DType dtype = node->operands[i]->type->dtype;
+    if (dtype == DTYPE_BIT && (node->op != OP_CAST || node->type->dtype != DTYPE_BOOL))
       return reject(checker, "bits can only be cast to booleans");
-    if ((format_table[format].kind == NUMBER_QUANTIZED ||
-         format_table[node->type->format].kind == NUMBER_QUANTIZED) &&
+    if ((dtype_table[dtype].kind == NUMBER_QUANTIZED ||
+         dtype_table[node->type->dtype].kind == NUMBER_QUANTIZED) &&
         op_class != CLASS_POINTWISE)
       return reject(checker, "only pointwise operations read and write quantized values");
   }
@@ -156,7 +156,7 @@ bool check_operation(Checker *checker) {
   }
   if (form < first_form_with(node) || (node->op == OP_GRADIENT_OF && form != FORM_ELABORATED))
     return reject(checker, "this form has no '%s'", op_table[node->op].name);
-  if (!check_attributes(checker) || !check_type(checker) || !check_formats(checker))
+  if (!check_attributes(checker) || !check_type(checker) || !check_dtypes(checker))
     return false;
   if (node->op == OP_GRADIENT_OF && node->operands[0]->op != OP_PARAM)
     return reject(checker, "its operand must be a parameter");

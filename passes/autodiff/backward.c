@@ -14,7 +14,7 @@ typedef struct {
 } Backward;
 
 static bool varies_with_operands(const Backward *backward, const Node *node) {
-  if (!format_is_real(node->type->format) || op_table[node->op].gradient == GRADIENT_ZERO)
+  if (!dtype_is_floating(node->type->dtype) || op_table[node->op].gradient == GRADIENT_ZERO)
     return false;
   for (int i = 0; i < node->operand_count; i++)
     if (backward->varies[node->operands[i]->id])

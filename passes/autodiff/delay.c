@@ -15,16 +15,16 @@ static const double step_cycle = 1 << 22;
 
 static Node *build_state(Builder *builder, const char *label, const Shape *shape, Stored stored) {
   stored.optional = stored.delayed = true;
-  return build_leaf(builder, OP_STATE, FORMAT_F32, shape,
+  return build_leaf(builder, OP_STATE, DTYPE_F32, shape,
                     &(Attributes){.label = label, .stored = stored});
 }
 
 // Never 0, which is where state starts.
 static Node *build_step_tag(Builder *builder, int steps_on) {
-  Node *step = build_leaf(builder, OP_STEP, FORMAT_I32, &(Shape){0}, NULL);
-  step = build_binary(builder, OP_ADD, step, build_constant(builder, FORMAT_I32, steps_on));
-  step = build_binary(builder, OP_MOD, step, build_constant(builder, FORMAT_I32, step_cycle));
-  return build_binary(builder, OP_ADD, build_cast(builder, step, FORMAT_F32),
+  Node *step = build_leaf(builder, OP_STEP, DTYPE_I32, &(Shape){0}, NULL);
+  step = build_binary(builder, OP_ADD, step, build_constant(builder, DTYPE_I32, steps_on));
+  step = build_binary(builder, OP_MOD, step, build_constant(builder, DTYPE_I32, step_cycle));
+  return build_binary(builder, OP_ADD, build_cast(builder, step, DTYPE_F32),
                       build_real(builder, 1));
 }
 
@@ -62,9 +62,9 @@ static void add_previous(Delay *delay, Node *leaf) {
     builder.name = "previous_for";
     delay->due = build_state(&builder, "@previous_for", &(Shape){0}, (Stored){0});
     Node *matches = build_binary(&builder, OP_EQ, delay->due, build_step_tag(&builder, 0));
-    Node *trains = build_leaf(&builder, OP_TRAINS, FORMAT_BOOL, &(Shape){0}, NULL);
+    Node *trains = build_leaf(&builder, OP_TRAINS, DTYPE_BOOL, &(Shape){0}, NULL);
     delay->is_due =
-        build_select(&builder, trains, matches, build_constant(&builder, FORMAT_BOOL, 0));
+        build_select(&builder, trains, matches, build_constant(&builder, DTYPE_BOOL, 0));
   }
   Stored stored = leaf->attr->stored;
   stored.owner = leaf->op == OP_PARAM ? leaf->attr->label : stored.owner;

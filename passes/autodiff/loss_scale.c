@@ -19,7 +19,7 @@ static Node *build_counter(Module *module, const char *label) {
   Builder builder = scale_builder(module);
   builder.name = label + 1;
   Attributes attributes = {.label = label, .stored.optional = true};
-  return build_leaf(&builder, OP_STATE, FORMAT_F32, &(Shape){0}, &attributes);
+  return build_leaf(&builder, OP_STATE, DTYPE_F32, &(Shape){0}, &attributes);
 }
 
 static Node *with_number(Builder *builder, Op op, Node *x, double number) {
@@ -42,7 +42,7 @@ static Node *append_with_unskipped(Module *module, Node *node, Node *const *unsk
   module_append(module, node);
   Builder builder = builder_at(module, node);
   if (node->op == OP_STEP)
-    return build_binary(&builder, OP_SUB, node, build_cast(&builder, skips, FORMAT_I32));
+    return build_binary(&builder, OP_SUB, node, build_cast(&builder, skips, DTYPE_I32));
   Node *copy = NULL;
   for (int i = 0; i < node->operand_count; i++)
     if (unskipped[node->operands[i]->id]) {
@@ -74,7 +74,7 @@ static void adjust_factor(Module *module, LossScale scale, Node *skips, Node *fi
   doublings = with_number(&builder, OP_MAXIMUM, doublings, LEAST_POWER - FIRST_POWER);
   // At the least factor there is no other to try, and the trainer stops.
   Node *halves = build_binary(&builder, OP_LT, doublings, scale.doublings);
-  Node *skipped = build_cast(&builder, halves, FORMAT_F32);
+  Node *skipped = build_cast(&builder, halves, DTYPE_F32);
   Node *goes_on = build_binary(&builder, OP_AND, finite, too_short);
   build_report(&builder, REPORT_LOSS_SCALE, "", scale.factor);
   build_report(&builder, REPORT_SKIPPED, "", skipped);

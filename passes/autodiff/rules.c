@@ -149,7 +149,7 @@ static Gradient rule_max(const Derivation *at, int operand) {
   const Shape *over = &at->node->attr->over;
   Node *x = unary(at, OP_MATERIALIZE, at->node->operands[operand]);
   Node *hit = binary(at, OP_EQ, x, build_reduce(at->builder, at->node->op, x, over));
-  Node *ties = build_reduce(at->builder, OP_SUM, build_cast(at->builder, hit, FORMAT_F32), over);
+  Node *ties = build_reduce(at->builder, OP_SUM, build_cast(at->builder, hit, DTYPE_F32), over);
   return (Gradient){binary(at, OP_DIV, at->gradient, ties), hit};
 }
 #define rule_min rule_max
@@ -167,7 +167,7 @@ static Gradient rule_slice(const Derivation *at, int operand) {
   Dim *dim = at->node->attr->dim;
   int64_t index = at->node->attr->index;
   if (dim->size > FEW_PARTS && !is_mostly_sliced(at, at->node->operands[operand], dim)) {
-    Node *position = build_constant(at->builder, FORMAT_I32, (double)index);
+    Node *position = build_constant(at->builder, DTYPE_I32, (double)index);
     return (Gradient){at->gradient, binary(at, OP_EQ, build_iota(at->builder, dim), position)};
   }
   Node **parts = ARENA_ARRAY(&at->builder->module->arena, Node *, dim->size);

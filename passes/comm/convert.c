@@ -104,7 +104,7 @@ static Placement split_along(Dim *dim) {
 static bool is_real_extreme(const Type *type) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (type->on[axis].kind == PLACE_PARTIAL && type->on[axis].reduction != REDUCE_SUM)
-      return format_is_real(type->format);
+      return dtype_is_floating(type->dtype);
   return false;
 }
 

@@ -20,7 +20,7 @@ static bool is_whole(const Node *node) {
 
 // 16 bits would round the sum of the copies, or overflow. A later value takes the mean instead.
 static bool can_take_mean(const Node *node) {
-  return node->type->format == FORMAT_F32 && is_whole(node);
+  return node->type->dtype == DTYPE_F32 && is_whole(node);
 }
 
 static bool is_sum(const Node *node) {

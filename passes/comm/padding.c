@@ -48,20 +48,20 @@ static Shape combined_dims(Comm *comm, const Node *node, int operand) {
 
 static Node *build_is_real(Builder *builder, const Node *value, Dim *dim) {
   Node *position = build_iota(builder, dim);
-  Node *size = build_constant(builder, FORMAT_I32, (double)dim->size);
+  Node *size = build_constant(builder, DTYPE_I32, (double)dim->size);
   Node *is_real = build_binary(builder, OP_LT, position, size);
   AxisSet axes = type_axes_splitting(value->type, dim);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (axes & AXIS_BIT(axis))
       node_set_placement(position, axis, value->type->on[axis]);
   is_real->type = position->type;
-  node_set_format(is_real, FORMAT_BOOL);
+  node_set_dtype(is_real, DTYPE_BOOL);
   return is_real;
 }
 
 static Node *mask(Comm *comm, Node *value, Dim *dim, const Node *user) {
   Builder builder = builder_between(comm->module, value, user);
-  Format kind = format_is_real(value->type->format) ? FORMAT_F32 : value->type->format;
+  DType kind = dtype_is_floating(value->type->dtype) ? DTYPE_F32 : value->type->dtype;
   double identity = reduction_identity(node_reduction(user), kind);
   int key[] = {value->id, OP_SELECT, (identity > 0) - (identity < 0), dim->id, builder.region};
   Node **made = (Node **)table_slot(&comm->made, key, sizeof key);

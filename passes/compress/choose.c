@@ -9,7 +9,7 @@ static bool *find_activations(const Module *module, Arena *arena) {
   bool *activation = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (!format_is_real(node->type->format) || !node_has(node, module->batch) ||
+    if (!dtype_is_floating(node->type->dtype) || !node_has(node, module->batch) ||
         node_class(node) == CLASS_REDUCE || node->op == OP_ATTENTION_LSE)
       continue;
     activation[i] = node_is_heavy(node) || node->op == OP_INPUT || node->op == OP_TAKE;
@@ -38,7 +38,7 @@ static bool magnifies_error(const Node *node, int operand) {
   // The exponential in the slope of erf has no large argument.
   return op_is(node->op, IS_SENSITIVE) || (node->op == OP_DIV && operand == 1) ||
          (node->op == OP_EXP && node->recomputed) ||
-         (node->op == OP_CAST && node->type->format == FORMAT_I32);
+         (node->op == OP_CAST && node->type->dtype == DTYPE_I32);
 }
 
 // By id: what the backward pass takes, element by element, to a pole, a jump or an exponential.
@@ -46,7 +46,7 @@ static bool *find_delicate(const Module *module, Arena *arena) {
   bool *delicate = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = module->nodes.count - 1; i >= 0; i--) {
     const Node *node = module->nodes.items[i];
-    bool passes_on = delicate[i] && format_is_real(node->type->format) &&
+    bool passes_on = delicate[i] && dtype_is_floating(node->type->dtype) &&
                      (node_is_elementwise(node) || node->op == OP_ALL_GATHER);
     for (int j = 0; node->region == REGION_BACKWARD && j < node->operand_count; j++)
       delicate[node->operands[j]->id] |= passes_on || magnifies_error(node, j);

@@ -68,7 +68,7 @@ static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
     if (dim->padded == dim->size)
       continue;
     Node *position = laid_out_like(value, build_iota(builder, dim));
-    Node *limit = build_constant(builder, FORMAT_I32, (double)dim->size);
+    Node *limit = build_constant(builder, DTYPE_I32, (double)dim->size);
     counts = binary_like(builder, OP_AND, counts, binary_like(builder, OP_LT, position, limit));
   }
   size = laid_out_like(value, build_select(builder, counts, size, build_real(builder, 0)));
@@ -109,7 +109,7 @@ static Packed pack_activation(Module *module, Node *value) {
       laid_out_like(scale, build_binary(&builder, OP_DIV, build_real(&builder, 1), scale));
   builder.name = arena_printf(&module->arena, "%s.q8", value->name);
   Node *small = unary_like(&builder, OP_MATERIALIZE, binary_like(&builder, OP_MUL, value, inverse));
-  node_set_format(small, FORMAT_Q8);
+  node_set_dtype(small, DTYPE_Q8);
   return (Packed){.small = small, .scale = scale};
 }
 
@@ -118,7 +118,7 @@ static Packed pack_mask(Module *module, Node *mask) {
   Builder builder = builder_at(module, mask);
   builder.name = arena_printf(&module->arena, "%s.bits", mask->name);
   Node *dense = unary_like(&builder, OP_COPY, mask);
-  return (Packed){.small = laid_out_like(mask, build_cast(&builder, dense, FORMAT_BIT))};
+  return (Packed){.small = laid_out_like(mask, build_cast(&builder, dense, DTYPE_BIT))};
 }
 
 static bool waits_whole(const Module *module, const Node *node, const NodeList *users) {
@@ -139,7 +139,7 @@ static Node *restore(Compression *compression, const Node *value, const Node *us
     Builder builder = builder_at(module, user);
     builder.name = value->name;
     *restored = packed->scale ? build_binary(&builder, OP_MUL, packed->small, packed->scale)
-                              : build_cast(&builder, packed->small, FORMAT_BOOL);
+                              : build_cast(&builder, packed->small, DTYPE_BOOL);
     (*restored)->type = value->type;
     (*restored)->recomputed = true;
   }
@@ -202,7 +202,7 @@ bool pass_compress(Module *module, FILE *errors) {
     module_append(module, node);
     if (!waits_whole(module, node, &users[i]))
       continue;
-    if (node->type->format == FORMAT_BOOL)
+    if (node->type->dtype == DTYPE_BOOL)
       compression.packed[i] = pack_mask(module, node);
     else if (compressible[i])
       compression.packed[i] = pack_activation(module, node);

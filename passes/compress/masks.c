@@ -31,8 +31,7 @@ static void find_needed(Hoisting *hoisting) {
   const NodeList *nodes = &hoisting->module->nodes;
   for (int i = nodes->count - 1; i >= 0; i--) {
     const Node *node = nodes->items[i];
-    bool needs =
-        !hoisting->movable[i] || (hoisting->needed[i] && node->type->format != FORMAT_BOOL);
+    bool needs = !hoisting->movable[i] || (hoisting->needed[i] && node->type->dtype != DTYPE_BOOL);
     for (int j = 0; node->region == REGION_BACKWARD && j < node->operand_count; j++)
       hoisting->needed[node->operands[j]->id] |= needs;
   }
@@ -45,7 +44,7 @@ static bool *find_worth_moving(const Hoisting *hoisting, Arena *scratch) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     worth[i] = node->region == REGION_FORWARD && node->op != OP_INPUT &&
-               format_is_real(node->type->format) && node_has(node, module->batch) &&
+               dtype_is_floating(node->type->dtype) && node_has(node, module->batch) &&
                !hoisting->needed[i];
     for (int j = 0; hoisting->movable[i] && j < node->operand_count; j++)
       worth[i] |= worth[node->operands[j]->id] &&
@@ -81,7 +80,7 @@ void hoist_masks(Module *module) {
   NodeList *masks_after = ARENA_ARRAY(&scratch, NodeList, count);
   NodeList nodes = module_take_nodes(module);
   for (int i = 0; i < nodes.count; i++)
-    if (worth[i] && hoisting.needed[i] && nodes.items[i]->type->format == FORMAT_BOOL)
+    if (worth[i] && hoisting.needed[i] && nodes.items[i]->type->dtype == DTYPE_BOOL)
       LIST_PUSH(&scratch, masks_after[hoisting.after[i]->id], nodes.items[i]);
 
   Node **kept = ARENA_ARRAY(&scratch, Node *, count);

@@ -65,7 +65,7 @@ static bool is_stored(const Carrier *carrier, const Node *node) {
 }
 
 static bool is_carried(const Carrier *carrier, const Node *node) {
-  if (node->region != REGION_PROLOGUE || !format_is_half(node->type->format))
+  if (node->region != REGION_PROLOGUE || !dtype_is_half(node->type->dtype))
     return false;
   if (node->op != OP_CONCAT)
     return carrier->origins[node->id].parameter && is_stored(carrier, node);

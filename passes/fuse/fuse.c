@@ -21,13 +21,13 @@ bool can_be_view(const Node *node) {
          (node->op != OP_NARROW || (!narrow_deals(node) && !node_changes_overhang(node)));
 }
 
-Node *cast_in_prologue(Module *module, Node *weights, Format format) {
+Node *cast_in_prologue(Module *module, Node *weights, DType dtype) {
   Builder builder = builder_at(module, weights);
   builder.region = REGION_PROLOGUE;
-  builder.name = arena_printf(&module->arena, "%s.%s", weights->name, format_names[format]);
-  Node *cast = build_cast(&builder, weights, format);
+  builder.name = arena_printf(&module->arena, "%s.%s", weights->name, dtype_names[dtype]);
+  Node *cast = build_cast(&builder, weights, dtype);
   node_set_type(cast, type_passed_on(weights->type));
-  node_set_format(cast, format);
+  node_set_dtype(cast, dtype);
   return cast;
 }
 

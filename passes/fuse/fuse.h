@@ -11,7 +11,7 @@ bool is_generated(const Node *node);
 // Whether the node's value is already in its operand's buffer, if that is stored.
 bool can_be_view(const Node *node);
 // Appends a copy of the weights in another format, with their layout.
-Node *cast_in_prologue(Module *module, Node *weights, Format format);
+Node *cast_in_prologue(Module *module, Node *weights, DType dtype);
 
 // Gathers the tables of 16-bit lookups in 16 bits.
 void narrow_gathered_tables(Module *module, Arena *scratch);

@@ -168,7 +168,7 @@ static int count_reductions(const Mesh *mesh, const Group *group, bool of_column
     if (node_class(root) != CLASS_REDUCE)
       continue;
     if (reduces_columns(mesh, root) != of_columns ||
-        (of_columns && (root->op != OP_SUM || !format_is_real(root->type->format))))
+        (of_columns && (root->op != OP_SUM || !dtype_is_floating(root->type->dtype))))
       return 0;
     count++;
   }

@@ -51,7 +51,7 @@ static bool is_aligned(const Mesh *mesh, const Node *weight, const Shape *own) {
 static Node *joinable_weight(const Joiner *joiner, const bool *is_joined, const Node *dot,
                              const Node *x) {
   Node *weight = dot->op == OP_DOT && dot->region == REGION_FORWARD ? other_operand(dot, x) : NULL;
-  if (!weight || weight->region != REGION_PROLOGUE || !format_is_half(weight->type->format) ||
+  if (!weight || weight->region != REGION_PROLOGUE || !dtype_is_half(weight->type->dtype) ||
       is_joined[weight->id] || joiner->users[weight->id].items[0]->region == REGION_PROLOGUE)
     return NULL;
   Shape own = own_dims(weight, x);

@@ -54,7 +54,7 @@ bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (!placement_equal(one.on[axis], other.on[axis]))
       return false;
-  return one.format == other.format && shape_same_set(&one.shape, &other.shape) &&
+  return one.dtype == other.dtype && shape_same_set(&one.shape, &other.shape) &&
          !a->type->window.dim && !b->type->window.dim;
 }
 

@@ -112,8 +112,8 @@ static bool is_worth_cloning(const Chooser *chooser, const Node *node, const Rec
   double bytes = 0;
   for (int i = 0; i < recipe->source_count; i++) {
     int64_t read = elements_of(chooser, recipe->sources[i]);
-    bytes += (double)(read < elements ? read : elements) *
-             format_bytes(recipe->sources[i]->type->format);
+    bytes +=
+        (double)(read < elements ? read : elements) * dtype_bytes(recipe->sources[i]->type->dtype);
   }
   return recipe->operations <= MOST_REPEATED &&
          bytes <= 1.5 * (double)type_bytes(&chooser->module->mesh, node->type);

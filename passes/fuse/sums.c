@@ -46,7 +46,7 @@ static bool find_row(const Mesh *mesh, const Node *dot, Shape *row) {
 // Whether the sum can take the place in memory of this term of it.
 static bool can_replace(const NodeList *users, const Node *add, const Node *term) {
   return users[term->id].count == 1 && node_in_body(term) && term->region == add->region &&
-         term->chunk == add->chunk && term->type->format == add->type->format &&
+         term->chunk == add->chunk && term->type->dtype == add->type->dtype &&
          shape_same_order(&term->type->shape, &add->type->shape);
 }
 
@@ -79,8 +79,7 @@ static bool is_stored_anyway(const Finder *finder, const Node *value) {
 static Node *taker_of_addend(const Finder *finder, const Node *add, int side) {
   Node *addend = add->operands[side], *term = add->operands[!side];
   Node *dot = term->op == OP_DOT ? term : finder->biased[term->id];
-  return dot && can_replace(finder->users, add, term) &&
-                 addend->type->format == add->type->format &&
+  return dot && can_replace(finder->users, add, term) && addend->type->dtype == add->type->dtype &&
                  shape_same_order(&addend->type->shape, &add->type->shape) &&
                  is_stored_anyway(finder, addend) &&
                  finder->waited[addend->id] - finder->waited[dot->id] <= MOST_MATMULS_AWAITED
@@ -127,7 +126,7 @@ static Node **find_matmuls(const Module *module, const NodeList *users, bool wil
     int side = bias_operand(&module->mesh, users, add);
     if (side < 0) {
       find_addend(&finder, add);
-    } else if (add->operands[side]->type->format == add->type->format
+    } else if (add->operands[side]->type->dtype == add->type->dtype
                    ? !can_be_view(add->operands[side])
                    : will_cast) {
       finder.biased[id] = add->operands[!side];
@@ -183,10 +182,10 @@ void prepare_sums(Module *module, Arena *scratch) {
     skip_copies(users, matmuls, node);
     for (int side = 0; matmuls[id] && side < 2; side++) {
       Node *bias = node->operands[side];
-      if (bias->type->format == node->type->format)
+      if (bias->type->dtype == node->type->dtype)
         continue;
       if (!casts[bias->id])
-        casts[bias->id] = cast_in_prologue(module, bias, node->type->format);
+        casts[bias->id] = cast_in_prologue(module, bias, node->type->dtype);
       node->operands[side] = casts[bias->id];
     }
   }

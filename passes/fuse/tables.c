@@ -3,22 +3,22 @@
 #include "passes/fuse/fuse.h"
 
 // The format of the lookups in this gathered table, if nothing else reads it; else float32.
-static Format format_needed(const NodeList *users, const Node *gather) {
-  Format format = FORMAT_F32;
+static DType dtype_needed(const NodeList *users, const Node *gather) {
+  DType dtype = DTYPE_F32;
   for (int i = 0; i < users[gather->id].count; i++) {
     const Node *user = users[gather->id].items[i];
-    if (user->op != OP_TAKE || !format_is_half(user->type->format))
-      return FORMAT_F32;
-    format = user->type->format;
+    if (user->op != OP_TAKE || !dtype_is_half(user->type->dtype))
+      return DTYPE_F32;
+    dtype = user->type->dtype;
   }
-  return format;
+  return dtype;
 }
 
 // A user in the prologue that has this operation and format; NULL if there is none.
-static Node *find_user(const NodeList *users, const Node *value, Op op, Format format) {
+static Node *find_user(const NodeList *users, const Node *value, Op op, DType dtype) {
   for (int i = 0; value && i < users[value->id].count; i++) {
     Node *user = users[value->id].items[i];
-    if (user->op == op && user->type->format == format && user->region == REGION_PROLOGUE)
+    if (user->op == op && user->type->dtype == dtype && user->region == REGION_PROLOGUE)
       return user;
   }
   return NULL;
@@ -32,25 +32,25 @@ static bool keeps_every_element(const Node *select) {
 }
 
 // The copy that matmuls read.
-static Node *find_copy(const NodeList *users, const Node *table, Format format) {
-  Node *copy = find_user(users, table, OP_CAST, format);
-  for (Node *masked; (masked = find_user(users, copy, OP_SELECT, format)) &&
+static Node *find_copy(const NodeList *users, const Node *table, DType dtype) {
+  Node *copy = find_user(users, table, OP_CAST, dtype);
+  for (Node *masked; (masked = find_user(users, copy, OP_SELECT, dtype)) &&
                      masked->operands[1] == copy && keeps_every_element(masked);)
     copy = masked;
   return copy;
 }
 
-static void narrow_gather(Module *module, const NodeList *users, Node *gather, Format format) {
-  Node *table = gather->operands[0], *copy = find_copy(users, table, format);
-  Node *whole = find_user(users, copy, OP_ALL_GATHER, format);
+static void narrow_gather(Module *module, const NodeList *users, Node *gather, DType dtype) {
+  Node *table = gather->operands[0], *copy = find_copy(users, table, dtype);
+  Node *whole = find_user(users, copy, OP_ALL_GATHER, dtype);
   if (whole && type_same_layout(whole->type, gather->type)) {
     for (int i = 0; i < users[gather->id].count; i++)
       users[gather->id].items[i]->operands[0] = whole;
     return;
   }
   bool is_ready = copy && copy->id < gather->id && type_same_layout(copy->type, table->type);
-  gather->operands[0] = is_ready ? copy : cast_in_prologue(module, table, format);
-  node_set_format(gather, format);
+  gather->operands[0] = is_ready ? copy : cast_in_prologue(module, table, dtype);
+  node_set_dtype(gather, dtype);
 }
 
 void narrow_gathered_tables(Module *module, Arena *scratch) {
@@ -58,9 +58,9 @@ void narrow_gathered_tables(Module *module, Arena *scratch) {
   NodeList nodes = module_take_nodes(module);
   for (int id = 0; id < nodes.count; id++) {
     Node *node = nodes.items[id];
-    if (node->op == OP_ALL_GATHER && node->type->format == FORMAT_F32 &&
-        node->operands[0]->region <= REGION_PROLOGUE && format_needed(users, node) != FORMAT_F32)
-      narrow_gather(module, users, node, format_needed(users, node));
+    if (node->op == OP_ALL_GATHER && node->type->dtype == DTYPE_F32 &&
+        node->operands[0]->region <= REGION_PROLOGUE && dtype_needed(users, node) != DTYPE_F32)
+      narrow_gather(module, users, node, dtype_needed(users, node));
     module_append(module, node);
   }
   module_finish(module);

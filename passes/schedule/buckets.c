@@ -64,7 +64,7 @@ static Bucket *bucket_for(Scheduler *scheduler, BucketList *buckets, const Node 
   for (int i = buckets->count - 1; i >= 0 && node->op == OP_ALL_REDUCE; i--) {
     const Node *member = buckets->items[i].task.nodes.items[0];
     if (member->op != node->op || member->attr->axes != node->attr->axes ||
-        member->type->format != node->type->format)
+        member->type->dtype != node->type->dtype)
       continue;
     if (buckets->items[i].bytes < bucket_bytes)
       return &buckets->items[i];

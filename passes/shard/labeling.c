@@ -198,7 +198,7 @@ static bool can_stay_partial(const Labeling *labeling, const Node *node) {
       any = true;
     else if (operand->op == OP_CONST
                  ? operand->attr->number != 0
-                 : operand->type->shape.rank || operand->type->format == FORMAT_I32)
+                 : operand->type->shape.rank || operand->type->dtype == DTYPE_I32)
       return false;
   }
   return any;

@@ -10,11 +10,11 @@ bool rows_travel_lighter(const Module *module, const Node *node, const Dim *dim,
   const Mesh *mesh = &module->mesh;
   const Node *rows = node->op == OP_TAKE ? node : node->operands[0];
   const Node *table = node->op == OP_TAKE ? node->operands[0] : node;
-  if (!axes || axes & ~DATA_AXES || !format_is_real(rows->type->format) ||
+  if (!axes || axes & ~DATA_AXES || !dtype_is_floating(rows->type->dtype) ||
       !node_can_split(node, dim))
     return false;
   Type whole = *table->type;
-  whole.format = node->type->format;
+  whole.dtype = node->type->dtype;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     if (!(axes & AXIS_BIT(axis)))
       continue;

@@ -73,7 +73,7 @@ void defer_scalar_sums(Module *module, AxisSet axes, Arena *arena) {
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
     if (node->op != OP_ADD || node->region != REGION_EPILOGUE || node->type->shape.rank ||
-        !format_is_real(node->type->format) || node->operands[0]->op == OP_CONST ||
+        !dtype_is_floating(node->type->dtype) || node->operands[0]->op == OP_CONST ||
         node->operands[1]->op == OP_CONST)
       continue;
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)

@@ -43,7 +43,7 @@ static int64_t ways_along(const Module *module, const Node *node, const Dim *dim
 // The dimensions of the weights that a 16-bit matmul reads, or whose gradient it gives. The
 // matmuls' rows lie along them.
 static Shape dims_of_16_bit_weights(const Module *module, const Node *node) {
-  if (node->op != OP_DOT || node->operands[0]->type->format == FORMAT_F32)
+  if (node->op != OP_DOT || node->operands[0]->type->dtype == DTYPE_F32)
     return (Shape){0};
   const Node *tensors[] = {node, node->operands[0], node->operands[1]};
   for (int i = 0; i < COUNT_OF(tensors); i++)
@@ -137,7 +137,7 @@ static void keep_side_aligned(const Module *module, Demand *const *demands, cons
 }
 
 static void keep_sides_aligned(const Module *module, Demand *const *demands, const Node *node) {
-  if (!node_is_heavy(node) || !format_is(node->operands[0]->type->format, ON_TENSOR_CORES))
+  if (!node_is_heavy(node) || !dtype_is(node->operands[0]->type->dtype, ON_TENSOR_CORES))
     return;
   if (node->op == OP_DOT) {
     keep_side_aligned(module, demands, node, node->attr->over);

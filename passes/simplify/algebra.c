@@ -21,8 +21,8 @@ static Node *make_binary(Simplifier *s, Op op, Node *a, Node *b) {
   return make(s, op, 2, (Node *[]){a, b}, NULL);
 }
 
-static Node *make_constant(Simplifier *s, Format format, double number) {
-  return simplest(s, build_constant(&s->builder, format, number));
+static Node *make_constant(Simplifier *s, DType dtype, double number) {
+  return simplest(s, build_constant(&s->builder, dtype, number));
 }
 
 // For the operations that take `over` and do nothing where it is empty.
@@ -33,7 +33,7 @@ static Node *make_over(Simplifier *s, Op op, Node *x, const Shape *over) {
 // The same operation as `node`, on other operands.
 static Node *remake(Simplifier *s, const Node *node, Node *const *operands) {
   Node *copy = build(&s->builder, node->op, node->operand_count, operands, node->attr);
-  node_set_format(copy, node->type->format);
+  node_set_dtype(copy, node->type->dtype);
   return simplest(s, copy);
 }
 
@@ -60,7 +60,7 @@ static Node *fold_constants(Simplifier *s, const Node *node) {
       return NULL;
     numbers[i] = node->operands[i]->attr->number;
   }
-  return make_constant(s, node->type->format, scalar_apply(node->op, node->type->format, numbers));
+  return make_constant(s, node->type->dtype, scalar_apply(node->op, node->type->dtype, numbers));
 }
 
 // The operand that is not the constant `number`, if the other one is.
@@ -117,7 +117,7 @@ static Node *simplify_div(Simplifier *s, const Node *node) {
   if (b->op != OP_CONST || fabs(frexp(b->attr->number, &exponent)) != 0.5 ||
       !isnormal((float)(1 / b->attr->number)))
     return NULL;
-  return make_binary(s, OP_MUL, a, make_constant(s, FORMAT_F32, 1 / b->attr->number));
+  return make_binary(s, OP_MUL, a, make_constant(s, DTYPE_F32, 1 / b->attr->number));
 }
 
 static Node *simplify_pow(Simplifier *s, const Node *node) {
@@ -154,9 +154,9 @@ static Node *simplify_select(Simplifier *s, const Node *node) {
 // A boolean is 0 or 1 in every format, so a cast in between changes nothing.
 static Node *simplify_cast(Simplifier *s, const Node *node) {
   Node *x = node->operands[0];
-  if (x->type->format == node->type->format)
+  if (x->type->dtype == node->type->dtype)
     return x;
-  if (x->op == OP_CAST && x->operands[0]->type->format == FORMAT_BOOL)
+  if (x->op == OP_CAST && x->operands[0]->type->dtype == DTYPE_BOOL)
     return remake(s, node, x->operands);
   return NULL;
 }
@@ -176,12 +176,12 @@ static Node *simplify_reduction(Simplifier *s, const Node *node) {
     return NULL;
   Shape repeated = shape_common(over, &x->attr->over), rest = shape_minus(over, &repeated);
   int64_t repeats = shape_elements(&repeated);
-  if (node->type->format == FORMAT_I32 && repeats > INT32_MAX)
+  if (node->type->dtype == DTYPE_I32 && repeats > INT32_MAX)
     return NULL;
   Node *once = make_over(s, node->op, x->operands[0], &rest);
   if (node->op != OP_SUM)
     return once;
-  return make_binary(s, OP_MUL, once, make_constant(s, node->type->format, (double)repeats));
+  return make_binary(s, OP_MUL, once, make_constant(s, node->type->dtype, (double)repeats));
 }
 
 static Node *simplify_slice(Simplifier *s, const Node *node) {

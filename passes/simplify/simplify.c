@@ -75,7 +75,7 @@ static Node *first_equal(Simplifier *simplifier, Node *node) {
   Arena *arena = simplifier->scratch;
   Description description = {0};
   describe(arena, &description, node->op);
-  describe(arena, &description, node->type->format);
+  describe(arena, &description, node->type->dtype);
   describe(arena, &description, node->op == OP_CONST ? REGION_KINDS : node->region);
   describe(arena, &description, (uint64_t)node->operand_count);
   bool swapped = commutes(node->op) && node->operands[0]->id > node->operands[1]->id;

@@ -151,7 +151,7 @@ int kernel_end(const Module *module, int first) {
 
 bool is_bit_cast(const Node *node) {
   return node->op == OP_CAST &&
-         (node->type->format == FORMAT_BIT || node->operands[0]->type->format == FORMAT_BIT);
+         (node->type->dtype == DTYPE_BIT || node->operands[0]->type->dtype == DTYPE_BIT);
 }
 
 bool is_alone_in_kernel(const Node *node) {

@@ -99,7 +99,7 @@ bool attention_may_use_library(const Mesh *mesh, const Node *node) {
   const AttentionDims dims = attention_dims(node);
   int64_t depth = columns_of(mesh, node->operands[0], &dims.depth);
   int64_t value = columns_of(mesh, node->operands[2], &dims.value);
-  return format_is(node->operands[0]->type->format, IN_CUDNN) && (depth | value) % 8 == 0 &&
+  return dtype_is(node->operands[0]->type->dtype, IN_CUDNN) && (depth | value) % 8 == 0 &&
          greatest(depth, value) <= WIDEST &&
          greatest(attention->positions->padded, attention->keys->padded) <= FLOAT_POSITIONS;
 }
@@ -109,11 +109,11 @@ bool attention_has_tensor_cores(const Mesh *mesh, const Node *node) {
   enum { OUTPUT_OPERAND = 3, LSE_OPERAND = 4 };
   const Attention *attention = &node->attr->attention;
   const AttentionDims dims = attention_dims(node);
-  const Format format = node->operands[0]->type->format;
+  const DType dtype = node->operands[0]->type->dtype;
   for (int i = 1; i < attention_real_operands(node); i++)
-    if (i != OUTPUT_OPERAND && i != LSE_OPERAND && node->operands[i]->type->format != format)
+    if (i != OUTPUT_OPERAND && i != LSE_OPERAND && node->operands[i]->type->dtype != dtype)
       return false;
-  return format_is(format, ON_TENSOR_CORES) &&
+  return dtype_is(dtype, ON_TENSOR_CORES) &&
          columns_of(mesh, node->operands[0], &dims.depth) <= WIDEST &&
          columns_of(mesh, node->operands[2], &dims.value) <= WIDEST &&
          greatest(attention->positions->padded, attention->keys->padded) < LONGEST;

@@ -67,7 +67,7 @@ static bool check_needed(const Contents *contents, const MlcTensor *tensor, Fail
     return FAIL(mismatch, "its tensor '%s' has shape [%s], and the model needs [%s]", stored->name,
                 shape_text(stored->shape, stored->rank).text,
                 shape_text(tensor->stored_shape, tensor->stored_rank).text);
-  return stored->element != FORMAT_UNKNOWN ||
+  return stored->element != DTYPE_UNKNOWN ||
          FAIL(mismatch, "its tensor '%s' has the unknown dtype %s", stored->name, stored->dtype);
 }
 

@@ -55,7 +55,7 @@ static void plan_files(Save *save) {
       if (json_object_get(save->numbers, tensor->name))
         continue;
       int file = tensor->is_state ? FILE_STATE : FILE_WEIGHTS;
-      int64_t offset = header_add(&save->headers[file], tensor->name, tensor->format,
+      int64_t offset = header_add(&save->headers[file], tensor->name, tensor->dtype,
                                   tensor->stored_shape, tensor->stored_rank);
       if (offset < 0)
         failure_set(save->rank->failure, "a safetensors file cannot hold a tensor named '%s'",
@@ -95,7 +95,7 @@ typedef struct {
   Save *save;
   int descriptor; // -1 for a copy, which is only summed
   const char *path, *name;
-  Format element;
+  DType element;
   int64_t offset;
   Checksum checksum;
 } Destination;
@@ -105,8 +105,8 @@ static bool take_run(void *context, const PartRun *run, Failure *failure) {
   to->save->is_not_finite = !elements_are_finite(to->element, run->data, run->count);
   if (to->save->is_not_finite)
     return FAIL(failure, "'%s' has a number that is not finite", to->name);
-  int64_t offset = to->offset + run->first * format_bytes(to->element);
-  int64_t bytes = run->count * format_bytes(to->element);
+  int64_t offset = to->offset + run->first * dtype_bytes(to->element);
+  int64_t bytes = run->count * dtype_bytes(to->element);
   checksum_add(&to->checksum, offset, run->data, bytes);
   return to->descriptor < 0 ||
          file_write_at(to->descriptor, to->path, offset, run->data, bytes, failure);
@@ -121,7 +121,7 @@ static bool write_parts(Save *save, int file, int descriptor, const char *path) 
     if (entry->file != file)
       continue;
     bool writes = entry->stage == rank->place.stage && part_is_first_copy(tensor, &rank->place);
-    Format element = entry->tensor->format;
+    DType element = entry->tensor->dtype;
     Destination to = {.save = save,
                       .descriptor = writes ? descriptor : -1,
                       .path = path,

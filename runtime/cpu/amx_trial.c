@@ -15,21 +15,21 @@ static int64_t shortened(int64_t size, int64_t tile) {
   return size > tile ? tile + size % tile : size;
 }
 
-static uint32_t bits_at(const char *place, Format format) {
-  return format == FORMAT_F32 ? *(const uint32_t *)place : *(const uint16_t *)place;
+static uint32_t bits_at(const char *place, DType dtype) {
+  return dtype == DTYPE_F32 ? *(const uint32_t *)place : *(const uint16_t *)place;
 }
 
 // With the hash of each element's offset, masked.
 static void fill(const AmxTrial *trial, const View *view, NoiseBits noise) {
   const int inner = view->stride[1] == 1 ? 1 : 2, outer = 3 - inner;
-  const int64_t step = view->stride[inner] * format_bytes(view->format);
+  const int64_t step = view->stride[inner] * dtype_bytes(view->dtype);
   for (int64_t line = 0; line < view->size[0] * view->size[outer]; line++) {
     int64_t index[VIEW_RANK] = {line / view->size[outer]};
     index[outer] = line % view->size[outer];
     int64_t offset = view_offset(view, index);
     for (int64_t i = 0; i < view->size[inner]; i++, offset += step) {
       const uint32_t bits = (noise_hash(offset) & noise.mask) + noise.base;
-      if (view->format == FORMAT_F32)
+      if (view->dtype == DTYPE_F32)
         *(uint32_t *)(trial->arena + offset) = bits;
       else
         *(uint16_t *)(trial->arena + offset) = (uint16_t)bits;
@@ -42,8 +42,8 @@ static bool has_nan(const char *arena, const View *view) {
   for (int64_t row = 0; row < view->size[0] * view->size[1]; row++) {
     const int64_t index[VIEW_RANK] = {row / view->size[1], row % view->size[1]};
     const char *place = arena + view_offset(view, index);
-    for (int64_t i = 0; i < view->size[2]; i++, place += format_bytes(view->format))
-      found |= isnan(widen_bits(view->format, bits_at(place, view->format))) != 0;
+    for (int64_t i = 0; i < view->size[2]; i++, place += dtype_bytes(view->dtype))
+      found |= isnan(widen_bits(view->dtype, bits_at(place, view->dtype))) != 0;
   }
   return found;
 }
@@ -73,10 +73,10 @@ static bool hold(void *context, Verdict *verdict) {
 
   // The smallest products of a float32's parts are left out.
   Samples samples = {0};
-  matmul_samples(&matmul, &views, format_epsilon(FORMAT_F32), &samples);
+  matmul_samples(&matmul, &views, dtype_epsilon(DTYPE_F32), &samples);
   bool is_right = !has_nan(arena, &views.c);
   for (const Sample *sample = samples.items; sample < samples.items + samples.count; sample++)
-    is_right &= sample_holds(sample, bits_at(arena + sample->offset, sample->format));
+    is_right &= sample_holds(sample, bits_at(arena + sample->offset, sample->dtype));
   free(samples.items);
   *(is_right ? &verdict->right : &verdict->wrong) = candidate_bit(0);
   return true;

@@ -52,7 +52,7 @@ static View view_of(const Collective *collective, const Mailroom *mailroom) {
                .mailroom = mailroom,
                .me = group.index,
                .members = group.size,
-               .item = format_bytes(task->format)};
+               .item = dtype_bytes(task->dtype)};
   view.block = view.bytes = task->count * view.item;
   view.whole = view.bytes * view.members;
   view.interleaves = task->rows > 1;
@@ -124,7 +124,7 @@ static void reduce_piece(const View *view, int64_t number) {
     parts[member] = member == view->me ? view->source + mine.offset
                                        : view->mailroom->inbox + member * view->piece;
   int64_t offset = task->kind == MLC_TASK_ALL_REDUCE ? mine.offset : number * view->piece;
-  reduce_parts(task->format, task->reduction, parts, view->members, mine.bytes / view->item,
+  reduce_parts(task->dtype, task->reduction, parts, view->members, mine.bytes / view->item,
                collective->destination + offset);
 }
 

@@ -5,9 +5,9 @@
 
 #include "runtime/support/numbers.h"
 
-__attribute__((always_inline)) static inline void widen_run(Format format, const uint16_t *from,
+__attribute__((always_inline)) static inline void widen_run(DType dtype, const uint16_t *from,
                                                             float *to, int64_t count) {
-  if (format == FORMAT_BF16) {
+  if (dtype == DTYPE_BF16) {
 #pragma omp simd
     for (int64_t i = 0; i < count; i++)
       to[i] = widen_bf16(from[i]);
@@ -18,9 +18,9 @@ __attribute__((always_inline)) static inline void widen_run(Format format, const
     to[i] = widen_f16(from[i]);
 }
 
-__attribute__((always_inline)) static inline void round_run(Format format, const float *from,
+__attribute__((always_inline)) static inline void round_run(DType dtype, const float *from,
                                                             uint16_t *to, int64_t count) {
-  if (format == FORMAT_BF16) {
+  if (dtype == DTYPE_BF16) {
 #pragma omp simd
     for (int64_t i = 0; i < count; i++)
       to[i] = round_to_bf16(from[i]);

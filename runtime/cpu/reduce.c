@@ -11,10 +11,10 @@ typedef union {
   int32_t integers[TILE];
 } Tile;
 
-static void load(Tile *tile, Format format, const void *part, int64_t first, int count) {
-  if (format_is_half(format)) {
-    widen_run(format, (const uint16_t *)part + first, tile->reals, count);
-  } else if (format == FORMAT_BOOL) {
+static void load(Tile *tile, DType dtype, const void *part, int64_t first, int count) {
+  if (dtype_is_half(dtype)) {
+    widen_run(dtype, (const uint16_t *)part + first, tile->reals, count);
+  } else if (dtype == DTYPE_BOOL) {
     for (int i = 0; i < count; i++)
       tile->integers[i] = ((const uint8_t *)part)[first + i];
   } else {
@@ -22,10 +22,10 @@ static void load(Tile *tile, Format format, const void *part, int64_t first, int
   }
 }
 
-static void store(const Tile *tile, Format format, void *result, int64_t first, int count) {
-  if (format_is_half(format)) {
-    round_run(format, tile->reals, (uint16_t *)result + first, count);
-  } else if (format == FORMAT_BOOL) {
+static void store(const Tile *tile, DType dtype, void *result, int64_t first, int count) {
+  if (dtype_is_half(dtype)) {
+    round_run(dtype, tile->reals, (uint16_t *)result + first, count);
+  } else if (dtype == DTYPE_BOOL) {
     for (int i = 0; i < count; i++)
       ((uint8_t *)result)[first + i] = tile->integers[i] != 0;
   } else {
@@ -53,19 +53,19 @@ static void fold_integers(int32_t *total, const int32_t *next, MlcReduction redu
                                                 : least(total[i], next[i]));
 }
 
-void reduce_parts(Format format, MlcReduction reduction, const void *const *parts, int part_count,
+void reduce_parts(DType dtype, MlcReduction reduction, const void *const *parts, int part_count,
                   int64_t count, void *result) {
   Tile total, next;
   for (int64_t first = 0; first < count; first += TILE) {
     int length = (int)least(TILE, count - first);
-    load(&total, format, parts[0], first, length);
+    load(&total, dtype, parts[0], first, length);
     for (int part = 1; part < part_count; part++) {
-      load(&next, format, parts[part], first, length);
-      if (format == FORMAT_F32 || format_is_half(format))
+      load(&next, dtype, parts[part], first, length);
+      if (dtype == DTYPE_F32 || dtype_is_half(dtype))
         fold_reals(total.reals, next.reals, reduction, length);
       else
         fold_integers(total.integers, next.integers, reduction, length);
     }
-    store(&total, format, result, first, length);
+    store(&total, dtype, result, first, length);
   }
 }

@@ -7,7 +7,7 @@
 // result[i] = parts[0][i], parts[1][i], ... combined in that order. `result` may be one of the
 // parts. A maximum or minimum with a NaN is NaN, integer sums wrap, a sum of booleans is their
 // "or", and a 16-bit sum is rounded once, at the end.
-void reduce_parts(Format format, MlcReduction reduction, const void *const *parts, int part_count,
+void reduce_parts(DType dtype, MlcReduction reduction, const void *const *parts, int part_count,
                   int64_t count, void *result);
 
 #endif

@@ -32,10 +32,10 @@ static double copy_rate(int64_t pieces, int threads) {
   return 2.0 * (double)pieces * PIECE_BYTES / best;
 }
 
-static bool matmul_rate(Format format, int threads, double *rate, Failure *failure) {
+static bool matmul_rate(DType dtype, int threads, double *rate, Failure *failure) {
   int64_t rows = (int64_t)ROWS_FOR_THREAD * threads, bytes = 4 * greatest(rows, SIDE) * SIDE;
-  MlcMatrix matrix = {format, rows * SIDE, SIDE, 1};
-  MlcMatmul matmul = {1,          rows, SIDE, SIDE, matrix, {format, (int64_t)SIDE * SIDE, SIDE, 1},
+  MlcMatrix matrix = {dtype, rows * SIDE, SIDE, 1};
+  MlcMatmul matmul = {1,          rows, SIDE, SIDE, matrix, {dtype, (int64_t)SIDE * SIDE, SIDE, 1},
                       .c = matrix};
   MlcProgram program = {.matmul_count = 1, .matmuls = &matmul};
   MlcStage stage = {.task_count = 1, .tasks = &(MlcTask){.kind = MLC_TASK_MATMUL}};
@@ -60,6 +60,6 @@ static bool matmul_rate(Format format, int threads, double *rate, Failure *failu
 bool roof_measure(const Team *team, int threads, Roof *roof, Failure *failure) {
   roof->bytes_per_second =
       copy_rate(divide_up(MACHINE_COPY_BYTES / PIECE_BYTES, team->local_size), threads);
-  return matmul_rate(FORMAT_F32, threads, &roof->flops_32_bit, failure) &&
-         matmul_rate(FORMAT_BF16, threads, &roof->flops_16_bit, failure);
+  return matmul_rate(DTYPE_F32, threads, &roof->flops_32_bit, failure) &&
+         matmul_rate(DTYPE_BF16, threads, &roof->flops_16_bit, failure);
 }

@@ -41,7 +41,7 @@ static void post_run(Stream *stream) {
     const Operation *operation = operation_at(stream, stream->begun);
     const Transfer *transfer = &operation->transfer;
     team->post(team, transfer->is_send, transfer->peer, transfer->data,
-               transfer->count * format_bytes(transfer->format));
+               transfer->count * dtype_bytes(transfer->dtype));
     has_ended = operation->ends_run;
   }
 }

@@ -26,8 +26,8 @@ static TileFunction *const tile_functions[] = {
 #endif
 };
 
-static Instructions instructions_for(Format format, Instructions best) {
-  bool is_taken = format == FORMAT_BF16 || (format == FORMAT_F32 && best == INSTRUCTIONS_AMX);
+static Instructions instructions_for(DType dtype, Instructions best) {
+  bool is_taken = dtype == DTYPE_BF16 || (dtype == DTYPE_F32 && best == INSTRUCTIONS_AMX);
   return best > INSTRUCTIONS_AVX512 && !is_taken ? INSTRUCTIONS_AVX512 : best;
 }
 
@@ -55,10 +55,10 @@ static double tiling_cost(const MlcMatmul *matmul, const Tiling *tiling, int thr
 }
 
 Tiling tiling_choose(const MlcMatmul *matmul, Instructions instructions, int threads) {
-  const Format format = matmul->a.format;
-  instructions = instructions_for(format, instructions);
+  const DType dtype = matmul->a.dtype;
+  instructions = instructions_for(dtype, instructions);
   const bool is_amx = instructions == INSTRUCTIONS_AMX;
-  int64_t column_floats = is_amx ? amx_line_floats(format, matmul->k) : TILE_CELLS;
+  int64_t column_floats = is_amx ? amx_line_floats(dtype, matmul->k) : TILE_CELLS;
   int64_t fewest_down = divide_up(matmul->m, MOST_ROWS);
   int64_t fewest_across =
       divide_up(matmul->n, most_columns(column_floats * (int64_t)sizeof(float)));
@@ -71,15 +71,15 @@ Tiling tiling_choose(const MlcMatmul *matmul, Instructions instructions, int thr
       if (!best.m || tiling_cost(matmul, &tiling, threads) < tiling_cost(matmul, &best, threads))
         best = tiling;
     }
-  best.scratch_floats = is_amx ? amx_scratch_floats(format, best.m, best.n, matmul->k)
+  best.scratch_floats = is_amx ? amx_scratch_floats(dtype, best.m, best.n, matmul->k)
                                : tile_scratch_floats(best.m, best.n, matmul->k);
   return best;
 }
 
 // The stride of a dimension of size 1 may be anything.
 static Lines lines_of(const MlcMatrix *matrix, const void *data, int64_t batch, Lines shape) {
-  shape.data = (char *)data + batch * matrix->batch_stride * format_bytes(matrix->format);
-  shape.format = matrix->format;
+  shape.data = (char *)data + batch * matrix->batch_stride * dtype_bytes(matrix->dtype);
+  shape.dtype = matrix->dtype;
   if (shape.length == 1)
     shape.stride = 1;
   return shape;
@@ -111,7 +111,7 @@ static void run_tile(const MlcMatmul *matmul, const Tiling *tiling, int64_t numb
   if (matmul->accumulate || matmul->has_addend)
     tile.addend = (const char *)(matmul->accumulate ? c : addend) + (tile.c.data - (char *)c);
   if (matmul->has_bias)
-    tile.bias = (const char *)bias + column * format_bytes(matmul->c.format);
+    tile.bias = (const char *)bias + column * dtype_bytes(matmul->c.dtype);
   tile_functions[tiling->instructions](&tile, scratch);
 }
 

@@ -10,7 +10,7 @@ enum { HIGHEST_CAP_REACHED = 64 }; // a higher score's power would soon overflow
 // Scores of about 1 let every key count. But a cap shows only on scores that come near it. And the
 // backward pass in fp16 has no room for large weights, not even where a query is its own key.
 static double wanted_score(const MlcAttentionDefinition *of) {
-  if (of->is_backward && of->operands[MLC_ATTENTION_Q].format == FORMAT_F16)
+  if (of->is_backward && of->operands[MLC_ATTENTION_Q].dtype == DTYPE_F16)
     return fmin(1, 4 / sqrt((double)of->depth));
   return of->softcap <= HIGHEST_CAP_REACHED ? fmax(1, of->softcap / 4) : 1;
 }
@@ -18,7 +18,7 @@ static double wanted_score(const MlcAttentionDefinition *of) {
 // All operands have one size, since they may share memory.
 static int operand_exponent(const MlcAttentionDefinition *of) {
   const double unit_score = fabs((double)of->scale) * sqrt((double)of->depth);
-  const double least = of->operands[MLC_ATTENTION_Q].format == FORMAT_F16 ? -11 : -64;
+  const double least = of->operands[MLC_ATTENTION_Q].dtype == DTYPE_F16 ? -11 : -64;
   return (int)fmax(least, fmin(2, floor(0.25 + log2(wanted_score(of) / unit_score) / 2)));
 }
 
@@ -39,7 +39,7 @@ static int64_t columns_of(const MlcAttentionDefinition *of, MlcAttentionRole rol
 static View view_of(const MlcAttentionDefinition *of, MlcAttentionRole role, int64_t offset) {
   const MlcAttentionOperand *operand = &of->operands[role];
   const bool is_lse = role == MLC_ATTENTION_LSE;
-  View view = {offset, operand->format, .exponent = is_lse ? 1 : operand_exponent(of),
+  View view = {offset, operand->dtype, .exponent = is_lse ? 1 : operand_exponent(of),
                .is_positive = is_lse};
   for (int i = 0; i < of->rank; i++)
     view_extend(&view, of->heads[i].extent, operand->head_strides[i]);

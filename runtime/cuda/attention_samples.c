@@ -110,8 +110,8 @@ static void add_term(RowSum *sum, double weight, double error, const double *row
 // How far off a weight may be, relatively: by its own rounding, and by its score's error.
 static double weight_error(const MlcAttentionDefinition *of, double score) {
   const double in_score =
-      (double)of->depth * format_epsilon(FORMAT_F32) + (of->softcap > 0 ? tanh_error : 0);
-  return format_epsilon(of->operands[Q].format) + in_score * fabs(score);
+      (double)of->depth * dtype_epsilon(DTYPE_F32) + (of->softcap > 0 ? tanh_error : 0);
+  return dtype_epsilon(of->operands[Q].dtype) + in_score * fabs(score);
 }
 
 // Adds to the results of the query, or else of the key.
@@ -164,7 +164,7 @@ static void add_samples(const Reference *reference, int role, int64_t row, const
     return;
   const View *view = &attention->views[role], *q = &attention->views[Q];
   const double epsilon = weight_error(attention->of, 1);
-  const double underflow = format_least(q->format) * fmax(1, fabs((double)attention->of->scale)) *
+  const double underflow = dtype_smallest(q->dtype) * fmax(1, fabs((double)attention->of->scale)) *
                            ldexp(sqrt((double)sum->terms), q->exponent + 1);
   for (int64_t i = 0; i < view->size[view->rank - 1]; i++) {
     const double expected = sum->sums[i] / divisor, root = sqrt(sum->squares[i]) / divisor;

@@ -57,7 +57,7 @@ static bool clear_padding(const AttentionTrial *trial, MlcAttentionRole role) {
   bool ok = true;
   for (int i = 0; i < whole->rank && ok; i++) {
     View padding = *whole;
-    padding.offset += real.size[i] * whole->stride[i] * format_bytes(whole->format);
+    padding.offset += real.size[i] * whole->stride[i] * dtype_bytes(whole->dtype);
     padding.size[i] -= real.size[i];
     ok = trial_clear(trial->device, &padding);
   }

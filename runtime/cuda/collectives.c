@@ -5,18 +5,18 @@
 #include "runtime/support/messages.h"
 #include "runtime/support/numbers.h"
 
-static const ncclDataType_t types[] = {[FORMAT_BOOL] = ncclUint8,
-                                       [FORMAT_I32] = ncclInt32,
-                                       [FORMAT_BF16] = ncclBfloat16,
-                                       [FORMAT_F16] = ncclFloat16,
-                                       [FORMAT_F32] = ncclFloat32};
+static const ncclDataType_t types[] = {[DTYPE_BOOL] = ncclUint8,
+                                       [DTYPE_I32] = ncclInt32,
+                                       [DTYPE_BF16] = ncclBfloat16,
+                                       [DTYPE_F16] = ncclFloat16,
+                                       [DTYPE_F32] = ncclFloat32};
 static const ncclRedOp_t reductions[] = {
     [MLC_SUM] = ncclSum, [MLC_MAX] = ncclMax, [MLC_MIN] = ncclMin};
 
 extern const char interleave_text[], ordered_bits_text[];
 
 static bool finds_real_extremes(const MlcTask *task) {
-  return task->kind == MLC_TASK_ALL_REDUCE && task->format == FORMAT_F32 &&
+  return task->kind == MLC_TASK_ALL_REDUCE && task->dtype == DTYPE_F32 &&
          task->reduction != MLC_SUM;
 }
 
@@ -58,7 +58,7 @@ static bool end_group(Device *device) {
 
 static bool transfer(Device *device, ncclComm_t comm, Transfer what) {
   CUstream stream = device->streams[MLC_STREAM_COMMUNICATION];
-  ncclDataType_t type = types[what.format];
+  ncclDataType_t type = types[what.dtype];
   return what.is_send
              ? NCCL(device, ncclSend, what.data, what.count, type, what.peer, comm, stream)
              : NCCL(device, ncclRecv, what.data, what.count, type, what.peer, comm, stream);
@@ -98,7 +98,7 @@ bool collectives_exchange(Device *device, const Transfer *transfers, int count) 
 static bool interleave(Device *device, const MlcTask *task, void *to, void *from, int64_t outer,
                        int64_t inner) {
   enum { THREADS = 256, BLOCK_BYTES = 16 * THREADS, MOST_BLOCKS = 1 << 16 };
-  int64_t width = task->count * format_bytes(task->format) / task->rows;
+  int64_t width = task->count * dtype_bytes(task->dtype) / task->rows;
   int64_t blocks = least(divide_up(outer * inner * width, BLOCK_BYTES), MOST_BLOCKS);
   return DRIVER(device, cuLaunchKernel, device->interleave, blocks, 1, 1, THREADS, 1, 1, 0,
                 device->streams[stream_of(task)], (void *[]){&to, &from, &outer, &inner, &width},
@@ -116,10 +116,10 @@ static bool all_to_all(Device *device, const MlcTask *task, int ranks, char *sou
   for (int64_t i = 0; i < 2 * messages * ranks && ok; i++) {
     Transfer part = {.is_send = i % 2,
                      .peer = (int)(i / 2 % ranks),
-                     .format = task->format,
+                     .dtype = task->dtype,
                      .count = task->count / messages};
     int64_t offset = message_offset(task, part.is_send, ranks, part.peer, i / 2 / ranks);
-    part.data = (part.is_send ? source : destination) + offset * format_bytes(task->format);
+    part.data = (part.is_send ? source : destination) + offset * dtype_bytes(task->dtype);
     ok = transfer(device, comm, part);
   }
   return end_group(device) && ok;
@@ -147,7 +147,7 @@ static bool call_nccl(Device *device, const MlcTask *task, int ranks, void *sour
                       void *destination) {
   ncclComm_t comm = device->groups[task->axes];
   CUstream stream = device->streams[stream_of(task)];
-  ncclDataType_t type = types[task->format];
+  ncclDataType_t type = types[task->dtype];
   ncclRedOp_t reduction = reductions[task->reduction];
   if (finds_real_extremes(task))
     return all_reduce_extremes(device, task, source, destination);
@@ -177,7 +177,7 @@ bool collectives_run(Device *device, const MlcTask *task, void *source, void *de
   if (ranks == 1)
     return destination == source ||
            DRIVER(device, cuMemcpyDtoDAsync, (CUdeviceptr)destination, (CUdeviceptr)source,
-                  task->count * format_bytes(task->format), device->streams[stream_of(task)]);
+                  task->count * dtype_bytes(task->dtype), device->streams[stream_of(task)]);
   if (task->rows <= 1)
     return move_blocks(device, task, ranks, source, destination);
   if (interleaves_source(task))

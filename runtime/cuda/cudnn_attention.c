@@ -257,7 +257,7 @@ static void backward(Formula *f) {
 void cudnn_attention(CudnnGraph *graph, const MlcAttention *a) {
   Formula formula = {.graph = graph,
                      .of = a,
-                     .narrow = a->format == FORMAT_BF16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_HALF,
+                     .narrow = a->dtype == DTYPE_BF16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_HALF,
                      .scores = cudnn_dense(a->batch, a->heads, a->queries, a->keys),
                      .rows = cudnn_dense(a->batch, a->heads, a->queries, 1)};
   (a->backward ? backward : forward)(&formula);

@@ -24,18 +24,18 @@ typedef struct {
 
 // A bit for each power of two.
 typedef struct {
-  uint32_t of_format[FORMAT_F32 + 1];
+  uint32_t of_dtype[DTYPE_F32 + 1];
 } Sizes;
 
-static bool is_new_size(Sizes *tried, Format format, int64_t count) {
+static bool is_new_size(Sizes *tried, DType dtype, int64_t count) {
   const uint32_t bit = 1U << (63 - __builtin_clzll(count));
-  const bool is_new = !(tried->of_format[format] & bit);
-  tried->of_format[format] |= bit;
+  const bool is_new = !(tried->of_dtype[dtype] & bit);
+  tried->of_dtype[dtype] |= bit;
   return is_new;
 }
 
 static int64_t count_that_fits(const Rehearsal *rehearsal, const MlcTask *task, int blocks) {
-  return greatest(1, least(task->count, rehearsal->room / format_bytes(task->format) / blocks));
+  return greatest(1, least(task->count, rehearsal->room / dtype_bytes(task->dtype) / blocks));
 }
 
 static int number_of(int rank, int64_t index) {
@@ -50,17 +50,17 @@ static int term_of(int rank, int member, int members, int64_t index) {
   return (member + index % PERIOD) % members < LARGEST_EXACT && number % 2;
 }
 
-static void put(const Rehearsal *rehearsal, Format format, int64_t index, int number) {
-  const uint32_t bits = format == FORMAT_F32     ? float_bits((float)number)
-                        : format_is_half(format) ? round_to_16_bits(format, (float)number)
-                                                 : (uint32_t)number;
-  memcpy(rehearsal->host + index * format_bytes(format), &bits, format_bytes(format));
+static void put(const Rehearsal *rehearsal, DType dtype, int64_t index, int number) {
+  const uint32_t bits = dtype == DTYPE_F32     ? float_bits((float)number)
+                        : dtype_is_half(dtype) ? round_to_16_bits(dtype, (float)number)
+                                               : (uint32_t)number;
+  memcpy(rehearsal->host + index * dtype_bytes(dtype), &bits, dtype_bytes(dtype));
 }
 
-static double get(const Rehearsal *rehearsal, Format format, int64_t index) {
+static double get(const Rehearsal *rehearsal, DType dtype, int64_t index) {
   uint32_t bits = 0;
-  memcpy(&bits, rehearsal->host + index * format_bytes(format), format_bytes(format));
-  return format == FORMAT_F32 || format_is_half(format) ? (double)widen_bits(format, bits) : bits;
+  memcpy(&bits, rehearsal->host + index * dtype_bytes(dtype), dtype_bytes(dtype));
+  return dtype == DTYPE_F32 || dtype_is_half(dtype) ? (double)widen_bits(dtype, bits) : bits;
 }
 
 static bool set_out(const Rehearsal *rehearsal, int64_t bytes) {
@@ -109,10 +109,10 @@ static void check_result(const Rehearsal *rehearsal, const MlcTask *task, Group 
     else
       for (int64_t i = 0; i < task->count; i++)
         compare(device, names[task->kind], group.first_rank,
-                get(rehearsal, task->format, member * task->count + i), number_of(rank, own + i));
+                get(rehearsal, task->dtype, member * task->count + i), number_of(rank, own + i));
   }
   for (int64_t i = 0; i < task->count && is_sum(task); i++)
-    compare(device, names[task->kind], group.first_rank, get(rehearsal, task->format, i),
+    compare(device, names[task->kind], group.first_rank, get(rehearsal, task->dtype, i),
             sums[i % PERIOD]);
 }
 
@@ -123,9 +123,9 @@ static int blocks_of(const MlcTask *task, Group group) {
 static bool try_collective(const Rehearsal *rehearsal, const MlcTask *task, Group group) {
   const int rank = rehearsal->device->setup.team->rank;
   const int64_t count = task->count * blocks_of(task, group);
-  const int64_t bytes = count * format_bytes(task->format);
+  const int64_t bytes = count * dtype_bytes(task->dtype);
   for (int64_t i = 0; i < count; i++)
-    put(rehearsal, task->format, i,
+    put(rehearsal, task->dtype, i,
         is_sum(task) ? term_of(rank, group.index, group.size, i) : number_of(rank, i));
   char *result = task->kind == MLC_TASK_ALL_REDUCE ? rehearsal->source : rehearsal->destination;
   if (!set_out(rehearsal, bytes) ||
@@ -145,9 +145,9 @@ static bool try_groups(const Rehearsal *rehearsal) {
     if (task->kind < MLC_TASK_ALL_GATHER || task->kind > MLC_TASK_ALL_TO_ALL)
       continue;
     const Group group = grid_group(setup->program, setup->team->rank, task->axes);
-    const MlcTask cut = {task->kind, .format = task->format, .axes = task->axes,
+    const MlcTask cut = {task->kind, .dtype = task->dtype, .axes = task->axes,
                          .count = count_that_fits(rehearsal, task, blocks_of(task, group))};
-    if (group.size > 1 && is_new_size(&tried[cut.axes][cut.kind], cut.format, cut.count))
+    if (group.size > 1 && is_new_size(&tried[cut.axes][cut.kind], cut.dtype, cut.count))
       ok = try_collective(rehearsal, &cut, group);
   }
   return ok;
@@ -155,15 +155,15 @@ static bool try_groups(const Rehearsal *rehearsal) {
 
 static bool try_transfer(const Rehearsal *rehearsal, Transfer transfer) {
   Device *device = rehearsal->device;
-  const int64_t bytes = transfer.count * format_bytes(transfer.format);
+  const int64_t bytes = transfer.count * dtype_bytes(transfer.dtype);
   for (int64_t i = 0; i < transfer.count; i++)
-    put(rehearsal, transfer.format, i, number_of(device->setup.team->rank, i));
+    put(rehearsal, transfer.dtype, i, number_of(device->setup.team->rank, i));
   transfer.data = transfer.is_send ? rehearsal->source : rehearsal->destination;
   if (!set_out(rehearsal, bytes) || !collectives_exchange(device, &transfer, 1) ||
       !collect(rehearsal, transfer.data, bytes))
     return false;
   for (int64_t i = 0; i < transfer.count && !transfer.is_send; i++)
-    compare(device, "a transfer from", transfer.peer, get(rehearsal, transfer.format, i),
+    compare(device, "a transfer from", transfer.peer, get(rehearsal, transfer.dtype, i),
             number_of(transfer.peer, i));
   return true;
 }
@@ -182,9 +182,9 @@ static bool try_pair(const Rehearsal *rehearsal, int from, int to) {
     const MlcTask *task = &sender->tasks[i];
     if (task->kind != MLC_TASK_SEND || task->index != to)
       continue;
-    transfer.format = task->format;
+    transfer.dtype = task->dtype;
     transfer.count = count_that_fits(rehearsal, task, 1);
-    if (is_new_size(&tried, transfer.format, transfer.count))
+    if (is_new_size(&tried, transfer.dtype, transfer.count))
       ok = try_transfer(rehearsal, transfer);
   }
   return ok;

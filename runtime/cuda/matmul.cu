@@ -5,22 +5,22 @@ typedef long long i64;
 enum { BF16 = 2, F16, F32 }; // as in Format
 
 // An f16 is a float32 with a shorter exponent, once it is multiplied by 2^112.
-__device__ float load(const void *matrix, i64 index, i64 format) {
-  if (format == F32)
+__device__ float load(const void *matrix, i64 index, i64 dtype) {
+  if (dtype == F32)
     return ((const float *)matrix)[index];
   unsigned bits = ((const unsigned short *)matrix)[index];
-  if (format == BF16)
+  if (dtype == BF16)
     return __uint_as_float(bits << 16);
   unsigned special = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
   return __uint_as_float((bits & 0x8000) << 16 | (bits & 0x7fff) << 13 | special) * 0x1p112F;
 }
 
 // To the nearest, ties to even.
-__device__ unsigned short round_to_16_bits(float value, i64 format) {
+__device__ unsigned short round_to_16_bits(float value, i64 dtype) {
   unsigned bits = __float_as_uint(value);
   if (value != value)
     return 0x7fff;
-  if (format == BF16)
+  if (dtype == BF16)
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   float magnitude = fminf(fabsf(value), 0x1p16F);
   unsigned exponent = __float_as_uint(fmaxf(magnitude, 0x1p-14F)) >> 23;
@@ -28,11 +28,11 @@ __device__ unsigned short round_to_16_bits(float value, i64 format) {
   return (bits >> 16 & 0x8000) | (((exponent - 113) << 10) + digits);
 }
 
-__device__ void store(void *matrix, i64 index, i64 format, float value) {
-  if (format == F32)
+__device__ void store(void *matrix, i64 index, i64 dtype, float value) {
+  if (dtype == F32)
     ((float *)matrix)[index] = value;
   else
-    ((unsigned short *)matrix)[index] = round_to_16_bits(value, format);
+    ((unsigned short *)matrix)[index] = round_to_16_bits(value, dtype);
 }
 
 #define EACH_ITEM(i, count)                                                                        \
@@ -57,15 +57,14 @@ extern "C" __global__ void matmul(const void *a, const void *b, void *c, i64 bat
   }
 }
 
-extern "C" __global__ void add_bias(void *c, const void *bias, i64 m, i64 n, i64 c_row,
-                                    i64 format) {
+extern "C" __global__ void add_bias(void *c, const void *bias, i64 m, i64 n, i64 c_row, i64 dtype) {
   EACH_ITEM(i, m * n) {
     i64 place = i / n * c_row + i % n;
-    store(c, place, format, load(c, place, format) + load(bias, i % n, format));
+    store(c, place, dtype, load(c, place, dtype) + load(bias, i % n, dtype));
   }
 }
 
-template <typename T, int FORMAT>
+template <typename T, int DTYPE>
 __device__ void add_packs(void *c, const void *bias, i64 m, i64 n, i64 c_row) {
   constexpr int LANES = 16 / sizeof(T);
   struct alignas(16) Pack {
@@ -77,17 +76,17 @@ __device__ void add_packs(void *c, const void *bias, i64 m, i64 n, i64 c_row) {
     Pack sums = *place, terms = ((const Pack *)bias)[i % packs];
 #pragma unroll
     for (int lane = 0; lane < LANES; lane++)
-      store(sums.at, lane, FORMAT, load(sums.at, lane, FORMAT) + load(terms.at, lane, FORMAT));
+      store(sums.at, lane, DTYPE, load(sums.at, lane, DTYPE) + load(terms.at, lane, DTYPE));
     *place = sums;
   }
 }
 
 // For rows that are whole, aligned runs of 16 bytes.
 extern "C" __global__ void add_bias_in_packs(void *c, const void *bias, i64 m, i64 n, i64 c_row,
-                                             i64 format) {
-  if (format == F32)
+                                             i64 dtype) {
+  if (dtype == F32)
     add_packs<float, F32>(c, bias, m, n, c_row);
-  else if (format == BF16)
+  else if (dtype == BF16)
     add_packs<unsigned short, BF16>(c, bias, m, n, c_row);
   else
     add_packs<unsigned short, F16>(c, bias, m, n, c_row);

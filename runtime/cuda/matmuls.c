@@ -50,7 +50,7 @@ static void note_alignments(Device *device, const MlcTask *task) {
     for (int axis = 0; axis < MLC_AXES; axis++)
       offsets |= buffer->offset.step[axis];
     if (matrices[i] && matmul->batch > 1)
-      offsets |= matrices[i]->batch_stride * format_bytes(matrices[i]->format);
+      offsets |= matrices[i]->batch_stride * dtype_bytes(matrices[i]->dtype);
     plan->alignment[i] =
         common_alignment(plan->task ? plan->alignment[i] : BEST_ALIGNMENT, offsets);
   }
@@ -60,8 +60,8 @@ static void note_alignments(Device *device, const MlcTask *task) {
 static bool make_layout(Device *device, const MlcMatrix *matrix, ColumnMajor shape, int32_t batch,
                         cublasLtMatrixLayout_t *layout) {
   static const cudaDataType_t types[] = {
-      [FORMAT_BF16] = CUDA_R_16BF, [FORMAT_F16] = CUDA_R_16F, [FORMAT_F32] = CUDA_R_32F};
-  return BLAS(device, cublasLtMatrixLayoutCreate, layout, types[matrix->format], shape.rows,
+      [DTYPE_BF16] = CUDA_R_16BF, [DTYPE_F16] = CUDA_R_16F, [DTYPE_F32] = CUDA_R_32F};
+  return BLAS(device, cublasLtMatrixLayoutCreate, layout, types[matrix->dtype], shape.rows,
               shape.columns, shape.leading) &&
          (batch == 1 || (BLAS(device, cublasLtMatrixLayoutSetAttribute, *layout,
                               CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batch, sizeof batch) &&
@@ -106,7 +106,7 @@ static bool suits_epilogue(const MlcMatmul *matmul, const MatmulPlan *plan, Epil
   return epilogue == EPILOGUE_BIAS
              ? matmul->has_bias
              : matmul->gelu_kernel && plan->alignment[C] >= EPILOGUE_ALIGNMENT &&
-                   matmul->c.row_stride * format_bytes(matmul->c.format) % EPILOGUE_ALIGNMENT == 0;
+                   matmul->c.row_stride * dtype_bytes(matmul->c.dtype) % EPILOGUE_ALIGNMENT == 0;
 }
 
 // The heuristic takes alignments from the addresses, which it does not read.
@@ -142,7 +142,7 @@ static bool set_preferences(Device *device, const MatmulPlan *plan, Epilogue epi
                             cublasLtMatmulPreference_t preference) {
   // Where k is split, all schemes but one add the parts in the result's format.
   const MlcMatmul *matmul = &device->setup.program->matmuls[plan->task->index];
-  const bool is_wide = matmul->c.format == FORMAT_F32;
+  const bool is_wide = matmul->c.dtype == DTYPE_F32;
   const int result = epilogue == EPILOGUE_GELU ? GELU : C;
   const struct {
     cublasLtMatmulPreferenceAttributes_t attribute;
@@ -215,7 +215,7 @@ static bool plan_matmul(Device *device, const MlcMatmul *matmul, MatmulPlan *pla
                         as_column_major(&matmul->b, matmul->k, matmul->n, &shapes[B]) &&
                         as_column_major(&matmul->c, matmul->m, matmul->n, &shapes[C]) &&
                         shapes[C].operation == CUBLAS_OP_N && matmul->batch <= MAX_BATCH &&
-                        (matmul->a.format == matmul->c.format || matmul->c.format == FORMAT_F32);
+                        (matmul->a.dtype == matmul->c.dtype || matmul->c.dtype == DTYPE_F32);
   bool ok = !is_expressible || make_descriptors(device, matmul, shapes, plan);
   for (int epilogue = EPILOGUES - 1; epilogue >= 0 && ok; epilogue--)
     ok = !plan->operations[epilogue] || find_methods(device, plan, epilogue);

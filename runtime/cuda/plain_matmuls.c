@@ -5,8 +5,7 @@ enum { PACK_BYTES = 16 };
 
 extern const char plain_matmul_text[];
 
-_Static_assert(FORMAT_BF16 == 2 && FORMAT_F16 == 3 && FORMAT_F32 == 4,
-               "matmul.cu has these numbers");
+_Static_assert(DTYPE_BF16 == 2 && DTYPE_F16 == 3 && DTYPE_F32 == 4, "matmul.cu has these numbers");
 
 bool plain_matmuls_load(Device *device) {
   return device->plain_matmuls ||
@@ -21,7 +20,7 @@ bool plain_matmul_run(Device *device, const MlcMatmul *matmul, const void *a, co
       matmul->a.batch_stride, matmul->a.row_stride, matmul->a.column_stride,
       matmul->b.batch_stride, matmul->b.row_stride, matmul->b.column_stride,
       matmul->c.batch_stride, matmul->c.row_stride, matmul->c.column_stride,
-      matmul->a.format, matmul->c.format, (intptr_t)addend};
+      matmul->a.dtype, matmul->c.dtype, (intptr_t)addend};
   // clang-format on
   return module_launch(device, device->plain_matmuls, "matmul",
                        matmul->batch * matmul->m * matmul->n, arguments);
@@ -29,8 +28,8 @@ bool plain_matmul_run(Device *device, const MlcMatmul *matmul, const void *a, co
 
 bool plain_bias_add(Device *device, const MlcMatmul *matmul, void *c, const void *bias) {
   int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)c, (intptr_t)bias,       matmul->m,
-                                              matmul->n,   matmul->c.row_stride, matmul->c.format};
-  const int lanes = PACK_BYTES / format_bytes(matmul->c.format);
+                                              matmul->n,   matmul->c.row_stride, matmul->c.dtype};
+  const int lanes = PACK_BYTES / dtype_bytes(matmul->c.dtype);
   const bool in_packs = (arguments[0] | arguments[1]) % PACK_BYTES == 0 &&
                         (matmul->n | matmul->c.row_stride) % lanes == 0;
   return module_launch(device, device->plain_matmuls, in_packs ? "add_bias_in_packs" : "add_bias",

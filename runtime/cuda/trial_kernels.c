@@ -42,7 +42,7 @@ static int smallest_by(const int64_t *values, int count) {
 static bool launch_over(Device *device, const char *name, const View *whole, int64_t first,
                         int64_t second) {
   View view = *whole;
-  const int64_t bytes = format_bytes(view.format), *size = view.size, *stride = view.stride;
+  const int64_t bytes = dtype_bytes(view.dtype), *size = view.size, *stride = view.stride;
   for (int i = view.rank - 1; i >= 0; i--) {
     if (!size[i])
       return true;
@@ -94,19 +94,19 @@ bool trial_reset_results(Device *device, const Expectation *expectation) {
 
 bool trial_compare(Device *device, const Expectation *expectation, bool *is_right) {
   static const uint32_t infinities[] = {
-      [FORMAT_BF16] = 0x7f80, [FORMAT_F16] = 0x7c00, [FORMAT_F32] = 0x7f800000};
+      [DTYPE_BF16] = 0x7f80, [DTYPE_F16] = 0x7c00, [DTYPE_F32] = 0x7f800000};
   const Samples *samples = &expectation->samples;
   int64_t *has_nan = mailbox(device), *words = has_nan + 1;
   assert(samples->count < SEGMENT_BYTES / (int)sizeof *words);
   *has_nan = false;
   for (int i = 0; i < samples->count; i++)
-    words[i] = samples->items[i].offset + (samples->items[i].format == FORMAT_F32);
+    words[i] = samples->items[i].offset + (samples->items[i].dtype == DTYPE_F32);
   int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)device->arena, (intptr_t)words,
                                               samples->count};
   bool ok = module_launch(device, device->trial_kernels, "read_samples", samples->count, arguments);
   for (int i = 0; i < expectation->result_count && ok; i++) {
     const View *result = &expectation->results[i];
-    ok = launch_over(device, "find_nan", result, infinities[result->format], (intptr_t)has_nan);
+    ok = launch_over(device, "find_nan", result, infinities[result->dtype], (intptr_t)has_nan);
   }
   if (!ok || !device_await(device, NULL, MLC_STREAM_COMPUTE))
     return false;

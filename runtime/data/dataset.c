@@ -65,15 +65,15 @@ static bool read_index(const Source *source, const MlcInput *input, const Column
               "%s: token %" PRId64 " at byte offset %" PRId64
               " is beyond the vocabulary of %" PRId64 " (input '%s', example %" PRId64
               "); use the tokenizer that the model is sized for%s",
-              source->path, value, column->offset + number * format_bytes(column->element),
+              source->path, value, column->offset + number * dtype_bytes(column->element),
               input->limit, input->name, number / example_elements(input),
               source->is_bare ? ", and check --data-format" : "");
 }
 
 static bool check_column(const Source *source, const MlcInput *input, const Column *column,
                          int64_t most, Failure *failure) {
-  bool all_bytes_fit = column->element == FORMAT_U8 && input->limit > UINT8_MAX;
-  if (input->format != FORMAT_I32 || all_bytes_fit)
+  bool all_bytes_fit = column->element == DTYPE_U8 && input->limit > UINT8_MAX;
+  if (input->dtype != DTYPE_I32 || all_bytes_fit)
     return true;
   int64_t count = least(most, source->examples * example_elements(input));
   int32_t index = 0;
@@ -131,7 +131,7 @@ static bool read_example(const Dataset *dataset, int input_index, int64_t positi
   bool ok = true;
   for (SliceRun run = {0}; slice_next_run(slice, end, &run);) {
     int64_t first = example * example_elements(input) + run.whole;
-    if (input->format == FORMAT_F32)
+    if (input->dtype == DTYPE_F32)
       elements_to_floats(column->element, source->file.bytes + column->offset, first, run.count,
                          (float *)destination + run.local);
     else
@@ -144,13 +144,13 @@ static bool read_example(const Dataset *dataset, int input_index, int64_t positi
 
 int64_t input_bytes(const MlcInput *input) {
   Slice slice = {.dims = input->dims, .rank = input->rank};
-  return slice_elements(&slice) * format_bytes(input->format);
+  return slice_elements(&slice) * dtype_bytes(input->dtype);
 }
 
 bool dataset_read(const Dataset *dataset, int input_index, int64_t step, const Place *place,
                   void *microbatch, Failure *failure) {
   const MlcInput *input = &dataset->program->inputs[input_index];
-  memset(microbatch, input->format == FORMAT_I32 ? NO_INDEX : 0, input_bytes(input));
+  memset(microbatch, input->dtype == DTYPE_I32 ? NO_INDEX : 0, input_bytes(input));
   const MlcDim *batch = &input->dims[0];
   Slice slice = {.dims = input->dims + 1, .rank = input->rank - 1, .place = *place};
   int64_t start = position_at(&batch->start, place), bytes = input_bytes(input) / batch->extent;
@@ -170,7 +170,7 @@ void dataset_visit(const Dataset *dataset, int input_index, int64_t step, const 
     int64_t example = 0;
     const Source *source = locate(dataset, (step - 1) * batch->size + i, &example);
     const Column *column = &source->columns[input_index];
-    int64_t bytes = example_elements(input) * format_bytes(column->element);
+    int64_t bytes = example_elements(input) * dtype_bytes(column->element);
     visitor(source->file.bytes + column->offset + example * bytes, bytes);
   }
 }

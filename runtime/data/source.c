@@ -29,8 +29,8 @@ static bool find_columns(Source *source, const MlcProgram *program, const Safete
     const StoredTensor *tensor = safetensors_find(file, input->name, failure);
     if (!tensor || !check_shape(source, input, tensor, failure))
       return false;
-    bool needs_integers = input->format == FORMAT_I32;
-    if (needs_integers ? !element_is_integer(tensor->element) : tensor->element == FORMAT_UNKNOWN)
+    bool needs_integers = input->dtype == DTYPE_I32;
+    if (needs_integers ? !element_is_integer(tensor->element) : tensor->element == DTYPE_UNKNOWN)
       return FAIL(failure, "%s: tensor '%s' has dtype %s, and the model needs %s", source->path,
                   input->name, tensor->dtype,
                   needs_integers ? "indices, of any integer type" : "F32, F16, BF16 or F64");

@@ -8,7 +8,7 @@
 
 // The examples of one input follow each other from byte `offset` of the file.
 typedef struct {
-  Format element;
+  DType element;
   int64_t offset;
 } Column;
 

@@ -20,19 +20,19 @@ enum {
   INDEX_LENGTHS = 34,
 };
 
-static const Format elements[] = {
-    [TOKENS_BYTES] = FORMAT_U8, [TOKENS_U16] = FORMAT_U16, [TOKENS_U32] = FORMAT_U32};
+static const DType elements[] = {
+    [TOKENS_BYTES] = DTYPE_U8, [TOKENS_U16] = DTYPE_U16, [TOKENS_U32] = DTYPE_U32};
 
 bool token_stream_has_format(const Source *source, TokenFormat format) {
   return !path_ends_with(source->path, ".safetensors") &&
-         format_bytes(source->columns[0].element) == format_bytes(elements[format]);
+         dtype_bytes(source->columns[0].element) == dtype_bytes(elements[format]);
 }
 
 bool takes_token_stream(const MlcProgram *program) {
   for (int i = 0; i < program->input_count; i++) {
     const MlcInput *input = &program->inputs[i];
     if ((strcmp(input->name, "tokens") != 0 && strcmp(input->name, "targets") != 0) ||
-        input->format != FORMAT_I32 || input->rank != 2 ||
+        input->dtype != DTYPE_I32 || input->rank != 2 ||
         input->dims[1].size != program->inputs[0].dims[1].size)
       return false;
   }
@@ -40,39 +40,39 @@ bool takes_token_stream(const MlcProgram *program) {
 }
 
 static bool has_llmc_header(const MappedFile *file) {
-  int64_t magic = file->size >= 4 ? element_integer(FORMAT_I32, file->bytes, 0) : 0;
+  int64_t magic = file->size >= 4 ? element_integer(DTYPE_I32, file->bytes, 0) : 0;
   return magic == LLMC_U16_MAGIC || magic == LLMC_U32_MAGIC || magic == LLMC_EVALUATION_MAGIC;
 }
 
 static bool read_llmc_header(const Source *source, Column *stream, Failure *failure) {
   if (source->file.size < LLMC_HEADER_BYTES)
     return FAIL(failure, "%s is truncated within its llm.c header", source->path);
-  int64_t magic = element_integer(FORMAT_I32, source->file.bytes, 0);
-  int64_t version = element_integer(FORMAT_I32, source->file.bytes, 1);
-  int64_t tokens = element_integer(FORMAT_I32, source->file.bytes, 2);
+  int64_t magic = element_integer(DTYPE_I32, source->file.bytes, 0);
+  int64_t version = element_integer(DTYPE_I32, source->file.bytes, 1);
+  int64_t tokens = element_integer(DTYPE_I32, source->file.bytes, 2);
   if (magic == LLMC_EVALUATION_MAGIC)
     return FAIL(failure, "%s is an llm.c evaluation file, not a token stream", source->path);
   if (version != (magic == LLMC_U16_MAGIC ? 1 : 7))
     return FAIL(failure, "%s has an llm.c header of unknown version %" PRId64, source->path,
                 version);
-  *stream = (Column){magic == LLMC_U16_MAGIC ? FORMAT_U16 : FORMAT_U32, LLMC_HEADER_BYTES};
-  if (source->file.size - LLMC_HEADER_BYTES != tokens * format_bytes(stream->element))
+  *stream = (Column){magic == LLMC_U16_MAGIC ? DTYPE_U16 : DTYPE_U32, LLMC_HEADER_BYTES};
+  if (source->file.size - LLMC_HEADER_BYTES != tokens * dtype_bytes(stream->element))
     return FAIL(failure,
                 "%s is damaged: its llm.c header counts %" PRId64 " tokens, and it holds %" PRId64,
                 source->path, tokens,
-                (source->file.size - LLMC_HEADER_BYTES) / format_bytes(stream->element));
+                (source->file.size - LLMC_HEADER_BYTES) / dtype_bytes(stream->element));
   return true;
 }
 
-static Format megatron_element(int type) {
+static DType megatron_element(int type) {
   switch (type) {
-  case 1: return FORMAT_U8;
-  case 2: return FORMAT_I8;
-  case 3: return FORMAT_I16;
-  case 4: return FORMAT_I32;
-  case 5: return FORMAT_I64;
-  case 8: return FORMAT_U16;
-  default: return FORMAT_UNKNOWN;
+  case 1: return DTYPE_U8;
+  case 2: return DTYPE_I8;
+  case 3: return DTYPE_I16;
+  case 4: return DTYPE_I32;
+  case 5: return DTYPE_I64;
+  case 8: return DTYPE_U16;
+  default: return DTYPE_UNKNOWN;
   }
 }
 
@@ -80,24 +80,24 @@ static Format megatron_element(int type) {
 static bool read_megatron_index(const Source *source, const char *path, const MappedFile *index,
                                 Column *stream, Failure *failure) {
   if (index->size < INDEX_LENGTHS || memcmp(index->bytes, "MMIDIDX\0", INDEX_VERSION) != 0 ||
-      element_integer(FORMAT_U64, index->bytes + INDEX_VERSION, 0) != 1)
+      element_integer(DTYPE_U64, index->bytes + INDEX_VERSION, 0) != 1)
     return FAIL(failure,
                 "%s lies beside %s, but is not a Megatron index of version 1; move it away to read "
                 "the tokens as a bare stream",
                 path, source->path);
   *stream = (Column){.element = megatron_element(index->bytes[INDEX_TYPE])};
-  if (stream->element == FORMAT_UNKNOWN)
+  if (stream->element == DTYPE_UNKNOWN)
     return FAIL(failure, "the Megatron index %s gives type %d, which is not one for tokens", path,
                 index->bytes[INDEX_TYPE]);
-  int64_t sequences = element_integer(FORMAT_U64, index->bytes + INDEX_SEQUENCES, 0);
-  int64_t documents = element_integer(FORMAT_U64, index->bytes + INDEX_DOCUMENTS, 0);
+  int64_t sequences = element_integer(DTYPE_U64, index->bytes + INDEX_SEQUENCES, 0);
+  int64_t documents = element_integer(DTYPE_U64, index->bytes + INDEX_DOCUMENTS, 0);
   int64_t room = index->size - INDEX_LENGTHS;
   if (sequences == 0 || sequences > room / (4 + 8) || documents > (room - sequences * (4 + 8)) / 8)
     return FAIL(failure, "the Megatron index %s is truncated or empty", path);
   const unsigned char *lengths = index->bytes + INDEX_LENGTHS, *offsets = lengths + 4 * sequences;
   int64_t last_bytes =
-      element_integer(FORMAT_I32, lengths, sequences - 1) * format_bytes(stream->element);
-  if (element_integer(FORMAT_I64, offsets, sequences - 1) != source->file.size - last_bytes)
+      element_integer(DTYPE_I32, lengths, sequences - 1) * dtype_bytes(stream->element);
+  if (element_integer(DTYPE_I64, offsets, sequences - 1) != source->file.size - last_bytes)
     return FAIL(failure, "%s does not have the size that its Megatron index %s gives", source->path,
                 path);
   return true;
@@ -124,9 +124,9 @@ static char *find_megatron_index(Source *source) {
 static bool looks_like_u32(const MappedFile *file) {
   int64_t pairs = least(file->size / 4, 4096), plausible = 0;
   for (int64_t i = 0; i < pairs; i++) {
-    if (element_integer(FORMAT_U16, file->bytes, 2 * i + 1) > 1)
+    if (element_integer(DTYPE_U16, file->bytes, 2 * i + 1) > 1)
       return false;
-    plausible += element_integer(FORMAT_U16, file->bytes, 2 * i) > 1;
+    plausible += element_integer(DTYPE_U16, file->bytes, 2 * i) > 1;
   }
   return file->size % 4 == 0 && pairs >= 8 && plausible > pairs / 2;
 }
@@ -159,7 +159,7 @@ static bool read_bare(Source *source, int64_t vocabulary, TokenFormat format, Co
     return false;
   source->is_bare = true;
   *stream = (Column){.element = elements[format]};
-  int bytes = format_bytes(stream->element);
+  int bytes = dtype_bytes(stream->element);
   if (source->file.size % bytes != 0)
     return FAIL(failure,
                 "%s has %" PRId64
@@ -201,7 +201,7 @@ bool token_stream_open(Source *source, const MlcProgram *program, TokenFormat fo
   free(index_path);
   if (!found)
     return false;
-  int bytes = format_bytes(stream.element);
+  int bytes = dtype_bytes(stream.element);
   int64_t tokens = (source->file.size - stream.offset) / bytes;
   int64_t length = program->inputs[0].dims[1].size;
   if (tokens <= length)

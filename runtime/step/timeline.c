@@ -87,7 +87,7 @@ static void add_transfer(Timeline *timeline, const MlcTask *task) {
       (Transfer){.is_send = task->kind == MLC_TASK_SEND,
                  .peer = grid_rank(timeline->rank->job->program, peer),
                  .data = timeline->arguments[0].pointer,
-                 .format = task->format,
+                 .dtype = task->dtype,
                  .count = task->count,
                  .task = task,
                  .group = timeline->next_group ? *timeline->next_group++ : 0};

@@ -24,7 +24,7 @@ static int noise_exponent(const MlcMatmul *matmul) {
 static View matrix_view(const MlcMatmul *matmul, const MlcMatrix *matrix, int64_t offset,
                         int64_t rows, int64_t columns) {
   return (View){offset,
-                matrix->format,
+                matrix->dtype,
                 noise_exponent(matmul),
                 .rank = 3,
                 .size = {matmul->batch, rows, columns},
@@ -32,7 +32,7 @@ static View matrix_view(const MlcMatmul *matmul, const MlcMatrix *matrix, int64_
 }
 
 MatmulViews matmul_views(const MlcMatmul *matmul, const int64_t offsets[5]) {
-  const MlcMatrix row = {matmul->c.format, .column_stride = 1};
+  const MlcMatrix row = {matmul->c.dtype, .column_stride = 1};
   return (MatmulViews){matrix_view(matmul, &matmul->a, offsets[0], matmul->m, matmul->k),
                        matrix_view(matmul, &matmul->b, offsets[1], matmul->k, matmul->n),
                        matrix_view(matmul, &matmul->c, offsets[2], matmul->m, matmul->n),
@@ -85,7 +85,7 @@ static double error_bound(const MlcMatmul *matmul, double sum, double squares, d
   const double root = sqrt(squares);
   return float32_sum_bound(matmul->k, fabs(sum) + fabs(addend), root) +
          4 * operand_epsilon * (fabs(sum) + 2 * root) +
-         (addend != 0 ? format_epsilon(matmul->c.format) * fabs(sum) : 0);
+         (addend != 0 ? dtype_epsilon(matmul->c.dtype) * fabs(sum) : 0);
 }
 
 static void add_grid(const MlcMatmul *matmul, const MatmulViews *views, const Grid *grid,
@@ -130,7 +130,7 @@ char *matmul_subject(const MlcMatmul *matmul) {
 
 char *matmul_key(const MlcMatmul *matmul) {
 #define MATRIX_FORMAT ", %d %" PRId64 " %" PRId64 " %" PRId64
-#define MATRIX(x) (x).format, (x).batch_stride, (x).row_stride, (x).column_stride
+#define MATRIX(x) (x).dtype, (x).batch_stride, (x).row_stride, (x).column_stride
   return allocate_text("%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64
                        " %d %d %d %d" MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT,
                        matmul->batch, matmul->m, matmul->n, matmul->k, matmul->accumulate,

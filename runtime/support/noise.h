@@ -13,7 +13,7 @@ enum { VIEW_RANK = MLC_MOST_HEAD_DIMS + 2 };
 // lie between 2^(exponent - 3) and 2^(exponent + 1), and their root mean square is near 2^exponent.
 typedef struct {
   int64_t offset;
-  Format format;
+  DType dtype;
   int exponent;
   bool is_positive; // then they lie between 2^exponent and twice that
   int rank;
@@ -32,11 +32,11 @@ void noise_read(const View *view, int64_t offset, int64_t count, int64_t stride,
 // Adds an innermost dimension.
 void view_extend(View *view, int64_t size, int64_t stride);
 int64_t view_offset(const View *view, const int64_t *index);
-float widen_bits(Format format, uint32_t bits);
+float widen_bits(DType dtype, uint32_t bits);
 // The gap between neighbouring numbers, relative to their size, at its largest.
-double format_epsilon(Format format);
+double dtype_epsilon(DType dtype);
 // The least positive number that hardware keeps.
-double format_least(Format format);
+double dtype_smallest(DType dtype);
 // What a sum in float32 may be off by, in any order. `root` is that of its terms' squares.
 double float32_sum_bound(int64_t terms, double magnitude, double root);
 
@@ -46,7 +46,7 @@ int pick_positions(int64_t size, int most, int64_t *positions);
 
 typedef struct {
   int64_t offset;
-  Format format;
+  DType dtype;
   double expected, bound;
 } Sample;
 

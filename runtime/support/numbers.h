@@ -63,12 +63,12 @@ static inline uint64_t round_to_f64(float value) {
   return bits;
 }
 
-static inline float widen_16_bits(Format format, uint16_t value) {
-  return format == FORMAT_BF16 ? widen_bf16(value) : widen_f16(value);
+static inline float widen_16_bits(DType dtype, uint16_t value) {
+  return dtype == DTYPE_BF16 ? widen_bf16(value) : widen_f16(value);
 }
 
-static inline uint16_t round_to_16_bits(Format format, float value) {
-  return format == FORMAT_BF16 ? round_to_bf16(value) : round_to_f16(value);
+static inline uint16_t round_to_16_bits(DType dtype, float value) {
+  return dtype == DTYPE_BF16 ? round_to_bf16(value) : round_to_f16(value);
 }
 
 #endif

@@ -36,9 +36,9 @@ static bool read_shape(StoredTensor *tensor, const json_t *shape) {
 
 // A type that we do not know has no size to check. It is refused only if the tensor is used.
 static bool size_agrees(const StoredTensor *tensor) {
-  if (tensor->element == FORMAT_UNKNOWN)
+  if (tensor->element == DTYPE_UNKNOWN)
     return true;
-  int64_t bytes = format_bytes(tensor->element);
+  int64_t bytes = dtype_bytes(tensor->element);
   for (int i = 0; i < tensor->rank; i++)
     if (__builtin_mul_overflow(bytes, tensor->shape[i], &bytes))
       return false;
@@ -128,7 +128,7 @@ bool safetensors_open(Safetensors *file, const char *path, Failure *failure) {
       !memcmp(file->file.bytes, pointer, strlen(pointer)))
     return FAIL(failure, "%s is only a Git LFS pointer; fetch the file with `git lfs pull`", path);
   int64_t length =
-      file->file.size < LENGTH_BYTES ? 0 : element_integer(FORMAT_U64, file->file.bytes, 0);
+      file->file.size < LENGTH_BYTES ? 0 : element_integer(DTYPE_U64, file->file.bytes, 0);
   if (length == 0 || length > LONGEST_HEADER)
     return FAIL(failure, "%s is not a safetensors file: it does not begin with a header's length",
                 path);

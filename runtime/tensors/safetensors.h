@@ -9,7 +9,7 @@
 
 typedef struct {
   char *name, *dtype;
-  Format element;
+  DType element;
   int rank;
   int64_t *shape;
   int64_t begin, end; // bytes from the start of the file

@@ -10,17 +10,17 @@ SafetensorsHeader header_begin(void) {
   return (SafetensorsHeader){.json = json_pack("{s:{s:s}}", "__metadata__", "format", "pt")};
 }
 
-int64_t header_add(SafetensorsHeader *header, const char *name, Format element,
-                   const int64_t *shape, int rank) {
+int64_t header_add(SafetensorsHeader *header, const char *name, DType element, const int64_t *shape,
+                   int rank) {
   if (json_object_get(header->json, name))
     return -1;
   json_t *sizes = json_array();
-  json_int_t begin = header->data_bytes, bytes = format_bytes(element);
+  json_int_t begin = header->data_bytes, bytes = dtype_bytes(element);
   for (int i = 0; i < rank; i++) {
     json_array_append_new(sizes, json_integer(shape[i]));
     bytes *= shape[i];
   }
-  json_t *entry = json_pack("{s:s, s:o, s:[II]}", "dtype", format_table[element].file_name, "shape",
+  json_t *entry = json_pack("{s:s, s:o, s:[II]}", "dtype", dtype_table[element].file_name, "shape",
                             sizes, "data_offsets", begin, begin + bytes);
   if (json_object_set_new(header->json, name, entry) != 0)
     return -1;

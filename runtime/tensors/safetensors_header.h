@@ -16,8 +16,8 @@ typedef struct {
 
 SafetensorsHeader header_begin(void);
 // Returns the tensor's offset from the end of the header, or -1 if its name is taken or not UTF-8.
-int64_t header_add(SafetensorsHeader *header, const char *name, Format element,
-                   const int64_t *shape, int rank);
+int64_t header_add(SafetensorsHeader *header, const char *name, DType element, const int64_t *shape,
+                   int rank);
 void header_finish(SafetensorsHeader *header);
 void header_free(SafetensorsHeader *header);
 

@@ -50,9 +50,9 @@ bool part_is_first_copy(const MlcTensor *tensor, const Place *place) {
 }
 
 // `count` of the window's floats as `element`. NULL if one is too large for it.
-static const void *narrowed(const Window *window, int64_t first, int64_t count, Format element) {
+static const void *narrowed(const Window *window, int64_t first, int64_t count, DType element) {
   const float *floats = window->floats + (first - window->begin);
-  if (element == FORMAT_F32)
+  if (element == DTYPE_F32)
     return floats;
   return elements_from_floats(element, floats, count, window->narrow) ? window->narrow : NULL;
 }
@@ -60,12 +60,12 @@ static const void *narrowed(const Window *window, int64_t first, int64_t count, 
 // Between steps the streams are idle, so what is on the host is simply read and written.
 static char *window_address(const Rank *rank, const MlcTensor *tensor, const Window *window) {
   return (tensor->on_host ? rank->host : rank->arena) + tensor->offset +
-         window->begin * format_bytes(tensor->format);
+         window->begin * dtype_bytes(tensor->dtype);
 }
 
 static bool upload(const Rank *rank, const MlcTensor *tensor, const Window *window,
                    const void *data) {
-  int64_t bytes = (window->end - window->begin) * format_bytes(tensor->format);
+  int64_t bytes = (window->end - window->begin) * dtype_bytes(tensor->dtype);
   char *address = window_address(rank, tensor, window);
   if (tensor->on_host)
     memcpy(address, data, bytes);
@@ -73,8 +73,8 @@ static bool upload(const Rank *rank, const MlcTensor *tensor, const Window *wind
 }
 
 static bool download(const Rank *rank, const MlcTensor *tensor, const Window *window) {
-  int64_t bytes = format_bytes(tensor->format), count = window->end - window->begin;
-  bool is_narrow = tensor->format != FORMAT_F32;
+  int64_t bytes = dtype_bytes(tensor->dtype), count = window->end - window->begin;
+  bool is_narrow = tensor->dtype != DTYPE_F32;
   void *data = is_narrow ? (void *)window->narrow : window->floats;
   const char *address = window_address(rank, tensor, window);
   if (tensor->on_host)
@@ -82,7 +82,7 @@ static bool download(const Rank *rank, const MlcTensor *tensor, const Window *wi
   else if (!rank->job->backend->download(rank->device, data, address, count * bytes))
     return false;
   if (is_narrow)
-    elements_to_floats(tensor->format, window->narrow, 0, count, window->floats);
+    elements_to_floats(tensor->dtype, window->narrow, 0, count, window->floats);
   return true;
 }
 
@@ -94,12 +94,12 @@ static bool load_window(const Rank *rank, const MlcTensor *tensor, const Safeten
   for (SliceRun run = {.local = window->begin}; slice_next_run(&window->slice, window->end, &run);)
     read(context, run.whole, run.count, window->floats + (run.local - window->begin));
   file_release_pages(&file->file);
-  const void *data = narrowed(window, window->begin, count, tensor->format);
+  const void *data = narrowed(window, window->begin, count, tensor->dtype);
   if (!data)
     return FAIL(rank->failure,
                 "%s: tensor '%s' has a number too large for %s, in which the model keeps it; "
                 "compile with another --precision",
-                file->path, stored->name, format_table[tensor->format].file_name);
+                file->path, stored->name, dtype_table[tensor->dtype].file_name);
   return upload(rank, tensor, window, data);
 }
 
@@ -114,7 +114,7 @@ bool part_load_through(const Rank *rank, const MlcTensor *tensor, const Safetens
 }
 
 typedef struct {
-  Format element;
+  DType element;
   const unsigned char *data;
 } Elements;
 
@@ -130,20 +130,20 @@ bool part_load(const Rank *rank, const MlcTensor *tensor, const Safetensors *fil
 }
 
 static bool visit_window(const Rank *rank, const MlcTensor *tensor, const Window *window,
-                         Format element, PartVisitor *visitor, void *context) {
+                         DType element, PartVisitor *visitor, void *context) {
   for (SliceRun run = {.local = window->begin};
        slice_next_run(&window->slice, window->end, &run);) {
     PartRun part = {run.whole, run.count, narrowed(window, run.local, run.count, element)};
     if (!part.data)
       return FAIL(rank->failure, "'%s' has a number too large for %s; choose a wider type",
-                  tensor->name, format_table[element].file_name);
+                  tensor->name, dtype_table[element].file_name);
     if (!visitor(context, &part, rank->failure))
       return false;
   }
   return true;
 }
 
-bool part_visit(const Rank *rank, const MlcTensor *tensor, Format element, PartVisitor *visitor,
+bool part_visit(const Rank *rank, const MlcTensor *tensor, DType element, PartVisitor *visitor,
                 void *context) {
   Window window = window_make(rank, tensor);
   bool ok = true;
@@ -166,8 +166,8 @@ static bool write_run(void *context, const PartRun *run, Failure *failure) {
                        run->data, run->count * to->element_bytes, failure);
 }
 
-bool part_write(const Rank *rank, const MlcTensor *tensor, Format element, int descriptor,
+bool part_write(const Rank *rank, const MlcTensor *tensor, DType element, int descriptor,
                 const char *path, int64_t offset) {
   return part_visit(rank, tensor, element, write_run,
-                    &(Destination){descriptor, path, offset, format_bytes(element)});
+                    &(Destination){descriptor, path, offset, dtype_bytes(element)});
 }

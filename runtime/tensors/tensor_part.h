@@ -30,10 +30,10 @@ typedef void PartReader(const void *context, int64_t first, int64_t count, float
 bool part_load_through(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
                        const StoredTensor *stored, PartReader *read, const void *context);
 // Shows the visitor all of the part but its padding, in order, as F32, F16 or BF16.
-bool part_visit(const Rank *rank, const MlcTensor *tensor, Format element, PartVisitor *visitor,
+bool part_visit(const Rank *rank, const MlcTensor *tensor, DType element, PartVisitor *visitor,
                 void *context);
 // Into an open file, in which the whole tensor begins at byte `offset`. `path` is for messages.
-bool part_write(const Rank *rank, const MlcTensor *tensor, Format element, int descriptor,
+bool part_write(const Rank *rank, const MlcTensor *tensor, DType element, int descriptor,
                 const char *path, int64_t offset);
 
 #endif

@@ -83,7 +83,7 @@ const char *export_name_in_folder(const ExportPlan *plan, const MlcTensor *tenso
 }
 
 static bool needs_new_file(const ExportPlan *plan, const MlcTensor *tensor) {
-  int64_t bytes = format_bytes(plan->element);
+  int64_t bytes = dtype_bytes(plan->element);
   for (int i = 0; i < tensor->stored_rank; i++)
     bytes *= tensor->stored_shape[i];
   return !plan->file_count ||
@@ -135,7 +135,7 @@ static bool plan_file(ExportPlan *plan, Failure *failure) {
 
 static bool plan_model(ExportPlan *plan, Failure *failure) {
   static const char *const dtypes[] = {
-      [FORMAT_F32] = "float32", [FORMAT_BF16] = "bfloat16", [FORMAT_F16] = "float16"};
+      [DTYPE_F32] = "float32", [DTYPE_BF16] = "bfloat16", [DTYPE_F16] = "float16"};
   plan->config = json_file_read_in(export_origin_path(plan), FOLDER_CONFIG, failure);
   if (!plan->config || !add_selected(plan, failure))
     return false;
@@ -149,8 +149,8 @@ static bool plan_model(ExportPlan *plan, Failure *failure) {
 
 bool export_plan_make(ExportPlan *plan, const MlcProgram *program, const TrainerOptions *options,
                       bool is_adapter, Failure *failure) {
-  static const Format elements[] = {
-      [EXPORT_FP32] = FORMAT_F32, [EXPORT_BF16] = FORMAT_BF16, [EXPORT_FP16] = FORMAT_F16};
+  static const DType elements[] = {
+      [EXPORT_FP32] = DTYPE_F32, [EXPORT_BF16] = DTYPE_BF16, [EXPORT_FP16] = DTYPE_F16};
   *plan = (ExportPlan){.kind = is_adapter                                        ? EXPORT_ADAPTER
                                : path_ends_with(options->export, ".safetensors") ? EXPORT_FILE
                                                                                  : EXPORT_MODEL,

@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
   ExportKind kind;
   const char *destination;
-  Format element;
+  DType element;
   Inits inits;      // those that can be read: a resumed run may have lost some
   SavedInits saved; // stand in for them where a single file is exported without any
   int origin;       // for a folder, the --init that gives its config and tokenizer

@@ -42,7 +42,7 @@ typedef struct {
 typedef struct {
   const Writer *writer;
   const char *name;
-  Format element;
+  DType element;
   int descriptor;
   int64_t offset;
   bool is_stochastic;        // its rounding
@@ -94,14 +94,14 @@ static bool compare_run(void *context, const PartRun *run, Failure *failure) {
   (void)failure;
   Comparison *comparison = context;
   const Writer *writer = comparison->writer;
-  Format element = comparison->operand->tensor->format;
-  int64_t bytes = format_bytes(element);
+  DType element = comparison->operand->tensor->dtype;
+  int64_t bytes = dtype_bytes(element);
   for (int64_t at = 0; at < run->count; at += BUFFER_ELEMENTS) {
     int64_t count = least(BUFFER_ELEMENTS, run->count - at);
     view_read(&comparison->operand->view, run->first + at, count, writer->floats);
-    if (element != FORMAT_F32)
+    if (element != DTYPE_F32)
       elements_from_floats(element, writer->floats, count, writer->narrow);
-    const void *expected = element == FORMAT_F32 ? (void *)writer->floats : writer->narrow;
+    const void *expected = element == DTYPE_F32 ? (void *)writer->floats : writer->narrow;
     comparison->differs |=
         memcmp(expected, (const char *)run->data + at * bytes, count * bytes) != 0;
   }
@@ -122,14 +122,14 @@ static bool open_original(const Writer *writer, Operand *operand) {
   InitTensor source = tensor->is_frozen ? inits_find(inits, tensor) : (InitTensor){0};
   if (!source.found.stored || !inits_check_fit(inits, tensor, source, &(Failure){0}))
     return false;
-  bool is_rounded = tensor->format != FORMAT_F32 && source.found.stored->element != tensor->format;
+  bool is_rounded = tensor->dtype != DTYPE_F32 && source.found.stored->element != tensor->dtype;
   if (!operand->is_read_by_formula && !(operand->is_entry && is_rounded) &&
       !must_be_original(writer, operand))
     return false;
   operand->view = view_of_init(inits, tensor, source);
   Comparison comparison = {writer, operand, false};
   if (holds_part(writer->rank, tensor, operand->stage))
-    part_visit(writer->rank, tensor, tensor->format, compare_run, &comparison);
+    part_visit(writer->rank, tensor, tensor->dtype, compare_run, &comparison);
   file_release_pages(&source.found.file->file);
   return !comparison.differs;
 }
@@ -181,7 +181,7 @@ static bool write_operands(Writer *writer, const char *path, Safetensors *file) 
   SafetensorsHeader header = header_begin();
   for (Operand *operand = first; operand < end; operand++)
     if (is_copied(operand))
-      operand->offset = header_add(&header, operand->tensor->name, operand->tensor->format,
+      operand->offset = header_add(&header, operand->tensor->name, operand->tensor->dtype,
                                    operand->tensor->stored_shape, operand->tensor->stored_rank);
   header_finish(&header);
   bool is_needed = header.data_bytes > 0;
@@ -191,7 +191,7 @@ static bool write_operands(Writer *writer, const char *path, Safetensors *file) 
       ranks_agree(rank->team, rank->failure) && is_needed ? open_output(rank, path) : -1;
   for (Operand *operand = first; !has_failed(rank->failure) && operand < end; operand++)
     if (is_copied(operand) && holds_part(rank, operand->tensor, operand->stage))
-      part_write(rank, operand->tensor, operand->tensor->format, descriptor,
+      part_write(rank, operand->tensor, operand->tensor->dtype, descriptor,
                  writer->plan->destination, header.size + operand->offset);
   close_output(writer, descriptor);
   header_free(&header);
@@ -211,7 +211,7 @@ static bool needs_stochastic_rounding(const Writer *writer, const MlcTensor *ten
   const MlcProgram *program = writer->rank->job->program;
   bool is_multiplied_so = false;
   for (int i = 0; i < program->matmul_count; i++)
-    is_multiplied_so |= program->matmuls[i].a.format == writer->plan->element;
+    is_multiplied_so |= program->matmuls[i].a.dtype == writer->plan->element;
   return tensor->formula || (step > 0 && !tensor->is_frozen && !is_multiplied_so);
 }
 
@@ -236,14 +236,14 @@ static bool write_floats(const Output *output, int64_t first, const float *float
     if (!isfinite(floats[i]))
       return FAIL(failure, "cannot export to %s: '%s' has a number that is not finite",
                   writer->plan->destination, output->name);
-  bool is_narrow = output->element != FORMAT_F32;
+  bool is_narrow = output->element != DTYPE_F32;
   if (is_narrow && !elements_from_floats(output->element, floats, count, writer->narrow))
     return FAIL(failure, "'%s' has a number too large for %s; choose a wider type", output->name,
-                format_table[output->element].file_name);
+                dtype_table[output->element].file_name);
   uint16_t *rounded = writer->narrow;
   for (int64_t i = 0; is_narrow && output->is_stochastic && i < count; i++)
     rounded[i] = round_stochastically(output, first + i, floats[i], rounded[i]);
-  int64_t bytes = format_bytes(output->element);
+  int64_t bytes = dtype_bytes(output->element);
   return file_write_at(output->descriptor, writer->plan->destination,
                        output->offset + first * bytes,
                        is_narrow ? (const void *)writer->narrow : floats, count * bytes, failure);
@@ -316,7 +316,7 @@ static void write_file(const Writer *writer, int file, const char *path, int64_t
       write_original(&output, operand);
     else if (!entry->tensor->formula && !operand->is_original &&
              holds_part(rank, entry->tensor, entry->stage))
-      part_visit(rank, entry->tensor, FORMAT_F32, write_run, &output);
+      part_visit(rank, entry->tensor, DTYPE_F32, write_run, &output);
   }
   close_output(writer, descriptor);
 }

@@ -96,7 +96,7 @@ bool inits_check_fit(const Inits *inits, const MlcTensor *tensor, InitTensor sou
     return FAIL(failure, "%s: tensor '%s' has shape [%s], and the model needs [%s]", path,
                 stored->name, shape_text(stored->shape, stored->rank).text,
                 shape_text(tensor->stored_shape, tensor->stored_rank).text);
-  if (element_is_integer(stored->element) || stored->element == FORMAT_UNKNOWN)
+  if (element_is_integer(stored->element) || stored->element == DTYPE_UNKNOWN)
     return FAIL(failure, "%s: tensor '%s' has dtype %s, and weights must be F32, F16, BF16 or F64",
                 path, stored->name, stored->dtype);
   return true;
@@ -109,8 +109,8 @@ bool inits_is_ignored(const Inits *inits, const char *tensor_or_key) {
 
 TensorView view_of_stored(FoundTensor found) {
   const StoredTensor *stored = found.stored;
-  return (TensorView){
-      found, 1, .stored_count = (stored->end - stored->begin) / format_bytes(stored->element)};
+  return (TensorView){found, 1,
+                      .stored_count = (stored->end - stored->begin) / dtype_bytes(stored->element)};
 }
 
 static float *mean_of_rows(const TensorView *view) {

@@ -40,7 +40,7 @@ static double added_bytes(const Module *module, const Dim *dim) {
     if (node->op == OP_PARAM && node->type->on[AXIS_TP].dim == dim)
       elements += (double)shape_elements(&node->type->shape);
   }
-  int bytes = format_bytes(precision_format(options->precision)) + format_bytes(FORMAT_F32);
+  int bytes = dtype_bytes(precision_dtype(options->precision)) + dtype_bytes(DTYPE_F32);
   return elements * bytes * (options->tp - 1) / options->tp / options->pp;
 }
 

@@ -17,7 +17,7 @@ static void update(Builder *builder, Node *target, Node *value) {
 
 static void count_calls(Builder *builder) {
   Node *calls =
-      build_leaf(builder, OP_STATE, FORMAT_F32, &(Shape){0}, &(Attributes){.label = "calls"});
+      build_leaf(builder, OP_STATE, DTYPE_F32, &(Shape){0}, &(Attributes){.label = "calls"});
   Node *one = build_real(builder, 1);
   build_binary(builder, OP_INITIALIZE, calls, build_real(builder, 100));
   Node *more = build_binary(builder, OP_ADD, calls, one);

@@ -34,14 +34,14 @@ static void assert_fence_stands(const char *buffer, int64_t bytes) {
 static char *address_of(const Run *run, const Node *node) {
   const Storage *storage = &run->fused->storage[node->id];
   return run->buffers[storage->owner->id] +
-         position_at(&storage->offset, run->coordinates) * format_bytes(node->type->format);
+         position_at(&storage->offset, run->coordinates) * dtype_bytes(node->type->dtype);
 }
 
-static double get(const char *data, Format format, int64_t i) {
-  switch (format) {
-  case FORMAT_BOOL: return data[i];
-  case FORMAT_I32: return ((const int32_t *)data)[i];
-  case FORMAT_F32: return ((const float *)data)[i];
+static double get(const char *data, DType dtype, int64_t i) {
+  switch (dtype) {
+  case DTYPE_BOOL: return data[i];
+  case DTYPE_I32: return ((const int32_t *)data)[i];
+  case DTYPE_F32: return ((const float *)data)[i];
   default: {
     uint32_t bits = (uint32_t)((const uint16_t *)data)[i] << 16;
     float x;
@@ -51,13 +51,13 @@ static double get(const char *data, Format format, int64_t i) {
   }
 }
 
-static void put(char *data, Format format, int64_t i, double number) {
+static void put(char *data, DType dtype, int64_t i, double number) {
   float x = (float)number;
   uint32_t bits;
   memcpy(&bits, &x, sizeof bits);
-  if (format == FORMAT_I32)
+  if (dtype == DTYPE_I32)
     ((int32_t *)data)[i] = (int32_t)number;
-  else if (format == FORMAT_F32)
+  else if (dtype == DTYPE_F32)
     ((float *)data)[i] = x;
   else
     ((uint16_t *)data)[i] = isnan(x) ? 0x7FC0 : (uint16_t)((bits + 0x8000) >> 16);
@@ -89,12 +89,12 @@ static void compare(const Run *run, const Node *node, const Tensor *whole) {
     if (isfinite(whole->data[i]))
       largest = fmax(largest, fabs(whole->data[i]));
   // A value that cancels to nothing is rounding noise, in either precision.
-  double limit = format_is_real(node->type->format) ? run->tolerance * fmax(largest, 1e-3) : 0;
+  double limit = dtype_is_floating(node->type->dtype) ? run->tolerance * fmax(largest, 1e-3) : 0;
   for (int64_t i = 0; i < type_elements(&run->fused->module->mesh, node->type); i++) {
     int64_t place = place_in(run, node->type, whole, i);
     if (place < 0)
       continue;
-    double found = get(address_of(run, node), node->type->format, i), wanted = whole->data[place];
+    double found = get(address_of(run, node), node->type->dtype, i), wanted = whole->data[place];
     if (!(fabs(found - wanted) <= limit) && found != wanted && !(isnan(found) && isnan(wanted)))
       fail_msg("%s %s, in kernel %d: element %ld is %g, not %g", op_table[node->op].name,
                node->name, node->kernel, (long)i, found, wanted);
@@ -113,15 +113,15 @@ static void run_matmul(const Run *run, const Node *dot) {
   for (int64_t i = 0; i < p.batch * p.m * p.n; i++) {
     int64_t batch = i / p.n / p.m, row = i / p.n % p.m, column = i % p.n;
     int64_t place = offset_in(&p.c, batch, row, column);
-    double sum = p.accumulate ? get(c, p.c.node->type->format, place) : 0;
+    double sum = p.accumulate ? get(c, p.c.node->type->dtype, place) : 0;
     if (p.bias)
-      sum += get(address_of(run, p.bias), p.c.node->type->format, column);
+      sum += get(address_of(run, p.bias), p.c.node->type->dtype, column);
     if (p.addend)
-      sum += get(address_of(run, p.addend), p.c.node->type->format, place);
+      sum += get(address_of(run, p.addend), p.c.node->type->dtype, place);
     for (int64_t k = 0; k < p.k; k++)
-      sum += get(a, p.a.node->type->format, offset_in(&p.a, batch, row, k)) *
-             get(b, p.b.node->type->format, offset_in(&p.b, batch, k, column));
-    put(c, p.c.node->type->format, place, sum);
+      sum += get(a, p.a.node->type->dtype, offset_in(&p.a, batch, row, k)) *
+             get(b, p.b.node->type->dtype, offset_in(&p.b, batch, k, column));
+    put(c, p.c.node->type->dtype, place, sum);
   }
 }
 
@@ -149,7 +149,7 @@ static void fill_leaf(const Run *run, const Node *node) {
   const Tensor *whole = &run->expected[node->id];
   for (int64_t i = 0; i < type_elements(&run->fused->module->mesh, node->type); i++) {
     int64_t place = place_in(run, node->type, whole, i);
-    put(address_of(run, node), node->type->format, i, place < 0 ? 0 : whole->data[place]);
+    put(address_of(run, node), node->type->dtype, i, place < 0 ? 0 : whole->data[place]);
   }
 }
 

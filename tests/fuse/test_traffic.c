@@ -53,7 +53,7 @@ static Step measure(const char *model, const char *defines) {
     const Node *node = fused.module->nodes.items[id];
     step.parameters +=
         node->op == OP_PARAM ? (double)type_elements(&fused.module->mesh, node->type) : 0;
-    assert_false(node->region == REGION_PROLOGUE && format_is_half(node->type->format));
+    assert_false(node->region == REGION_PROLOGUE && dtype_is_half(node->type->dtype));
   }
   fused_free(&fused);
   return step;
@@ -210,7 +210,7 @@ static void a_tied_table_is_gathered_once_in_16_bits(void **state) {
     for (int id = 0; id < fused.module->nodes.count; id++) {
       const Node *node = fused.module->nodes.items[id];
       if (node->op == OP_ALL_GATHER && node_has(node, module_find_dim(fused.module, "vocab"))) {
-        assert_int_equal(node->type->format, FORMAT_BF16);
+        assert_int_equal(node->type->dtype, DTYPE_BF16);
         gathers++;
       }
     }

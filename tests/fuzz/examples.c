@@ -20,8 +20,8 @@ static void read_step(const Dataset *dataset, int64_t step, Failure *failure) {
 void read_examples(const char *path, TokenFormat format, int64_t vocabulary) {
   static const MlcDim dims[] = {{.name = "batch", .size = 1, .extent = 1},
                                 {.name = "seq", .size = LENGTH, .extent = LENGTH}};
-  const MlcInput inputs[INPUTS] = {{"tokens", FORMAT_I32, vocabulary, .rank = 2, .dims = dims},
-                                   {"targets", FORMAT_I32, vocabulary, .rank = 2, .dims = dims}};
+  const MlcInput inputs[INPUTS] = {{"tokens", DTYPE_I32, vocabulary, .rank = 2, .dims = dims},
+                                   {"targets", DTYPE_I32, vocabulary, .rank = 2, .dims = dims}};
   const MlcProgram program = {.batch = 1, .input_count = INPUTS, .inputs = inputs};
   TrainerOptions options = {.data = &path, .data_count = 1, .data_format = format, .shuffle = true};
   Dataset dataset;

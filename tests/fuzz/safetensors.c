@@ -23,7 +23,7 @@ static const char *write_case(const uint8_t *data, size_t size) {
 static void read_tensor(const Safetensors *file, const StoredTensor *tensor) {
   const StoredTensor *found = safetensors_find(file, tensor->name, &(Failure){0});
   assert(found == tensor);
-  if (tensor->element == FORMAT_UNKNOWN)
+  if (tensor->element == DTYPE_UNKNOWN)
     return;
   uint64_t count = 1;
   for (int i = 0; i < tensor->rank; i++)

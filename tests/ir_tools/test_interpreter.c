@@ -38,7 +38,7 @@ static Seen value_of_y(const char *heading, const char *body) {
   Node *sink = node_new(module, OP_REPORT, 1);
   sink->operands[0] = module->nodes.items[module->nodes.count - 1];
   sink->type = sink->operands[0]->type;
-  node_set_format(sink, FORMAT_F32);
+  node_set_dtype(sink, DTYPE_F32);
   module_append(module, sink);
   Seen seen = {0};
   Experiment experiment = {1, .context = &seen, .supply = supply_counting, .observe = see_y};

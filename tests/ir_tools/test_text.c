@@ -38,7 +38,7 @@ static void test_user_text_survives(void **state) {
     Module *module = module_new(text);
     Builder builder = {module, text, {text, 9, 2, 7}, .region = REGION_FORWARD};
     Shape shape = shape_of(module_add_dim(module, text, 3));
-    Node *x = build_leaf(&builder, OP_INPUT, FORMAT_F32, &shape, &(Attributes){.label = text});
+    Node *x = build_leaf(&builder, OP_INPUT, DTYPE_F32, &shape, &(Attributes){.label = text});
     build_report(&builder, REPORT_METRIC, text, build_reduce(&builder, OP_SUM, x, &shape));
     module_finish(module);
 
@@ -59,20 +59,20 @@ static void test_user_text_survives(void **state) {
 static void test_constants_keep_their_bits(void **state) {
   (void)state;
   static const struct {
-    Format format;
+    DType dtype;
     double number;
-  } constants[] = {{FORMAT_F32, 0.1},       {FORMAT_F32, -0.0},      {FORMAT_F32, 1e15},
-                   {FORMAT_F32, 0x1p62},    {FORMAT_F32, 5e-324},    {FORMAT_F32, 1.0 / 3},
-                   {FORMAT_F32, -INFINITY}, {FORMAT_F32, NAN},       {FORMAT_BF16, 2},
-                   {FORMAT_I32, INT32_MIN}, {FORMAT_I32, INT32_MAX}, {FORMAT_BOOL, 1}};
+  } constants[] = {{DTYPE_F32, 0.1},       {DTYPE_F32, -0.0},      {DTYPE_F32, 1e15},
+                   {DTYPE_F32, 0x1p62},    {DTYPE_F32, 5e-324},    {DTYPE_F32, 1.0 / 3},
+                   {DTYPE_F32, -INFINITY}, {DTYPE_F32, NAN},       {DTYPE_BF16, 2},
+                   {DTYPE_I32, INT32_MIN}, {DTYPE_I32, INT32_MAX}, {DTYPE_BOOL, 1}};
   for (int i = 0; i < COUNT_OF(constants); i++) {
     Module *module = module_new("constants");
     Builder builder = {module, "", .region = REGION_FORWARD};
-    Node *constant = build_constant(&builder, constants[i].format, constants[i].number);
-    build_report(&builder, REPORT_LR, NULL, build_cast(&builder, constant, FORMAT_F32));
+    Node *constant = build_constant(&builder, constants[i].dtype, constants[i].number);
+    build_report(&builder, REPORT_LR, NULL, build_cast(&builder, constant, DTYPE_F32));
     module_finish(module);
     module = round_trip(module);
-    assert_int_equal(module->nodes.items[0]->type->format, constants[i].format);
+    assert_int_equal(module->nodes.items[0]->type->dtype, constants[i].dtype);
     assert_memory_equal(&module->nodes.items[0]->attr->number, &constants[i].number,
                         sizeof(double));
     module_free(module);

@@ -25,12 +25,12 @@ static bool is_real(const Trial *trial, const int *order, const int *at) {
 }
 
 static double get(const Trial *trial, Role role, int64_t index) {
-  return element_get(trial->memory + trial->offsets[role], node_of(trial, role)->type->format,
+  return element_get(trial->memory + trial->offsets[role], node_of(trial, role)->type->dtype,
                      index);
 }
 
 static void set(Trial *trial, Role role, int64_t index, double value) {
-  element_set(trial->memory + trial->offsets[role], node_of(trial, role)->type->format, index,
+  element_set(trial->memory + trial->offsets[role], node_of(trial, role)->type->dtype, index,
               value);
 }
 

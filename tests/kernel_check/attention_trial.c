@@ -39,10 +39,10 @@ static void add_node(Trial *trial, Role role) {
   node_set_attributes(node,
                       (Attributes){.over = shape_of(trial->dims[DEPTH]), .attention = attention});
   Type type = {0};
-  type.format = role > DV             ? FORMAT_I32
-                : c->bf16 & BIT(role) ? FORMAT_BF16
-                : c->f16 & BIT(role)  ? FORMAT_F16
-                                      : FORMAT_F32;
+  type.dtype = role > DV             ? DTYPE_I32
+               : c->bf16 & BIT(role) ? DTYPE_BF16
+               : c->f16 & BIT(role)  ? DTYPE_F16
+                                     : DTYPE_F32;
   for (const int *dim = orders[role]; *dim != DIMS; dim++)
     shape_add(&type.shape, trial->dims[*dim]);
   node_set_type(node, type);
@@ -63,7 +63,7 @@ static void add_node(Trial *trial, Role role) {
     storage->strides[i] = stride;
     stride = stride * trial->extent[orders[role][i]] + (stride == 1 ? c->gap : 0);
   }
-  int64_t bytes = (stride + c->gap) * format_bytes(node->type->format);
+  int64_t bytes = (stride + c->gap) * dtype_bytes(node->type->dtype);
   trial->offsets[role + 1] = trial->offsets[role] + (bytes / 256 + 1) * 256;
 }
 
@@ -144,7 +144,7 @@ void trial_launch(const Trial *trial, Rig *rig, const Launch *launch, Arena *are
     values[i] = argument->kind == ARGUMENT_NUMBER
                     ? position_at(&argument->number, coordinates)
                     : trial->offsets[argument->node->id] +
-                          trial->of->gap * format_bytes(argument->node->type->format);
+                          trial->of->gap * dtype_bytes(argument->node->type->dtype);
   }
   rig_launch(rig, launch, values, trial->memory, trial->offsets[ROLES]);
 }

@@ -53,7 +53,7 @@ static void lay_out(Check *check, int first, int end) {
 static int64_t address_of(const Check *check, const Node *node) {
   const Storage *storage = &check->storage[node->id];
   return check->offsets[storage->owner->id] +
-         position_at(&storage->offset, origin) * format_bytes(storage->owner->type->format);
+         position_at(&storage->offset, origin) * dtype_bytes(storage->owner->type->dtype);
 }
 
 // Where the node's storage keeps the element `at` of a value with its dimensions.
@@ -88,14 +88,14 @@ static Tolerance supply_operands(Check *check, int first, int end) {
     for (int j = 0; j < node->operand_count; j++) {
       const Node *operand = node->operands[j];
       const Tensor *value = &check->values[operand->id];
-      if (format_is_half(operand->type->format) || operand->type->format == FORMAT_Q8)
+      if (dtype_is_half(operand->type->dtype) || operand->type->dtype == DTYPE_Q8)
         tolerance.relative = 0x1p-5;
       if (operand->kernel == node->kernel || !check->storage[operand->id].owner)
         continue;
       for (int64_t at = 0; at < value->count; at++)
-        element_set(check->memory + address_of(check, operand), operand->type->format,
+        element_set(check->memory + address_of(check, operand), operand->type->dtype,
                     index_in(check, operand, value, at), value->data[at]);
-      double size = format_is_real(operand->type->format) ? magnitude(value) : 0;
+      double size = dtype_is_floating(operand->type->dtype) ? magnitude(value) : 0;
       if (size > 0 && (tolerance.floor == 0 || size < tolerance.floor))
         tolerance.floor = size;
     }
@@ -116,13 +116,13 @@ static bool agrees(const Check *check, const Node *node, Tolerance tolerance) {
   const Node *source =
       node_class(node) == CLASS_SINK ? node->operands[node->operand_count - 1] : node;
   const Tensor *expected = &check->values[source->id];
-  const Format format = check->storage[node->id].owner->type->format;
-  double limit = format_is_half(format) ? fmax(0x1p-8, tolerance.relative) : tolerance.relative;
-  limit = format == FORMAT_Q8 ? fmax(0x1p-5, limit) : limit;
-  limit = format_is_real(format) ? limit * fmax(magnitude(expected), tolerance.floor) : 0;
+  const DType dtype = check->storage[node->id].owner->type->dtype;
+  double limit = dtype_is_half(dtype) ? fmax(0x1p-8, tolerance.relative) : tolerance.relative;
+  limit = dtype == DTYPE_Q8 ? fmax(0x1p-5, limit) : limit;
+  limit = dtype_is_floating(dtype) ? limit * fmax(magnitude(expected), tolerance.floor) : 0;
   const bool may_have_nan = magnitude(expected) > 0; // NaN throughout would prove nothing
   for (int64_t at = 0; at < expected->count; at++) {
-    double got = element_get(check->memory + address_of(check, node), format,
+    double got = element_get(check->memory + address_of(check, node), dtype,
                              index_in(check, node, expected, at));
     if (isnan(got) && isnan(expected->data[at]) && may_have_nan)
       continue;

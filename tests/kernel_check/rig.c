@@ -52,30 +52,30 @@ void rig_close(Rig *rig) {
   solo_close(rig->solo);
 }
 
-double element_get(const char *buffer, Format format, int64_t index) {
-  switch (format) {
-  case FORMAT_BOOL: return ((const uint8_t *)buffer)[index];
-  case FORMAT_I32: return ((const int32_t *)buffer)[index];
-  case FORMAT_BF16: return widen_bf16(((const uint16_t *)buffer)[index]);
-  case FORMAT_F16: return widen_f16(((const uint16_t *)buffer)[index]);
-  case FORMAT_Q8:
+double element_get(const char *buffer, DType dtype, int64_t index) {
+  switch (dtype) {
+  case DTYPE_BOOL: return ((const uint8_t *)buffer)[index];
+  case DTYPE_I32: return ((const int32_t *)buffer)[index];
+  case DTYPE_BF16: return widen_bf16(((const uint16_t *)buffer)[index]);
+  case DTYPE_F16: return widen_f16(((const uint16_t *)buffer)[index]);
+  case DTYPE_Q8:
     return copysign(pow(((const int8_t *)buffer)[index] / 126.0, 4),
                     ((const int8_t *)buffer)[index]);
-  case FORMAT_BIT: return ((const uint8_t *)buffer)[index / 8] >> index % 8 & 1;
+  case DTYPE_BIT: return ((const uint8_t *)buffer)[index / 8] >> index % 8 & 1;
   default: return ((const float *)buffer)[index];
   }
 }
 
-void element_set(char *buffer, Format format, int64_t index, double value) {
-  switch (format) {
-  case FORMAT_BOOL: ((uint8_t *)buffer)[index] = value != 0; break;
-  case FORMAT_I32: ((int32_t *)buffer)[index] = (int32_t)value; break;
-  case FORMAT_BF16: ((uint16_t *)buffer)[index] = round_to_bf16((float)value); break;
-  case FORMAT_F16: ((uint16_t *)buffer)[index] = round_to_f16((float)value); break;
-  case FORMAT_Q8:
+void element_set(char *buffer, DType dtype, int64_t index, double value) {
+  switch (dtype) {
+  case DTYPE_BOOL: ((uint8_t *)buffer)[index] = value != 0; break;
+  case DTYPE_I32: ((int32_t *)buffer)[index] = (int32_t)value; break;
+  case DTYPE_BF16: ((uint16_t *)buffer)[index] = round_to_bf16((float)value); break;
+  case DTYPE_F16: ((uint16_t *)buffer)[index] = round_to_f16((float)value); break;
+  case DTYPE_Q8:
     ((int8_t *)buffer)[index] = (int8_t)lround(copysign(pow(fabs(value), 0.25) * 126, value));
     break;
-  case FORMAT_BIT:
+  case DTYPE_BIT:
     ((uint8_t *)buffer)[index / 8] &= ~(1 << index % 8);
     ((uint8_t *)buffer)[index / 8] |= (value != 0) << index % 8;
     break;

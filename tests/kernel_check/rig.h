@@ -19,7 +19,7 @@ Rig *rig_open(const Target *target, const KernelSet *set, int64_t bytes, int64_t
 void rig_launch(Rig *rig, const Launch *launch, const int64_t *values, char *memory, int64_t bytes);
 void rig_close(Rig *rig);
 
-double element_get(const char *buffer, Format format, int64_t index);
-void element_set(char *buffer, Format format, int64_t index, double value);
+double element_get(const char *buffer, DType dtype, int64_t index);
+void element_set(char *buffer, DType dtype, int64_t index, double value);
 
 #endif

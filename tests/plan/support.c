@@ -33,8 +33,8 @@ static Node *add(Maker *maker, Op op, const char *name, Node *a, Node *b) {
   OpClass op_class = node_class(node);
   bool shares = op == OP_ALL_REDUCE || op_class == CLASS_TRANSFER || op == OP_STOP_GRADIENT ||
                 op_class == CLASS_SINK;
-  node_set_type(node, shares && a ? *a->type
-                                  : (Type){.format = FORMAT_F32, .shape = shape_of(maker->dim)});
+  node_set_type(node,
+                shares && a ? *a->type : (Type){.dtype = DTYPE_F32, .shape = shape_of(maker->dim)});
   node->name = name;
   Attributes attr = {.label = name};
   node->region = maker->region;
@@ -77,7 +77,7 @@ static Layer add_weights(Maker *maker, int number) {
   add(maker, OP_INITIALIZE, "start", layer.weight, add(maker, OP_RANDOM, "noise", NULL, NULL));
   maker->region = REGION_PROLOGUE;
   layer.copy = add(maker, OP_CAST, numbered(maker, "c", number), layer.weight, NULL);
-  node_set_format(layer.copy, FORMAT_BF16);
+  node_set_dtype(layer.copy, DTYPE_BF16);
   return layer;
 }
 

@@ -31,24 +31,24 @@ static const Backend *backend;
 static Device *device;
 
 // Reals whose sum depends on the order of adding, and one NaN from each rank with tp coordinate 1.
-static double contribution(Format format, int rank, int64_t index) {
+static double contribution(DType dtype, int rank, int64_t index) {
   int64_t number = (index * 7919 + rank * 104729LL) % 2003 - 1001;
-  if (format == FORMAT_BOOL || format == FORMAT_I32)
-    return format == FORMAT_BOOL ? number % 3 == 0 : (double)number;
+  if (dtype == DTYPE_BOOL || dtype == DTYPE_I32)
+    return dtype == DTYPE_BOOL ? number % 3 == 0 : (double)number;
   float real = index == NAN_INDEX && rank % 3 == 1 ? NAN : (float)number / 7;
-  return format_is_half(format) ? widen_16_bits(format, round_to_16_bits(format, real)) : real;
+  return dtype_is_half(dtype) ? widen_16_bits(dtype, round_to_16_bits(dtype, real)) : real;
 }
 
-static void *contributions(Format format, int64_t count) {
-  void *data = allocate_zeroed(count, format_bytes(format));
+static void *contributions(DType dtype, int64_t count) {
+  void *data = allocate_zeroed(count, dtype_bytes(dtype));
   for (int64_t i = 0; i < count; i++) {
-    double value = contribution(format, team.rank, i);
-    switch (format) {
-    case FORMAT_BOOL: ((uint8_t *)data)[i] = (uint8_t)value; break;
-    case FORMAT_I32: ((int32_t *)data)[i] = (int32_t)value; break;
-    case FORMAT_BF16:
-    case FORMAT_F16: ((uint16_t *)data)[i] = round_to_16_bits(format, (float)value); break;
-    case FORMAT_F32: ((float *)data)[i] = (float)value; break;
+    double value = contribution(dtype, team.rank, i);
+    switch (dtype) {
+    case DTYPE_BOOL: ((uint8_t *)data)[i] = (uint8_t)value; break;
+    case DTYPE_I32: ((int32_t *)data)[i] = (int32_t)value; break;
+    case DTYPE_BF16:
+    case DTYPE_F16: ((uint16_t *)data)[i] = round_to_16_bits(dtype, (float)value); break;
+    case DTYPE_F32: ((float *)data)[i] = (float)value; break;
     default: abort();
     }
   }
@@ -56,15 +56,15 @@ static void *contributions(Format format, int64_t count) {
 }
 
 static void expect(const MlcTask *task, const void *data, int64_t index, double wanted) {
-  double got = task->format == FORMAT_BOOL  ? (double)((const uint8_t *)data)[index]
-               : task->format == FORMAT_I32 ? (double)((const int32_t *)data)[index]
-               : format_is_half(task->format)
-                   ? widen_16_bits(task->format, ((const uint16_t *)data)[index])
+  double got = task->dtype == DTYPE_BOOL  ? (double)((const uint8_t *)data)[index]
+               : task->dtype == DTYPE_I32 ? (double)((const int32_t *)data)[index]
+               : dtype_is_half(task->dtype)
+                   ? widen_16_bits(task->dtype, ((const uint16_t *)data)[index])
                    : ((const float *)data)[index];
   if (isnan(wanted) ? isnan(got) : got == wanted)
     return;
   fprintf(stderr, "rank %d, kind %d, format %d, reduction %d, count %ld: [%ld] is %g, not %g\n",
-          team.rank, task->kind, task->format, task->reduction, task->count, index, got, wanted);
+          team.rank, task->kind, task->dtype, task->reduction, task->count, index, got, wanted);
   _exit(1);
 }
 
@@ -81,27 +81,27 @@ static int members_of(unsigned axes, int members[STAGE_RANKS], int *me) {
 }
 
 static double reduced(const MlcTask *task, const int *members, int count, int64_t index) {
-  float total = (float)contribution(task->format, members[0], index);
+  float total = (float)contribution(task->dtype, members[0], index);
   for (int i = 1; i < count; i++) {
-    float next = (float)contribution(task->format, members[i], index);
+    float next = (float)contribution(task->dtype, members[i], index);
     total = task->reduction == MLC_SUM || isnan(total + next) ? total + next
             : task->reduction == MLC_MAX                      ? fmaxf(total, next)
                                                               : fminf(total, next);
   }
-  if (task->format == FORMAT_BOOL)
+  if (task->dtype == DTYPE_BOOL)
     return total != 0;
-  return format_is_half(task->format)
-             ? widen_16_bits(task->format, round_to_16_bits(task->format, total))
+  return dtype_is_half(task->dtype)
+             ? widen_16_bits(task->dtype, round_to_16_bits(task->dtype, total))
              : total;
 }
 
 static void check_collective(MlcTask task, bool in_place) {
   int members[STAGE_RANKS] = {0}, me = 0, size = members_of(task.axes, members, &me);
-  int64_t count = task.count, item = format_bytes(task.format),
+  int64_t count = task.count, item = dtype_bytes(task.dtype),
           row =
               count / greatest(task.sent_rows > 1 ? 1 : greatest(task.rows, task.received_rows), 1);
   bool is_all_reduce = task.kind == MLC_TASK_ALL_REDUCE, gathers = task.kind == MLC_TASK_ALL_GATHER;
-  char *first = contributions(task.format, is_all_reduce ? count : size * count);
+  char *first = contributions(task.dtype, is_all_reduce ? count : size * count);
   char *second = allocate_zeroed(size * count, item),
        *scratch = allocate_zeroed(size * count, item);
   char *source = first, *result = is_all_reduce ? first : second;
@@ -119,15 +119,15 @@ static void check_collective(MlcTask task, bool in_place) {
       int64_t in_block = i / row / size * row + i % row;
       int64_t from = (in_block / sent * size + me) * sent + in_block % sent;
       expect(&task, result, i,
-             contribution(task.format, members[i / row % size], gathers ? i % count : from));
+             contribution(task.dtype, members[i / row % size], gathers ? i % count : from));
     }
   free(first);
   free(second);
   free(scratch);
 }
 
-static void check_format(Format format, unsigned axes, int64_t count) {
-  MlcTask task = {.format = format, .axes = axes, .count = count};
+static void check_dtype(DType dtype, unsigned axes, int64_t count) {
+  MlcTask task = {.dtype = dtype, .axes = axes, .count = count};
   for (task.reduction = MLC_SUM; task.reduction <= MLC_MIN; task.reduction++) {
     task.kind = MLC_TASK_ALL_REDUCE;
     check_collective(task, false);
@@ -154,12 +154,12 @@ static void check_format(Format format, unsigned axes, int64_t count) {
 // Both stages send first, more than MPI buffers. Only a run that progresses as one gets through.
 // The all-reduce behind it must see what arrived, and the event must cover both.
 static void check_stream_order(void) {
-  MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .format = FORMAT_F32, .axes = TP, .count = 100000};
+  MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .dtype = DTYPE_F32, .axes = TP, .count = 100000};
   int peer = (team.rank + STAGE_RANKS) % team.size, first = peer / 3 * 3;
-  float *sent = contributions(FORMAT_F32, task.count);
+  float *sent = contributions(DTYPE_F32, task.count);
   float *received = allocate_zeroed(task.count, sizeof(float));
-  Transfer run[] = {{true, peer, sent, FORMAT_F32, task.count, NULL, 0},
-                    {false, peer, received, FORMAT_F32, task.count, NULL, 0}};
+  Transfer run[] = {{true, peer, sent, DTYPE_F32, task.count, NULL, 0},
+                    {false, peer, received, DTYPE_F32, task.count, NULL, 0}};
   backend->exchange(device, run, COUNT(run));
   backend->collective(device, &task, received, received, NULL);
   backend->record(device, MLC_STREAM_COMMUNICATION, 0);
@@ -172,7 +172,7 @@ static void check_stream_order(void) {
 
 // Half the ranks begin a collective only after the others have got past theirs.
 static void check_no_blocking(void) {
-  MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .format = FORMAT_I32, .axes = DP, .count = 1};
+  MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .dtype = DTYPE_I32, .axes = DP, .count = 1};
   int32_t value = 1;
   bool is_late = team.rank / 3 % 2;
   if (!is_late)
@@ -196,16 +196,16 @@ static int run_rank(void) {
   backend = load(RUNTIME_DIR "/libmlc_cpu.so", "mlc_backend");
   device = backend->open(&(DeviceSetup){.program = &program, .stage = &stage, .team = &team},
                          &(DeviceInfo){0});
-  for (Format format = FORMAT_BOOL; format <= FORMAT_F32; format++) {
-    check_format(format, TP, 5);
-    check_format(format, DP, 35);
-    check_format(format, DP | TP, 2605);
+  for (DType dtype = DTYPE_BOOL; dtype <= DTYPE_F32; dtype++) {
+    check_dtype(dtype, TP, 5);
+    check_dtype(dtype, DP, 35);
+    check_dtype(dtype, DP | TP, 2605);
   }
   // More than one round each, with a last block that is short.
+  check_collective((MlcTask){MLC_TASK_ALL_REDUCE, .dtype = DTYPE_F32, .axes = TP, .count = 1100000},
+                   false);
   check_collective(
-      (MlcTask){MLC_TASK_ALL_REDUCE, .format = FORMAT_F32, .axes = TP, .count = 1100000}, false);
-  check_collective(
-      (MlcTask){MLC_TASK_REDUCE_SCATTER, .format = FORMAT_F32, .axes = TP, .count = 360001}, false);
+      (MlcTask){MLC_TASK_REDUCE_SCATTER, .dtype = DTYPE_F32, .axes = TP, .count = 360001}, false);
   check_stream_order();
   check_no_blocking();
   backend->close(device);
@@ -214,7 +214,7 @@ static int run_rank(void) {
   return 0;
 }
 
-static void every_kind_format_and_reduction(void **state) {
+static void every_kind_dtype_and_reduction(void **state) {
   (void)state;
   char *self = realpath("/proc/self/exe", NULL);
   setenv("ASAN_OPTIONS", "detect_leaks=0", 1); // Open MPI leaks
@@ -247,6 +247,6 @@ static void every_kind_format_and_reduction(void **state) {
 int main(void) {
   if (getenv("OMPI_COMM_WORLD_SIZE"))
     return run_rank();
-  const struct CMUnitTest tests[] = {cmocka_unit_test(every_kind_format_and_reduction)};
+  const struct CMUnitTest tests[] = {cmocka_unit_test(every_kind_dtype_and_reduction)};
   return cmocka_run_group_tests(tests, enter_scratch_folder, leave_scratch_folder);
 }

@@ -12,8 +12,8 @@
 
 // A batch of 3 examples of 3 tokens, in microbatches of 2, with a padded fourth position.
 static const MlcDim dims[] = {{"batch", 3, 2, {.step[MLC_AXIS_MICRO] = 2}}, {"seq", 3, 4, {0}}};
-static MlcInput inputs[] = {{"tokens", FORMAT_I32, 1000, .rank = 2, .dims = dims},
-                            {"targets", FORMAT_I32, 1000, .rank = 2, .dims = dims}};
+static MlcInput inputs[] = {{"tokens", DTYPE_I32, 1000, .rank = 2, .dims = dims},
+                            {"targets", DTYPE_I32, 1000, .rank = 2, .dims = dims}};
 static const MlcProgram program = {
     .batch = 3, .axis_size = {2}, .input_count = 2, .inputs = inputs};
 static const uint16_t short_tokens[] = {100, 101, 102, 103, 104, 105, 106, 107};
@@ -213,9 +213,9 @@ static void files_follow_each_other_and_wrap(void **state) {
   assert_microbatch(&dataset, 1, 1, 0, (int32_t[]){7, -100, 9, -1, 101, 102, 103, -1});
   assert_microbatch(&dataset, 0, 1, 1, (int32_t[]){103, 104, 105, -1, -1, -1, -1, -1});
   assert_microbatch(&dataset, 0, 2, 0, (int32_t[]){1, 2, 3, -1, 1, 2, 3, -1});
-  inputs[0].format = FORMAT_F32;
+  inputs[0].dtype = DTYPE_F32;
   assert_microbatch(&dataset, 0, 2, 1, (float[]){100, 101, 102, 0, 0, 0, 0, 0});
-  inputs[0].format = FORMAT_I32;
+  inputs[0].dtype = DTYPE_I32;
   dataset_close(&dataset);
 }
 

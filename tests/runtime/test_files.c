@@ -90,7 +90,7 @@ static void short_floats_widen_and_round(void **state) {
   const uint16_t halves[] = {0x3c00, 0xc100, 0x0001, 0x03ff, 0x7bff, 0x8000, 0xfc00, 0x7e00};
   const float wanted[] = {1, -2.5F, 0x1p-24F, 0x3ffp-24F, 65504, -0.0F, -INFINITY};
   float got[COUNT(halves)];
-  elements_to_floats(FORMAT_F16, (const unsigned char *)halves, 0, COUNT(halves), got);
+  elements_to_floats(DTYPE_F16, (const unsigned char *)halves, 0, COUNT(halves), got);
   assert_memory_equal(got, wanted, sizeof wanted);
   assert_true(isnan(got[COUNT(wanted)]));
 

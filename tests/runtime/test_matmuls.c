@@ -24,22 +24,22 @@ static int64_t index_of(const Operand *operand, int64_t batch, int64_t row, int6
 }
 
 static void store_values(Operand *operand) {
-  const Format format = operand->matrix.format;
+  const DType dtype = operand->matrix.dtype;
   for (int64_t i = 0; i < operand->count; i++)
-    if (format_is_half(format))
-      ((uint16_t *)operand->stored)[i] = round_to_16_bits(format, operand->values[i]);
+    if (dtype_is_half(dtype))
+      ((uint16_t *)operand->stored)[i] = round_to_16_bits(dtype, operand->values[i]);
     else
       ((float *)operand->stored)[i] = operand->values[i];
 }
 
-static Operand make_operand(Format format, int64_t batch, int64_t rows, int64_t columns,
+static Operand make_operand(DType dtype, int64_t batch, int64_t rows, int64_t columns,
                             bool is_transposed, int gap, bool is_filled) {
   int64_t pitch = (is_transposed ? rows : columns) + gap;
-  Operand operand = {.matrix = {format, (is_transposed ? columns : rows) * pitch + gap,
+  Operand operand = {.matrix = {dtype, (is_transposed ? columns : rows) * pitch + gap,
                                 is_transposed ? 1 : pitch, is_transposed ? pitch : 1}};
   operand.count = batch * operand.matrix.batch_stride;
   operand.values = allocate_zeroed(operand.count, sizeof(float));
-  operand.stored = allocate_zeroed(operand.count, format_bytes(format));
+  operand.stored = allocate_zeroed(operand.count, dtype_bytes(dtype));
   for (int64_t i = 0; i < operand.count; i++)
     operand.values[i] = NAN;
   for (int64_t i = 0; is_filled && i < batch * rows * columns; i++)
@@ -67,8 +67,8 @@ static void multiply(const MlcMatmul *matmul, const Operand *a, const Operand *b
         sum += matmul->has_addend ? addend->values[index_of(c, batch, i, j)] : 0;
         for (int64_t k = 0; k < matmul->k; k++)
           sum += a->values[index_of(a, batch, i, k)] * b->values[index_of(b, batch, k, j)];
-        Format out = c->matrix.format;
-        *result = format_is_half(out) ? widen_16_bits(out, round_to_16_bits(out, sum)) : sum;
+        DType out = c->matrix.dtype;
+        *result = dtype_is_half(out) ? widen_16_bits(out, round_to_16_bits(out, sum)) : sum;
       }
 }
 
@@ -94,7 +94,7 @@ static void run(const MlcMatmul *matmul, Instructions instructions, int threads,
   matmuls_close(matmuls);
 }
 
-static void check_matmul(const int64_t size[4], Format in, Format out, int variant, int threads,
+static void check_matmul(const int64_t size[4], DType in, DType out, int variant, int threads,
                          Instructions instructions) {
   MlcMatmul matmul = {.batch = size[0], .m = size[1], .n = size[2], .k = size[3]};
   matmul.accumulate = variant & ACCUMULATE;
@@ -114,8 +114,8 @@ static void check_matmul(const int64_t size[4], Format in, Format out, int varia
   run(&matmul, instructions, threads, bias.stored, addend.stored, &a, &b, &c);
 
   for (int64_t i = 0; i < c.count; i++) {
-    float got = format_is_half(out) ? widen_16_bits(out, ((uint16_t *)c.stored)[i])
-                                    : ((float *)c.stored)[i];
+    float got =
+        dtype_is_half(out) ? widen_16_bits(out, ((uint16_t *)c.stored)[i]) : ((float *)c.stored)[i];
     if (isnan(c.values[i]) ? !isnan(got) : got != c.values[i])
       fail_msg("set %d, %ld x %ld x %ld x %ld, formats %d to %d, variant %d: element %ld is %g, "
                "not %g",
@@ -125,41 +125,41 @@ static void check_matmul(const int64_t size[4], Format in, Format out, int varia
   free_operands((Operand *[]){&a, &b, &bias, &addend, &c, NULL});
 }
 
-static void check_formats(const int64_t size[4], int variant, int threads) {
+static void check_dtypes(const int64_t size[4], int variant, int threads) {
   for (Instructions set = INSTRUCTIONS_PORTABLE; set <= best_instructions(); set++) {
-    check_matmul(size, FORMAT_F32, FORMAT_F32, variant, threads, set);
-    check_matmul(size, FORMAT_BF16, FORMAT_F32, variant, threads, set);
-    check_matmul(size, FORMAT_BF16, FORMAT_BF16, variant, threads, set);
-    check_matmul(size, FORMAT_F32, FORMAT_BF16, variant, threads, set);
-    check_matmul(size, FORMAT_F16, variant % 3 ? FORMAT_F16 : FORMAT_F32, variant, threads, set);
+    check_matmul(size, DTYPE_F32, DTYPE_F32, variant, threads, set);
+    check_matmul(size, DTYPE_BF16, DTYPE_F32, variant, threads, set);
+    check_matmul(size, DTYPE_BF16, DTYPE_BF16, variant, threads, set);
+    check_matmul(size, DTYPE_F32, DTYPE_BF16, variant, threads, set);
+    check_matmul(size, DTYPE_F16, variant % 3 ? DTYPE_F16 : DTYPE_F32, variant, threads, set);
   }
 }
 
-static void every_layout_and_format(void **state) {
+static void every_layout_and_dtype(void **state) {
   (void)state;
   static const int64_t sizes[][4] = {{1, 57, 70, 19}, {3, 5, 18, 7}, {1, 1, 9, 5}, {2, 9, 1, 5},
                                      {1, 4, 6, 1},    {5, 1, 1, 8},  {1, 1, 1, 1}};
   for (int i = 0; i < COUNT(sizes); i++)
     for (int variant = 0; variant < VARIANTS; variant++)
-      check_formats(sizes[i], variant, 1);
+      check_dtypes(sizes[i], variant, 1);
 }
 
 static void one_operand_for_all_the_batch(void **state) {
   (void)state;
-  check_formats((int64_t[]){3, 5, 18, 7}, SHARE_B, 1);
+  check_dtypes((int64_t[]){3, 5, 18, 7}, SHARE_B, 1);
 }
 
 static void a_bias_for_every_row(void **state) {
   (void)state;
-  check_formats((int64_t[]){1, 9, 900, 5}, BIAS | GAPS, 2);
-  check_formats((int64_t[]){1, 64, 64, 300}, BIAS, 1); // sums that bf16 must round
+  check_dtypes((int64_t[]){1, 9, 900, 5}, BIAS | GAPS, 2);
+  check_dtypes((int64_t[]){1, 64, 64, 300}, BIAS, 1); // sums that bf16 must round
 }
 
 static void an_addend_from_another_buffer(void **state) {
   (void)state;
-  check_formats((int64_t[]){3, 9, 70, 5}, ADDEND, 1);
-  check_formats((int64_t[]){1, 1100, 20, 9}, ADDEND | GAPS | TRANSPOSE_B, 3);
-  check_formats((int64_t[]){1, 40, 900, 300}, ADDEND | BIAS | GAPS, 2);
+  check_dtypes((int64_t[]){3, 9, 70, 5}, ADDEND, 1);
+  check_dtypes((int64_t[]){1, 1100, 20, 9}, ADDEND | GAPS | TRANSPOSE_B, 3);
+  check_dtypes((int64_t[]){1, 40, 900, 300}, ADDEND | BIAS | GAPS, 2);
 }
 
 static void several_tiles_and_threads(void **state) {
@@ -167,8 +167,8 @@ static void several_tiles_and_threads(void **state) {
   static const int64_t sizes[][4] = {
       {1, 1100, 20, 9}, {1, 20, 1100, 9}, {2, 14, 67, 800}, {1, 7, 66, 1025}, {1, 70, 40, 2100}};
   for (int i = 0; i < COUNT(sizes); i++) {
-    check_formats(sizes[i], TRANSPOSE_A | ACCUMULATE | GAPS, 3);
-    check_formats(sizes[i], TRANSPOSE_B, 2);
+    check_dtypes(sizes[i], TRANSPOSE_A | ACCUMULATE | GAPS, 3);
+    check_dtypes(sizes[i], TRANSPOSE_B, 2);
   }
 }
 
@@ -180,9 +180,9 @@ typedef struct {
 } Floats;
 
 static Floats make_floats(int64_t m, int64_t n, int64_t k) {
-  Floats made = {.a = make_operand(FORMAT_F32, 1, m, k, false, 0, false),
-                 .b = make_operand(FORMAT_F32, 1, k, n, false, 0, false),
-                 .c = make_operand(FORMAT_F32, 1, m, n, false, 0, false)};
+  Floats made = {.a = make_operand(DTYPE_F32, 1, m, k, false, 0, false),
+                 .b = make_operand(DTYPE_F32, 1, k, n, false, 0, false),
+                 .c = make_operand(DTYPE_F32, 1, m, n, false, 0, false)};
   made.matmul = (MlcMatmul){1, m, n, k, made.a.matrix, made.b.matrix, .c = made.c.matrix};
   made.left = made.a.stored, made.right = made.b.stored, made.result = made.c.stored;
   for (int64_t i = 0; i < m * k; i++)
@@ -271,13 +271,13 @@ static void infinities_and_nans_reach_their_own_rows(void **state) {
 
 static void bits_do_not_depend_on_the_threads(void **state) {
   (void)state;
-  static const Format formats[] = {FORMAT_F32, FORMAT_BF16, FORMAT_F16};
-  for (int f = 0; f < COUNT(formats); f++) {
+  static const DType dtypes[] = {DTYPE_F32, DTYPE_BF16, DTYPE_F16};
+  for (int f = 0; f < COUNT(dtypes); f++) {
     MlcMatmul matmul = {.batch = 1, .m = 50, .n = 130, .k = 1100};
-    Operand a = make_operand(formats[f], 1, matmul.m, matmul.k, false, 0, true);
-    Operand b = make_operand(formats[f], 1, matmul.k, matmul.n, false, 0, true);
-    Operand alone = make_operand(FORMAT_F32, 1, matmul.m, matmul.n, false, 0, false);
-    Operand shared = make_operand(FORMAT_F32, 1, matmul.m, matmul.n, false, 0, false);
+    Operand a = make_operand(dtypes[f], 1, matmul.m, matmul.k, false, 0, true);
+    Operand b = make_operand(dtypes[f], 1, matmul.k, matmul.n, false, 0, true);
+    Operand alone = make_operand(DTYPE_F32, 1, matmul.m, matmul.n, false, 0, false);
+    Operand shared = make_operand(DTYPE_F32, 1, matmul.m, matmul.n, false, 0, false);
     for (int64_t i = 0; i < a.count; i++)
       a.values[i] /= (float)(1 + i % 1000);
     store_values(&a);
@@ -291,10 +291,10 @@ static void bits_do_not_depend_on_the_threads(void **state) {
 
 static void scratch_is_bounded(void **state) {
   (void)state;
-  static const Format formats[] = {FORMAT_F32, FORMAT_BF16};
-  for (int f = 0; f < COUNT(formats); f++)
+  static const DType dtypes[] = {DTYPE_F32, DTYPE_BF16};
+  for (int f = 0; f < COUNT(dtypes); f++)
     for (Instructions set = INSTRUCTIONS_PORTABLE; set <= INSTRUCTIONS_AMX; set++) {
-      MlcMatrix matrix = {.format = formats[f]};
+      MlcMatrix matrix = {.dtype = dtypes[f]};
       MlcMatmul matmul = {1, 1 << 20, 1 << 20, 1 << 20, matrix, matrix, .c = matrix};
       assert_in_range(tiling_choose(&matmul, set, 2).scratch_floats * sizeof(float), 1, 5 << 20);
     }
@@ -310,7 +310,7 @@ static void amx_can_be_turned_off(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(every_layout_and_format),
+      cmocka_unit_test(every_layout_and_dtype),
       cmocka_unit_test(one_operand_for_all_the_batch),
       cmocka_unit_test(a_bias_for_every_row),
       cmocka_unit_test(an_addend_from_another_buffer),

@@ -43,7 +43,7 @@ static Replay plan(Sketch sketch) {
         (MlcStage){.task_count = 2, .tasks = tasks, .arguments = arguments[s], .timelines = &step};
   }
   MlcInput input = {
-      .format = FORMAT_F32, .rank = 1, .dims = &(MlcDim){.extent = sketch.input_elements}};
+      .dtype = DTYPE_F32, .rank = 1, .dims = &(MlcDim){.extent = sketch.input_elements}};
   MlcProgram program = {.axis_size = {sketch.microbatches},
                         .runs_ahead = sketch.timing == MLC_TURN_AHEAD,
                         .stage_count = 2,

@@ -33,15 +33,15 @@ static uint32_t multiply(const MlcMatmul *matmul, const MatmulViews *views, int6
     sum = toward_zero(sum + toward_zero(element(&views->a, row, i), dropped) *
                                 toward_zero(element(&views->b, i, column), dropped),
                       0);
-  const Format format = matmul->c.format;
-  if (format_is_half(format)) // as where a kernel adds the bias afterwards
-    sum = widen_16_bits(format, round_to_16_bits(format, (float)sum));
+  const DType dtype = matmul->c.dtype;
+  if (dtype_is_half(dtype)) // as where a kernel adds the bias afterwards
+    sum = widen_16_bits(dtype, round_to_16_bits(dtype, (float)sum));
   sum += habit == DROPS_BIAS ? 0 : habit == GIVES_NAN ? NAN : element(&views->bias, 0, column);
-  return format_is_half(format) ? round_to_16_bits(format, (float)sum) : float_bits((float)sum);
+  return dtype_is_half(dtype) ? round_to_16_bits(dtype, (float)sum) : float_bits((float)sum);
 }
 
 // b is a transposed where they share memory, and the sums on the diagonal then only grow.
-static bool passes(Format in, Format out, int64_t k, bool shares, Habit habit) {
+static bool passes(DType in, DType out, int64_t k, bool shares, Habit habit) {
   const MlcMatmul matmul = {
       1, SIDE, SIDE, k, {in, 0, k, 1}, {in, 0, 1, k}, {out, 0, SIDE, 1}, .has_bias = true};
   const int64_t far = 1LL << 30;
@@ -52,7 +52,7 @@ static bool passes(Format in, Format out, int64_t k, bool shares, Habit habit) {
   assert_int_equal(samples.count, SIDE * SIDE);
   bool holds = true;
   for (int i = 0; i < samples.count && holds; i++) {
-    const int64_t index = samples.items[i].offset / format_bytes(out);
+    const int64_t index = samples.items[i].offset / dtype_bytes(out);
     holds = sample_holds(&samples.items[i],
                          multiply(&matmul, &views, index / SIDE, index % SIDE, habit));
   }
@@ -60,26 +60,26 @@ static bool passes(Format in, Format out, int64_t k, bool shares, Habit habit) {
   return holds;
 }
 
-static const Format formats[][2] = {{FORMAT_BF16, FORMAT_BF16},
-                                    {FORMAT_BF16, FORMAT_F32},
-                                    {FORMAT_F16, FORMAT_F16},
-                                    {FORMAT_F32, FORMAT_F32}};
+static const DType dtypes[][2] = {{DTYPE_BF16, DTYPE_BF16},
+                                  {DTYPE_BF16, DTYPE_F32},
+                                  {DTYPE_F16, DTYPE_F16},
+                                  {DTYPE_F32, DTYPE_F32}};
 
 static void sums_that_truncate_pass(void **state) {
   (void)state;
-  for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
+  for (size_t i = 0; i < sizeof dtypes / sizeof *dtypes; i++)
     for (int64_t k = 1; k <= 65536; k *= 16)
       for (int shares = 0; shares < 2; shares++)
-        assert_true(passes(formats[i][0], formats[i][1], k, shares, TRUNCATES));
+        assert_true(passes(dtypes[i][0], dtypes[i][1], k, shares, TRUNCATES));
 }
 
 static void plausible_faults_fail(void **state) {
   (void)state;
-  for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
+  for (size_t i = 0; i < sizeof dtypes / sizeof *dtypes; i++)
     for (int64_t k = 256; k <= 65536; k *= 16)
       for (Habit habit = DROPS_BIAS; habit <= GIVES_NAN; habit++)
-        assert_false(passes(formats[i][0], formats[i][1], k, false, habit));
-  assert_false(passes(FORMAT_F32, FORMAT_F32, 1024, false, ROUNDS_TO_TF32));
+        assert_false(passes(dtypes[i][0], dtypes[i][1], k, false, habit));
+  assert_false(passes(DTYPE_F32, DTYPE_F32, 1024, false, ROUNDS_TO_TF32));
 }
 
 int main(void) {

@@ -49,10 +49,10 @@ static const MlcDim token_dims[] = {{"batch", 2, 1, {.step[MLC_AXIS_MICRO] = 1}}
                                     {"seq", 5, 3, {.step[MLC_AXIS_TP] = 3}}};
 static const MlcDim w_dims[] = {{"row", 2, 2, {0}}, {"seq", 5, 3, {.step[MLC_AXIS_TP] = 3}}};
 static const MlcTensor tensors[] = {
-    {"w", false, W, 2, 1, w_dims, (const int64_t[]){10}, .format = FORMAT_F32},
-    {"w/m", true, LOSS, 0, 0, NULL, NULL, .format = FORMAT_F32},
+    {"w", false, W, 2, 1, w_dims, (const int64_t[]){10}, .dtype = DTYPE_F32},
+    {"w/m", true, LOSS, 0, 0, NULL, NULL, .dtype = DTYPE_F32},
     {"optional", .offset = OPTIONAL, .rank = 2, .stored_rank = 1, .dims = w_dims,
-     .stored_shape = (const int64_t[]){10}, .format = FORMAT_F32, .is_optional = true}};
+     .stored_shape = (const int64_t[]){10}, .dtype = DTYPE_F32, .is_optional = true}};
 
 static const MlcArgument first_arguments[] = {
     AT(W), {.is_number = true, .buffer.offset.step[MLC_AXIS_TP] = 3}, AT(TOKENS), AT(W), SUM_SLOT};
@@ -60,19 +60,18 @@ static const MlcTask first_tasks[] = {
     {MLC_TASK_KERNEL, FILL, .first_argument = 0, .argument_count = 2},
     {MLC_TASK_INPUT, 0, .first_argument = 2, .argument_count = 1},
     {MLC_TASK_KERNEL, LEARN, .first_argument = 2, .argument_count = 3},
-    {MLC_TASK_SEND, 1, .first_argument = 4, .argument_count = 1, .format = FORMAT_F32, .count = 1},
+    {MLC_TASK_SEND, 1, .first_argument = 4, .argument_count = 1, .dtype = DTYPE_F32, .count = 1},
 };
 
 static const MlcArgument last_arguments[] = {AT(LOSS), SUM_SLOT, AT(LR), AT(STEP)};
 static const MlcTask last_tasks[] = {
     {MLC_TASK_ZERO, .first_argument = 0, .argument_count = 1, .count = 4},
     {MLC_TASK_SCALAR, .first_argument = 3, .argument_count = 1},
-    {MLC_TASK_RECEIVE, 0, .first_argument = 1, .argument_count = 1, .format = FORMAT_F32,
-     .count = 1},
+    {MLC_TASK_RECEIVE, 0, .first_argument = 1, .argument_count = 1, .dtype = DTYPE_F32, .count = 1},
     {MLC_TASK_RECORD, .stream = MLC_STREAM_COMMUNICATION},
     {MLC_TASK_WAIT, .stream = MLC_STREAM_COMPUTE},
     {MLC_TASK_KERNEL, ADD, .first_argument = 0, .argument_count = 4},
-    {MLC_TASK_ALL_REDUCE, .argument_count = 1, .format = FORMAT_F32, .axes = TP, .count = 1,
+    {MLC_TASK_ALL_REDUCE, .argument_count = 1, .dtype = DTYPE_F32, .axes = TP, .count = 1,
      .last_microbatch_only = true},
 };
 
@@ -100,7 +99,7 @@ static const MlcProgram program = {
     .entry_count = 1,
     .entries = &(const MlcEntry){.name = "training"},
     .stages = stages,
-    .inputs = &(const MlcInput){"tokens", FORMAT_I32, 100, .rank = 2, .dims = token_dims},
+    .inputs = &(const MlcInput){"tokens", DTYPE_I32, 100, .rank = 2, .dims = token_dims},
     .kernels = (const MlcKernel[]){{"fill", .work_items = 6},
                                    {"learn", .work_items = 1},
                                    {"add", .work_items = 1}},

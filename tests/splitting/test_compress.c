@@ -7,10 +7,10 @@ static Module *compressed(const char *model, const char *defines, Options option
   return lower(model, defines, options, NULL);
 }
 
-static int count_format(const Module *module, Format format) {
+static int count_dtype(const Module *module, DType dtype) {
   int count = 0;
   for (int i = 0; i < module->nodes.count; i++)
-    count += module->nodes.items[i]->type->format == format;
+    count += module->nodes.items[i]->type->dtype == dtype;
   return count;
 }
 
@@ -58,8 +58,8 @@ static void masks_take_a_bit_and_delicate_values_stay(void **state) {
     const char *defines = cases[i / 2].defines;
     Module *module = compressed(two_matmuls, defines, options);
     if (options.tp == 1) // masking the padding changes what is kept
-      assert_int_equal(count_format(module, FORMAT_Q8), cases[i / 2].bytes);
-    assert_int_equal(count_format(module, FORMAT_BIT), cases[i / 2].bits);
+      assert_int_equal(count_dtype(module, DTYPE_Q8), cases[i / 2].bytes);
+    assert_int_equal(count_dtype(module, DTYPE_BIT), cases[i / 2].bits);
     assert_same_numbers(module, two_matmuls, defines);
     module_free(module);
   }

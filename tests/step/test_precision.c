@@ -17,7 +17,7 @@ static bool is_weight_cast(const Node *node) {
 
 static void check_node(const Module *module, const Node *node) {
   OpClass op_class = node_class(node);
-  bool narrow = node->type->format == FORMAT_BF16;
+  bool narrow = node->type->dtype == DTYPE_BF16;
   if (!node_has(node, module->batch))
     assert_int_equal(narrow, is_weight_cast(node));
   else if (op_class == CLASS_REDUCE || node->op == OP_ATTENTION_LSE || node->op == OP_SCATTER_ADD)
@@ -26,8 +26,8 @@ static void check_node(const Module *module, const Node *node) {
     assert_true(narrow);
   for (int i = 0; (op_class == CLASS_DOT || op_class == CLASS_ATTENTION) && i < node->operand_count;
        i++)
-    assert_int_equal(node->operands[i]->type->format,
-                     node->operands[i]->op == OP_ATTENTION_LSE ? FORMAT_F32 : FORMAT_BF16);
+    assert_int_equal(node->operands[i]->type->dtype,
+                     node->operands[i]->op == OP_ATTENTION_LSE ? DTYPE_F32 : DTYPE_BF16);
 }
 
 static void matmuls_are_narrow_and_sums_and_weights_are_not(void **state) {
@@ -48,7 +48,7 @@ static void a_transformer_casts_each_matrix_once_and_nothing_else(void **state) 
   int casts = 0;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (node->op == OP_CAST && node->type->format == FORMAT_BF16) {
+    if (node->op == OP_CAST && node->type->dtype == DTYPE_BF16) {
       assert_true(is_weight_cast(node));
       casts++;
     }
@@ -57,20 +57,20 @@ static void a_transformer_casts_each_matrix_once_and_nothing_else(void **state) 
   module_free(module);
 }
 
-static void formats_follow_where_a_value_comes_from(void **state) {
+static void dtypes_follow_where_a_value_comes_from(void **state) {
   (void)state;
   static const struct {
     const char *expression;
-    Format format;
+    DType dtype;
   } cases[] = {
-      {"h + x", FORMAT_BF16},
-      {"take(w, index, p)", FORMAT_BF16},            // an embedding
-      {"x * sum(w, p)", FORMAT_F32},                 // an angle, from positions in the data
-      {"take(iota(p) * 0.1, index, p)", FORMAT_F32}, // an angle, from a table
-      {"take(h, index, p)", FORMAT_F32},             // the target's logit
-      {"mean(h, p)", FORMAT_F32},                    // a statistic
-      {"dot(h, h, (n, p))", FORMAT_F32},             // one number for each example
-      {"dot(w, rename(w, n, q), p)", FORMAT_F32},    // no batch
+      {"h + x", DTYPE_BF16},
+      {"take(w, index, p)", DTYPE_BF16},            // an embedding
+      {"x * sum(w, p)", DTYPE_F32},                 // an angle, from positions in the data
+      {"take(iota(p) * 0.1, index, p)", DTYPE_F32}, // an angle, from a table
+      {"take(h, index, p)", DTYPE_F32},             // the target's logit
+      {"mean(h, p)", DTYPE_F32},                    // a statistic
+      {"dot(h, h, (n, p))", DTYPE_F32},             // one number for each example
+      {"dot(w, rename(w, n, q), p)", DTYPE_F32},    // no batch
   };
   for (int i = 0; i < COUNT_OF(cases); i++) {
     Arena arena = {0};
@@ -82,8 +82,8 @@ static void formats_follow_where_a_value_comes_from(void **state) {
     assert_int_equal(count_in_region(module, OP_TANH, REGION_FORWARD), 1);
     for (int j = 0; j < module->nodes.count; j++) {
       const Node *node = module->nodes.items[j];
-      if (node->op == OP_TANH && node->type->format != cases[i].format)
-        fail_msg("%s is %s", cases[i].expression, format_names[node->type->format]);
+      if (node->op == OP_TANH && node->type->dtype != cases[i].dtype)
+        fail_msg("%s is %s", cases[i].expression, dtype_names[node->type->dtype]);
     }
     module_free(module);
     arena_free(&arena);
@@ -101,12 +101,12 @@ static void frozen_parameters_are_narrow_and_have_no_copy(void **state) {
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_PARAM)
-      assert_int_equal(node->type->format,
-                       strcmp(node->attr->label, "pair") ? FORMAT_F32 : FORMAT_BF16);
-    if (node->op == OP_CAST && node->type->format == FORMAT_BF16)
+      assert_int_equal(node->type->dtype,
+                       strcmp(node->attr->label, "pair") ? DTYPE_F32 : DTYPE_BF16);
+    if (node->op == OP_CAST && node->type->dtype == DTYPE_BF16)
       assert_true(node_has(node, module->batch));
     if (node->op == OP_TANH || (node->op == OP_DOT && !node_has(node, module->batch)))
-      assert_int_equal(node->operands[0]->type->format, FORMAT_F32);
+      assert_int_equal(node->operands[0]->type->dtype, DTYPE_F32);
   }
   module_free(module);
 }
@@ -115,16 +115,16 @@ static void a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it(void **state)
   (void)state;
   static const struct {
     const char *expression;
-    Format format;
+    DType dtype;
   } cases[] = {
-      {"dot(x, f, n)", FORMAT_BF16},
-      {"dot(x, f + w, n)", FORMAT_BF16},                       // with a learned change
-      {"dot(2 * take(f, index, p), w, n)", FORMAT_BF16},       // an embedding
-      {"dot(x * f, w, n)", FORMAT_F32},                        // a gain
-      {"dot(x, w, n) + f", FORMAT_F32},                        // a bias
-      {"dot(x, cos(f), n)", FORMAT_F32},                       // an angle
-      {"dot(cos(take(f, index, p)), w, n)", FORMAT_F32},       // an angle, from a table
-      {"dot(x, w, n) * take(f[n = 0], index, p)", FORMAT_F32}, // the weight of a class
+      {"dot(x, f, n)", DTYPE_BF16},
+      {"dot(x, f + w, n)", DTYPE_BF16},                       // with a learned change
+      {"dot(2 * take(f, index, p), w, n)", DTYPE_BF16},       // an embedding
+      {"dot(x * f, w, n)", DTYPE_F32},                        // a gain
+      {"dot(x, w, n) + f", DTYPE_F32},                        // a bias
+      {"dot(x, cos(f), n)", DTYPE_F32},                       // an angle
+      {"dot(cos(take(f, index, p)), w, n)", DTYPE_F32},       // an angle, from a table
+      {"dot(x, w, n) * take(f[n = 0], index, p)", DTYPE_F32}, // the weight of a class
   };
   for (int i = 0; i < COUNT_OF(cases); i++) {
     Arena arena = {0};
@@ -136,8 +136,8 @@ static void a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it(void **state)
     for (int j = 0; j < module->nodes.count; j++) {
       const Node *node = module->nodes.items[j];
       bool reads_f = node->op == OP_TAKE || (node->op == OP_PARAM && *node->attr->label == 'f');
-      if (reads_f && node->type->format != cases[i].format)
-        fail_msg("%s has %s", cases[i].expression, format_names[node->type->format]);
+      if (reads_f && node->type->dtype != cases[i].dtype)
+        fail_msg("%s has %s", cases[i].expression, dtype_names[node->type->dtype]);
     }
     module_free(module);
     arena_free(&arena);
@@ -148,7 +148,7 @@ static void nothing_is_narrow_under_fp32(void **state) {
   (void)state;
   Module *module = narrowed(example_model("llama"), PRECISION_FP32);
   for (int i = 0; i < module->nodes.count; i++)
-    assert_int_not_equal(module->nodes.items[i]->type->format, FORMAT_BF16);
+    assert_int_not_equal(module->nodes.items[i]->type->dtype, DTYPE_BF16);
   module_free(module);
 }
 
@@ -156,7 +156,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(matmuls_are_narrow_and_sums_and_weights_are_not),
       cmocka_unit_test(a_transformer_casts_each_matrix_once_and_nothing_else),
-      cmocka_unit_test(formats_follow_where_a_value_comes_from),
+      cmocka_unit_test(dtypes_follow_where_a_value_comes_from),
       cmocka_unit_test(frozen_parameters_are_narrow_and_have_no_copy),
       cmocka_unit_test(a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it),
       cmocka_unit_test(nothing_is_narrow_under_fp32),

@@ -120,44 +120,44 @@ static void redo_special_sums(const Work *work, int64_t row, int64_t column, Vec
   float again[SIDE * SIDE] = {0}, *first = (float *)sums;
   Tile block = {.a = part_of(&tile->a, row, SIDE, 0, tile->a.length),
                 .b = part_of(&tile->b, column, SIDE, 0, tile->b.length)};
-  block.c = (Lines){(char *)again, FORMAT_F32, block.a.lines, block.b.lines, SIDE, 1};
+  block.c = (Lines){(char *)again, DTYPE_F32, block.a.lines, block.b.lines, SIDE, 1};
   tile_multiply_avx512(&block, work->spare);
   for (int i = 0; i < SIDE * SIDE; i++)
     if (!__builtin_isfinite(first[i]))
       first[i] = again[i];
 }
 
-INLINE void add_row(Vector sums[2], const char *row, Format format, int64_t count) {
+INLINE void add_row(Vector sums[2], const char *row, DType dtype, int64_t count) {
   Vector added[2];
-  widen_padded((float *)added, row, format, count, SIDE);
+  widen_padded((float *)added, row, dtype, count, SIDE);
   sums[0] += added[0];
   sums[1] += added[1];
 }
 
 INLINE void store_rows(const Tile *tile, Lines to, int64_t column, const Vector *sums) {
   const char *addend = addend_at(tile, to.data);
-  const char *bias = tile->bias ? tile->bias + column * format_bytes(to.format) : NULL;
+  const char *bias = tile->bias ? tile->bias + column * dtype_bytes(to.dtype) : NULL;
   for (int64_t row = 0; row < to.lines; row++, sums += 2) {
     char *line = element_at(&to, row, 0);
     Vector pair[2] = {sums[0], sums[1]};
     if (addend)
-      add_row(pair, addend + (line - to.data), to.format, to.length);
+      add_row(pair, addend + (line - to.data), to.dtype, to.length);
     if (bias)
-      add_row(pair, bias, to.format, to.length);
-    if (to.format == FORMAT_BF16)
+      add_row(pair, bias, to.dtype, to.length);
+    if (to.dtype == DTYPE_BF16)
       _mm512_mask_storeu_epi16(line, first_lanes(to.length),
                                (__m512i)_mm512_cvtne2ps_pbh(pair[1], pair[0]));
     else
-      narrow_floats(line, (const float *)pair, to.format, to.length);
+      narrow_floats(line, (const float *)pair, to.dtype, to.length);
   }
 }
 
 OUTLINE void store_block(const Tile *tile, const Lines *to, int64_t column, const Vector *sums) {
-  if (to->length == SIDE && to->format == FORMAT_F32)
-    store_rows(tile, (Lines){to->data, FORMAT_F32, to->lines, SIDE, to->line_stride, 1}, column,
+  if (to->length == SIDE && to->dtype == DTYPE_F32)
+    store_rows(tile, (Lines){to->data, DTYPE_F32, to->lines, SIDE, to->line_stride, 1}, column,
                sums);
-  else if (to->length == SIDE && to->format == FORMAT_BF16)
-    store_rows(tile, (Lines){to->data, FORMAT_BF16, to->lines, SIDE, to->line_stride, 1}, column,
+  else if (to->length == SIDE && to->dtype == DTYPE_BF16)
+    store_rows(tile, (Lines){to->data, DTYPE_BF16, to->lines, SIDE, to->line_stride, 1}, column,
                sums);
   else
     store_rows(tile, *to, column, sums);
@@ -217,8 +217,8 @@ static void multiply_strip(const Work *work, int64_t row, int64_t term) {
 void tile_multiply_amx(const Tile *tile, float *scratch) {
   const int64_t terms = tile->a.length;
   Work work = {.tile = tile,
-               .parts = amx_parts(tile->a.format),
-               .run = amx_run(tile->a.format, terms),
+               .parts = amx_parts(tile->a.dtype),
+               .run = amx_run(tile->a.dtype, terms),
                .across = divide_up(tile->b.lines, SIDE),
                .spare = scratch};
   const int64_t panel_squares = work.run / SIDE * 2 * work.parts;

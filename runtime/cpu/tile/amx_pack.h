@@ -25,10 +25,10 @@ INLINE void split(Vector x, Vector parts[3]) {
 // 16 vectors of 64 bytes, one from each run of adjacent elements, with zeros past the matrix.
 INLINE void load_square(Square to, const Lines *from, int64_t line, int64_t term, bool is_whole) {
   const bool is_along = from->stride == 1;
-  const int64_t pitch = (is_along ? from->line_stride : from->stride) * format_bytes(from->format);
+  const int64_t pitch = (is_along ? from->line_stride : from->stride) * dtype_bytes(from->dtype);
   const int64_t runs = is_along ? from->lines - line : from->length - term;
   const int64_t count = is_along ? from->length - term : from->lines - line;
-  const __mmask32 lanes = first_lanes(count * format_bytes(from->format) / 2);
+  const __mmask32 lanes = first_lanes(count * dtype_bytes(from->dtype) / 2);
   const char *first = element_at(from, line, term);
   UNROLL
   for (int i = 0; i < LANES; i++)
@@ -94,7 +94,7 @@ INLINE void pack_bf16_across(Square *step, const Lines *from, bool is_b, bool is
 }
 
 INLINE void pack_step_as(Square *step, const Lines *from, bool is_b, bool is_whole) {
-  if (from->format == FORMAT_F32)
+  if (from->dtype == DTYPE_F32)
     pack_floats(step, from, is_b, is_whole);
   else if (from->stride == 1)
     pack_bf16_along(step, from, is_b, is_whole);

@@ -7,32 +7,32 @@
 #include "runtime/cpu/tile/tile.h"
 #include "runtime/cpu/tile/vector.h"
 
-INLINE void widen(float *restrict to, const void *restrict from, Format format, int64_t count) {
-  if (format == FORMAT_F32)
+INLINE void widen(float *restrict to, const void *restrict from, DType dtype, int64_t count) {
+  if (dtype == DTYPE_F32)
     copy(to, from, count);
   else
-    widen_run(format, from, to, count);
+    widen_run(dtype, from, to, count);
 }
 
-static void widen_edge(float *to, const void *from, Format format, int64_t count, int width) {
+static void widen_edge(float *to, const void *from, DType dtype, int64_t count, int width) {
   memset(to, 0, width * sizeof *to);
-  widen(to, from, format, count);
+  widen(to, from, dtype, count);
 }
 
 // Fills `width` floats, with zeros from `count` on.
-INLINE void widen_padded(float *to, const void *from, Format format, int64_t count, int width) {
+INLINE void widen_padded(float *to, const void *from, DType dtype, int64_t count, int width) {
   if (__builtin_expect(count >= width, true))
-    widen(to, from, format, width);
+    widen(to, from, dtype, width);
   else
-    widen_edge(to, from, format, count, width);
+    widen_edge(to, from, dtype, count, width);
 }
 
-INLINE void narrow_floats(void *restrict to, const float *restrict from, Format format,
+INLINE void narrow_floats(void *restrict to, const float *restrict from, DType dtype,
                           int64_t count) {
-  if (format == FORMAT_F32)
+  if (dtype == DTYPE_F32)
     copy(to, from, count);
   else
-    round_run(format, from, to, count);
+    round_run(dtype, from, to, count);
 }
 
 // Each form has these:
@@ -43,15 +43,15 @@ INLINE void narrow_floats(void *restrict to, const float *restrict from, Format 
 #ifdef __AVX512BF16__
 #include <immintrin.h>
 
-#define CELL_FORMAT FORMAT_BF16
+#define CELL_DTYPE DTYPE_BF16
 enum { CELL_TERMS = 2 };
 
 INLINE __mmask32 first_lanes(int64_t count) {
   return count >= 32 ? ~0U : (1U << greatest(count, 0)) - 1;
 }
 
-INLINE void fill_along(float *to, const void *from, Format format, int64_t count, int64_t width) {
-  (void)format;
+INLINE void fill_along(float *to, const void *from, DType dtype, int64_t count, int64_t width) {
+  (void)dtype;
   for (int64_t i = 0; i < width; i += LANES)
     _mm512_storeu_si512(
         to + i, _mm512_maskz_loadu_epi16(first_lanes(count - 2 * i), (uint16_t *)from + 2 * i));
@@ -80,9 +80,9 @@ INLINE Vector add_matmuls(Vector sums, const float *a, Vector b) {
   return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(*a), (__m512bh)b);
 }
 
-INLINE void narrow(void *restrict to, const Vector *restrict from, Format format, int64_t count) {
-  if (format != FORMAT_BF16) {
-    narrow_floats(to, (const float *)from, format, count);
+INLINE void narrow(void *restrict to, const Vector *restrict from, DType dtype, int64_t count) {
+  if (dtype != DTYPE_BF16) {
+    narrow_floats(to, (const float *)from, dtype, count);
     return;
   }
   UNROLL
@@ -92,24 +92,24 @@ INLINE void narrow(void *restrict to, const Vector *restrict from, Format format
 }
 
 #else
-#define CELL_FORMAT FORMAT_F32
+#define CELL_DTYPE DTYPE_F32
 enum { CELL_TERMS = 1 };
 
-INLINE void fill_along(float *to, const void *from, Format format, int64_t count, int64_t width) {
-  widen_padded(to, from, format, count, (int)width);
+INLINE void fill_along(float *to, const void *from, DType dtype, int64_t count, int64_t width) {
+  widen_padded(to, from, dtype, count, (int)width);
 }
 
 INLINE void fill_across(float *to, const Lines *from, int64_t line, int64_t term, int width) {
-  widen_padded(to, from->data + (line + term * from->stride) * format_bytes(from->format),
-               from->format, from->lines - line, width);
+  widen_padded(to, from->data + (line + term * from->stride) * dtype_bytes(from->dtype),
+               from->dtype, from->lines - line, width);
 }
 
 INLINE Vector add_matmuls(Vector sums, const float *a, Vector b) {
   return sums + *a * b;
 }
 
-INLINE void narrow(void *restrict to, const Vector *restrict from, Format format, int64_t count) {
-  narrow_floats(to, (const float *)from, format, count);
+INLINE void narrow(void *restrict to, const Vector *restrict from, DType dtype, int64_t count) {
+  narrow_floats(to, (const float *)from, dtype, count);
 }
 #endif
 

@@ -14,7 +14,7 @@ typedef struct {
 } Fetcher;
 
 INLINE Fetcher fetcher_of(Lines matrix) {
-  int64_t bytes = format_bytes(matrix.format);
+  int64_t bytes = dtype_bytes(matrix.dtype);
   int64_t skew = (int64_t)((uintptr_t)matrix.data % CACHE_LINE);
   if (matrix.stride == 1)
     return (Fetcher){matrix.data, 0, skew + matrix.length * bytes, matrix.line_stride * bytes,

@@ -19,9 +19,9 @@ enum { GROUP = 3 * LANES };
 _Static_assert(GROUP % ROWS == 0 && GROUP <= (int)TILE_GROUP, "a group is whole panels, and fits");
 
 // Where adjacent lines are adjacent in memory: into panels of [cell][width].
-INLINE void pack_across_as(Format format, float *panels, Lines from, int width) {
-  from.format = format;
-  const int64_t bytes = format_bytes(format), cells = cells_in(&from);
+INLINE void pack_across_as(DType dtype, float *panels, Lines from, int width) {
+  from.dtype = dtype;
+  const int64_t bytes = dtype_bytes(dtype), cells = cells_in(&from);
   for (int64_t term = 0; term < from.length; term += CELL_TERMS, panels += width) {
     const char *ahead = element_at(&from, 0, term + PACKED_AHEAD * CELL_TERMS);
     for (int64_t at = 0; at < from.lines * bytes; at += CACHE_LINE)
@@ -33,12 +33,12 @@ INLINE void pack_across_as(Format format, float *panels, Lines from, int width) 
 }
 
 INLINE void pack_across(float *panels, const Lines *from, int width) {
-  if (CELL_TERMS > 1 || from->format == FORMAT_BF16)
-    pack_across_as(FORMAT_BF16, panels, *from, width);
-  else if (from->format == FORMAT_F32)
-    pack_across_as(FORMAT_F32, panels, *from, width);
+  if (CELL_TERMS > 1 || from->dtype == DTYPE_BF16)
+    pack_across_as(DTYPE_BF16, panels, *from, width);
+  else if (from->dtype == DTYPE_F32)
+    pack_across_as(DTYPE_F32, panels, *from, width);
   else
-    pack_across_as(FORMAT_F16, panels, *from, width);
+    pack_across_as(DTYPE_F16, panels, *from, width);
 }
 
 OUTLINE void pack_a_across(float *panel, const Lines *a) {
@@ -60,7 +60,7 @@ OUTLINE void pack_transposing(float *panels, const Lines *matrix) {
       Vector square[LANES];
       for (int i = 0; i < LANES; i++)
         if (line + i < from.lines)
-          fill_along((float *)&square[i], element_at(&from, line + i, term), from.format,
+          fill_along((float *)&square[i], element_at(&from, line + i, term), from.dtype,
                      from.length - term, LANES);
         else
           square[i] = (Vector){0};
@@ -75,13 +75,13 @@ OUTLINE void pack_transposing(float *panels, const Lines *matrix) {
 OUTLINE void pack_rows(float *panel, const Lines *from) {
   for (int row = 0; row < ROWS; row++, panel += TILE_CELLS)
     if (row < from->lines)
-      fill_along(panel, element_at(from, row, 0), from->format, from->length, cells_in(from));
+      fill_along(panel, element_at(from, row, 0), from->dtype, from->length, cells_in(from));
     else
       memset(panel, 0, cells_in(from) * sizeof *panel);
 }
 
 static bool is_made_of_cells(const Lines *rows) {
-  return rows->stride == 1 && rows->format == CELL_FORMAT && rows->length % CELL_TERMS == 0 &&
+  return rows->stride == 1 && rows->dtype == CELL_DTYPE && rows->length % CELL_TERMS == 0 &&
          rows->line_stride % CELL_TERMS == 0 && (uintptr_t)rows->data % sizeof(float) == 0;
 }
 
@@ -152,7 +152,7 @@ OUTLINE void multiply_across(Block *block) {
 
 INLINE void add_row(Vector sums[VECTORS], const char *row, const Lines *like) {
   Vector added[VECTORS];
-  widen_padded((float *)added, row, like->format, like->length, COLUMNS);
+  widen_padded((float *)added, row, like->dtype, like->length, COLUMNS);
   UNROLL
   for (int i = 0; i < VECTORS; i++)
     sums[i] += added[i];
@@ -160,14 +160,14 @@ INLINE void add_row(Vector sums[VECTORS], const char *row, const Lines *like) {
 
 INLINE void store_rows(const Tile *tile, Lines to, int64_t column, Vector *sums) {
   const char *addend = addend_at(tile, to.data);
-  const char *bias = tile->bias ? tile->bias + column * format_bytes(to.format) : NULL;
+  const char *bias = tile->bias ? tile->bias + column * dtype_bytes(to.dtype) : NULL;
   for (int64_t row = 0; row < to.lines; row++, sums += VECTORS) {
     char *line = element_at(&to, row, 0);
     if (addend)
       add_row(sums, addend + (line - to.data), &to);
     if (bias)
       add_row(sums, bias, &to);
-    narrow(line, sums, to.format, to.length);
+    narrow(line, sums, to.dtype, to.length);
   }
 }
 
@@ -175,14 +175,14 @@ INLINE void store_rows(const Tile *tile, Lines to, int64_t column, Vector *sums)
 OUTLINE void store_block(const Tile *tile, const Lines *to, int64_t column, Vector *sums) {
   if (to->length != COLUMNS)
     store_rows(tile, *to, column, sums);
-  else if (to->format == FORMAT_F32)
-    store_rows(tile, (Lines){to->data, FORMAT_F32, to->lines, COLUMNS, to->line_stride, 1}, column,
+  else if (to->dtype == DTYPE_F32)
+    store_rows(tile, (Lines){to->data, DTYPE_F32, to->lines, COLUMNS, to->line_stride, 1}, column,
                sums);
-  else if (to->format == FORMAT_BF16)
-    store_rows(tile, (Lines){to->data, FORMAT_BF16, to->lines, COLUMNS, to->line_stride, 1}, column,
+  else if (to->dtype == DTYPE_BF16)
+    store_rows(tile, (Lines){to->data, DTYPE_BF16, to->lines, COLUMNS, to->line_stride, 1}, column,
                sums);
   else
-    store_rows(tile, (Lines){to->data, FORMAT_F16, to->lines, COLUMNS, to->line_stride, 1}, column,
+    store_rows(tile, (Lines){to->data, DTYPE_F16, to->lines, COLUMNS, to->line_stride, 1}, column,
                sums);
 }
 

@@ -12,14 +12,14 @@ enum { TILE_ROWS = 6, TILE_COLUMNS = 64, TILE_CELLS = 256, TILE_GROUP = 48 };
 // A matrix as lines, which are the rows of a or c and the columns of b. One stride is 1.
 typedef struct {
   char *data;
-  Format format;
+  DType dtype;
   int64_t lines, length;
   int64_t line_stride, stride; // in elements
 } Lines;
 
 static inline char *element_at(const Lines *matrix, int64_t line, int64_t index) {
   return matrix->data +
-         (line * matrix->line_stride + index * matrix->stride) * format_bytes(matrix->format);
+         (line * matrix->line_stride + index * matrix->stride) * dtype_bytes(matrix->dtype);
 }
 
 // Cut off where the matrix ends, so it may be empty.

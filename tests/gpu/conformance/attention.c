@@ -24,8 +24,8 @@ typedef struct {
   double *expected[ROLES];
 } Example;
 
-static Format format_of(const Example *example, int role) {
-  return role == LSE ? FORMAT_F32 : role > DV ? FORMAT_I32 : example->of.format;
+static DType dtype_of(const Example *example, int role) {
+  return role == LSE ? DTYPE_F32 : role > DV ? DTYPE_I32 : example->of.dtype;
 }
 
 static int64_t index_of(const Example *example, int role, int64_t batch, int64_t head,
@@ -38,11 +38,11 @@ static int64_t offset_of(const Example *example, int role) {
   const MlcAttention *a = &example->of;
   if (!example->interleaves || role < DQ || role > DV)
     return (int64_t)role * REGION_BYTES;
-  return (int64_t)DQ * REGION_BYTES + (role - DQ) * a->heads * a->depth * format_bytes(a->format);
+  return (int64_t)DQ * REGION_BYTES + (role - DQ) * a->heads * a->depth * dtype_bytes(a->dtype);
 }
 
 static double get_number(const Example *example, int role, int64_t index) {
-  return number_at(example->memory + offset_of(example, role), format_of(example, role), index);
+  return number_at(example->memory + offset_of(example, role), dtype_of(example, role), index);
 }
 
 static void lay_out(Example *example) {
@@ -77,14 +77,14 @@ static void fill(Example *example) {
   for (int role = 0; role < ROLES; role++) {
     const int64_t rows = a->tensors[role].batch_stride, count = a->batch * rows;
     char *region = example->memory + (int64_t)role * REGION_BYTES;
-    EXPECT(count * format_bytes(format_of(example, role)) <= REGION_BYTES);
+    EXPECT(count * dtype_bytes(dtype_of(example, role)) <= REGION_BYTES);
     example->expected[role] = allocate_zeroed(count, sizeof(double));
     for (int64_t i = 0; i < count; i++) {
       double number = role <= V || role == D_OUTPUT ? 4 * drand48() - 2 : NAN;
       if (role > DV)
         number = (double)segment_at(
             i / rows, role == KEY_SEGMENTS ? i % rows : example->start + i % rows * a->stride);
-      put_number(region, format_of(example, role), i, number);
+      put_number(region, dtype_of(example, role), i, number);
     }
   }
 }
@@ -219,31 +219,31 @@ static void check(Example example) {
   .value = (v)
 
 static void causal(void) {
-  check((Example){.of = {.format = FORMAT_BF16, SIZES(2, 1, 1, 256, 256, 32, 32), .causal = true}});
+  check((Example){.of = {.dtype = DTYPE_BF16, SIZES(2, 1, 1, 256, 256, 32, 32), .causal = true}});
 }
 
 static void interleaved(void) {
-  check((Example){{.format = FORMAT_BF16, SIZES(2, 2, 2, 256, 256, 16, 16), .causal = true},
+  check((Example){{.dtype = DTYPE_BF16, SIZES(2, 2, 2, 256, 256, 16, 16), .causal = true},
                   .interleaves = true});
 }
 
 static void grouped(void) {
-  check((Example){.of = {.format = FORMAT_F16, SIZES(1, 4, 2, 40, 256, 24, 16)},
-                  .unwanted = 1U << DK});
+  check(
+      (Example){.of = {.dtype = DTYPE_F16, SIZES(1, 4, 2, 40, 256, 24, 16)}, .unwanted = 1U << DK});
 }
 
 static void windows(void) {
-  check((Example){.of = {.format = FORMAT_BF16, SIZES(1, 1, 1, 384, 384, 16, 16), .window = 70}});
+  check((Example){.of = {.dtype = DTYPE_BF16, SIZES(1, 1, 1, 384, 384, 16, 16), .window = 70}});
 }
 
 static void later_queries(void) {
   check((Example){
-      {.format = FORMAT_BF16, SIZES(1, 1, 1, 192, 384, 16, 16), .causal = true, .window = 70},
+      {.dtype = DTYPE_BF16, SIZES(1, 1, 1, 192, 384, 16, 16), .causal = true, .window = 70},
       .start = 192});
 }
 
 static void dealt_queries(void) {
-  check((Example){{.format = FORMAT_BF16,
+  check((Example){{.dtype = DTYPE_BF16,
                    SIZES(1, 1, 1, 192, 384, 16, 16),
                    .stride = 2,
                    .causal = true,
@@ -252,20 +252,19 @@ static void dealt_queries(void) {
 }
 
 static void packed(void) {
-  check((Example){{.format = FORMAT_BF16, SIZES(2, 1, 1, 256, 256, 16, 16), .causal = true},
+  check((Example){{.dtype = DTYPE_BF16, SIZES(2, 1, 1, 256, 256, 16, 16), .causal = true},
                   .has_segments = true});
 }
 
 static void capped(void) {
   check((Example){
-      .of = {
-          .format = FORMAT_BF16, SIZES(1, 1, 1, 256, 256, 16, 16), .causal = true, .softcap = 2}});
+      .of = {.dtype = DTYPE_BF16, SIZES(1, 1, 1, 256, 256, 16, 16), .causal = true, .softcap = 2}});
 }
 
 static void limits(void) {
   open_gpu();
   EXPECT(attentions_open(gpu, &failure));
-  Example example = {.of = {.format = FORMAT_BF16, SIZES(1 << 16, 1, 1, 2, 2, 8, 8)}};
+  Example example = {.of = {.dtype = DTYPE_BF16, SIZES(1 << 16, 1, 1, 2, 2, 8, 8)}};
   lay_out(&example);
   Failure cause = {0};
   EXPECT(!attention_find_engines(gpu, &example.of, &cause) &&
@@ -274,8 +273,8 @@ static void limits(void) {
 
 // Several tiles of keys add to each dq.
 static void deterministic(void) {
-  check((Example){{.format = FORMAT_BF16, SIZES(1, 2, 1, 64, 1024, 16, 16)},
-                  .is_deterministic = true});
+  check(
+      (Example){{.dtype = DTYPE_BF16, SIZES(1, 2, 1, 64, 1024, 16, 16)}, .is_deterministic = true});
 }
 
 const Case attention_cases[] = {

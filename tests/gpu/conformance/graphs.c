@@ -79,7 +79,7 @@ static bool add_matmul(void) {
 }
 
 static void open_matmul(void) {
-  const MlcMatrix matrix = {FORMAT_F32, (int64_t)SIZE * SIZE, SIZE, 1};
+  const MlcMatrix matrix = {DTYPE_F32, (int64_t)SIZE * SIZE, SIZE, 1};
   static MlcMatmul matmul;
   matmul = (MlcMatmul){1, SIZE, SIZE, SIZE, matrix, matrix, matrix, .accumulate = true};
   static const MlcTask task = {MLC_TASK_MATMUL, .argument_count = 3};
@@ -105,9 +105,9 @@ enum { DP = 1 << MLC_AXIS_DP };
 
 static bool try_to_communicate(void) {
   static const MlcTask bucket = {MLC_TASK_REDUCE_SCATTER, .stream = MLC_STREAM_BUCKETS,
-                                 .format = FORMAT_F32, .axes = DP, .count = 1};
-  Transfer run[] = {{true, !team.rank, arena + 8, FORMAT_F32, 1, NULL, 0},
-                    {false, !team.rank, arena + 12, FORMAT_F32, 1, NULL, 0}};
+                                 .dtype = DTYPE_F32, .axes = DP, .count = 1};
+  Transfer run[] = {{true, !team.rank, arena + 8, DTYPE_F32, 1, NULL, 0},
+                    {false, !team.rank, arena + 12, DTYPE_F32, 1, NULL, 0}};
   return mlc_backend.collective(gpu, &bucket, arena, arena + 4L * team.rank, NULL) &&
          mlc_backend.exchange(gpu, run, 2);
 }

@@ -30,7 +30,7 @@ static void add(MlcMatmul matmul, int64_t skew) {
   for (int64_t i = 0; i < OPERANDS; i++)
     if (operand_argument(&matmul, i) >= 0)
       list.arguments[index][operand_argument(&matmul, i)].buffer.offset.base =
-          i * REGION_BYTES + skew * format_bytes(matrices[i]->format);
+          i * REGION_BYTES + skew * dtype_bytes(matrices[i]->dtype);
 }
 
 static void open_matmuls(void) {
@@ -52,12 +52,12 @@ static void reference(const MlcMatmul *p, char *const *data, double *expected) {
       for (int64_t column = 0; column < p->n; column++) {
         double *sum = &expected[index_of(&p->c, batch, row, column)];
         *sum = p->accumulate ? *sum : 0;
-        *sum += p->has_bias ? number_at(data[BIAS], p->c.format, column) : 0;
+        *sum += p->has_bias ? number_at(data[BIAS], p->c.dtype, column) : 0;
         if (p->has_addend)
-          *sum += number_at(data[ADDEND], p->c.format, sum - expected);
+          *sum += number_at(data[ADDEND], p->c.dtype, sum - expected);
         for (int64_t inner = 0; inner < p->k; inner++)
-          *sum += number_at(data[A], p->a.format, index_of(&p->a, batch, row, inner)) *
-                  number_at(data[B], p->b.format, index_of(&p->b, batch, inner, column));
+          *sum += number_at(data[A], p->a.dtype, index_of(&p->a, batch, row, inner)) *
+                  number_at(data[B], p->b.dtype, index_of(&p->b, batch, inner, column));
       }
 }
 
@@ -73,24 +73,24 @@ static void check(int index, double scale) {
   for (int i = 0; i < OPERANDS; i++) {
     data[i] = allocate_zeroed(spans[i], sizeof(float));
     for (int64_t j = 0; j < spans[i]; j++)
-      put_number(data[i], matrices[i]->format, j,
+      put_number(data[i], matrices[i]->dtype, j,
                  i == C && !p->accumulate ? NAN
                                           : (i == A ? scale : 1) * (double)(random() % 3 - 1));
     const int argument = operand_argument(p, i);
     places[i] = argument < 0 ? NULL : arena + list.arguments[index][argument].buffer.offset.base;
     if (places[i])
-      put(places[i] - arena, data[i], spans[i] * format_bytes(matrices[i]->format));
+      put(places[i] - arena, data[i], spans[i] * dtype_bytes(matrices[i]->dtype));
   }
   double *expected = allocate_zeroed(spans[C], sizeof *expected);
   for (int64_t j = 0; j < spans[C]; j++)
-    expected[j] = number_at(data[C], p->c.format, j);
+    expected[j] = number_at(data[C], p->c.dtype, j);
   reference(p, data, expected);
 
   EXPECT(mlc_backend.matmul(gpu, index, places[A], places[B], places[C], places[BIAS],
                             places[ADDEND]));
-  get(data[C], places[C] - arena, spans[C] * format_bytes(p->c.format));
+  get(data[C], places[C] - arena, spans[C] * dtype_bytes(p->c.dtype));
   for (int64_t j = 0; j < spans[C]; j++) {
-    double result = number_at(data[C], p->c.format, j);
+    double result = number_at(data[C], p->c.dtype, j);
     EXPECT(result == expected[j] || (isnan(result) && isnan(expected[j])) ||
            FAIL(&failure, "product %d, element %ld: %g, not %g", index, j, result, expected[j]));
   }
@@ -107,24 +107,23 @@ static void check_all(void) {
   }
 }
 
-static MlcMatrix matrix(Format format, int64_t rows, int64_t columns, bool transposed,
-                        int64_t gap) {
-  return transposed ? (MlcMatrix){format, columns * (rows + gap), 1, rows + gap}
-                    : (MlcMatrix){format, rows * (columns + gap), columns + gap, 1};
+static MlcMatrix matrix(DType dtype, int64_t rows, int64_t columns, bool transposed, int64_t gap) {
+  return transposed ? (MlcMatrix){dtype, columns * (rows + gap), 1, rows + gap}
+                    : (MlcMatrix){dtype, rows * (columns + gap), columns + gap, 1};
 }
 
 // Every pair of formats and of transposes, with accumulation, or with any of a bias and an addend.
 static void add_forms(int64_t batch, int64_t m, int64_t n, int64_t k, int64_t gap, int64_t skew) {
-  static const Format formats[][2] = {{FORMAT_BF16, FORMAT_BF16},
-                                      {FORMAT_BF16, FORMAT_F32},
-                                      {FORMAT_F16, FORMAT_F16},
-                                      {FORMAT_F16, FORMAT_F32},
-                                      {FORMAT_F32, FORMAT_F32}};
-  for (size_t pair = 0; pair < sizeof formats / sizeof *formats; pair++)
+  static const DType dtypes[][2] = {{DTYPE_BF16, DTYPE_BF16},
+                                    {DTYPE_BF16, DTYPE_F32},
+                                    {DTYPE_F16, DTYPE_F16},
+                                    {DTYPE_F16, DTYPE_F32},
+                                    {DTYPE_F32, DTYPE_F32}};
+  for (size_t pair = 0; pair < sizeof dtypes / sizeof *dtypes; pair++)
     for (int form = 0; form < (batch == 1 ? 20 : 12); form++)
-      add((MlcMatmul){batch, m, n, k, matrix(formats[pair][0], m, k, form & 1, gap),
-                      matrix(formats[pair][0], k, n, form & 2, gap),
-                      matrix(formats[pair][1], m, n, false, gap), form / 4 == 1, form / 4 >= 3,
+      add((MlcMatmul){batch, m, n, k, matrix(dtypes[pair][0], m, k, form & 1, gap),
+                      matrix(dtypes[pair][0], k, n, form & 2, gap),
+                      matrix(dtypes[pair][1], m, n, false, gap), form / 4 == 1, form / 4 >= 3,
                       form / 4 == 2 || form / 4 == 4, 0},
           skew);
 }
@@ -153,9 +152,9 @@ static void vectors(void) {
                   1,
                   1,
                   6,
-                  {FORMAT_F32, 6, 1, 1},
-                  {FORMAT_F32, 6, 1, 1},
-                  {FORMAT_F32, 1, 1, 1},
+                  {DTYPE_F32, 6, 1, 1},
+                  {DTYPE_F32, 6, 1, 1},
+                  {DTYPE_F32, 1, 1, 1},
                   false,
                   false,
                   false,
@@ -165,9 +164,9 @@ static void vectors(void) {
                   4,
                   1,
                   1,
-                  {FORMAT_F32, 0, 1, 0},
-                  {FORMAT_F32, 0, 0, 1},
-                  {FORMAT_F32, 0, 3, 1},
+                  {DTYPE_F32, 0, 1, 0},
+                  {DTYPE_F32, 0, 0, 1},
+                  {DTYPE_F32, 0, 3, 1},
                   true,
                   false,
                   false,
@@ -177,9 +176,9 @@ static void vectors(void) {
 }
 
 static void odd_strides(void) {
-  MlcMatrix dense = {FORMAT_BF16, 64, 8, 1}, shared = {FORMAT_BF16, 0, 8, 1};
-  MlcMatrix interleaved = {FORMAT_BF16, 8, 24, 1}, repeated_row = {FORMAT_BF16, 8, 0, 1};
-  MlcMatrix wide = {FORMAT_F32, 64, 8, 1}, single = {FORMAT_F32, 1, 1, 1};
+  MlcMatrix dense = {DTYPE_BF16, 64, 8, 1}, shared = {DTYPE_BF16, 0, 8, 1};
+  MlcMatrix interleaved = {DTYPE_BF16, 8, 24, 1}, repeated_row = {DTYPE_BF16, 8, 0, 1};
+  MlcMatrix wide = {DTYPE_F32, 64, 8, 1}, single = {DTYPE_F32, 1, 1, 1};
   add((MlcMatmul){3, 8, 8, 8, dense, shared, dense, false, false, false, 0}, 0);
   add((MlcMatmul){3, 8, 8, 8, interleaved, dense, interleaved, false, false, false, 0}, 0);
   add((MlcMatmul){3, 8, 8, 8, repeated_row, dense, wide, true, false, false, 0}, 0);
@@ -190,7 +189,7 @@ static void odd_strides(void) {
 
 // TF32 keeps 10 bits after the point, and would round the scale to 1.
 static void true_float32(void) {
-  MlcMatrix square = matrix(FORMAT_F32, 128, 128, false, 0);
+  MlcMatrix square = matrix(DTYPE_F32, 128, 128, false, 0);
   add((MlcMatmul){1, 128, 128, 128, square, square, square, false, false, false, 0}, 0);
   open_matmuls();
   check(0, 1 + 0x1p-14);
@@ -200,7 +199,7 @@ static void true_float32(void) {
 static void tf32(void) {
   enum { SIDE = 256 };
   static float left[SIDE * SIDE], right[SIDE * SIDE], sums[SIDE * SIDE];
-  const MlcMatrix square = matrix(FORMAT_F32, SIDE, SIDE, false, 0);
+  const MlcMatrix square = matrix(DTYPE_F32, SIDE, SIDE, false, 0);
   list.allows_tf32 = true;
   add((MlcMatmul){.batch = 1, SIDE, SIDE, SIDE, square, square, square}, 0);
   open_matmuls();
@@ -221,15 +220,15 @@ static void tf32(void) {
 // The first half of each sum has more bits than bf16, and the second takes all but the last away.
 static void wide_sums(void) {
   enum { SIDE = 16, TERMS = 8192 };
-  add((MlcMatmul){1, SIDE, SIDE, TERMS, matrix(FORMAT_BF16, SIDE, TERMS, false, 0),
-                  matrix(FORMAT_BF16, TERMS, SIDE, true, 0),
-                  matrix(FORMAT_BF16, SIDE, SIDE, false, 0), false, false, false, 0},
+  add((MlcMatmul){1, SIDE, SIDE, TERMS, matrix(DTYPE_BF16, SIDE, TERMS, false, 0),
+                  matrix(DTYPE_BF16, TERMS, SIDE, true, 0),
+                  matrix(DTYPE_BF16, SIDE, SIDE, false, 0), false, false, false, 0},
       0);
   open_matmuls();
   static uint16_t ones[SIDE * TERMS], signs[SIDE * TERMS], sums[SIDE * SIDE];
   for (int i = 0; i < SIDE * TERMS; i++) {
-    put_number(ones, FORMAT_BF16, i, 1);
-    put_number(signs, FORMAT_BF16, i, i % TERMS == 3 ? 4 : i % TERMS < TERMS / 2 ? 1 : -1);
+    put_number(ones, DTYPE_BF16, i, 1);
+    put_number(signs, DTYPE_BF16, i, i % TERMS == 3 ? 4 : i % TERMS < TERMS / 2 ? 1 : -1);
   }
   char *a = arena, *b = a + REGION_BYTES, *c = b + REGION_BYTES;
   put(a - arena, ones, sizeof ones);
@@ -241,13 +240,13 @@ static void wide_sums(void) {
     EXPECT(mlc_backend.matmul(gpu, 0, a, b, c, NULL, NULL));
     get(sums, c - arena, sizeof sums);
     for (int i = 0; i < SIDE * SIDE; i++)
-      EXPECT(number_at(sums, FORMAT_BF16, i) == 3);
+      EXPECT(number_at(sums, DTYPE_BF16, i) == 3);
   }
 }
 
 // As in x + x x, where every operand of the trial has the same noise.
 static void shared_operands(void) {
-  const MlcMatrix square = matrix(FORMAT_BF16, 64, 64, false, 0);
+  const MlcMatrix square = matrix(DTYPE_BF16, 64, 64, false, 0);
   add((MlcMatmul){1, 64, 64, 64, square, square, square, .has_addend = true}, 0);
   list.arguments[0][B] = list.arguments[0][MATRICES] = list.arguments[0][A];
   open_matmuls();
@@ -256,11 +255,11 @@ static void shared_operands(void) {
 
 // The trial would need the kernel that the other methods leave the GELU to, so the matmul gets its
 // GELU afterwards, and is planned again.
-static void check_gelu(Format format, bool has_bias) {
+static void check_gelu(DType dtype, bool has_bias) {
   enum { M = 48, N = 32, K = 64 };
   MlcMatmul *p = &list.matmuls[0];
-  add((MlcMatmul){1, M, N, K, matrix(format, M, K, false, 0), matrix(format, K, N, false, 0),
-                  matrix(format, M, N, false, 0), .has_bias = has_bias, .gelu_kernel = 1},
+  add((MlcMatmul){1, M, N, K, matrix(dtype, M, K, false, 0), matrix(dtype, K, N, false, 0),
+                  matrix(dtype, M, N, false, 0), .has_bias = has_bias, .gelu_kernel = 1},
       0);
   p->gelu_kernel = 0;
   open_matmuls();
@@ -278,24 +277,24 @@ static void check_gelu(Format format, bool has_bias) {
     get(sums, (int64_t)C * REGION_BYTES, sizeof sums);
     get(gelus, (int64_t)GELU * REGION_BYTES, sizeof gelus);
     for (int i = 0; i < M * N; i++) {
-      const double x = number_at(sums, format, i);
+      const double x = number_at(sums, dtype, i);
       const double y = x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
       // A last place of bf16, and the hardware's tanh.
-      EXPECT(fabs(number_at(gelus, format, i) - y) <= 0x1p-7 * fabs(y) + 0x1p-11 * fabs(x));
+      EXPECT(fabs(number_at(gelus, dtype, i) - y) <= 0x1p-7 * fabs(y) + 0x1p-11 * fabs(x));
     }
   }
 }
 
 static void gelu(void) {
-  check_gelu(FORMAT_F16, false);
+  check_gelu(DTYPE_F16, false);
 }
 
 static void biased_gelu(void) {
-  check_gelu(FORMAT_BF16, true);
+  check_gelu(DTYPE_BF16, true);
 }
 
 static void open_large_matmul(void) {
-  MlcMatrix square = matrix(FORMAT_F32, 256, 256, false, 0);
+  MlcMatrix square = matrix(DTYPE_F32, 256, 256, false, 0);
   add((MlcMatmul){1, 256, 256, 256, square, square, square, false, true, true, 0}, 0);
   open_matmuls();
 }

@@ -8,7 +8,7 @@ enum { DP = 1 << MLC_AXIS_DP, TP = 1 << MLC_AXIS_TP };
 
 static const MlcTask axes_in_use[] = {
     {MLC_TASK_ALL_GATHER, .axes = DP, .rows = ROWS},
-    {MLC_TASK_ALL_REDUCE, .axes = TP, .format = FORMAT_F32, .reduction = MLC_MAX},
+    {MLC_TASK_ALL_REDUCE, .axes = TP, .dtype = DTYPE_F32, .reduction = MLC_MAX},
     {MLC_TASK_ALL_REDUCE, .axes = DP | TP}};
 
 // Small enough that sums of four are exact in every format.
@@ -16,11 +16,11 @@ static int value_of(int rank, int64_t index) {
   return (rank * 7 + index * (rank + 2)) % 31;
 }
 
-static void put_values(Format format) {
+static void put_values(DType dtype) {
   float values[MAX_ELEMENTS];
   for (int i = 0; i < MAX_ELEMENTS; i++)
-    put_number(values, format, i, value_of(team.rank, i));
-  put(0, values, (size_t)MAX_ELEMENTS * format_bytes(format));
+    put_number(values, dtype, i, value_of(team.rank, i));
+  put(0, values, (size_t)MAX_ELEMENTS * dtype_bytes(dtype));
 }
 
 static int member_rank(Group group, unsigned axes, int member) {
@@ -52,13 +52,13 @@ static void check_collective(MlcTask task) {
   Group group = grid_group(gpu->setup.program, team.rank, task.axes);
   int64_t result = task.kind == MLC_TASK_ALL_REDUCE ? 0 : RESULT;
   bool is_reduction = task.kind == MLC_TASK_ALL_REDUCE || task.kind == MLC_TASK_REDUCE_SCATTER;
-  put_values(task.format);
+  put_values(task.dtype);
   EXPECT(mlc_backend.collective(gpu, &task, arena, arena + result, arena + SCRATCH));
   float values[MAX_ELEMENTS];
   get(values, result, sizeof values);
   for (int i = 0; i < COUNT * (is_reduction ? 1 : group.size); i++)
-    EXPECT(number_at(values, task.format, i) == expected_value(&task, group, i) ||
-           FAIL(&failure, "kind %d, format %d, axes %u", task.kind, task.format, task.axes));
+    EXPECT(number_at(values, task.dtype, i) == expected_value(&task, group, i) ||
+           FAIL(&failure, "kind %d, format %d, axes %u", task.kind, task.dtype, task.axes));
 }
 
 static void collectives(void) {
@@ -66,9 +66,9 @@ static void collectives(void) {
                (MlcStage){.task_count = 3, .tasks = axes_in_use});
   for (int set = 0; set < 3; set++)
     for (MlcTaskKind kind = MLC_TASK_ALL_GATHER; kind <= MLC_TASK_ALL_TO_ALL; kind++)
-      for (Format format = FORMAT_BOOL; format <= FORMAT_F32; format++)
+      for (DType dtype = DTYPE_BOOL; dtype <= DTYPE_F32; dtype++)
         check_collective((MlcTask){
-            kind, .format = format, .reduction = (format + set) % 3, .axes = axes_in_use[set].axes,
+            kind, .dtype = dtype, .reduction = (dtype + set) % 3, .axes = axes_in_use[set].axes,
             .count = COUNT, .rows = set == 2 || kind == MLC_TASK_ALL_REDUCE ? 1 : ROWS + set});
 }
 
@@ -78,10 +78,10 @@ static void transfers(void) {
   int other = !team.rank;
   put(4L * LARGE - 4, &(float){10 + team.rank}, 4);
   put(0, &(float){20 + team.rank}, 4);
-  Transfer run[] = {{true, other, arena, FORMAT_F32, LARGE, NULL, 0},
-                    {true, other, arena, FORMAT_F32, 1, NULL, 0},
-                    {false, other, arena + 4L * LARGE, FORMAT_F32, LARGE, NULL, 0},
-                    {false, other, arena + 8L * LARGE, FORMAT_F32, 1, NULL, 0}};
+  Transfer run[] = {{true, other, arena, DTYPE_F32, LARGE, NULL, 0},
+                    {true, other, arena, DTYPE_F32, 1, NULL, 0},
+                    {false, other, arena + 4L * LARGE, DTYPE_F32, LARGE, NULL, 0},
+                    {false, other, arena + 8L * LARGE, DTYPE_F32, 1, NULL, 0}};
   EXPECT(mlc_backend.exchange(gpu, run, 4));
   EXPECT(get_float(8L * LARGE - 4) == 10 + other && get_float(8L * LARGE) == 20 + other);
 }
@@ -96,7 +96,7 @@ static void answers(void) {
 static void in_place(void) {
   open_gpu();
   char *own = arena + 4L * COUNT * team.rank;
-  put_values(FORMAT_F32);
+  put_values(DTYPE_F32);
   EXPECT(NCCL(gpu, ncclReduceScatter, arena, own, COUNT, ncclFloat32, ncclSum, gpu->world, side));
   EXPECT(NCCL(gpu, ncclAllGather, own, arena, COUNT, ncclFloat32, gpu->world, side));
   for (int64_t i = 0; i < 2L * COUNT; i++)

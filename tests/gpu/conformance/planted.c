@@ -114,7 +114,7 @@ static void pinned_reuse(void) {
 }
 
 static void broken_matmul_promises(void) {
-  MlcMatrix square = {FORMAT_F32, 0, 8, 1};
+  MlcMatrix square = {DTYPE_F32, 0, 8, 1};
   static MlcMatmul matmul;
   static const MlcTask task = {MLC_TASK_MATMUL, .argument_count = 3};
   static const MlcArgument arguments[3] = {[2].buffer.offset.base = 512};
@@ -167,8 +167,8 @@ static void wrong_buffers(void) {
 
 static void sends_in_a_ring(void) {
   open_gpu();
-  Transfer send = {true, (team.rank + 1) % 3, arena, FORMAT_F32, 1, NULL, 0};
-  Transfer receive = {false, (team.rank + 2) % 3, arena + 4, FORMAT_F32, 1, NULL, 0};
+  Transfer send = {true, (team.rank + 1) % 3, arena, DTYPE_F32, 1, NULL, 0};
+  Transfer receive = {false, (team.rank + 2) % 3, arena + 4, DTYPE_F32, 1, NULL, 0};
   EXPECT(mlc_backend.exchange(gpu, &send, 1) && mlc_backend.exchange(gpu, &receive, 1));
   expect_report("deadlock");
 }

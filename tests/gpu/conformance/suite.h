@@ -43,8 +43,8 @@ static inline CUdeviceptr at(int64_t offset) {
 void put(int64_t offset, const void *data, size_t bytes);
 void get(void *data, int64_t offset, size_t bytes);
 float get_float(int64_t offset);
-void put_number(void *array, Format format, int64_t index, double value);
-double number_at(const void *array, Format format, int64_t index);
+void put_number(void *array, DType dtype, int64_t index, double value);
+double number_at(const void *array, DType dtype, int64_t index);
 
 // Waits, and returns the stream's status.
 CUresult drain(CUstream stream);

@@ -66,23 +66,23 @@ float get_float(int64_t offset) {
   return value;
 }
 
-void put_number(void *array, Format format, int64_t index, double value) {
-  switch (format) {
-  case FORMAT_BOOL: ((uint8_t *)array)[index] = value; break;
-  case FORMAT_I32: ((int32_t *)array)[index] = value; break;
-  case FORMAT_BF16:
-  case FORMAT_F16: ((uint16_t *)array)[index] = round_to_16_bits(format, value); break;
-  case FORMAT_F32: ((float *)array)[index] = value; break;
+void put_number(void *array, DType dtype, int64_t index, double value) {
+  switch (dtype) {
+  case DTYPE_BOOL: ((uint8_t *)array)[index] = value; break;
+  case DTYPE_I32: ((int32_t *)array)[index] = value; break;
+  case DTYPE_BF16:
+  case DTYPE_F16: ((uint16_t *)array)[index] = round_to_16_bits(dtype, value); break;
+  case DTYPE_F32: ((float *)array)[index] = value; break;
   default: abort();
   }
 }
 
-double number_at(const void *array, Format format, int64_t index) {
-  switch (format) {
-  case FORMAT_BOOL: return ((const uint8_t *)array)[index];
-  case FORMAT_I32: return ((const int32_t *)array)[index];
-  case FORMAT_BF16:
-  case FORMAT_F16: return widen_16_bits(format, ((const uint16_t *)array)[index]);
+double number_at(const void *array, DType dtype, int64_t index) {
+  switch (dtype) {
+  case DTYPE_BOOL: return ((const uint8_t *)array)[index];
+  case DTYPE_I32: return ((const int32_t *)array)[index];
+  case DTYPE_BF16:
+  case DTYPE_F16: return widen_16_bits(dtype, ((const uint16_t *)array)[index]);
   default: return ((const float *)array)[index];
   }
 }
@@ -101,7 +101,7 @@ void send_and_answer(int count, bool in_one_group) {
     run[i] = (Transfer){.is_send = (i < count) == (team.rank == 0),
                         .peer = !team.rank,
                         .data = arena + (int64_t)BYTES * (team.rank ? i % count : i),
-                        .format = FORMAT_BOOL,
+                        .dtype = DTYPE_BOOL,
                         .count = BYTES,
                         .group = i >= count && !in_one_group};
   EXPECT(team.rank ? mlc_backend.exchange(gpu, run, count) &&

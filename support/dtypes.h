@@ -3,8 +3,8 @@
 //
 // A format says how a value is stored. Arithmetic on reals is float32 whatever the operands'
 // formats, and a result is rounded to its format only where it is written to memory.
-#ifndef MLC_SUPPORT_FORMATS_H
-#define MLC_SUPPORT_FORMATS_H
+#ifndef MLC_SUPPORT_DTYPES_H
+#define MLC_SUPPORT_DTYPES_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -23,12 +23,12 @@ enum {
 };
 
 // clang-format off
-// X(enum name, name, host, kernel, then the fields of FormatInfo from `kind` on)
+// X(enum name, name, host, kernel, then the fields of DTypeInfo from `kind` on)
 //
 // `host` and `kernel` say where it is converted to and from float32. With YES, the build needs
 // widen_NAME and round_to_NAME in runtime/support/numbers.h, or NAME_to_f32 and f32_to_NAME in
 // codegen/text/. New rows go last: runtime/cuda/matmul.cu knows the first five by number.
-#define MLC_FORMATS(X) \
+#define MLC_DTYPES(X) \
   X(BOOL, bool, NO,  NO,  BOOLEAN,    8,  0, 1, 1, "u8",    "BOOL", 0) \
   X(I32,  i32,  NO,  NO,  SIGNED,    32,  0, 1, 4, "int",   "I32",  0) \
   X(BF16, bf16, YES, YES, FLOAT,     16,  8, 1, 2, "bf16",  "BF16", ON_TENSOR_CORES | IN_CUDNN) \
@@ -51,8 +51,8 @@ enum {
 #define WHEN_YES(...) __VA_ARGS__
 #define WHEN_NO(...)
 
-#define FORMAT_ENUMERATOR(id, ...) FORMAT_##id,
-typedef enum { MLC_FORMATS(FORMAT_ENUMERATOR) FORMAT_COUNT } Format;
+#define DTYPE_ENUMERATOR(id, ...) DTYPE_##id,
+typedef enum { MLC_DTYPES(DTYPE_ENUMERATOR) DTYPE_COUNT } DType;
 // clang-format on
 
 typedef struct {
@@ -64,27 +64,27 @@ typedef struct {
   const char *c_type;    // in kernels; NULL for a format that only files have
   const char *file_name; // in safetensors; NULL for one that no file has
   unsigned flags;
-} FormatInfo;
+} DTypeInfo;
 
-#define FORMAT_ROW(id, name, host, kernel, kind, ...) {NUMBER_##kind, __VA_ARGS__},
-static const FormatInfo format_table[FORMAT_COUNT] = {MLC_FORMATS(FORMAT_ROW)};
+#define DTYPE_ROW(id, name, host, kernel, kind, ...) {NUMBER_##kind, __VA_ARGS__},
+static const DTypeInfo dtype_table[DTYPE_COUNT] = {MLC_DTYPES(DTYPE_ROW)};
 
 // Of one element, or of the block that holds it.
-static inline int format_bytes(Format format) {
-  return format_table[format].block_bytes;
+static inline int dtype_bytes(DType dtype) {
+  return dtype_table[dtype].block_bytes;
 }
 
-static inline bool format_is_real(Format format) {
-  return format_table[format].kind >= NUMBER_FLOAT;
+static inline bool dtype_is_floating(DType dtype) {
+  return dtype_table[dtype].kind >= NUMBER_FLOAT;
 }
 
 // A float of 16 bits.
-static inline bool format_is_half(Format format) {
-  return format_table[format].kind == NUMBER_FLOAT && format_table[format].bits == 16;
+static inline bool dtype_is_half(DType dtype) {
+  return dtype_table[dtype].kind == NUMBER_FLOAT && dtype_table[dtype].bits == 16;
 }
 
-static inline bool format_is(Format format, unsigned flag) {
-  return format_table[format].flags & flag;
+static inline bool dtype_is(DType dtype, unsigned flag) {
+  return dtype_table[dtype].flags & flag;
 }
 
 #endif
