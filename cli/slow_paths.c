@@ -155,7 +155,7 @@ static void charge(Review *review, Source source, Slowness slowness) {
 }
 
 static double runs_in_a_step(const Module *module, const Node *node) {
-  if (node->region == REGION_INIT || node->region == REGION_DERIVE)
+  if (node->region == REGION_INIT || node->region == REGION_WEIGHT_CACHE)
     return 0;
   return region_is_loop(node->region) ? module->mesh.size[AXIS_MICRO] : 1;
 }

@@ -103,8 +103,8 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
       .softcap = problem->softcap,
   };
   const int shared = attention_shared_rank(problem);
-  for (int turn = 0; turn <= shared; turn++) {
-    int split = (turn + 1) % (shared + 1); // the outermost dimension alone comes first
+  for (int iteration = 0; iteration <= shared; iteration++) {
+    int split = (iteration + 1) % (shared + 1); // the outermost dimension alone comes first
     if (place_tensors(&attention, problem, split, shared))
       return attention_copy(&attention, arena);
   }

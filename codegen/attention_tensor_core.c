@@ -23,7 +23,7 @@ typedef struct {
 // What one launch works on. The sizes are in columns, and 0 for what it leaves out.
 typedef struct {
   Pass pass;
-  int64_t heads, turns; // each of its blocks walks for that many heads of queries in turn
+  int64_t heads, iterations; // each of its blocks walks for that many heads of queries in turn
   int64_t rows, columns;
   int64_t row_sizes[2], column_sizes[2], result_sizes[2];
 } Work;
@@ -74,7 +74,7 @@ static bool is_busy(const Problem *problem, const Work *work) {
   for (Role role = Q; role <= D_OUTPUT; role++)
     if (role != LSE && operands[role].node && operands[role].pack < 8)
       return true;
-  return is_ragged || problem->softcap > 0 || operands[QUERY_SEGMENTS].node || work->turns > 1;
+  return is_ragged || problem->softcap > 0 || operands[QUERY_SEGMENTS].node || work->iterations > 1;
 }
 
 static Tiling choose_tiling(const Problem *problem, const Work *work) {
@@ -103,10 +103,10 @@ static Work work_of(const Problem *problem, Pass pass) {
     work.row_sizes[0] = work.column_sizes[0] = depth;
     work.column_sizes[1] = work.result_sizes[0] = operands[OUTPUT].size;
   } else if (pass == KEY_GRADIENTS) {
-    const int64_t turns = problem->splits_groups ? 1 : problem->group;
+    const int64_t iterations = problem->splits_groups ? 1 : problem->group;
     work = (Work){pass,
-                  work.heads / turns,
-                  turns,
+                  work.heads / iterations,
+                  iterations,
                   problem->keys,
                   problem->queries,
                   .row_sizes = {depth, operands[DK].node ? value : 0},
@@ -122,7 +122,7 @@ static Work work_of(const Problem *problem, Pass pass) {
 // How many heads take turns in the grid: as many as have their columns' operands in L2 together.
 static int64_t section_heads(const Problem *problem, const Work *work) {
   const int64_t bytes = greatest(1, work->columns * row_bytes(work->column_sizes));
-  int64_t heads = work->pass == KEY_GRADIENTS ? SECTION_BYTES / bytes / work->turns
+  int64_t heads = work->pass == KEY_GRADIENTS ? SECTION_BYTES / bytes / work->iterations
                                               : greatest(1, SECTION_BYTES / bytes) * problem->group;
   heads = greatest(1, least(heads, work->heads));
   while (work->heads % heads)

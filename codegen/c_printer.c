@@ -137,7 +137,7 @@ static const Value *next_reduce(const ValueList *list, int *place) {
 
 static void print_column(Printer *printer) {
   const Nest *nest = printer->nest;
-  const ValueList *body = &nest->phases.items[0].body;
+  const ValueList *body = &nest->sweeps.items[0].body;
   char lane[32];
   snprintf(lane, sizeof lane, printer->tiles == 1 ? "%s" : "%s - tile_start",
            nest->loops[printer->lane].name);
@@ -178,32 +178,32 @@ static bool has_total(const Nest *nest, const Value *reduce) {
 }
 
 // The statements that vary along the row, and the reads and writes of what is kept of it.
-static void print_pass(Printer *printer, int phase) {
-  const ValueList *body = &printer->rows.bodies[phase];
+static void print_pass(Printer *printer, int sweep) {
+  const ValueList *body = &printer->rows.bodies[sweep];
   const char *lane = printer->nest->loops[printer->lane].name;
   for (int i = 0; i < body->count; i++) {
     const Value *value = body->items[i];
     int kept_from = printer->rows.kept_from[value->id];
-    if (kept_from >= 0 && kept_from < phase)
+    if (kept_from >= 0 && kept_from < sweep)
       line(printer, "const %s %s = %s_row[%s];", variable_type(value->dtype), value->name,
            value->name, lane);
     else if (varies(printer, value))
       print_line(printer, value);
-    if (kept_from == phase)
+    if (kept_from == sweep)
       line(printer, "%s_row[%s] = %s;", value->name, lane, value->name);
   }
 }
 
-static void print_phase(Printer *printer, int phase) {
+static void print_sweep(Printer *printer, int sweep) {
   const Nest *nest = printer->nest;
-  const ValueList *body = &printer->rows.bodies[phase];
+  const ValueList *body = &printer->rows.bodies[sweep];
   const Loop *last = &nest->loops[printer->lane];
   int depth = printer->depth;
   const Value *value;
   bool in_blocks = false;
-  print_all(printer, &nest->phases.items[phase].before);
+  print_all(printer, &nest->sweeps.items[sweep].before);
   for (int i = 0; i < body->count; i++)
-    if (printer->rows.kept_from[body->items[i]->id] == phase)
+    if (printer->rows.kept_from[body->items[i]->id] == sweep)
       line(printer, "%s %s_row[%" PRId64 "];", variable_type(body->items[i]->dtype),
            body->items[i]->name, last->extent);
   for (int i = 0; (value = next_reduce(body, &i));) {
@@ -236,7 +236,7 @@ static void print_phase(Printer *printer, int phase) {
          last->name, last->name);
   else
     open_loop(printer, last);
-  print_pass(printer, phase);
+  print_pass(printer, sweep);
   close_to(printer, printer->depth - 1);
   for (int i = 0; (value = next_reduce(body, &i));)
     if (has_total(nest, value))
@@ -266,8 +266,8 @@ static void print_column_sums(Printer *printer) {
 static void print_row(Printer *printer, Arena *arena) {
   print_column_sums(printer);
   printer->rows = keep_rows(printer->nest, arena);
-  for (int i = 0; i < printer->nest->phases.count; i++)
-    print_phase(printer, i);
+  for (int i = 0; i < printer->nest->sweeps.count; i++)
+    print_sweep(printer, i);
   print_all(printer, &printer->nest->after);
 }
 

@@ -7,8 +7,8 @@ enum { MOST_KEPT_ELEMENTS = 32768 };
 
 typedef struct {
   const Nest *nest;
-  int lane, phase;
-  int *first_phase; // by id: the first whose body has the value, plus one
+  int lane, sweep;
+  int *first_sweep; // by id: the first whose body has the value, plus one
   bool *is_dear;    // by id
   bool *is_needed;  // by id, in the phase in hand
   int64_t room;
@@ -43,7 +43,7 @@ static void find_dear(Keeper *keeper) {
 }
 
 static bool is_read_back(Keeper *keeper, const Value *value) {
-  int first = keeper->first_phase[value->id] - 1, *kept_from = &keeper->rows.kept_from[value->id];
+  int first = keeper->first_sweep[value->id] - 1, *kept_from = &keeper->rows.kept_from[value->id];
   int64_t length = keeper->nest->loops[keeper->lane].extent;
   if (*kept_from < 0 && keeper->is_dear[value->id] && first >= 0 && keeper->room >= length) {
     *kept_from = first;
@@ -73,8 +73,8 @@ static bool has_effect(const Value *value) {
   return value->kind >= VALUE_REDUCE;
 }
 
-static void trim_phase(Keeper *keeper, Arena *arena) {
-  const ValueList *body = &keeper->nest->phases.items[keeper->phase].body;
+static void trim_sweep(Keeper *keeper, Arena *arena) {
+  const ValueList *body = &keeper->nest->sweeps.items[keeper->sweep].body;
   keeper->is_needed = ARENA_ARRAY(arena, bool, keeper->nest->values.count);
   for (int i = 0; i < body->count; i++)
     if (has_effect(body->items[i]))
@@ -83,9 +83,9 @@ static void trim_phase(Keeper *keeper, Arena *arena) {
     Value *value = body->items[i];
     if (!has_effect(value) && !keeper->is_needed[value->id])
       continue;
-    LIST_PUSH(arena, keeper->rows.bodies[keeper->phase], value);
-    if (!keeper->first_phase[value->id])
-      keeper->first_phase[value->id] = keeper->phase + 1;
+    LIST_PUSH(arena, keeper->rows.bodies[keeper->sweep], value);
+    if (!keeper->first_sweep[value->id])
+      keeper->first_sweep[value->id] = keeper->sweep + 1;
   }
 }
 
@@ -95,14 +95,14 @@ KeptRows keep_rows(const Nest *nest, Arena *arena) {
   Keeper keeper = {
       nest,
       lane,
-      .first_phase = ARENA_ARRAY(arena, int, count),
+      .first_sweep = ARENA_ARRAY(arena, int, count),
       .is_dear = ARENA_ARRAY(arena, bool, count),
       .room = is_one_run ? MOST_KEPT_ELEMENTS : 0,
-      .rows = {ARENA_ARRAY(arena, int, count), ARENA_ARRAY(arena, ValueList, nest->phases.count)}};
+      .rows = {ARENA_ARRAY(arena, int, count), ARENA_ARRAY(arena, ValueList, nest->sweeps.count)}};
   for (int id = 0; id < count; id++)
     keeper.rows.kept_from[id] = -1;
   find_dear(&keeper);
-  for (; keeper.phase < nest->phases.count; keeper.phase++)
-    trim_phase(&keeper, arena);
+  for (; keeper.sweep < nest->sweeps.count; keeper.sweep++)
+    trim_sweep(&keeper, arena);
   return keeper.rows;
 }

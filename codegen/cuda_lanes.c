@@ -127,8 +127,8 @@ static bool lanes_pay(const CudaPrinter *printer) {
     return false;
   if (nest->kind != NEST_ROW && !guards_allow_lanes(printer, &nest->after))
     return false;
-  for (int i = 0; i < nest->phases.count; i++)
-    if (!guards_allow_lanes(printer, &nest->phases.items[i].body) ||
+  for (int i = 0; i < nest->sweeps.count; i++)
+    if (!guards_allow_lanes(printer, &nest->sweeps.items[i].body) ||
         (printer->loop == 0 && nest->loops[nest->outer_count].run))
       return false;
   for (int i = 0; i < nest->values.count; i++) {
@@ -167,7 +167,7 @@ static const char *pack_name(const CudaPrinter *printer, const Value *value) {
   if (writes(value))
     return arena_printf(printer->arena, "%s_out%d", value->parameter->name, value->id);
   return arena_printf(printer->arena, "%s_pack%s", value->name,
-                      printer->kept[value->id] ? "[turn]" : "");
+                      printer->kept[value->id] ? "[iteration]" : "");
 }
 
 // Prints `start`, the value's address, and `end`, as one line.

@@ -11,9 +11,9 @@
 enum {
   WARP = 32,
   BLOCK = 256,
-  TURNS_WANTED = 4,     // a row gets more than a warp if each thread would have more turns
-  KEPT_ELEMENTS = 96,   // of a row, in one thread's registers
-  LONG_ROW_BLOCK = 512, // where shared memory leaves room for only a block or two
+  ITERATIONS_WANTED = 4, // a row gets more than a warp if each thread would have more turns
+  KEPT_ELEMENTS = 96,    // of a row, in one thread's registers
+  LONG_ROW_BLOCK = 512,  // where shared memory leaves room for only a block or two
   // With a reduction's own, within the 99 KiB that a block can have on every GPU from sm_80 on.
   CACHED_BYTES = 100864,
   BUSY_THREADS = 65536, // about enough to fill a GPU
@@ -175,15 +175,15 @@ static void print_inner_loop(CudaPrinter *printer, const ValueList *body, int sh
   const char *type = counter_type(steps), *first = sharers > 1 ? "sharer" : "0";
   if (unrolled) {
     cuda_line(printer, "UNROLL");
-    cuda_line(printer, "for (int turn = 0; turn < %" PRId64 "; turn++) {",
+    cuda_line(printer, "for (int iteration = 0; iteration < %" PRId64 "; iteration++) {",
               divide_up(steps, sharers));
-    cuda_line(printer, "const u32 at = turn * %d + %s;", sharers, first);
+    cuda_line(printer, "const u32 at = iteration * %d + %s;", sharers, first);
     if (steps % sharers)
       cuda_line(printer, "if (at >= %" PRId64 ") continue;", steps);
     if (ragged)
       cuda_line(printer, "if (!active) continue;");
   } else {
-    if (sharers > 1 && steps / sharers >= TURNS_WANTED)
+    if (sharers > 1 && steps / sharers >= ITERATIONS_WANTED)
       cuda_line(printer, "UNROLL_BY_4"); // so that several loads are under way at once
     cuda_line(printer, "for (%s at = %s; %sat < %" PRId64 "; at += %d) {", type, first,
               ragged ? "active && " : "", steps, sharers);
@@ -215,8 +215,8 @@ static ValueList find_repeated_loads(const CudaPrinter *printer) {
   const Nest *nest = printer->nest;
   int *uses = ARENA_ARRAY(printer->arena, int, nest->values.count);
   ValueList repeated = {0};
-  for (int phase = 0; phase < nest->phases.count; phase++) {
-    const ValueList *body = &nest->phases.items[phase].body;
+  for (int sweep = 0; sweep < nest->sweeps.count; sweep++) {
+    const ValueList *body = &nest->sweeps.items[sweep].body;
     for (int i = 0; i < body->count; i++)
       if (body->items[i]->kind == VALUE_LOAD && ++uses[body->items[i]->id] == 2 &&
           cuda_can_pack(printer, body->items[i]))
@@ -225,18 +225,19 @@ static ValueList find_repeated_loads(const CudaPrinter *printer) {
   return repeated;
 }
 
-static bool fits_registers(const CudaPrinter *printer, int64_t turns, int loads) {
-  return turns * printer->lanes * loads <= KEPT_ELEMENTS && turns <= 4LL * TURNS_WANTED;
+static bool fits_registers(const CudaPrinter *printer, int64_t iterations, int loads) {
+  return iterations * printer->lanes * loads <= KEPT_ELEMENTS &&
+         iterations <= 4LL * ITERATIONS_WANTED;
 }
 
 // Keeps them in registers, as far as they fit.
-static bool keep_row(CudaPrinter *printer, const ValueList *repeated, int64_t turns) {
+static bool keep_row(CudaPrinter *printer, const ValueList *repeated, int64_t iterations) {
   int count = 0;
-  for (; count < repeated->count && fits_registers(printer, turns, count + 1); count++) {
+  for (; count < repeated->count && fits_registers(printer, iterations, count + 1); count++) {
     const Value *value = repeated->items[count];
     printer->kept[value->id] = true;
     cuda_line(printer, "Pack<%s, %d> %s_pack[%" PRId64 "];", element_type(value->parameter->dtype),
-              printer->lanes, value->name, turns);
+              printer->lanes, value->name, iterations);
   }
   return count > 0;
 }
@@ -353,8 +354,8 @@ static void print_row(CudaPrinter *printer, Kernel *kernel) {
   const Nest *nest = printer->nest;
   const int64_t steps = steps_within(printer, nest->outer_count, nest->loop_count);
   int sharers = threads_for(steps, WARP);
-  if (steps > (int64_t)WARP * TURNS_WANTED)
-    sharers = threads_for(divide_up(steps, TURNS_WANTED), BLOCK);
+  if (steps > (int64_t)WARP * ITERATIONS_WANTED)
+    sharers = threads_for(divide_up(steps, ITERATIONS_WANTED), BLOCK);
   if (nest->rows_in_part)
     sharers = (int)greatest(sharers, WARP);
   int rows = threads_for(steps_within(printer, 0, nest->outer_count), BLOCK / sharers);
@@ -376,20 +377,20 @@ static void print_row(CudaPrinter *printer, Kernel *kernel) {
   const bool unrolled = !is_long && keep_row(printer, &repeated, divide_up(steps, sharers));
   const char *join = arena_printf(printer->arena, "reduce_threads<%d>", sharers);
 
-  for (int i = 0; i < nest->phases.count; i++) {
-    const Phase *phase = &nest->phases.items[i];
-    print_before(printer, &phase->before, leader_test(sharers, ragged));
-    for (int j = 0; j < phase->body.count; j++) {
-      const Value *value = phase->body.items[j];
+  for (int i = 0; i < nest->sweeps.count; i++) {
+    const Sweep *sweep = &nest->sweeps.items[i];
+    print_before(printer, &sweep->before, leader_test(sharers, ragged));
+    for (int j = 0; j < sweep->body.count; j++) {
+      const Value *value = sweep->body.items[j];
       if (value->kind == VALUE_REDUCE)
         cuda_line(printer, "%s %s = %s;", variable_type(value->dtype), value->name,
                   reduce_identity(value));
     }
-    if (phase->body.count)
-      print_inner_loop(printer, &phase->body, sharers, ragged, unrolled);
-    for (int j = 0; sharers > 1 && j < phase->body.count; j++)
-      if (phase->body.items[j]->kind == VALUE_REDUCE)
-        print_join(printer, phase->body.items[j], phase->body.items[j]->name, join);
+    if (sweep->body.count)
+      print_inner_loop(printer, &sweep->body, sharers, ragged, unrolled);
+    for (int j = 0; sharers > 1 && j < sweep->body.count; j++)
+      if (sweep->body.items[j]->kind == VALUE_REDUCE)
+        print_join(printer, sweep->body.items[j], sweep->body.items[j]->name, join);
   }
   print_after_by(printer, leader_test(sharers, ragged));
   if (nest->rows_in_part)
@@ -439,7 +440,7 @@ static void declare_column_reduction(CudaPrinter *printer, const Value *reduce) 
 
 static void print_column(CudaPrinter *printer, Kernel *kernel) {
   const Nest *nest = printer->nest;
-  const ValueList *body = &nest->phases.items[0].body;
+  const ValueList *body = &nest->sweeps.items[0].body;
   const int64_t points = steps_within(printer, 0, nest->outer_count);
   const int64_t steps = steps_within(printer, nest->outer_count, nest->loop_count);
   // Few columns get small blocks, which spread over more multiprocessors, and if they can they get
@@ -447,7 +448,7 @@ static void print_column(CudaPrinter *printer, Kernel *kernel) {
   int columns = points < BUSY_THREADS ? WARP : BLOCK, sharers = 1;
   if (points < BUSY_THREADS && steps >= WARP && is_order_free(body)) {
     columns = printer->lanes >= 4 ? WARP / 4 : WARP;
-    sharers = threads_for(steps / TURNS_WANTED, BLOCK / columns);
+    sharers = threads_for(steps / ITERATIONS_WANTED, BLOCK / columns);
   }
   if (printer->is_member && sharers > 1)
     sharers = BUNDLE_THREADS / columns;

@@ -191,7 +191,7 @@ static const Task **find_shared_tasks(const Module *module, int last_kernel, Are
   const Task **shared = ARENA_ARRAY(arena, const Task *, last_kernel + 1);
   for (int s = 0; module->plan && s < module->plan->stage_count; s++) {
     const Stage *stage = &module->plan->stages[s];
-    for (const TaskList *tasks = stage->parts; tasks < stage->parts + stage->part_count; tasks++)
+    for (const TaskList *tasks = stage->phases; tasks < stage->phases + stage->phase_count; tasks++)
       for (const Task *task = tasks->items; task < tasks->items + tasks->count; task++)
         for (int i = 0; task->kind == TASK_KERNEL && task->nodes.count > 1 && i < task->nodes.count;
              i++)

@@ -92,7 +92,7 @@ struct Value {
   // A bit for each loop that it varies with. A printer may lift a statement out of the others.
   // Stores and reductions have all the loops around them.
   unsigned loops;
-  int phase;    // the first whose body could use it; for a REDUCE, the one after its own
+  int sweep;    // the first whose body could use it; for a REDUCE, the one after its own
   bool inlined; // is in no list: it is printed within the expressions that use it
 };
 
@@ -102,7 +102,7 @@ typedef LIST(Value *) ValueList;
 
 typedef struct {
   ValueList before, body;
-} Phase;
+} Sweep;
 
 typedef enum { RISING_I32, FALLING_I32, FALLING_F32 } SortOrder;
 
@@ -128,7 +128,7 @@ struct Nest {
   bool wide;            // some index or extent needs more than 31 bits
   LIST(Parameter *) parameters;
   ValueList values; // all of them, by id
-  LIST(Phase) phases;
+  LIST(Sweep) sweeps;
   ValueList after;
   // Where the CPU needs fewer launches for the same result: it skips this one, or runs another nest
   // in its place, on some of the same arguments.

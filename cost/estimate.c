@@ -15,8 +15,8 @@ static void extend_life(Lifetime *life, int first, int last, int64_t bytes) {
 // The most that the staging buffers of weights, gradients and state hold at once.
 static int64_t staged_state_bytes(const Module *module, const Stage *stage, Arena *arena) {
   int64_t most = 0;
-  for (Part part = 0; stage->host_bytes && part < stage->part_count; part++) {
-    const TaskList *tasks = &stage->parts[part];
+  for (Phase phase = 0; stage->host_bytes && phase < stage->phase_count; phase++) {
+    const TaskList *tasks = &stage->phases[phase];
     const int *endings = find_endings(stage, tasks, arena);
     Lifetime *lives = ARENA_ARRAY(arena, Lifetime, stage->buffers.count);
     for (int i = 0; i < tasks->count; i++) {
@@ -44,8 +44,8 @@ static int64_t gathered_state_bytes(const Module *module, const Stage *stage,
       numbers[storage[node->op == OP_ALL_GATHER ? i : node->operands[0]->id].owner->id] = ++count;
   }
   int64_t most = 0;
-  for (Part part = 0; count && part < stage->part_count; part++) {
-    const TaskList *tasks = &stage->parts[part];
+  for (Phase phase = 0; count && phase < stage->phase_count; phase++) {
+    const TaskList *tasks = &stage->phases[phase];
     const int *endings = find_endings(stage, tasks, arena);
     Lifetime *lives = ARENA_ARRAY(arena, Lifetime, count);
     for (int i = 0; i < tasks->count; i++) {
@@ -69,7 +69,7 @@ static int fullest_stage(const Module *module) {
 }
 
 int count_step_microbatches(const Module *module) {
-  return module->mesh.size[AXIS_MICRO] * microbatches_in_turn(&module->options);
+  return module->mesh.size[AXIS_MICRO] * microbatches_per_action(&module->options);
 }
 
 int64_t fullest_rank_bytes(const Module *module) {
@@ -148,14 +148,14 @@ void print_memory_kinds(FILE *out, const MemoryUse *use) {
   const struct {
     const char *name;
     int64_t bytes;
-  } parts[] = {{"parameters ", use->parameters},
-               {", gradients ", use->gradients},
-               {", optimizer ", use->optimizer},
-               {", activations ", use->activations},
-               {", workspace ", use->workspace}};
-  for (int i = 0; i < COUNT_OF(parts); i++) {
-    fputs(parts[i].name, out);
-    print_bytes(out, parts[i].bytes);
+  } phases[] = {{"parameters ", use->parameters},
+                {", gradients ", use->gradients},
+                {", optimizer ", use->optimizer},
+                {", activations ", use->activations},
+                {", workspace ", use->workspace}};
+  for (int i = 0; i < COUNT_OF(phases); i++) {
+    fputs(phases[i].name, out);
+    print_bytes(out, phases[i].bytes);
   }
 }
 

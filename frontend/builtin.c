@@ -72,7 +72,7 @@ static Value builtin_named(Elaborator *e, const BuiltinCall *call) {
 }
 
 static Value builtin_parameter(Elaborator *e, const BuiltinCall *call) {
-  require_model_phase(e, call->span, "'parameter'");
+  require_model_mode(e, call->span, "'parameter'");
   const char *name = as_string(e, call->arguments[0], "'name'");
   name = *name == '/' ? name + 1 : arena_printf(e->arena, "%s%s", e->frame.prefix, name);
   const Declared *parameter = declared_parameter(e, name);

@@ -110,7 +110,7 @@ static const char *enter_label(Elaborator *e, Label label) {
   const char *full = expand_label(e, label);
   e->frame.shared |= label.shared;
   if (label.frozen) {
-    require_model_phase(e, label.span, "a frozen call");
+    require_model_mode(e, label.span, "a frozen call");
     if (!*full || strcmp(full, e->frame.prefix) == 0)
       FAIL(e, label.span, "the label of a frozen call must not be empty\nit names the copies");
     e->frame.copies = arena_printf(e->arena, "%s.", full);

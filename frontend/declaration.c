@@ -4,17 +4,17 @@
 #include "frontend/elaborator.h"
 #include "support/globs.h"
 
-void require_model_phase(Elaborator *e, Span span, const char *what) {
+void require_model_mode(Elaborator *e, Span span, const char *what) {
   static const char *const places[] = {
-      [PHASE_CONSTANT] = "a const, a dim or a setting",
-      [PHASE_INITIALIZER] = "the initial value of a parameter",
-      [PHASE_SCHEDULE] = "'lr_schedule'",
-      [PHASE_OPTIMIZER] = "the optimizer",
+      [MODE_CONSTANT] = "a const, a dim or a setting",
+      [MODE_INITIALIZER] = "the initial value of a parameter",
+      [MODE_SCHEDULE] = "'lr_schedule'",
+      [MODE_OPTIMIZER] = "the optimizer",
   };
-  if (e->phase != PHASE_MODEL)
+  if (e->mode != MODE_MODEL)
     FAIL(e, span,
          "%s cannot be used in %s\nit belongs in the model, or in a function that it calls", what,
-         places[e->phase]);
+         places[e->mode]);
 }
 
 static Shape evaluate_shape(Elaborator *e, const Statement *statement, Stored *stored) {
@@ -47,7 +47,7 @@ static Declared *declare(Elaborator *e, Table *names, Op op, const Shape *shape,
 
 void declare_input(Elaborator *e, const Statement *statement) {
   Name name = statement->name;
-  require_model_phase(e, name.span, "'input'");
+  require_model_mode(e, name.span, "'input'");
   const Declared *earlier = table_get(&e->inputs, name.symbol->text);
   if (earlier)
     FAIL(e, name.span, "the input '%s' is declared twice\nthe first is at %s", name.symbol->text,
@@ -113,7 +113,7 @@ static void check_sharing(Elaborator *e, const Statement *statement, const Decla
 }
 
 static void initialize(Elaborator *e, Node *parameter, const Expr *initializer) {
-  e->phase = PHASE_INITIALIZER;
+  e->mode = MODE_INITIALIZER;
   e->parameter = parameter;
   e->draws = 0;
   e->builder.name = arena_printf(&e->module->arena, "%s.init", parameter->attr->label);
@@ -128,12 +128,12 @@ static void initialize(Elaborator *e, Node *parameter, const Expr *initializer) 
                                     : "dropout");
   Node *contents = as_contents(e, value, parameter, "the initial value");
   build_binary(&e->builder, OP_INITIALIZE, parameter, contents);
-  e->phase = PHASE_MODEL;
+  e->mode = MODE_MODEL;
 }
 
 void declare_parameter(Elaborator *e, const Statement *statement) {
   Name name = statement->name;
-  require_model_phase(e, name.span, "'param'");
+  require_model_mode(e, name.span, "'param'");
   if (statement->label.frozen)
     FAIL(e, statement->label.span,
          "only a call can be frozen\nto freeze a parameter, leave it out of 'trainable'");
@@ -158,7 +158,7 @@ void declare_parameter(Elaborator *e, const Statement *statement) {
 
 void declare_state(Elaborator *e, const Statement *statement) {
   Name name = statement->name;
-  if (e->phase != PHASE_OPTIMIZER)
+  if (e->mode != MODE_OPTIMIZER)
     FAIL(e, name.span, "'state' can be used only in an optimizer");
   Attributes attributes = {.label =
                                arena_printf(e->arena, "%s%s", e->frame.prefix, name.symbol->text)};

@@ -43,12 +43,12 @@ typedef struct {
 
 // What is being elaborated. It decides which statements and names are allowed.
 typedef enum {
-  PHASE_CONSTANT,
-  PHASE_MODEL,
-  PHASE_INITIALIZER,
-  PHASE_SCHEDULE,
-  PHASE_OPTIMIZER,
-} Phase;
+  MODE_CONSTANT,
+  MODE_MODEL,
+  MODE_INITIALIZER,
+  MODE_SCHEDULE,
+  MODE_OPTIMIZER,
+} Mode;
 
 // What a node is computed from, as a set.
 enum { FROM_INPUT = 1, FROM_PARAMETER = 2, FROM_DROPOUT = 4 };
@@ -116,7 +116,7 @@ typedef struct {
   Builder builder;
   int loop_count; // of those that nodes record: see Source
 
-  Phase phase;
+  Mode mode;
   Frame frame;
   LIST(Binding) locals;
   Global *globals; // by the definition's place
@@ -210,7 +210,7 @@ void declare_parameter(Elaborator *e, const Statement *statement);
 void declare_state(Elaborator *e, const Statement *statement);
 // The parameter that a declaration of this stored name would give here, or NULL.
 Declared *declared_parameter(Elaborator *e, const char *name);
-void require_model_phase(Elaborator *e, Span span, const char *what);
+void require_model_mode(Elaborator *e, Span span, const char *what);
 
 // exports.c, formula.c
 

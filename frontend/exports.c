@@ -18,8 +18,8 @@ static Declared *exported_parameter(Elaborator *e, Name name) {
 
 void run_export(Elaborator *e, const Statement *statement) {
   Span span = statement->name.span;
-  if (e->phase != PHASE_OPTIMIZER)
-    require_model_phase(e, span, "'export'");
+  if (e->mode != MODE_OPTIMIZER)
+    require_model_mode(e, span, "'export'");
   if (e->frame.copies)
     return;
   Declared *parameter = exported_parameter(e, statement->name);
@@ -30,7 +30,7 @@ void run_export(Elaborator *e, const Statement *statement) {
   if (origins)
     FAIL(e, value.span, "the exported value of \"%s\" depends on %s", parameter->node->attr->label,
          origins & FROM_INPUT ? "an input" : "dropout");
-  Value *slot = e->phase == PHASE_MODEL ? &parameter->by_model : &parameter->by_optimizer;
+  Value *slot = e->mode == MODE_MODEL ? &parameter->by_model : &parameter->by_optimizer;
   if (slot->node && !e->frame.shared)
     FAIL(e, span, "\"%s\" is exported twice\nthe first is at %s", parameter->node->attr->label,
          span_place(e->arena, slot->span));
@@ -63,7 +63,7 @@ static const char *json_text(Elaborator *e, Value value) {
 
 void run_config(Elaborator *e, const Statement *statement) {
   Span span = statement->label.span;
-  require_model_phase(e, span, "'config'");
+  require_model_mode(e, span, "'config'");
   const char *prefix = e->frame.prefix;
   e->frame.prefix = "";
   const char *key = expand_label(e, statement->label);

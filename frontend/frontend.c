@@ -52,7 +52,7 @@ static void elaborate(Diagnostics *diagnostics, const ModelRequest *request, Mod
   e.step = build_leaf(&e.builder, OP_STEP, DTYPE_I32, &(Shape){0}, NULL);
   elaborate_globals(&e);
   read_settings(&e);
-  e.phase = PHASE_MODEL;
+  e.mode = MODE_MODEL;
   run_block(&e, &e.program->model->body, NULL);
   report_objectives(&e);
   elaborate_optimizer(&e);

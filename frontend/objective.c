@@ -66,7 +66,7 @@ static Objective *find_objective(Elaborator *e, ReportKind kind, const char *nam
 void add_objective_term(Elaborator *e, const Statement *statement) {
   Span span = statement->name.span;
   bool is_loss = statement->kind == STATEMENT_LOSS;
-  require_model_phase(e, span, is_loss ? "'loss'" : "'metric'");
+  require_model_mode(e, span, is_loss ? "'loss'" : "'metric'");
   Value x = evaluate(e, statement->value);
   Value mask = statement->extra ? evaluate(e, statement->extra) : boolean_value(true, span);
   locate(e, span);

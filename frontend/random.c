@@ -21,7 +21,7 @@ static uint64_t random_key(const Elaborator *e, Stream stream, const char *name,
 
 // Uniform in [0, 1), one for each element of the parameter that is being initialised.
 static Value draw_initial(Elaborator *e, const BuiltinCall *call) {
-  if (e->phase != PHASE_INITIALIZER)
+  if (e->mode != MODE_INITIALIZER)
     FAIL(e, call->span,
          "'%s' can be used only in the initial value of a parameter\n"
          "as in: param w: [embed] = normal(0.02)",
@@ -61,7 +61,7 @@ static int count_dropout(Elaborator *e) {
 
 Value builtin_dropout(Elaborator *e, const BuiltinCall *call) {
   Span span = call->span;
-  require_model_phase(e, span, "'dropout'");
+  require_model_mode(e, span, "'dropout'");
   Value x = as_numeric(e, call->arguments[0]);
   double p = as_real(e, call->arguments[1], "'p'");
   if (!(p >= 0 && p < 1))

@@ -54,10 +54,10 @@ Value global_value(Elaborator *e, const Definition *definition) {
   const char *name = definition->name.symbol->text;
   global->progress = GLOBAL_IN_PROGRESS;
   Frame frame = e->frame;
-  Phase phase = e->phase;
+  Mode mode = e->mode;
   Builder builder = e->builder;
   e->frame = (Frame){.first_local = e->locals.count, .prefix = ""};
-  e->phase = PHASE_CONSTANT;
+  e->mode = MODE_CONSTANT;
   e->builder.name = arena_strdup(&e->module->arena, name);
   locate(e, definition->name.span);
 
@@ -69,7 +69,7 @@ Value global_value(Elaborator *e, const Definition *definition) {
     global->value = dims_value(e, &dims, definition->name.span);
   }
   e->frame = frame;
-  e->phase = phase;
+  e->mode = mode;
   e->builder = builder;
   global->progress = GLOBAL_KNOWN;
   return global->value;
@@ -110,17 +110,17 @@ static Value look_up_predefined(Elaborator *e, Name name) {
   if (strcmp(text, "pi") == 0)
     return real_value(M_PI, name.span);
   if (strcmp(text, "step") == 0) {
-    if (e->phase != PHASE_SCHEDULE && e->phase != PHASE_OPTIMIZER)
+    if (e->mode != MODE_SCHEDULE && e->mode != MODE_OPTIMIZER)
       FAIL(e, name.span, "'step' is known only in 'lr_schedule' and in the optimizer");
     return tensor_value(e, e->step, name.span);
   }
   if (strcmp(text, "lr") == 0) {
-    if (e->phase != PHASE_OPTIMIZER)
+    if (e->mode != MODE_OPTIMIZER)
       FAIL(e, name.span, "'lr' is known only in the optimizer");
     return tensor_value(e, e->lr, name.span);
   }
   bool is_batch = strcmp(text, "batch") == 0;
-  if (is_batch && (e->phase == PHASE_MODEL || e->phase == PHASE_INITIALIZER))
+  if (is_batch && (e->mode == MODE_MODEL || e->mode == MODE_INITIALIZER))
     FAIL(e, name.span,
          "a model cannot use 'batch'\n"
          "it describes one example, and the compiler adds the batch");

@@ -19,7 +19,7 @@ static Dim *dim_argument(Elaborator *e, const BuiltinCall *call, int place) {
 static Node *index_argument(Elaborator *e, const BuiltinCall *call, int place) {
   Value index = as_numeric(e, call->arguments[place]);
   // A schedule's `step` is real only so that it can be stretched.
-  if (e->phase == PHASE_SCHEDULE && index.kind == VALUE_TENSOR && dtype_of(index) == DTYPE_F32)
+  if (e->mode == MODE_SCHEDULE && index.kind == VALUE_TENSOR && dtype_of(index) == DTYPE_F32)
     return build_cast(&e->builder, build_unary(&e->builder, OP_FLOOR, index.node), DTYPE_I32);
   if (dtype_of(index) == DTYPE_F32)
     FAIL(e, index.span,

@@ -29,7 +29,7 @@ static void elaborate_lr(Elaborator *e) {
   const Definition *peak = e->program->settings[SETTING_LR];
   const Definition *schedule = e->program->settings[SETTING_LR_SCHEDULE];
   Value lr = real_value(read_magnitude(e, peak, "'lr'"), peak->value->span);
-  e->phase = PHASE_SCHEDULE;
+  e->mode = MODE_SCHEDULE;
   e->builder.name = "lr";
   locate(e, peak->name.span);
   if (schedule) {
@@ -143,7 +143,7 @@ void elaborate_optimizer(Elaborator *e) {
   if (optimizer->value->kind != EXPR_CALL)
     FAIL(e, optimizer->value->span,
          "'optimizer' must be a call\nleave out the parameter and its gradient, as in adamw()");
-  e->phase = PHASE_OPTIMIZER;
+  e->mode = MODE_OPTIMIZER;
   for (int i = 0; i < trained.count; i++)
     optimize(e, optimizer, trained.items[i]);
 }

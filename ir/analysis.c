@@ -50,7 +50,7 @@ const bool *find_weights(const Module *module, Arena *arena) {
     const Node *node = module->nodes.items[id];
     is_weight[id] =
         node->op == OP_PARAM || (node->attr->stored.delayed && node->attr->stored.owner);
-    for (int i = 0; (node->region == REGION_DERIVE || node->region == REGION_PROLOGUE) &&
+    for (int i = 0; (node->region == REGION_WEIGHT_CACHE || node->region == REGION_PROLOGUE) &&
                     i < node->operand_count;
          i++)
       is_weight[id] |= is_weight[node->operands[i]->id];

@@ -158,11 +158,12 @@ static bool *find_live(const Module *module, Arena *scratch) {
 static int place_in_order(const Module *module, const Node *node) {
   if (module->form < FORM_MICROBATCHED || node->op == OP_CONST)
     return 0;
-  int stops = module->options.pp * module->options.chunks, stop = node_stop(module, node);
-  stop = node->region == REGION_EPILOGUE   ? 0
-         : node->region == REGION_BACKWARD ? stops - 1 - stop
-                                           : stop;
-  return 1 + (int)node->region * stops + stop;
+  int virtual_stages = module->options.pp * module->options.chunks,
+      virtual_stage = node_virtual_stage(module, node);
+  virtual_stage = node->region == REGION_EPILOGUE   ? 0
+                  : node->region == REGION_BACKWARD ? virtual_stages - 1 - virtual_stage
+                                                    : virtual_stage;
+  return 1 + (int)node->region * virtual_stages + virtual_stage;
 }
 
 // Where a backward node outlives the node that it differentiates, it belongs with the nearest live
@@ -223,9 +224,9 @@ NodeList *module_users(const Module *module, Arena *arena) {
 }
 
 bool node_is_derived(const Node *node) {
-  while (node->region != REGION_DERIVE && (node->op == OP_UNFLATTEN || node->op == OP_NARROW))
+  while (node->region != REGION_WEIGHT_CACHE && (node->op == OP_UNFLATTEN || node->op == OP_NARROW))
     node = node->operands[0];
-  return node->region == REGION_DERIVE;
+  return node->region == REGION_WEIGHT_CACHE;
 }
 
 bool node_is_constant(const Node *node, double number) {

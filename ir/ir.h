@@ -18,13 +18,13 @@
 // FORWARD. A node may use earlier regions' values, except that only parameters and state outlive
 // INIT, and only an accumulate carries a value out of a loop.
 typedef enum {
-  REGION_INIT,     // once, before the first step
-  REGION_DERIVE,   // a prologue that only a first step needs: updates keep its values current
-  REGION_COUNT,    // a loop over the microbatches' inputs, for the losses' denominators
-  REGION_PROLOGUE, // once a step
-  REGION_FORWARD,  // the body: these two run for each microbatch
-  REGION_BACKWARD, //
-  REGION_EPILOGUE, // once a step
+  REGION_INIT,         // once, before the first step
+  REGION_WEIGHT_CACHE, // a prologue that only a first step needs: updates keep its values current
+  REGION_COUNT,        // a loop over the microbatches' inputs, for the losses' denominators
+  REGION_PROLOGUE,     // once a step
+  REGION_FORWARD,      // the body: these two run for each microbatch
+  REGION_BACKWARD,     //
+  REGION_EPILOGUE,     // once a step
   REGION_KINDS
 } Region;
 
@@ -268,10 +268,10 @@ static inline bool node_is_frozen(const Node *node) {
   return node->attr->stored.frozen;
 }
 
-// Whether it is a value of REGION_DERIVE, or a flattened part of one.
+// Whether it is a value of REGION_WEIGHT_CACHE, or a flattened part of one.
 bool node_is_derived(const Node *node);
 // A microbatch visits chunk 0 of every stage, then chunk 1, and so on. This counts those stops.
-static inline int node_stop(const Module *module, const Node *node) {
+static inline int node_virtual_stage(const Module *module, const Node *node) {
   return node->chunk * module->options.pp + node->stage;
 }
 

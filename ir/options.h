@@ -93,12 +93,12 @@ void print_offload(unsigned offload, FILE *out);
 DType precision_dtype(Precision precision);
 
 // How many microbatches a turn of a loop takes.
-static inline int microbatches_in_turn(const Options *options) {
+static inline int microbatches_per_action(const Options *options) {
   return options->overlap == OVERLAP_PAIRS ? 2 : 1;
 }
 
-static inline int64_t turn_examples(const Options *options) {
-  return options->microbatch * microbatches_in_turn(options);
+static inline int64_t action_examples(const Options *options) {
+  return options->microbatch * microbatches_per_action(options);
 }
 
 // Whether tp or ep exchanges activations, on hardware that can compute meanwhile.

@@ -126,8 +126,8 @@ static double predict_loop_seconds(Module *module, int64_t examples, int64_t mic
       seconds +=
           node_seconds(module, module->nodes.items[i], module->options.tp * module->options.cp);
   seconds = fmax(seconds, offloaded_weights_seconds(module));
-  double turns = (double)divide_up(examples, microbatch) + idle_microbatches(&module->options);
-  return seconds * turns * (examples % microbatch ? padding_overhead : 1);
+  double actions = (double)divide_up(examples, microbatch) + idle_microbatches(&module->options);
+  return seconds * actions * (examples % microbatch ? padding_overhead : 1);
 }
 
 // Tries the exact divisor and the even split next to each power of two, for as long as every stage
@@ -141,11 +141,12 @@ static int64_t choose_microbatch(Module *module, int64_t examples) {
   double fastest = INFINITY;
   int64_t largest = examples / module->options.pp;
   for (int64_t limit = divide_up(examples, MAX_MICROBATCHES); limit < 2 * largest; limit *= 2) {
-    int64_t turns = divide_up(examples, limit < largest ? limit : largest), exact_turns = turns;
-    while (examples % exact_turns && exact_turns < MAX_MICROBATCHES)
-      exact_turns++;
+    int64_t actions = divide_up(examples, limit < largest ? limit : largest),
+            exact_actions = actions;
+    while (examples % exact_actions && exact_actions < MAX_MICROBATCHES)
+      exact_actions++;
     for (int even = 0; even < 2; even++, count++) {
-      trials[count].size = divide_up(examples, even ? turns : exact_turns);
+      trials[count].size = divide_up(examples, even ? actions : exact_actions);
       trials[count].seconds = predict_loop_seconds(module, examples, trials[count].size);
       fastest = fmin(fastest, trials[count].seconds);
     }
@@ -162,12 +163,12 @@ bool pass_microbatch(Module *module, FILE *errors) {
   int64_t examples = divide_up(module->batch->size, data_ranks(options));
   if (options->overlap == OVERLAP_AUTO) // the driver tries pairs once it has this plan
     options->overlap = OVERLAP_BACKWARD;
-  const int in_turn = microbatches_in_turn(options);
+  const int in_turn = microbatches_per_action(options);
   if (!options->microbatch)
     options->microbatch = divide_up(choose_microbatch(module, examples), in_turn);
   if (options->microbatch > examples)
     options->microbatch = examples;
-  int64_t count = divide_up(examples, turn_examples(options)) * in_turn;
+  int64_t count = divide_up(examples, action_examples(options)) * in_turn;
   if (count > MAX_MICROBATCHES) {
     fprintf(errors,
             "mlc: error: a step would take %lld microbatches, and the limit is %d; raise "

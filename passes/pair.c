@@ -76,7 +76,7 @@ static void append(Pairer *pairer, Node *node, int id) {
   module_append(module, node);
 }
 
-static bool same_turn(const Node *a, const Node *b) {
+static bool same_action(const Node *a, const Node *b) {
   return a->region == b->region && a->stage == b->stage && a->chunk == b->chunk;
 }
 
@@ -101,7 +101,7 @@ bool pass_pair(Module *module, FILE *errors) {
   make_second_halves(&pairer);
   module_take_nodes(module);
   for (int first = 0, end = 0; first < nodes.count; first = end) {
-    for (; end < nodes.count && same_turn(nodes.items[first], nodes.items[end]); end++)
+    for (; end < nodes.count && same_action(nodes.items[first], nodes.items[end]); end++)
       append(&pairer, nodes.items[end], end);
     for (int id = first; id < end; id++)
       if (pairer.second[id])

@@ -85,30 +85,30 @@ static bool check_neighbours(Checker *checker, const Stage *stage, const Task *t
   return true;
 }
 
-static bool task_suits(const Checker *checker, const Task *task, Part part, const Node *node) {
+static bool task_suits(const Checker *checker, const Task *task, Phase phase, const Node *node) {
   if (node->stage != checker->stage || task->stream != task_stream(task))
     return false;
   if (task->first_microbatch_only)
     return task->kind == node_task_kind(checker->module, checker->users, node) &&
            !task_is_transfer(task) && node->region == REGION_PROLOGUE &&
-           part_kind(part) == PART_FORWARD;
+           phase_kind(phase) == PHASE_FORWARD;
   if (task_is_copy(task))
     return checker->storage[node->id].owner == node && task->staged.count == 1;
   if (task->kind == TASK_ZERO)
-    return node->op == OP_ACCUMULATE && part == PART_ZERO && !task->last_microbatch_only;
+    return node->op == OP_ACCUMULATE && phase == PHASE_ZERO && !task->last_microbatch_only;
   if (task->kind != node_task_kind(checker->module, checker->users, node))
     return false;
   if (task->last_microbatch_only)
     return (node->op == OP_ALL_REDUCE || node->op == OP_REDUCE_SCATTER) &&
            node->region == REGION_EPILOGUE &&
-           (part_kind(part) == PART_BACKWARD || part_kind(part) == PART_WEIGHTS);
-  Part own = node_part(node);
+           (phase_kind(phase) == PHASE_BACKWARD || phase_kind(phase) == PHASE_WEIGHTS);
+  Phase own = node_phase(node);
   if (task->kind == TASK_RECEIVE && node->region == REGION_BACKWARD)
-    return part == own || part == part_of(PART_BACKWARD_RECEIVES, node->chunk);
-  if (task->kind == TASK_SEND && part_in_body(own))
-    return part == own || part == part_of(sends_of(part_kind(own)), node->chunk);
-  return part == own ||
-         (node->region == REGION_BACKWARD && part == part_of(PART_WEIGHTS, node->chunk));
+    return phase == own || phase == phase_of(PHASE_BACKWARD_RECEIVES, node->chunk);
+  if (task->kind == TASK_SEND && phase_in_body(own))
+    return phase == own || phase == phase_of(sends_of(phase_kind(own)), node->chunk);
+  return phase == own ||
+         (node->region == REGION_BACKWARD && phase == phase_of(PHASE_WEIGHTS, node->chunk));
 }
 
 // A gather fills, and a scatter reads, a block for each rank. With ZeRO's overhang, that is more
@@ -138,7 +138,7 @@ static bool is_dense(const Checker *checker, const Node *value) {
   return true;
 }
 
-static bool check_task(Checker *checker, const Stage *stage, const Task *task, Part part,
+static bool check_task(Checker *checker, const Stage *stage, const Task *task, Phase phase,
                        bool *has_task) {
   if (task->kind == TASK_RECORD || task->kind == TASK_WAIT)
     return task->event < stage->event_count ||
@@ -147,9 +147,9 @@ static bool check_task(Checker *checker, const Stage *stage, const Task *task, P
     const Node *node = task->nodes.items[i];
     bool may_share =
         task->kind == TASK_KERNEL || task->kind == TASK_ZERO || task->kind == TASK_COLLECTIVE;
-    if (!task_suits(checker, task, part, node) || (i && !may_share))
+    if (!task_suits(checker, task, phase, node) || (i && !may_share))
       return plan_fault(checker, "%s cannot have this task in '%s'", checked_name(checker, node),
-                        part_name(part, &checker->arena));
+                        phase_name(phase, &checker->arena));
     bool runs_node = task->kind != TASK_ZERO && !task_is_copy(task);
     if (runs_node && has_task[node->id])
       return plan_fault(checker, "%s has two tasks", checked_name(checker, node));
@@ -171,56 +171,56 @@ static bool check_task(Checker *checker, const Stage *stage, const Task *task, P
 }
 
 static bool check_tasks(Checker *checker, const Stage *stage, bool *has_task) {
-  for (Part part = 0; part < stage->part_count; part++)
-    for (int i = 0; i < stage->parts[part].count; i++)
-      if (!check_task(checker, stage, &stage->parts[part].items[i], part, has_task))
+  for (Phase phase = 0; phase < stage->phase_count; phase++)
+    for (int i = 0; i < stage->phases[phase].count; i++)
+      if (!check_task(checker, stage, &stage->phases[phase].items[i], phase, has_task))
         return false;
   return true;
 }
 
 // The parts of a step run in their order, but for those of the body, which alternate.
-static int phase(Part part) {
-  return part_in_body(part) ? PART_FORWARD : part;
+static int order_in_step(Phase phase) {
+  return phase_in_body(phase) ? PHASE_FORWARD : phase;
 }
 
-// The part whose turn a microbatch must have taken before its turn of this one, or PART_INIT.
-static Part part_before(const Stage *stage, Part part) {
-  bool may_follow_weights = part_kind(part) == PART_WEIGHTS;
-  for (int place = part_place(stage, part) - 1; part_in_body(part) && place >= PART_FORWARD;
+// The part whose turn a microbatch must have taken before its turn of this one, or PHASE_INIT.
+static Phase phase_before(const Stage *stage, Phase phase) {
+  bool may_follow_weights = phase_kind(phase) == PHASE_WEIGHTS;
+  for (int place = phase_place(stage, phase) - 1; phase_in_body(phase) && place >= PHASE_FORWARD;
        place--) {
-    Part before = part_at(stage, place);
+    Phase before = phase_at(stage, place);
     bool is_later =
-        part_is_sends(before) || (part_kind(before) == PART_WEIGHTS && !may_follow_weights);
-    if (stage->parts[before].count && !is_later)
+        phase_is_sends(before) || (phase_kind(before) == PHASE_WEIGHTS && !may_follow_weights);
+    if (stage->phases[before].count && !is_later)
       return before;
   }
-  return PART_INIT;
+  return PHASE_INIT;
 }
 
 static bool check_timeline(Checker *checker, const Stage *stage) {
   Arena *arena = &checker->arena;
   int microbatches = checker->module->mesh.size[AXIS_MICRO],
       steps = 1 + checker->module->plan->runs_ahead;
-  int *taken = ARENA_ARRAY(arena, int, stage->part_count), reached[2] = {PART_ZERO, PART_ZERO};
-  TurnList run = stage_run(checker->module, stage, arena);
+  int *taken = ARENA_ARRAY(arena, int, stage->phase_count), reached[2] = {PHASE_ZERO, PHASE_ZERO};
+  ActionList run = stage_run(checker->module, stage, arena);
   for (int i = 0; i < run.count; i++) {
-    Turn turn = run.items[i];
-    int step = turn.microbatch / microbatches, due = taken[turn.part]++;
-    if (step >= steps || phase(turn.part) < reached[step] ||
-        turn.microbatch != (part_is_loop(turn.part) ? due : due * microbatches))
-      return plan_fault(checker, "%s %d is out of order", part_name(turn.part, arena),
-                        turn.microbatch);
-    reached[step] = phase(turn.part);
-    Part before = part_before(stage, turn.part);
-    if (before != PART_INIT && taken[before] <= due)
-      return plan_fault(checker, "%s %d comes before its %s turn", part_name(turn.part, arena), due,
-                        part_name(before, arena));
+    Action action = run.items[i];
+    int step = action.microbatch / microbatches, due = taken[action.phase]++;
+    if (step >= steps || order_in_step(action.phase) < reached[step] ||
+        action.microbatch != (phase_is_loop(action.phase) ? due : due * microbatches))
+      return plan_fault(checker, "%s %d is out of order", phase_name(action.phase, arena),
+                        action.microbatch);
+    reached[step] = order_in_step(action.phase);
+    Phase before = phase_before(stage, action.phase);
+    if (before != PHASE_INIT && taken[before] <= due)
+      return plan_fault(checker, "%s %d comes before its %s turn", phase_name(action.phase, arena),
+                        due, phase_name(before, arena));
   }
-  for (Part part = PART_ZERO; part < stage->part_count; part++) {
-    int due = stage->parts[part].count ? steps * (part_is_loop(part) ? microbatches : 1) : 0;
-    if (taken[part] != due)
-      return plan_fault(checker, "'%s' takes %d turns, not %d", part_name(part, arena), taken[part],
-                        due);
+  for (Phase phase = PHASE_ZERO; phase < stage->phase_count; phase++) {
+    int due = stage->phases[phase].count ? steps * (phase_is_loop(phase) ? microbatches : 1) : 0;
+    if (taken[phase] != due)
+      return plan_fault(checker, "'%s' takes %d turns, not %d", phase_name(phase, arena),
+                        taken[phase], due);
   }
   return true;
 }

@@ -51,12 +51,12 @@ typedef struct {
   Tenant *tenants;     // one for each buffer, then for their twins, then the workspace
   Tenant **holders;    // by segment
   TouchList **touches; // by part, then by task
-  TurnList run;
+  ActionList run;
   int microbatches;
   bool *played; // by microbatch, in either step
   int played_count;
 
-  Turn turn;
+  Action action;
   Stream stream;
   int tick;
   Clock issued, finished[STREAM_COUNT]; // what each stream knows to have ended
@@ -65,7 +65,7 @@ typedef struct {
 } Player;
 
 static Tenant *tenant_in(const Player *player, const Buffer *buffer) {
-  bool is_twin = buffer->twinned && player->turn.microbatch >= player->microbatches;
+  bool is_twin = buffer->twinned && player->action.microbatch >= player->microbatches;
   int first = is_twin ? player->stage->buffers.count : 0;
   return &player->tenants[first + (buffer - player->stage->buffers.items)];
 }
@@ -82,11 +82,11 @@ static const char *tenant_name(const Player *player, const Tenant *tenant) {
   return tenant->owner ? checked_name(player->checker, tenant->owner) : "the workspace";
 }
 
-static const char *turn_name(Player *player) {
-  const char *part = part_name(player->turn.part, &player->arena);
-  return part_is_loop(player->turn.part)
-             ? arena_printf(&player->arena, "%s %d", part, player->turn.microbatch)
-             : part;
+static const char *action_name(Player *player) {
+  const char *phase = phase_name(player->action.phase, &player->arena);
+  return phase_is_loop(player->action.phase)
+             ? arena_printf(&player->arena, "%s %d", phase, player->action.microbatch)
+             : phase;
 }
 
 static int compare_offsets(const void *a, const void *b) {
@@ -165,12 +165,12 @@ static TouchList touches_of(Player *player, const Task *task) {
 }
 
 static void find_touches(Player *player) {
-  player->touches = ARENA_ARRAY(&player->arena, TouchList *, player->stage->part_count);
-  for (Part part = 0; part < player->stage->part_count; part++) {
-    const TaskList *tasks = &player->stage->parts[part];
-    player->touches[part] = ARENA_ARRAY(&player->arena, TouchList, tasks->count);
+  player->touches = ARENA_ARRAY(&player->arena, TouchList *, player->stage->phase_count);
+  for (Phase phase = 0; phase < player->stage->phase_count; phase++) {
+    const TaskList *tasks = &player->stage->phases[phase];
+    player->touches[phase] = ARENA_ARRAY(&player->arena, TouchList, tasks->count);
     for (int i = 0; i < tasks->count; i++)
-      player->touches[part][i] = touches_of(player, &tasks->items[i]);
+      player->touches[phase][i] = touches_of(player, &tasks->items[i]);
   }
   int buffers = player->stage->buffers.count;
   for (int i = 0; i < buffers; i++)
@@ -186,19 +186,19 @@ static void choose(Player *player, int microbatch) {
 // A meeting is two turns of the loops in a row, for one microbatch or for two.
 static void choose_microbatches(Player *player) {
   enum { ALWAYS_PLAYED = 8 };
-  int parts = player->stage->part_count;
+  int phases = player->stage->phase_count;
   player->played = ARENA_ARRAY(&player->arena, bool, player->microbatches);
   for (int m = 0; m < ALWAYS_PLAYED; m++)
     choose(player, m);
   choose(player, player->microbatches - 1);
-  bool *seen = ARENA_ARRAY(&player->arena, bool, 2 * parts * parts);
+  bool *seen = ARENA_ARRAY(&player->arena, bool, 2 * phases * phases);
   for (int i = 1; i < player->run.count; i++) {
-    const Turn *turn = &player->run.items[i], *previous = turn - 1;
-    bool *meeting = &seen[2 * (previous->part * parts + turn->part) +
-                          (previous->microbatch == turn->microbatch)];
+    const Action *action = &player->run.items[i], *previous = action - 1;
+    bool *meeting = &seen[2 * (previous->phase * phases + action->phase) +
+                          (previous->microbatch == action->microbatch)];
     if (!*meeting) {
       choose(player, previous->microbatch);
-      choose(player, turn->microbatch);
+      choose(player, action->microbatch);
     }
     *meeting = true;
   }
@@ -206,7 +206,7 @@ static void choose_microbatches(Player *player) {
 
 static Copy *copy_in_hand(Player *player, Tenant *tenant) {
   int slots = tenant->owner ? tenant->buffer->slots : 1;
-  int slot = player->turn.microbatch % slots;
+  int slot = player->action.microbatch % slots;
   for (int i = 0; i < tenant->copies.count; i++)
     if (tenant->copies.items[i].slot == slot)
       return &tenant->copies.items[i];
@@ -227,7 +227,7 @@ static bool has_ended(const Player *player, Clock accesses, bool same_buffer) {
 
 static bool race(Player *player, const char *verb, const Tenant *tenant, const Tenant *other) {
   return plan_fault(player->checker, "%s %s %s, and nothing orders that after the last use of %s",
-                    turn_name(player), verb, tenant_name(player, tenant),
+                    action_name(player), verb, tenant_name(player, tenant),
                     other == tenant ? "it" : tenant_name(player, other));
 }
 
@@ -261,7 +261,7 @@ static bool write_value(Player *player, Tenant *tenant, const Node *value) {
     return race(player, "writes", tenant, tenant);
   copy->written.tick[player->stream] = player->tick;
   copy->value = value;
-  copy->microbatch = player->turn.microbatch;
+  copy->microbatch = player->action.microbatch;
   return true;
 }
 
@@ -269,7 +269,7 @@ static bool lost(Player *player, const Node *value, const Tenant *tenant, const 
   if (tenant->evicted_by)
     why = arena_printf(&player->arena, "%s has overwritten it",
                        tenant_name(player, tenant->evicted_by));
-  return plan_fault(player->checker, "%s needs %s, but %s", turn_name(player),
+  return plan_fault(player->checker, "%s needs %s, but %s", action_name(player),
                     checked_name(player->checker, value), why);
 }
 
@@ -283,10 +283,10 @@ static bool play_read(Player *player, Tenant *tenant, const Touch *touch) {
       copy->additions != tenant_of(player, tenant->owner)->chain_length * player->played_count)
     return lost(player, value, tenant, "its sum is not complete");
   if (!is_sum && region_is_loop(touch->writer_region) &&
-      copy->microbatch != player->turn.microbatch)
+      copy->microbatch != player->action.microbatch)
     return lost(player, value, tenant, "its buffer holds another microbatch's");
   if ((is_sum || touch->writer_region == REGION_PROLOGUE) &&
-      copy->microbatch / player->microbatches != player->turn.microbatch / player->microbatches)
+      copy->microbatch / player->microbatches != player->action.microbatch / player->microbatches)
     return lost(player, value, tenant, "its buffer holds another step's");
   if (!has_ended(player, copy->written, true))
     return race(player, "reads", tenant, tenant);
@@ -299,8 +299,8 @@ static bool play_copy(Player *player, const Task *task) {
   const Node *owner = task->nodes.items[0];
   Tenant *home = tenant_of(player, owner), *staging = tenant_for(player, task, owner);
   Tenant *from = task->kind == TASK_FETCH ? home : staging, *to = from == home ? staging : home;
-  Copy contents = {.value = owner, .microbatch = player->turn.microbatch};
-  if (!task->starts_sum || player->turn.microbatch % player->microbatches) {
+  Copy contents = {.value = owner, .microbatch = player->action.microbatch};
+  if (!task->starts_sum || player->action.microbatch % player->microbatches) {
     Copy *source = copy_in_hand(player, from);
     if (!source->value)
       return lost(player, owner, from, "the buffer that it is copied from does not hold it then");
@@ -364,17 +364,17 @@ static bool play_task(Player *player, const Task *task, const TouchList *touches
          write_value(player, workspace, NULL);
 }
 
-static bool play_turn(Player *player, Turn turn) {
-  if (part_is_loop(turn.part) && !player->played[turn.microbatch % player->microbatches]) {
+static bool play_action(Player *player, Action action) {
+  if (phase_is_loop(action.phase) && !player->played[action.microbatch % player->microbatches]) {
     player->in_transfer_run = false;
     return true;
   }
-  player->turn = turn;
-  TurnPosition position = turn_position(player->checker->module, turn);
-  const TaskList *tasks = &player->stage->parts[turn.part];
+  player->action = action;
+  ActionPosition position = action_position(player->checker->module, action);
+  const TaskList *tasks = &player->stage->phases[action.phase];
   for (int i = 0; i < tasks->count; i++)
     if (task_runs_in(&tasks->items[i], position) &&
-        !play_task(player, &tasks->items[i], &player->touches[turn.part][i]))
+        !play_task(player, &tasks->items[i], &player->touches[action.phase][i]))
       return false;
   return true;
 }
@@ -395,7 +395,7 @@ static bool play_init(Player *player) {
     if (lasts(tenant) && !write_value(player, tenant, tenant->owner))
       return false;
   }
-  bool sound = play_turn(player, (Turn){.part = PART_INIT});
+  bool sound = play_action(player, (Action){.phase = PHASE_INIT});
   wait_for_all_streams(player);
   return sound;
 }
@@ -425,9 +425,9 @@ bool check_arena(Checker *checker) {
   choose_microbatches(&player);
   bool sound = play_init(&player);
   for (int i = 0; sound && i < player.run.count; i++) {
-    Turn turn = player.run.items[i];
-    bool ends_step = turn.part == PART_EPILOGUE || i + 1 == player.run.count;
-    sound = play_turn(&player, turn) && (!ends_step || end_step(&player));
+    Action action = player.run.items[i];
+    bool ends_step = action.phase == PHASE_EPILOGUE || i + 1 == player.run.count;
+    sound = play_action(&player, action) && (!ends_step || end_step(&player));
   }
   arena_free(&player.arena);
   return sound;

@@ -41,9 +41,9 @@ bool check_residence(Checker *checker) {
       return plan_fault(checker, "the report %s is on the host",
                         checked_name(checker, buffer->owner));
   }
-  for (Part part = 0; part < stage->part_count; part++) {
-    for (int i = 0; i < stage->parts[part].count; i++) {
-      const Task *task = &stage->parts[part].items[i];
+  for (Phase phase = 0; phase < stage->phase_count; phase++) {
+    for (int i = 0; i < stage->phases[phase].count; i++) {
+      const Task *task = &stage->phases[phase].items[i];
       if (!check_staged(checker, stage, task) || (uses_host && !check_reach(checker, stage, task)))
         return false;
     }

@@ -7,7 +7,7 @@ typedef struct {
   int below[STREAM_COUNT];
 } Known;
 
-static int *endings_in(const Stage *stage, const TaskList *tasks, TurnPosition position,
+static int *endings_in(const Stage *stage, const TaskList *tasks, ActionPosition position,
                        Arena *arena) {
   int *endings = ARENA_ARRAY(arena, int, tasks->count);
   Known *events = ARENA_ARRAY(arena, Known, stage->event_count), known[STREAM_COUNT] = {0};
@@ -30,8 +30,8 @@ static int *endings_in(const Stage *stage, const TaskList *tasks, TurnPosition p
 }
 
 const int *find_endings(const Stage *stage, const TaskList *tasks, Arena *arena) {
-  int *endings = endings_in(stage, tasks, TURN_MIDDLE, arena);
-  const int *in_first = endings_in(stage, tasks, TURN_FIRST, arena);
+  int *endings = endings_in(stage, tasks, ACTION_MIDDLE, arena);
+  const int *in_first = endings_in(stage, tasks, ACTION_FIRST, arena);
   for (int i = 0; i < tasks->count; i++)
     if (tasks->items[i].first_microbatch_only)
       endings[i] = in_first[i];
@@ -46,7 +46,7 @@ bool buffer_lasts(const Buffer *buffer) {
 // and what has moved out of it.
 static void keep_for_moved_tasks(const Module *module, const Storage *storage, const Stage *stage,
                                  bool *persistent, Arena *arena) {
-  for (const TaskList *tasks = stage->parts; tasks < stage->parts + stage->part_count; tasks++) {
+  for (const TaskList *tasks = stage->phases; tasks < stage->phases + stage->phase_count; tasks++) {
     for (const Task *task = tasks->items; task < tasks->items + tasks->count; task++) {
       if (!task->last_microbatch_only && !(task->first_microbatch_only && module->plan->runs_ahead))
         continue;
@@ -61,7 +61,8 @@ const bool *find_persistent(const Module *module, const Storage *storage, Arena 
   bool *persistent = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
-    persistent[id] = node_lasts(node) || node->op == OP_ACCUMULATE || node->region == REGION_DERIVE;
+    persistent[id] =
+        node_lasts(node) || node->op == OP_ACCUMULATE || node->region == REGION_WEIGHT_CACHE;
     for (int i = 0; node->region > REGION_PROLOGUE && i < node->operand_count; i++) {
       const Node *owner = storage[node->operands[i]->id].owner;
       if (owner && owner->region == REGION_PROLOGUE)

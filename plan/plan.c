@@ -7,67 +7,68 @@
 const char *const stream_names[STREAM_COUNT] = {"compute", "communication", "fetch", "store",
                                                 "buckets"};
 
-enum { PARTS_BEFORE_BODY = PART_FORWARD, FORWARD_PARTS = 2, BACKWARD_PARTS = 4 };
+enum { PHASES_BEFORE_BODY = PHASE_FORWARD, FORWARD_PHASES = 2, BACKWARD_PHASES = 4 };
 
 Stage stage_new(Module *module) {
-  int count = PART_KINDS * module->options.chunks;
-  return (Stage){.parts = ARENA_ARRAY(&module->arena, TaskList, count), .part_count = count};
+  int count = PHASE_KINDS * module->options.chunks;
+  return (Stage){.phases = ARENA_ARRAY(&module->arena, TaskList, count), .phase_count = count};
 }
 
-bool part_in_body(Part part) {
-  return part_kind(part) >= PART_FORWARD && part_kind(part) < PART_EPILOGUE;
+bool phase_in_body(Phase phase) {
+  return phase_kind(phase) >= PHASE_FORWARD && phase_kind(phase) < PHASE_EPILOGUE;
 }
 
-bool part_is_loop(Part part) {
-  return part == PART_COUNT || part_in_body(part);
+bool phase_is_loop(Phase phase) {
+  return phase == PHASE_COUNT || phase_in_body(phase);
 }
 
-bool part_is_sends(Part part) {
-  return part_kind(part) == PART_FORWARD_SENDS || part_kind(part) == PART_BACKWARD_SENDS;
+bool phase_is_sends(Phase phase) {
+  return phase_kind(phase) == PHASE_FORWARD_SENDS || phase_kind(phase) == PHASE_BACKWARD_SENDS;
 }
 
-bool part_is_transfers(Part part) {
-  return part_is_sends(part) || part_kind(part) == PART_BACKWARD_RECEIVES;
+bool phase_is_transfers(Phase phase) {
+  return phase_is_sends(phase) || phase_kind(phase) == PHASE_BACKWARD_RECEIVES;
 }
 
-Part node_part(const Node *node) {
-  static const PartKind kinds[REGION_KINDS] = {PART_INIT,     PART_DERIVE,  PART_COUNT,
-                                               PART_PROLOGUE, PART_FORWARD, PART_BACKWARD,
-                                               PART_EPILOGUE};
-  return part_of(kinds[node->region], node->chunk);
+Phase node_phase(const Node *node) {
+  static const PhaseKind kinds[REGION_KINDS] = {PHASE_INIT,     PHASE_WEIGHT_CACHE, PHASE_COUNT,
+                                                PHASE_PROLOGUE, PHASE_FORWARD,      PHASE_BACKWARD,
+                                                PHASE_EPILOGUE};
+  return phase_of(kinds[node->region], node->chunk);
 }
 
-const char *part_name(Part part, Arena *arena) {
-  static const char *const names[PART_KINDS] = {
+const char *phase_name(Phase phase, Arena *arena) {
+  static const char *const names[PHASE_KINDS] = {
       "init",     "zero",          "derive",       "count",
       "prologue", "forward",       "send_forward", "receive_backward",
       "backward", "send_backward", "weights",      "epilogue"};
-  const char *name = names[part_kind(part)];
-  return part < PART_KINDS ? name : arena_printf(arena, "%s_%d", name, part / PART_KINDS);
+  const char *name = names[phase_kind(phase)];
+  return phase < PHASE_KINDS ? name : arena_printf(arena, "%s_%d", name, phase / PHASE_KINDS);
 }
 
 int stage_places(const Stage *stage) {
-  return PARTS_BEFORE_BODY + stage->part_count / PART_KINDS * (FORWARD_PARTS + BACKWARD_PARTS) + 1;
+  return PHASES_BEFORE_BODY +
+         stage->phase_count / PHASE_KINDS * (FORWARD_PHASES + BACKWARD_PHASES) + 1;
 }
 
-Part part_at(const Stage *stage, int place) {
-  int chunks = stage->part_count / PART_KINDS;
-  int forward = place - PARTS_BEFORE_BODY, backward = forward - chunks * FORWARD_PARTS;
+Phase phase_at(const Stage *stage, int place) {
+  int chunks = stage->phase_count / PHASE_KINDS;
+  int forward = place - PHASES_BEFORE_BODY, backward = forward - chunks * FORWARD_PHASES;
   if (forward < 0)
     return place;
   if (backward < 0)
-    return part_of(PART_FORWARD + forward % FORWARD_PARTS, forward / FORWARD_PARTS);
-  if (backward == chunks * BACKWARD_PARTS)
-    return PART_EPILOGUE;
-  return part_of(PART_BACKWARD_RECEIVES + backward % BACKWARD_PARTS,
-                 chunks - 1 - backward / BACKWARD_PARTS);
+    return phase_of(PHASE_FORWARD + forward % FORWARD_PHASES, forward / FORWARD_PHASES);
+  if (backward == chunks * BACKWARD_PHASES)
+    return PHASE_EPILOGUE;
+  return phase_of(PHASE_BACKWARD_RECEIVES + backward % BACKWARD_PHASES,
+                  chunks - 1 - backward / BACKWARD_PHASES);
 }
 
-int part_place(const Stage *stage, Part part) {
-  int chunk = part / PART_KINDS, kind = (int)part_kind(part);
-  if (kind < PART_BACKWARD_RECEIVES)
-    return kind + chunk * FORWARD_PARTS;
-  return stage_places(stage) - 1 - (PART_EPILOGUE - kind) - chunk * BACKWARD_PARTS;
+int phase_place(const Stage *stage, Phase phase) {
+  int chunk = phase / PHASE_KINDS, kind = (int)phase_kind(phase);
+  if (kind < PHASE_BACKWARD_RECEIVES)
+    return kind + chunk * FORWARD_PHASES;
+  return stage_places(stage) - 1 - (PHASE_EPILOGUE - kind) - chunk * BACKWARD_PHASES;
 }
 
 Stream work_stream(TaskKind kind) {
@@ -203,24 +204,24 @@ bool task_reaches_host(const Module *module, const Task *task) {
   return true;
 }
 
-TurnList stage_run(const Module *module, const Stage *stage, Arena *arena) {
+ActionList stage_run(const Module *module, const Stage *stage, Arena *arena) {
   if (!module->plan->runs_ahead)
     return stage->timeline;
-  TurnList run = {0};
+  ActionList run = {0};
   for (int step = 0; step < 2; step++) {
     for (int i = 0; i < stage->timeline.count; i++) {
-      Turn turn = stage->timeline.items[i];
-      if (step || turn.timing == TIMING_AHEAD)
-        turn.microbatch += module->mesh.size[AXIS_MICRO];
-      if (!step || turn.timing == TIMING_OWN)
-        LIST_PUSH(arena, run, turn);
+      Action action = stage->timeline.items[i];
+      if (step || action.timing == TIMING_AHEAD)
+        action.microbatch += module->mesh.size[AXIS_MICRO];
+      if (!step || action.timing == TIMING_OWN)
+        LIST_PUSH(arena, run, action);
     }
   }
   return run;
 }
 
-static bool follows(Turn earlier, Turn later, int stride) {
-  return later.part == earlier.part && later.timing == earlier.timing && stride > 0 &&
+static bool follows(Action earlier, Action later, int stride) {
+  return later.phase == earlier.phase && later.timing == earlier.timing && stride > 0 &&
          later.microbatch == earlier.microbatch + stride;
 }
 
@@ -228,18 +229,18 @@ static bool follows(Turn earlier, Turn later, int stride) {
 // than the short ones inside it, so it takes many repeats to be worth it.
 Repeat timeline_repeat(const Stage *stage, int first) {
   enum { LONGEST_PERIOD = 1 << 12, FEWEST_GROUPS = 8 };
-  const Turn *turns = stage->timeline.items + first;
+  const Action *actions = stage->timeline.items + first;
   int left = stage->timeline.count - first;
   Repeat best = {1, 1, 1};
   for (int period = 1; period <= LONGEST_PERIOD && 2 * period <= left; period++) {
-    int stride = turns[period].microbatch - turns[0].microbatch, end = period;
-    while (end < left && follows(turns[end - period], turns[end], stride))
+    int stride = actions[period].microbatch - actions[0].microbatch, end = period;
+    while (end < left && follows(actions[end - period], actions[end], stride))
       end++;
     Repeat repeat = {period, end / period, stride};
     if (repeat.count >= (stride == 1 ? 2 : FEWEST_GROUPS) &&
         period * repeat.count > best.period * best.count)
       best = repeat;
-    bool may_be_in_group = stage->part_count > PART_KINDS && best.stride == 1 &&
+    bool may_be_in_group = stage->phase_count > PHASE_KINDS && best.stride == 1 &&
                            best.period * best.count < LONGEST_PERIOD;
     if (best.count >= FEWEST_GROUPS && !may_be_in_group)
       break;

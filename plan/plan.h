@@ -14,7 +14,7 @@
 
 enum {
   BUFFER_ALIGNMENT = 256,
-  MAX_TURNS = 1 << 24, // in all timelines together
+  MAX_ACTIONS = 1 << 24, // in all timelines together
 };
 
 typedef enum {
@@ -54,7 +54,7 @@ typedef struct {
 typedef LIST(Task) TaskList;
 
 // A kind in a chunk: see part_of. In chunk 0 it is the kind itself, and only the body has others.
-typedef int Part;
+typedef int Phase;
 
 // Where a pipeline stays full from step to step, a step ends with the first turns of the next.
 typedef enum {
@@ -65,12 +65,12 @@ typedef enum {
 } Timing;
 
 typedef struct {
-  Part part;
+  Phase phase;
   int microbatch; // 0 outside the loops
   Timing timing;
-} Turn;
+} Action;
 
-typedef LIST(Turn) TurnList;
+typedef LIST(Action) ActionList;
 
 typedef struct {
   Node *owner;  // see Storage
@@ -82,9 +82,9 @@ typedef struct {
 } Buffer;
 
 typedef struct {
-  TaskList *parts;
-  int part_count;
-  TurnList timeline; // one step; parts with no tasks take no turn
+  TaskList *phases;
+  int phase_count;
+  ActionList timeline; // one step; parts with no tasks take no turn
   LIST(Buffer) buffers;
   int event_count;
   int64_t workspace_offset, workspace_bytes, arena_bytes, host_bytes;
@@ -101,33 +101,33 @@ extern const char *const stream_names[STREAM_COUNT];
 // With no tasks yet.
 Stage stage_new(Module *module);
 
-static inline Part part_of(PartKind kind, int chunk) {
-  return chunk * PART_KINDS + (int)kind;
+static inline Phase phase_of(PhaseKind kind, int chunk) {
+  return chunk * PHASE_KINDS + (int)kind;
 }
 
-static inline PartKind part_kind(Part part) {
-  return (PartKind)(part % PART_KINDS);
+static inline PhaseKind phase_kind(Phase phase) {
+  return (PhaseKind)(phase % PHASE_KINDS);
 }
 
 // For a forward or a backward part.
-static inline PartKind sends_of(PartKind kind) {
-  return (PartKind)(kind + 1);
+static inline PhaseKind sends_of(PhaseKind kind) {
+  return (PhaseKind)(kind + 1);
 }
 
-bool part_is_loop(Part part);
-bool part_in_body(Part part);
-bool part_is_sends(Part part);
-bool part_is_transfers(Part part);
+bool phase_is_loop(Phase phase);
+bool phase_in_body(Phase phase);
+bool phase_is_sends(Phase phase);
+bool phase_is_transfers(Phase phase);
 // The part that holds a node's task, unless the schedule has moved it.
-Part node_part(const Node *node);
+Phase node_phase(const Node *node);
 // As "forward", or "forward_2" in chunk 2.
-const char *part_name(Part part, Arena *arena);
+const char *phase_name(Phase phase, Arena *arena);
 
 // The parts have places, from 0, in the order in which one microbatch meets them: up the chunks
 // forward, and down them backward.
 int stage_places(const Stage *stage);
-Part part_at(const Stage *stage, int place);
-int part_place(const Stage *stage, Part part);
+Phase phase_at(const Stage *stage, int place);
+int phase_place(const Stage *stage, Phase phase);
 
 static inline bool task_is_transfer(const Task *task) {
   return task->kind == TASK_SEND || task->kind == TASK_RECEIVE;
@@ -176,19 +176,25 @@ bool task_reaches_host(const Module *module, const Task *task);
 
 // The turns of a run that shows all that a timeline does: one step, or two if the plan runs ahead.
 // Microbatches count on from step to step, and a part outside the loops has its step's first.
-TurnList stage_run(const Module *module, const Stage *stage, Arena *arena);
+ActionList stage_run(const Module *module, const Stage *stage, Arena *arena);
 
 // Which of a step's microbatches a turn has, as bits. The only one is both the first and the last.
-typedef enum { TURN_MIDDLE, TURN_FIRST, TURN_LAST, TURN_ONLY, TURN_POSITIONS } TurnPosition;
+typedef enum {
+  ACTION_MIDDLE,
+  ACTION_FIRST,
+  ACTION_LAST,
+  ACTION_ONLY,
+  ACTION_POSITIONS
+} ActionPosition;
 
-static inline TurnPosition turn_position(const Module *module, Turn turn) {
-  int count = module->mesh.size[AXIS_MICRO], microbatch = turn.microbatch % count;
-  return (microbatch == 0 ? TURN_FIRST : 0) | (microbatch == count - 1 ? TURN_LAST : 0);
+static inline ActionPosition action_position(const Module *module, Action action) {
+  int count = module->mesh.size[AXIS_MICRO], microbatch = action.microbatch % count;
+  return (microbatch == 0 ? ACTION_FIRST : 0) | (microbatch == count - 1 ? ACTION_LAST : 0);
 }
 
-static inline bool task_runs_in(const Task *task, TurnPosition position) {
-  return (!task->first_microbatch_only || position & TURN_FIRST) &&
-         (!task->last_microbatch_only || position & TURN_LAST);
+static inline bool task_runs_in(const Task *task, ActionPosition position) {
+  return (!task->first_microbatch_only || position & ACTION_FIRST) &&
+         (!task->last_microbatch_only || position & ACTION_LAST);
 }
 
 // Made anew for each microbatch of the body.
@@ -214,11 +220,11 @@ Repeat timeline_repeat(const Stage *stage, int first);
 typedef struct {
   void *context;
   // The stage comes to these tasks of a turn, none of which is a transfer.
-  void (*work)(void *context, int stage, Turn turn, int first, int end);
+  void (*work)(void *context, int stage, Action action, int first, int end);
   // It has come to a run of transfers.
   void (*post)(void *context, int stage);
   // Task `send` of a part meets its receive. It may follow another between the same two runs.
-  void (*meet)(void *context, int from, int to, Part part, int send, bool follows);
+  void (*meet)(void *context, int from, int to, Phase phase, int send, bool follows);
 } Spectator;
 
 // Plays one rank of each stage against the others, with sends that block. For a spectator, which

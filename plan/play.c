@@ -26,15 +26,15 @@ typedef LIST(Leg) LegList;
 
 typedef struct {
   const Leg *leg;
-  Turn turn;
+  Action action;
   int round; // in which it met its partner, from 1; else 0
 } Posting;
 
 typedef struct {
-  TurnList turns;
-  LegList (*legs)[TURN_POSITIONS]; // by part
-  int turn, leg;                   // the next to take
-  LIST(Posting) run;               // what it waits at; empty once it has ended
+  ActionList actions;
+  LegList (*legs)[ACTION_POSITIONS]; // by part
+  int action, leg;                   // the next to take
+  LIST(Posting) run;                 // what it waits at; empty once it has ended
   int unmet;
   int round; // in which it posted the run
 } Rank;
@@ -49,7 +49,7 @@ typedef struct {
   FILE *errors;
 } Game;
 
-static LegList find_legs(const TaskList *tasks, TurnPosition position, Arena *arena) {
+static LegList find_legs(const TaskList *tasks, ActionPosition position, Arena *arena) {
   LegList legs = {0};
   Leg leg = {0};
   for (int i = 0; i < tasks->count; i++) {
@@ -86,11 +86,11 @@ static void advance(Game *game, int stage) {
   const Spectator *spectator = game->spectator;
   Rank *rank = &game->ranks[stage];
   end_run(game, stage);
-  while (rank->turn < rank->turns.count) {
-    Turn turn = rank->turns.items[rank->turn];
-    const LegList *legs = &rank->legs[turn.part][turn_position(game->module, turn)];
+  while (rank->action < rank->actions.count) {
+    Action action = rank->actions.items[rank->action];
+    const LegList *legs = &rank->legs[action.phase][action_position(game->module, action)];
     if (rank->leg == legs->count) {
-      rank->turn++;
+      rank->action++;
       rank->leg = 0;
       continue;
     }
@@ -98,9 +98,9 @@ static void advance(Game *game, int stage) {
     if (leg->after_work && rank->run.count)
       break;
     if (spectator && leg->after_work)
-      spectator->work(spectator->context, stage, turn, leg->first, leg->end);
+      spectator->work(spectator->context, stage, action, leg->first, leg->end);
     if (leg->transfer)
-      LIST_PUSH(&game->arena, rank->run, (Posting){leg, turn, 0});
+      LIST_PUSH(&game->arena, rank->run, (Posting){leg, action, 0});
     rank->leg++;
   }
   rank->unmet = rank->run.count;
@@ -123,9 +123,10 @@ static Posting *first_unmet(const Rank *rank, TaskKind kind, int peer) {
 static void describe(Game *game, int stage, const Posting *posting, const char *const *names) {
   const Task *task = posting->leg->transfer;
   bool sends = task->kind == TASK_SEND;
-  fprintf(game->errors, "  stage %d, in %s", stage, part_name(posting->turn.part, &game->arena));
-  if (part_is_loop(posting->turn.part))
-    fprintf(game->errors, " %d", posting->turn.microbatch);
+  fprintf(game->errors, "  stage %d, in %s", stage,
+          phase_name(posting->action.phase, &game->arena));
+  if (phase_is_loop(posting->action.phase))
+    fprintf(game->errors, " %d", posting->action.microbatch);
   fprintf(game->errors, ", %s %s %s stage %d\n", sends ? "sends" : "receives",
           names[task->nodes.items[0]->id], sends ? "to" : "from", task->peer);
 }
@@ -138,7 +139,7 @@ static bool meet_sends(Game *game, int from, int to) {
          (receive = first_unmet(receiver, TASK_RECEIVE, from))) {
     const Node *expected = receive->leg->transfer->nodes.items[0]->operands[0];
     if (send->leg->transfer->nodes.items[0] != expected ||
-        send->turn.microbatch != receive->turn.microbatch) {
+        send->action.microbatch != receive->action.microbatch) {
       const char *const *names = module_value_names(game->module, &game->arena);
       fputs("error: in the plan, a send meets the wrong receive\n", game->errors);
       describe(game, from, send, names);
@@ -146,7 +147,7 @@ static bool meet_sends(Game *game, int from, int to) {
       return false;
     }
     if (game->spectator)
-      game->spectator->meet(game->spectator->context, from, to, send->turn.part, send->leg->end,
+      game->spectator->meet(game->spectator->context, from, to, send->action.phase, send->leg->end,
                             follows);
     follows = true;
     send->round = receive->round = (int)greatest(sender->round, receiver->round);
@@ -188,12 +189,12 @@ static bool all_have_ended(Game *game) {
   return !names;
 }
 
-static TurnList due_turns(const Stage *stage, unsigned due, Arena *arena) {
-  TurnList turns = {0};
+static ActionList due_actions(const Stage *stage, unsigned due, Arena *arena) {
+  ActionList actions = {0};
   for (int i = 0; i < stage->timeline.count; i++)
     if (!(stage->timeline.items[i].timing & ~due))
-      LIST_PUSH(arena, turns, stage->timeline.items[i]);
-  return turns;
+      LIST_PUSH(arena, actions, stage->timeline.items[i]);
+  return actions;
 }
 
 // With a spectator or for groups, one step with the turns that are `due`.
@@ -203,12 +204,12 @@ static bool simulate(Game game, unsigned due) {
   for (int stage = 0; stage < module->plan->stage_count; stage++) {
     Rank *rank = &game.ranks[stage];
     const Stage *plan = &module->plan->stages[stage];
-    rank->turns = game.spectator || game.groups ? due_turns(plan, due, &game.arena)
-                                                : stage_run(module, plan, &game.arena);
-    rank->legs = arena_alloc(&game.arena, sizeof *rank->legs * (size_t)plan->part_count);
-    for (Part part = 0; part < plan->part_count; part++)
-      for (TurnPosition position = 0; position < TURN_POSITIONS; position++)
-        rank->legs[part][position] = find_legs(&plan->parts[part], position, &game.arena);
+    rank->actions = game.spectator || game.groups ? due_actions(plan, due, &game.arena)
+                                                  : stage_run(module, plan, &game.arena);
+    rank->legs = arena_alloc(&game.arena, sizeof *rank->legs * (size_t)plan->phase_count);
+    for (Phase phase = 0; phase < plan->phase_count; phase++)
+      for (ActionPosition position = 0; position < ACTION_POSITIONS; position++)
+        rank->legs[phase][position] = find_legs(&plan->phases[phase], position, &game.arena);
     advance(&game, stage);
   }
   bool sound = true;

@@ -3,12 +3,12 @@
 #include "support/numbers.h"
 
 // From each microbatch's turn of one part to its turn of another.
-static Stay measure(const Stage *stage, const TurnList *run, Part first, Part last) {
+static Stay measure(const Stage *stage, const ActionList *run, Phase first, Phase last) {
   Stay stay = {.slots = 1};
-  int from = part_place(stage, first), to = part_place(stage, last), waiting = 0;
-  for (const Turn *turn = run->items; turn < run->items + run->count; turn++) {
-    waiting += (turn->part == first) - (turn->part == last);
-    int place = part_place(stage, turn->part);
+  int from = phase_place(stage, first), to = phase_place(stage, last), waiting = 0;
+  for (const Action *action = run->items; action < run->items + run->count; action++) {
+    waiting += (action->phase == first) - (action->phase == last);
+    int place = phase_place(stage, action->phase);
     stay.slots = (int)greatest(stay.slots, waiting);
     stay.interrupted |= waiting > 1 || (waiting && (place < from || place > to));
   }
@@ -20,27 +20,27 @@ typedef struct {
   const Storage *storage;
   Arena scratch;
   Stay *stays;     // by the owner's id
-  Part *made_in;   // likewise; PART_INIT until it is made
+  Phase *made_in;  // likewise; PHASE_INIT until it is made
   bool *passed_on; // likewise: sent from the buffer that it was received into
 } Survey;
 
 static void survey_stage(Survey *survey, const Stage *stage) {
-  TurnList run = stage_run(survey->module, stage, &survey->scratch);
+  ActionList run = stage_run(survey->module, stage, &survey->scratch);
   for (int place = 0; place < stage_places(stage); place++) {
-    Part part = part_at(stage, place);
-    const TaskList *tasks = &stage->parts[part];
-    Stay *since = ARENA_ARRAY(&survey->scratch, Stay, stage->part_count);
-    for (int i = 0; part_in_body(part) && i < tasks->count; i++) {
+    Phase phase = phase_at(stage, place);
+    const TaskList *tasks = &stage->phases[phase];
+    Stay *since = ARENA_ARRAY(&survey->scratch, Stay, stage->phase_count);
+    for (int i = 0; phase_in_body(phase) && i < tasks->count; i++) {
       const Task *task = &tasks->items[i];
       AccessList accesses = task_accesses(survey->module, survey->storage, task, &survey->scratch);
       for (int j = 0; j < accesses.count; j++) {
         const Node *owner = accesses.items[j].owner;
         if (!is_microbatch_value(owner))
           continue;
-        Part *first = &survey->made_in[owner->id];
-        *first = *first ? *first : part;
+        Phase *first = &survey->made_in[owner->id];
+        *first = *first ? *first : phase;
         if (!since[*first].slots)
-          since[*first] = measure(stage, &run, *first, part);
+          since[*first] = measure(stage, &run, *first, phase);
         Stay *stay = &survey->stays[owner->id];
         stay->slots = (int)greatest(stay->slots, since[*first].slots);
         stay->interrupted |= since[*first].interrupted || task_is_transfer(task);
@@ -52,7 +52,7 @@ static void survey_stage(Survey *survey, const Stage *stage) {
 
 const Stay *plan_stays(const Module *module, const Storage *storage, Arena *arena) {
   Survey survey = {module, storage, .stays = ARENA_ARRAY(arena, Stay, module->id_limit)};
-  survey.made_in = ARENA_ARRAY(&survey.scratch, Part, module->id_limit);
+  survey.made_in = ARENA_ARRAY(&survey.scratch, Phase, module->id_limit);
   survey.passed_on = ARENA_ARRAY(&survey.scratch, bool, module->id_limit);
   for (int s = 0; s < module->plan->stage_count; s++)
     survey_stage(&survey, &module->plan->stages[s]);

@@ -51,15 +51,15 @@ static void print_task(const Module *module, const Task *task, const char *const
   fputc('\n', out);
 }
 
-static void print_turn(Turn turn, bool repeated, Arena *arena, FILE *out) {
-  fprintf(out, "%s%s%s", timing_names[turn.timing], turn.timing ? " " : "",
-          part_name(turn.part, arena));
-  if (!part_is_loop(turn.part))
+static void print_action(Action action, bool repeated, Arena *arena, FILE *out) {
+  fprintf(out, "%s%s%s", timing_names[action.timing], action.timing ? " " : "",
+          phase_name(action.phase, arena));
+  if (!phase_is_loop(action.phase))
     return;
   if (!repeated)
-    fprintf(out, " %d", turn.microbatch);
-  else if (turn.microbatch)
-    fprintf(out, " m+%d", turn.microbatch);
+    fprintf(out, " %d", action.microbatch);
+  else if (action.microbatch)
+    fprintf(out, " m+%d", action.microbatch);
   else
     fputs(" m", out);
 }
@@ -75,7 +75,7 @@ static void print_timeline(const Stage *stage, Arena *arena, FILE *out) {
       fprintf(out, "for m in 0 to %d: ", repeat.count - 1);
     for (int i = 0; i < repeat.period; i++) {
       fputs(i ? ", " : "", out);
-      print_turn(stage->timeline.items[first + i], repeat.count > 1, arena, out);
+      print_action(stage->timeline.items[first + i], repeat.count > 1, arena, out);
     }
     fputc('\n', out);
     first += repeat.period * repeat.count;
@@ -119,11 +119,11 @@ void plan_print(const Module *module, const char *const *names, FILE *out) {
     for (int i = 0; i < stage->buffers.count; i++)
       print_buffer(module, stage, &stage->buffers.items[i], names, out);
     for (int place = 0; place < stage_places(stage); place++) {
-      Part part = part_at(stage, place);
-      if (stage->parts[part].count)
-        fprintf(out, "  %s:\n", part_name(part, &arena));
-      for (int i = 0; i < stage->parts[part].count; i++)
-        print_task(module, &stage->parts[part].items[i], names, out);
+      Phase phase = phase_at(stage, place);
+      if (stage->phases[phase].count)
+        fprintf(out, "  %s:\n", phase_name(phase, &arena));
+      for (int i = 0; i < stage->phases[phase].count; i++)
+        print_task(module, &stage->phases[phase].items[i], names, out);
     }
     print_timeline(stage, &arena, out);
   }
@@ -189,21 +189,21 @@ static bool read_heading(Reader *reader, const char *name) {
 }
 
 // The names of a stage's parts, by place.
-static const char **list_part_names(const Stage *stage, Arena *arena) {
+static const char **list_phase_names(const Stage *stage, Arena *arena) {
   const char **names = ARENA_ARRAY(arena, const char *, stage_places(stage));
   for (int place = 0; place < stage_places(stage); place++)
-    names[place] = part_name(part_at(stage, place), arena);
+    names[place] = phase_name(phase_at(stage, place), arena);
   return names;
 }
 
-static void read_parts(Reader *reader, Stage *stage, const char *const *names) {
+static void read_phases(Reader *reader, Stage *stage, const char *const *names) {
   TaskList *tasks = NULL;
   while (!read_heading(reader, "timeline")) {
     int place = 0;
     while (place < stage_places(stage) && !read_heading(reader, names[place]))
       place++;
     if (place < stage_places(stage)) {
-      tasks = &stage->parts[part_at(stage, place)];
+      tasks = &stage->phases[phase_at(stage, place)];
       continue;
     }
     if (!tasks)
@@ -213,29 +213,31 @@ static void read_parts(Reader *reader, Stage *stage, const char *const *names) {
   }
 }
 
-static Turn read_turn(Reader *reader, const Stage *stage, const char *const *names, bool repeated) {
-  Turn turn = {0};
-  for (Timing timing = TIMING_FILL; timing < TIMING_KINDS && !turn.timing; timing++)
-    turn.timing = read_if(reader, timing_names[timing]) ? timing : TIMING_OWN;
-  turn.part = part_at(stage, read_choice(reader, names, stage_places(stage)));
-  reader->module->plan->runs_ahead |= turn.timing != TIMING_OWN && turn.part != PART_DERIVE;
-  if (!part_is_loop(turn.part))
-    return turn;
+static Action read_action(Reader *reader, const Stage *stage, const char *const *names,
+                          bool repeated) {
+  Action action = {0};
+  for (Timing timing = TIMING_FILL; timing < TIMING_KINDS && !action.timing; timing++)
+    action.timing = read_if(reader, timing_names[timing]) ? timing : TIMING_OWN;
+  action.phase = phase_at(stage, read_choice(reader, names, stage_places(stage)));
+  reader->module->plan->runs_ahead |=
+      action.timing != TIMING_OWN && action.phase != PHASE_WEIGHT_CACHE;
+  if (!phase_is_loop(action.phase))
+    return action;
   if (repeated)
     read_token(reader, "m");
   if (!repeated || read_if(reader, "+"))
-    turn.microbatch = (int)read_integer(reader, 0, MAX_TURNS);
-  return turn;
+    action.microbatch = (int)read_integer(reader, 0, MAX_ACTIONS);
+  return action;
 }
 
-static void add_turn(Reader *reader, Stage *stage, Turn turn, int *turns_left) {
-  if (--*turns_left < 0)
-    reader_fail(reader, "the timelines have more than %d turns", MAX_TURNS);
-  LIST_PUSH(&reader->module->arena, stage->timeline, turn);
+static void add_action(Reader *reader, Stage *stage, Action action, int *actions_left) {
+  if (--*actions_left < 0)
+    reader_fail(reader, "the timelines have more than %d turns", MAX_ACTIONS);
+  LIST_PUSH(&reader->module->arena, stage->timeline, action);
 }
 
 static void read_timeline_line(Reader *reader, Stage *stage, const char *const *names,
-                               int *turns_left) {
+                               int *actions_left) {
   bool repeated = read_if(reader, "for");
   int count = 1, stride = 1, first = stage->timeline.count;
   if (repeated) {
@@ -243,20 +245,20 @@ static void read_timeline_line(Reader *reader, Stage *stage, const char *const *
     read_token(reader, "in");
     read_token(reader, "0");
     read_token(reader, "to");
-    int last = (int)read_integer(reader, 0, MAX_TURNS);
+    int last = (int)read_integer(reader, 0, MAX_ACTIONS);
     if (read_if(reader, "by"))
-      stride = (int)read_integer(reader, 1, MAX_TURNS);
+      stride = (int)read_integer(reader, 1, MAX_ACTIONS);
     count = last / stride + 1;
     read_token(reader, ":");
   }
   do
-    add_turn(reader, stage, read_turn(reader, stage, names, repeated), turns_left);
+    add_action(reader, stage, read_action(reader, stage, names, repeated), actions_left);
   while (read_if(reader, ","));
   int period = stage->timeline.count - first;
   for (int64_t i = 0; i < (int64_t)period * (count - 1); i++) {
-    Turn turn = stage->timeline.items[first + i];
-    turn.microbatch += part_is_loop(turn.part) ? stride : 0;
-    add_turn(reader, stage, turn, turns_left);
+    Action action = stage->timeline.items[first + i];
+    action.microbatch += phase_is_loop(action.phase) ? stride : 0;
+    add_action(reader, stage, action, actions_left);
   }
   read_line_end(reader);
 }
@@ -276,7 +278,7 @@ static void read_stage_head(Reader *reader, Stage *stage, int number) {
   while (read_if(reader, "buffer")) {
     Buffer buffer = {.owner = read_value(reader)};
     buffer.twinned = read_if(reader, "twinned");
-    buffer.slots = read_if(reader, "slots") ? (int)read_integer(reader, 1, MAX_TURNS) : 1;
+    buffer.slots = read_if(reader, "slots") ? (int)read_integer(reader, 1, MAX_ACTIONS) : 1;
     read_residence(reader, &buffer, stage->buffers.count);
     if (placed)
       buffer.offset = read_bytes_after(reader, "at");
@@ -290,18 +292,18 @@ static void read_stage_head(Reader *reader, Stage *stage, int number) {
 void plan_parse(Reader *reader) {
   Arena *arena = &reader->module->arena;
   LIST(Stage) stages = {0};
-  int turns_left = MAX_TURNS;
+  int actions_left = MAX_ACTIONS;
   Plan *plan = reader->module->plan = ARENA_NEW(arena, Plan);
   read_token(reader, "plan");
   read_line_end(reader);
   read_token(reader, "stage");
   do {
     Stage stage = stage_new(reader->module);
-    const char **names = list_part_names(&stage, arena);
+    const char **names = list_phase_names(&stage, arena);
     read_stage_head(reader, &stage, stages.count);
-    read_parts(reader, &stage, names);
+    read_phases(reader, &stage, names);
     while (reader_peek(reader) && !read_if(reader, "stage"))
-      read_timeline_line(reader, &stage, names, &turns_left);
+      read_timeline_line(reader, &stage, names, &actions_left);
     LIST_PUSH(arena, stages, stage);
   } while (reader_peek(reader));
   plan->stage_count = stages.count;

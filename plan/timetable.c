@@ -25,9 +25,10 @@ bool schedule_may_run_ahead(const Module *module) {
 }
 
 int most_microbatches(const Options *options) {
-  enum { TURNS_IN_CHUNK = PART_EPILOGUE - PART_FORWARD };
-  int turns = (1 + TURNS_IN_CHUNK * options->chunks) * (options->schedule == SCHEDULE_2BW ? 2 : 1);
-  return MAX_TURNS / turns / options->pp - 1;
+  enum { ACTIONS_IN_CHUNK = PHASE_EPILOGUE - PHASE_FORWARD };
+  int actions =
+      (1 + ACTIONS_IN_CHUNK * options->chunks) * (options->schedule == SCHEDULE_2BW ? 2 : 1);
+  return MAX_ACTIONS / actions / options->pp - 1;
 }
 
 double idle_microbatches(const Options *options) {
@@ -68,7 +69,7 @@ static int group_count(const Timetable *table) {
 }
 
 // The turn of that kind that a stage takes after `taken` others.
-static Entry nth_turn(const Timetable *table, PartKind kind, int taken) {
+static Entry nth_action(const Timetable *table, PhaseKind kind, int taken) {
   int groups = group_count(table), size = table->microbatches / groups;
   int in_larger_groups = table->microbatches % groups * (size + 1), first = 0;
   if (taken < in_larger_groups * table->chunks)
@@ -78,7 +79,7 @@ static Entry nth_turn(const Timetable *table, PartKind kind, int taken) {
   taken -= first * table->chunks;
   int visit = taken / size % table->chunks;
   return (Entry){.kind = kind,
-                 .chunk = kind == PART_FORWARD ? visit : table->chunks - 1 - visit,
+                 .chunk = kind == PHASE_FORWARD ? visit : table->chunks - 1 - visit,
                  .microbatch = first + taken / (size * table->chunks) * size + taken % size};
 }
 
@@ -94,55 +95,57 @@ static int ticks_in_round(const Timetable *table) {
 }
 
 // How many forward turns a stage takes before forward and backward turns alternate.
-static int warm_up_turns(const Timetable *table, int stage) {
-  int turns = table->microbatches * table->chunks, later_stages = table->stages - 1 - stage;
+static int warm_up_actions(const Timetable *table, int stage) {
+  int actions = table->microbatches * table->chunks, later_stages = table->stages - 1 - stage;
   if (table->schedule == SCHEDULE_GPIPE)
-    return turns;
+    return actions;
   int64_t group = divide_up(table->microbatches, group_count(table));
-  return (int)least(turns, (table->chunks - 1) * group + later_stages * (1 + in_lockstep(table)));
+  return (int)least(actions, (table->chunks - 1) * group + later_stages * (1 + in_lockstep(table)));
 }
 
 // Under zero-bubble, stage s would idle for s turns at the end, so its weight gradients lag by s.
-static EntryList order_turns(const Timetable *table, int stage) {
-  int turns = table->microbatches * table->chunks, warm_up = warm_up_turns(table, stage);
+static EntryList order_actions(const Timetable *table, int stage) {
+  int actions = table->microbatches * table->chunks, warm_up = warm_up_actions(table, stage);
   const struct {
-    PartKind kind;
+    PhaseKind kind;
     int lag;
-  } round[] = {{PART_FORWARD, 0}, {PART_BACKWARD, warm_up}, {PART_WEIGHTS, warm_up + stage}};
+  } round[] = {{PHASE_FORWARD, 0}, {PHASE_BACKWARD, warm_up}, {PHASE_WEIGHTS, warm_up + stage}};
   int kinds = ticks_in_round(table);
   EntryList order = {0};
-  for (int i = 0; i < turns + round[kinds - 1].lag; i++)
+  for (int i = 0; i < actions + round[kinds - 1].lag; i++)
     for (int k = 0; k < kinds; k++)
-      if (i >= round[k].lag && i - round[k].lag < turns)
-        LIST_PUSH(table->arena, order, nth_turn(table, round[k].kind, i - round[k].lag));
+      if (i >= round[k].lag && i - round[k].lag < actions)
+        LIST_PUSH(table->arena, order, nth_action(table, round[k].kind, i - round[k].lag));
   return order;
 }
 
 // Lengths matter only to where a step that runs ahead is cut off.
-static int ticks_taken(const Timetable *table, PartKind kind) {
-  return table->runs_ahead && kind == PART_BACKWARD ? 2 : 1;
+static int ticks_taken(const Timetable *table, PhaseKind kind) {
+  return table->runs_ahead && kind == PHASE_BACKWARD ? 2 : 1;
 }
 
 // Of the same turn `distance` stops further along its way. NULL beyond either end.
-static int *start_along(const Timetable *table, const Entry *turn, int stage, int distance) {
-  bool forward = turn->kind == PART_FORWARD;
-  int stop = turn->chunk * table->stages + stage + (forward ? distance : -distance);
-  if (turn->kind == PART_WEIGHTS || stop < 0 || stop >= table->stages * table->chunks)
+static int *start_along(const Timetable *table, const Entry *action, int stage, int distance) {
+  bool forward = action->kind == PHASE_FORWARD;
+  int virtual_stage = action->chunk * table->stages + stage + (forward ? distance : -distance);
+  if (action->kind == PHASE_WEIGHTS || virtual_stage < 0 ||
+      virtual_stage >= table->stages * table->chunks)
     return NULL;
-  return &table->starts[forward][(size_t)stop * (size_t)table->microbatches + turn->microbatch];
+  return &table->starts[forward]
+                       [(size_t)virtual_stage * (size_t)table->microbatches + action->microbatch];
 }
 
 // False if the turn needs one that has no tick yet.
-static bool set_tick(const Timetable *table, Entry *turn, int stage, int free_from) {
-  const int *source = start_along(table, turn, stage, -1);
+static bool set_tick(const Timetable *table, Entry *action, int stage, int free_from) {
+  const int *source = start_along(table, action, stage, -1);
   if (source && !*source)
     return false;
-  turn->tick = (int)greatest(free_from, source ? *source + ticks_taken(table, turn->kind) : 0);
-  int phase = turn->kind == PART_FORWARD ? 0 : turn->kind == PART_BACKWARD ? 1 : 2;
-  while (in_lockstep(table) && (turn->tick - 1) % ticks_in_round(table) != phase)
-    turn->tick++;
-  if (turn->kind != PART_WEIGHTS)
-    *start_along(table, turn, stage, 0) = turn->tick;
+  action->tick = (int)greatest(free_from, source ? *source + ticks_taken(table, action->kind) : 0);
+  int phase = action->kind == PHASE_FORWARD ? 0 : action->kind == PHASE_BACKWARD ? 1 : 2;
+  while (in_lockstep(table) && (action->tick - 1) % ticks_in_round(table) != phase)
+    action->tick++;
+  if (action->kind != PHASE_WEIGHTS)
+    *start_along(table, action, stage, 0) = action->tick;
   return true;
 }
 
@@ -154,11 +157,11 @@ static void set_ticks(const Timetable *table, EntryList *lists) {
     moved = false;
     for (int stage = 0; stage < table->stages; stage++) {
       for (; next[stage] < lists[stage].count; next[stage]++, moved = true) {
-        Entry *turn = &lists[stage].items[next[stage]];
-        assert(turn);
-        if (!set_tick(table, turn, stage, (int)greatest(last_end[stage], 1)))
+        Entry *action = &lists[stage].items[next[stage]];
+        assert(action);
+        if (!set_tick(table, action, stage, (int)greatest(last_end[stage], 1)))
           break;
-        last_end[stage] = turn->tick + ticks_taken(table, turn->kind);
+        last_end[stage] = action->tick + ticks_taken(table, action->kind);
       }
     }
   }
@@ -169,8 +172,8 @@ static void set_ticks(const Timetable *table, EntryList *lists) {
 // The transfers of a tick join the receives of its turn, and those between two stages match in
 // order.
 static int by_tick(const void *left, const void *right) {
-  static const int earliness[PART_KINDS] = {
-      [PART_BACKWARD_SENDS] = 3, [PART_FORWARD_SENDS] = 2, [PART_BACKWARD_RECEIVES] = 1};
+  static const int earliness[PHASE_KINDS] = {
+      [PHASE_BACKWARD_SENDS] = 3, [PHASE_FORWARD_SENDS] = 2, [PHASE_BACKWARD_RECEIVES] = 1};
   const Entry *a = left, *b = right;
   return a->tick != b->tick ? a->tick - b->tick : earliness[b->kind] - earliness[a->kind];
 }
@@ -182,16 +185,16 @@ static int meeting_before(const Timetable *table, int tick) {
 
 static void add_transfers(const Timetable *table, EntryList *list, int stage) {
   for (int i = 0, count = list->count; i < count; i++) {
-    Entry turn = list->items[i];
-    const int *needed = start_along(table, &turn, stage, 1);
+    Entry action = list->items[i];
+    const int *needed = start_along(table, &action, stage, 1);
     if (needed)
       LIST_PUSH(table->arena, *list,
-                (Entry){sends_of(turn.kind), turn.chunk, turn.microbatch,
+                (Entry){sends_of(action.kind), action.chunk, action.microbatch,
                         meeting_before(table, *needed)});
-    if (meeting_before(table, turn.tick) < turn.tick && start_along(table, &turn, stage, -1))
+    if (meeting_before(table, action.tick) < action.tick && start_along(table, &action, stage, -1))
       LIST_PUSH(table->arena, *list,
-                (Entry){PART_BACKWARD_RECEIVES, turn.chunk, turn.microbatch,
-                        meeting_before(table, turn.tick)});
+                (Entry){PHASE_BACKWARD_RECEIVES, action.chunk, action.microbatch,
+                        meeting_before(table, action.tick)});
   }
   assert(list->items);
   qsort(list->items, (size_t)list->count, sizeof *list->items, by_tick);
@@ -199,14 +202,14 @@ static void add_transfers(const Timetable *table, EntryList *list, int stage) {
 
 EntryList *timetable_make(const Module *module, bool runs_ahead, Arena *arena) {
   Timetable table = new_table(module, runs_ahead, arena);
-  size_t turns = (size_t)table.stages * (size_t)table.chunks * (size_t)table.microbatches;
+  size_t actions = (size_t)table.stages * (size_t)table.chunks * (size_t)table.microbatches;
   for (int i = 0; i < COUNT_OF(table.starts); i++)
-    table.starts[i] = ARENA_ARRAY(arena, int, turns);
+    table.starts[i] = ARENA_ARRAY(arena, int, actions);
   EntryList *lists = ARENA_ARRAY(arena, EntryList, table.stages);
   for (int stage = 0; stage < table.stages; stage++)
-    lists[stage] = order_turns(&table, stage);
+    lists[stage] = order_actions(&table, stage);
   set_ticks(&table, lists);
-  Entry last = {.kind = PART_BACKWARD, .microbatch = module->mesh.size[AXIS_MICRO] - 1};
+  Entry last = {.kind = PHASE_BACKWARD, .microbatch = module->mesh.size[AXIS_MICRO] - 1};
   int end =
       runs_ahead ? *start_along(&table, &last, 0, 0) + ticks_taken(&table, last.kind) : INT_MAX;
   for (int stage = 0; stage < table.stages; stage++) {
@@ -218,14 +221,14 @@ EntryList *timetable_make(const Module *module, bool runs_ahead, Arena *arena) {
   return lists;
 }
 
-int microbatches_between(const Module *module, int stage, int chunk, PartKind from, PartKind to) {
+int microbatches_between(const Module *module, int stage, int chunk, PhaseKind from, PhaseKind to) {
   Arena arena = {0};
   Timetable table = new_table(module, false, &arena);
-  EntryList order = order_turns(&table, stage);
+  EntryList order = order_actions(&table, stage);
   int now = 0, most = 0;
-  for (const Entry *turn = order.items; turn < order.items + order.count; turn++) {
-    if (turn->chunk == chunk)
-      now += (turn->kind == from) - (turn->kind == to);
+  for (const Entry *action = order.items; action < order.items + order.count; action++) {
+    if (action->chunk == chunk)
+      now += (action->kind == from) - (action->kind == to);
     most = (int)greatest(most, now);
   }
   arena_free(&arena);
@@ -239,19 +242,21 @@ typedef const char *Row[MOST_TICKS_SHOWN];
 // Returns whether the row was cut short.
 static bool fill_row(const Module *module, const Timetable *table, const EntryList *list, Row row) {
   int microbatches = module->mesh.size[AXIS_MICRO];
-  for (const Entry *turn = list->items; turn < list->items + list->count; turn++) {
-    if (part_is_transfers(turn->kind))
+  for (const Entry *action = list->items; action < list->items + list->count; action++) {
+    if (phase_is_transfers(action->kind))
       continue;
-    if (turn->tick + 1 >= MOST_TICKS_SHOWN)
+    if (action->tick + 1 >= MOST_TICKS_SHOWN)
       return true;
-    const char *letter = turn->kind == PART_FORWARD ? "F" : turn->kind == PART_BACKWARD ? "B" : "W";
-    const char *suffix = turn->microbatch >= microbatches ? "'" : "";
+    const char *letter = action->kind == PHASE_FORWARD    ? "F"
+                         : action->kind == PHASE_BACKWARD ? "B"
+                                                          : "W";
+    const char *suffix = action->microbatch >= microbatches ? "'" : "";
     if (table->chunks > 1)
-      suffix = arena_printf(table->arena, ".%d", turn->chunk);
-    row[turn->tick] =
-        arena_printf(table->arena, "%s%d%s", letter, turn->microbatch % microbatches, suffix);
-    if (ticks_taken(table, turn->kind) > 1)
-      row[turn->tick + 1] = "-";
+      suffix = arena_printf(table->arena, ".%d", action->chunk);
+    row[action->tick] =
+        arena_printf(table->arena, "%s%d%s", letter, action->microbatch % microbatches, suffix);
+    if (ticks_taken(table, action->kind) > 1)
+      row[action->tick + 1] = "-";
   }
   return false;
 }

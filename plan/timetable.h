@@ -12,23 +12,23 @@
 
 // The kinds of parts that a stage's tasks come in, in the order in which one microbatch meets them.
 typedef enum {
-  PART_INIT, // in no timeline
-  PART_ZERO,
-  PART_DERIVE, // always with TIMING_FILL
-  PART_COUNT,
-  PART_PROLOGUE,
-  PART_FORWARD,
-  PART_FORWARD_SENDS,     // those that a turn would end with, where the timeline takes them later
-  PART_BACKWARD_RECEIVES, // those that it would start with, where the timeline takes them earlier
-  PART_BACKWARD,
-  PART_BACKWARD_SENDS,
-  PART_WEIGHTS, // the weight gradients that zero-bubble takes out of the backward turn
-  PART_EPILOGUE,
-  PART_KINDS
-} PartKind;
+  PHASE_INIT, // in no timeline
+  PHASE_ZERO,
+  PHASE_WEIGHT_CACHE, // always with TIMING_FILL
+  PHASE_COUNT,
+  PHASE_PROLOGUE,
+  PHASE_FORWARD,
+  PHASE_FORWARD_SENDS,     // those that a turn would end with, where the timeline takes them later
+  PHASE_BACKWARD_RECEIVES, // those that it would start with, where the timeline takes them earlier
+  PHASE_BACKWARD,
+  PHASE_BACKWARD_SENDS,
+  PHASE_WEIGHTS, // the weight gradients that zero-bubble takes out of the backward turn
+  PHASE_EPILOGUE,
+  PHASE_KINDS
+} PhaseKind;
 
 typedef struct {
-  PartKind kind;
+  PhaseKind kind;
   int chunk;
   int microbatch; // those of the next step count on from this step's
   int tick;
@@ -39,7 +39,7 @@ typedef LIST(Entry) EntryList;
 // Whether the options let a step begin before the one before it has ended.
 bool schedule_may_run_ahead(const Module *module);
 
-// The most microbatches that a step can have, if its timelines are to stay within MAX_TURNS.
+// The most microbatches that a step can have, if its timelines are to stay within MAX_ACTIONS.
 int most_microbatches(const Options *options);
 
 // For about how many microbatches' time each stage idles in a step, if all cost the same.
@@ -57,6 +57,6 @@ void timetable_print(const Module *module, bool runs_ahead, FILE *out);
 
 // The most microbatches that have been through a chunk's part `from` and not its part `to`: from
 // forward to backward, those in flight. It is 0 if the schedule has no such part as `to`.
-int microbatches_between(const Module *module, int stage, int chunk, PartKind from, PartKind to);
+int microbatches_between(const Module *module, int stage, int chunk, PhaseKind from, PhaseKind to);
 
 #endif

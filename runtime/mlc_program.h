@@ -299,9 +299,9 @@ typedef struct {
 // Where the pipeline stays full, a step ends with the first turns of the next. The optimizer also
 // leaves the next step the weights' 16-bit copies, so the turn that casts them is a fill too.
 typedef enum {
-  MLC_TURN_OWN,
-  MLC_TURN_FILL,  // this step's, and skipped if the step before has run it ahead
-  MLC_TURN_AHEAD, // the next step's, and skipped if there is none
+  MLC_ACTION_OWN,
+  MLC_ACTION_FILL,  // this step's, and skipped if the step before has run it ahead
+  MLC_ACTION_AHEAD, // the next step's, and skipped if there is none
 } MlcTiming;
 
 // A run of the stage's tasks, for one microbatch. Consecutive sends and receives join across turns.
@@ -309,16 +309,16 @@ typedef struct {
   int first_task, task_count;
   int microbatch;
   MlcTiming timing;
-} MlcTurn;
+} MlcAction;
 
 // What one stage does in one call of an entry point. All streams are idle before and after it.
 typedef struct {
-  int turn_count;
-  const MlcTurn *turns;
+  int action_count;
+  const MlcAction *actions;
   // For each send or receive that runs, in order: its send/receive group within its run, from 0.
-  // If the program runs ahead, the index has MLC_TURN_FILL and MLC_TURN_AHEAD as bits, for the
+  // If the program runs ahead, the index has MLC_ACTION_FILL and MLC_ACTION_AHEAD as bits, for the
   // turns that are due; else it is 0. NULL stands for zeros.
-  const int *groups[(MLC_TURN_FILL | MLC_TURN_AHEAD) + 1];
+  const int *groups[(MLC_ACTION_FILL | MLC_ACTION_AHEAD) + 1];
 } MlcTimeline;
 
 typedef enum {
@@ -362,7 +362,7 @@ typedef struct {
   const MlcTensor *tensors;
   const MlcArgument *arguments;
   const MlcTask *tasks;
-  MlcTurn init;                 // gives the parameters their first values, in an arena of zeros
+  MlcAction init;               // gives the parameters their first values, in an arena of zeros
   const MlcTimeline *timelines; // by entry point
 } MlcStage;
 

@@ -90,7 +90,7 @@ Sample scale_reference(const Estimator *estimator, const Options *options) {
   const Reference *reference = best_reference(estimator, options);
   const Options *sampled = &reference->options;
   const Sample *known = reference->sample;
-  double share = (double)turn_examples(options) / (double)turn_examples(sampled) * sampled->tp /
+  double share = (double)action_examples(options) / (double)action_examples(sampled) * sampled->tp /
                  options->tp * sampled->cp / options->cp;
   double hidden = options->overlap == OVERLAP_PAIRS ? known->exposed_seconds : 0;
   double seconds =

@@ -41,7 +41,7 @@ void add_reference(Estimator *estimator, const Options *mesh) {
 }
 
 const Sample *sample_setting(Estimator *estimator, const Options *options) {
-  bool padded = estimator->space.batch % (data_ranks(options) * turn_examples(options));
+  bool padded = estimator->space.batch % (data_ranks(options) * action_examples(options));
   return take_sample(&estimator->sampler, options, padded);
 }
 
@@ -137,7 +137,7 @@ Module outline_of(const Options *options) {
 
 // A rank's part of a microbatch, where an example has these bytes.
 static double rank_bytes(const Options *options, double example_bytes) {
-  return example_bytes * (double)turn_examples(options) / options->tp / options->cp;
+  return example_bytes * (double)action_examples(options) / options->tp / options->cp;
 }
 
 // Checkpointing at its best (Chen et al. 2016): k segments hold k boundaries and the inside of one,
@@ -281,7 +281,7 @@ Candidate estimate_candidate(Estimator *estimator, const Options *options, const
   double seconds = fixed + exchange_seconds(&outline, sample, pieces) +
                    pipeline_seconds(options, microbatches, period, latency);
   Candidate candidate = {.options = *options,
-                         .microbatches = microbatches * microbatches_in_turn(options),
+                         .microbatches = microbatches * microbatches_per_action(options),
                          .time.step_seconds = seconds,
                          .time.bubble =
                              fmax(1 - (fixed + microbatches * busy / options->pp) / seconds, 0),

@@ -137,9 +137,9 @@ const InFlight *profile_in_flight(Profile *profile, const Options *options, int 
     for (int end = 0; end < 2; end++) {
       int stage = end * (options->pp - 1);
       counts[chunk].saved[end] =
-          microbatches_between(&outline, stage, chunk, PART_FORWARD, PART_BACKWARD);
+          microbatches_between(&outline, stage, chunk, PHASE_FORWARD, PHASE_BACKWARD);
       counts[chunk].delayed[end] =
-          microbatches_between(&outline, stage, chunk, PART_BACKWARD, PART_WEIGHTS);
+          microbatches_between(&outline, stage, chunk, PHASE_BACKWARD, PHASE_WEIGHTS);
     }
   }
   return counts;

@@ -62,13 +62,13 @@ static void resize(Module *module, int dp, int microbatches) {
   module->options.dp = module->mesh.size[AXIS_DP] = dp;
   module->mesh.size[AXIS_MICRO] = microbatches;
   module->batch->padded =
-      microbatches * data_ranks(&module->options) * turn_examples(&module->options);
+      microbatches * data_ranks(&module->options) * action_examples(&module->options);
 }
 
 // Simulates the step as it is, and without its second microbatch.
 static void measure_time(Module *module, int dp, Sample *sample, Arena *scratch) {
   Stage *stage = module->plan->stages;
-  TurnList both = stage->timeline, first = {0};
+  ActionList both = stage->timeline, first = {0};
   for (int i = 0; i < both.count; i++)
     if (!both.items[i].microbatch)
       LIST_PUSH(scratch, first, both.items[i]);
@@ -117,13 +117,13 @@ static BytesKind *sort_buffers(const Module *module, Arena *scratch) {
 }
 
 // Adds a task's part of the traffic, for the tasks that move no activations.
-static void count_traffic(const Module *module, const Task *task, Part part, double *bytes) {
+static void count_traffic(const Module *module, const Task *task, Phase phase, double *bytes) {
   for (int i = 0; i < task->nodes.count; i++) {
     const Node *node = task->nodes.items[i];
     if (node_has(node, module->batch))
       continue;
     double size = (double)type_bytes(&module->mesh, node->type);
-    if (task->kind == TASK_FETCH && part_in_body(part))
+    if (task->kind == TASK_FETCH && phase_in_body(phase))
       bytes[BYTES_FETCHED] += size;
     if (task->kind == TASK_COLLECTIVE && node->attr->axes & AXIS_BIT(AXIS_DP))
       bytes[node_in_body(node) ? BYTES_EXCHANGED : BYTES_EXCHANGED_IN_STEP] +=
@@ -135,9 +135,9 @@ static void count_traffic(const Module *module, const Task *task, Part part, dou
 // Returns the bytes that it has found on the device, with all their slots.
 static double measure_bytes(const Module *module, const BytesKind *kinds, Sample *sample) {
   const Stage *stage = module->plan->stages;
-  for (Part part = PART_PROLOGUE; part < stage->part_count; part++)
-    for (int i = 0; i < stage->parts[part].count; i++)
-      count_traffic(module, &stage->parts[part].items[i], part, sample->bytes);
+  for (Phase phase = PHASE_PROLOGUE; phase < stage->phase_count; phase++)
+    for (int i = 0; i < stage->phases[phase].count; i++)
+      count_traffic(module, &stage->phases[phase].items[i], phase, sample->bytes);
   double on_device = 0;
   for (int i = 0; i < stage->buffers.count; i++) {
     const Buffer *buffer = &stage->buffers.items[i];
@@ -191,7 +191,7 @@ static Probe make_probe(Sampler *sampler, Module *draft, const Options *options,
                         int count) {
   Probe probe = {draft, *options, count, .errors = sampler->errors};
   probe.options.pp = probe.options.chunks = 1;
-  int64_t examples = SAMPLED_MICROBATCHES * data_ranks(options) * turn_examples(options);
+  int64_t examples = SAMPLED_MICROBATCHES * data_ranks(options) * action_examples(options);
   draft->batch->size = draft->batch->padded = examples - (padded && examples > 2);
   sampler->work += draft->nodes.count;
   return probe;

@@ -157,10 +157,10 @@ OptionsList list_microbatches(const Space *space, const Options *base, Arena *ar
 }
 
 int count_iterations(const Space *space, const Options *options) {
-  return (int)divide_up(divide_up(space->batch, data_ranks(options)), turn_examples(options));
+  return (int)divide_up(divide_up(space->batch, data_ranks(options)), action_examples(options));
 }
 
 bool has_few_enough_microbatches(const Space *space, const Options *options) {
   return count_iterations(space, options) <=
-         least(most_microbatches(options), MAX_MICROBATCHES / microbatches_in_turn(options));
+         least(most_microbatches(options), MAX_MICROBATCHES / microbatches_per_action(options));
 }

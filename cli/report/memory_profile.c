@@ -19,9 +19,9 @@ typedef struct {
   const Played *played;
   const Stage *stage;
   const StageUses *uses;
-  Held *at_moment;     // for one microbatch
-  int64_t *after_part; // what it keeps beyond that part
-  int64_t unmoving;    // the bytes of the buffers that have their memory to themselves
+  Held *at_moment;      // for one microbatch
+  int64_t *after_phase; // what it keeps beyond that part
+  int64_t unmoving;     // the bytes of the buffers that have their memory to themselves
   Held slices[SLICES];
 } Profile;
 
@@ -30,7 +30,7 @@ static void sum_uses(Profile *profile, Arena *arena) {
   const Stage *stage = profile->stage;
   const StageUses *uses = profile->uses;
   Held *held = profile->at_moment = ARENA_ARRAY(arena, Held, uses->end + 2);
-  profile->after_part = ARENA_ARRAY(arena, int64_t, stage->part_count);
+  profile->after_phase = ARENA_ARRAY(arena, int64_t, stage->phase_count);
   for (int i = 0; i < stage->buffers.count; i++) {
     const Buffer *buffer = &stage->buffers.items[i];
     Lifetime use = uses->buffers[i];
@@ -42,10 +42,11 @@ static void sum_uses(Profile *profile, Arena *arena) {
       continue;
     }
     bool is_kept = false;
-    for (Part part = 0; is_microbatch_value(buffer->owner) && part < stage->part_count; part++) {
-      int next = uses->starts[part] + stage->parts[part].count;
-      if (part_in_body(part) && use.first < next && next <= use.last) {
-        profile->after_part[part] += use.bytes;
+    for (Phase phase = 0; is_microbatch_value(buffer->owner) && phase < stage->phase_count;
+         phase++) {
+      int next = uses->starts[phase] + stage->phases[phase].count;
+      if (phase_in_body(phase) && use.first < next && next <= use.last) {
+        profile->after_phase[phase] += use.bytes;
         is_kept = true;
       }
     }
@@ -67,39 +68,39 @@ static void hold(Profile *profile, double from, double until, Held held) {
 }
 
 // The turn's waits are spread evenly over its kernels.
-static void hold_during(Profile *profile, const TurnSpan *span, int64_t kept_by_others) {
-  Turn turn = span->turn;
+static void hold_during(Profile *profile, const ActionSpan *span, int64_t kept_by_others) {
+  Action action = span->action;
   double now = span->start;
-  double stretch = (span->end - span->start) / turn_busy_seconds(profile->played, span);
-  for (int i = 0; i < profile->stage->parts[turn.part].count; i++) {
+  double stretch = (span->end - span->start) / action_busy_seconds(profile->played, span);
+  for (int i = 0; i < profile->stage->phases[action.phase].count; i++) {
     double next = now + stretch * task_busy_seconds(profile->played, span, i);
-    Held held = profile->at_moment[profile->uses->starts[turn.part] + i];
+    Held held = profile->at_moment[profile->uses->starts[action.phase] + i];
     hold(profile, now, next, (Held){held.kept + kept_by_others, held.temporary});
     now = next;
   }
 }
 
-static bool same_turn(Turn a, Turn b) {
-  return a.part == b.part && a.microbatch == b.microbatch && a.timing == b.timing;
+static bool same_action(Action a, Action b) {
+  return a.phase == b.phase && a.microbatch == b.microbatch && a.timing == b.timing;
 }
 
-static void play_turns(Profile *profile, const SpanList *spans, Arena *arena) {
+static void play_actions(Profile *profile, const SpanList *spans, Arena *arena) {
   int microbatches = profile->played->module->mesh.size[AXIS_MICRO], next_span = 0;
   int64_t *kept = ARENA_ARRAY(arena, int64_t, 2 * microbatches); // the next step's follow
   int64_t kept_by_all = 0;
   double now = 0;
   for (int i = 0; i < profile->stage->timeline.count; i++) {
-    Turn turn = profile->stage->timeline.items[i];
-    int64_t *own = &kept[turn.microbatch + (turn.timing == TIMING_AHEAD ? microbatches : 0)];
-    int64_t by_others = kept_by_all - (part_in_body(turn.part) ? *own : 0);
-    if (next_span < spans->count && same_turn(spans->items[next_span].turn, turn)) {
-      const TurnSpan *span = &spans->items[next_span++];
+    Action action = profile->stage->timeline.items[i];
+    int64_t *own = &kept[action.microbatch + (action.timing == TIMING_AHEAD ? microbatches : 0)];
+    int64_t by_others = kept_by_all - (phase_in_body(action.phase) ? *own : 0);
+    if (next_span < spans->count && same_action(spans->items[next_span].action, action)) {
+      const ActionSpan *span = &spans->items[next_span++];
       hold(profile, now, span->start, (Held){kept_by_all, 0});
       hold_during(profile, span, by_others);
       now = span->end;
     }
-    if (part_in_body(turn.part)) {
-      *own = profile->after_part[turn.part];
+    if (phase_in_body(action.phase)) {
+      *own = profile->after_phase[action.phase];
       kept_by_all = by_others + *own;
     }
   }
@@ -138,7 +139,7 @@ json_t *memory_profile_json(const Played *played) {
     Profile profile = {
         .played = played, .stage = &played->module->plan->stages[s], .uses = &uses[s]};
     sum_uses(&profile, &arena);
-    play_turns(&profile, &played->spans[s], &arena);
+    play_actions(&profile, &played->spans[s], &arena);
     json_array_append_new(stages, profile_json(&profile, s));
   }
   arena_free(&arena);

@@ -108,12 +108,12 @@ static const char **describe_tasks(const Module *module, Arena *arena) {
   const char **notes = ARENA_ARRAY(arena, const char *, module->id_limit);
   for (int s = 0; s < module->plan->stage_count; s++) {
     const Stage *stage = &module->plan->stages[s];
-    for (Part part = 0; part < stage->part_count; part++) {
-      for (int i = 0; i < stage->parts[part].count; i++) {
-        const Task *task = &stage->parts[part].items[i];
+    for (Phase phase = 0; phase < stage->phase_count; phase++) {
+      for (int i = 0; i < stage->phases[phase].count; i++) {
+        const Task *task = &stage->phases[phase].items[i];
         for (int j = 0; task->kind != TASK_ZERO && j < task->nodes.count; j++)
           notes[task->nodes.items[j]->id] =
-              arena_printf(arena, "task %d of %s, on the %s stream", i, part_name(part, arena),
+              arena_printf(arena, "task %d of %s, on the %s stream", i, phase_name(phase, arena),
                            stream_names[task->stream]);
       }
     }

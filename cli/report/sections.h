@@ -17,8 +17,8 @@ typedef struct {
 } Played;
 
 // For how long a task keeps the compute stream busy in this turn, and all of the turn's tasks.
-double task_busy_seconds(const Played *played, const TurnSpan *span, int task);
-double turn_busy_seconds(const Played *played, const TurnSpan *span);
+double task_busy_seconds(const Played *played, const ActionSpan *span, int task);
+double action_busy_seconds(const Played *played, const ActionSpan *span);
 
 // The model's files, numbered as they are met.
 typedef struct {

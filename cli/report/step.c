@@ -6,10 +6,10 @@
 enum { MOST_BLOCKS = 24000, MOST_STAGES = 32, FEWEST_STAGES = 4 };
 
 // Evenly spaced ones from the first to the last, and the fullest.
-static void choose_stages(Played *played, int turns, Arena *arena) {
+static void choose_stages(Played *played, int actions, Arena *arena) {
   const Plan *plan = played->module->plan;
   int count = plan->stage_count, fullest = 0;
-  int64_t room = least(MOST_STAGES, (int64_t)MOST_BLOCKS * count / greatest(turns, 1));
+  int64_t room = least(MOST_STAGES, (int64_t)MOST_BLOCKS * count / greatest(actions, 1));
   int64_t stride = count <= greatest(room, FEWEST_STAGES)
                        ? 1
                        : divide_up(count - 1, greatest(room, FEWEST_STAGES) - 2);
@@ -33,17 +33,18 @@ Played play_winner(const Module *module, Arena *arena) {
   return played;
 }
 
-double task_busy_seconds(const Played *played, const TurnSpan *span, int task) {
-  Part part = span->turn.part;
-  const Task *listed = &played->module->plan->stages[span->stage].parts[part].items[task];
+double task_busy_seconds(const Played *played, const ActionSpan *span, int task) {
+  Phase phase = span->action.phase;
+  const Task *listed = &played->module->plan->stages[span->stage].phases[phase].items[task];
   bool computes = listed->stream == STREAM_COMPUTE &&
-                  task_runs_in(listed, turn_position(played->module, span->turn));
-  return computes ? played->times[span->stage].parts[part][task].seconds : 0;
+                  task_runs_in(listed, action_position(played->module, span->action));
+  return computes ? played->times[span->stage].phases[phase][task].seconds : 0;
 }
 
-double turn_busy_seconds(const Played *played, const TurnSpan *span) {
+double action_busy_seconds(const Played *played, const ActionSpan *span) {
   double seconds = 0;
-  for (int i = 0; i < played->module->plan->stages[span->stage].parts[span->turn.part].count; i++)
+  for (int i = 0; i < played->module->plan->stages[span->stage].phases[span->action.phase].count;
+       i++)
     seconds += task_busy_seconds(played, span, i);
   return seconds;
 }
@@ -53,18 +54,18 @@ static json_t *blocks_json(const Played *played, const SpanList *spans, int toge
                            Arena *arena) {
   json_t *blocks = json_array();
   for (int i = 0; i < spans->count; i += together) {
-    const TurnSpan *first = &spans->items[i];
-    const TurnSpan *last = &spans->items[least(i + together, spans->count) - 1];
-    Part part = first->turn.part;
+    const ActionSpan *first = &spans->items[i];
+    const ActionSpan *last = &spans->items[least(i + together, spans->count) - 1];
+    Phase phase = first->action.phase;
     double busy = 0;
-    for (const TurnSpan *span = first; span <= last; span++)
-      busy += turn_busy_seconds(played, span);
+    for (const ActionSpan *span = first; span <= last; span++)
+      busy += action_busy_seconds(played, span);
     // clang-format off
     json_array_append_new(blocks, json_pack("[s i i b f f f]",
-        first == last ? part_name(part_kind(part), arena) : "several",
-        part / PART_KINDS,
-        part_is_loop(part) ? first->turn.microbatch : -1,
-        first->turn.timing == TIMING_AHEAD,
+        first == last ? phase_name(phase_kind(phase), arena) : "several",
+        phase / PHASE_KINDS,
+        phase_is_loop(phase) ? first->action.microbatch : -1,
+        first->action.timing == TIMING_AHEAD,
         first->start, last->end, busy));
     // clang-format on
   }
@@ -72,10 +73,10 @@ static json_t *blocks_json(const Played *played, const SpanList *spans, int toge
 }
 
 json_t *timeline_json(const Played *played) {
-  int64_t turns = 0;
+  int64_t actions = 0;
   for (int i = 0; i < played->shown.count; i++)
-    turns += played->spans[played->shown.items[i]].count;
-  int together = (int)greatest(1, divide_up(turns, MOST_BLOCKS));
+    actions += played->spans[played->shown.items[i]].count;
+  int together = (int)greatest(1, divide_up(actions, MOST_BLOCKS));
   Arena arena = {0};
   json_t *stages = json_array();
   for (int i = 0; i < played->shown.count; i++) {
@@ -94,19 +95,21 @@ static void visit_tasks(const Played *played, TaskVisitor *visit, void *context,
   const Plan *plan = played->module->plan;
   for (int s = 0; s < plan->stage_count; s++) {
     const Stage *stage = &plan->stages[s];
-    int(*turns)[TURN_POSITIONS] = arena_alloc(arena, sizeof *turns * (size_t)stage->part_count);
+    int(*actions)[ACTION_POSITIONS] =
+        arena_alloc(arena, sizeof *actions * (size_t)stage->phase_count);
     for (int i = 0; i < stage->timeline.count; i++) {
-      Turn turn = stage->timeline.items[i];
-      turns[turn.part][turn_position(played->module, turn)] += turn.timing != TIMING_FILL;
+      Action action = stage->timeline.items[i];
+      actions[action.phase][action_position(played->module, action)] +=
+          action.timing != TIMING_FILL;
     }
-    for (Part part = 0; part < stage->part_count; part++) {
-      for (int i = 0; i < stage->parts[part].count; i++) {
-        const Task *task = &stage->parts[part].items[i];
+    for (Phase phase = 0; phase < stage->phase_count; phase++) {
+      for (int i = 0; i < stage->phases[phase].count; i++) {
+        const Task *task = &stage->phases[phase].items[i];
         double calls = 0;
-        for (TurnPosition position = 0; position < TURN_POSITIONS; position++)
-          calls += task_runs_in(task, position) ? turns[part][position] : 0;
+        for (ActionPosition position = 0; position < ACTION_POSITIONS; position++)
+          calls += task_runs_in(task, position) ? actions[phase][position] : 0;
         if (calls > 0 && task->nodes.count)
-          visit(context, task, played->times[s].parts[part][i], calls / plan->stage_count);
+          visit(context, task, played->times[s].phases[phase][i], calls / plan->stage_count);
       }
     }
   }

@@ -110,12 +110,12 @@ static void print_work(Body *body, const Task *task) {
     fprintf(body->fields, ", .flops = %.15g, .dtype = %s", work.flops, host_dtypes[work.dtype]);
 }
 
-static void print_origin(const Body *body, const Node *node, const char *action) {
+static void print_origin(const Body *body, const Node *node, const char *verb) {
   fputs(" ", body->out);
   print_comment_text(body->printer->names[node->id], body->out);
-  if (action) {
+  if (verb) {
     fputs(" by ", body->out);
-    print_comment_text(action, body->out);
+    print_comment_text(verb, body->out);
   }
   if (node->source.file) {
     fputs(", ", body->out);
@@ -125,7 +125,7 @@ static void print_origin(const Body *body, const Node *node, const char *action)
 }
 
 // `node` is the value that the task is known by, if any.
-static void end_row(Body *body, const Task *task, const Node *node, const char *action) {
+static void end_row(Body *body, const Task *task, const Node *node, const char *verb) {
   if (task->stream != STREAM_COMPUTE || !node)
     fprintf(body->fields, ", .stream = %s", stream_constants[task->stream]);
   if (task->first_microbatch_only)
@@ -142,7 +142,7 @@ static void end_row(Body *body, const Task *task, const Node *node, const char *
             body->arguments.items[i].base);
   fprintf(body->out, ";\" // %s", body->kind);
   if (node)
-    print_origin(body, node, action);
+    print_origin(body, node, verb);
   if (task->nodes.count > 1)
     fprintf(body->out, ", and %d more", task->nodes.count - 1);
   fputc('\n', body->out);
@@ -356,14 +356,14 @@ static void print_task(Body *body, const Task *task) {
   }
 }
 
-static void print_turn(Turn turn, bool repeated, Arena *arena, FILE *out) {
-  static const char *const makers[TIMING_KINDS] = {"turn", "FILL", "AHEAD"};
-  fprintf(out, "%s*next++ = %s(%s, ", repeated ? "    " : "  ", makers[turn.timing],
-          part_name(turn.part, arena));
-  if (!repeated || !part_is_loop(turn.part))
-    fprintf(out, "%d);\n", turn.microbatch);
-  else if (turn.microbatch)
-    fprintf(out, "m + %d);\n", turn.microbatch);
+static void print_action(Action action, bool repeated, Arena *arena, FILE *out) {
+  static const char *const makers[TIMING_KINDS] = {"action", "FILL", "AHEAD"};
+  fprintf(out, "%s*next++ = %s(%s, ", repeated ? "    " : "  ", makers[action.timing],
+          phase_name(action.phase, arena));
+  if (!repeated || !phase_is_loop(action.phase))
+    fprintf(out, "%d);\n", action.microbatch);
+  else if (action.microbatch)
+    fprintf(out, "m + %d);\n", action.microbatch);
   else
     fputs("m);\n", out);
 }
@@ -389,10 +389,10 @@ static void print_timelines_table(HostPrinter *first, int number) {
   assert(first);
   fprintf(first->out, "static const MlcTimeline stage%d_timelines[] = {\n", number);
   for (HostPrinter *printer = first; printer; printer = printer->next) {
-    const int turns = printer->module->plan->stages[number].timeline.count;
-    fprintf(first->out, "  {.turn_count = %d, ", turns);
-    if (turns)
-      fprintf(first->out, ".turns = %s_turns, ", stage_name(printer, number));
+    const int actions = printer->module->plan->stages[number].timeline.count;
+    fprintf(first->out, "  {.action_count = %d, ", actions);
+    if (actions)
+      fprintf(first->out, ".actions = %s_actions, ", stage_name(printer, number));
     fputs(".groups = {", first->out);
     for (int due = 0; due < DUE_SETS && printer->groups[due]; due++)
       print_groups(&printer->groups[due][number], first->out);
@@ -407,12 +407,12 @@ static void print_timeline(HostPrinter *printer, int number, const int *starts) 
   FILE *out = printer->out;
   if (!stage->timeline.count)
     return;
-  fprintf(out, "static MlcTurn %s_turns[%d];\n\n", name, stage->timeline.count);
-  fprintf(out, "static void %s_timeline(MlcTurn *next) {\n", name);
-  for (Part part = PART_ZERO; part < stage->part_count; part++)
-    if (stage->parts[part].count)
-      fprintf(out, "  const MlcTurn %s = {.first_task = %d, .task_count = %d};\n",
-              part_name(part, &printer->arena), starts[part], starts[part + 1] - starts[part]);
+  fprintf(out, "static MlcAction %s_actions[%d];\n\n", name, stage->timeline.count);
+  fprintf(out, "static void %s_timeline(MlcAction *next) {\n", name);
+  for (Phase phase = PHASE_ZERO; phase < stage->phase_count; phase++)
+    if (stage->phases[phase].count)
+      fprintf(out, "  const MlcAction %s = {.first_task = %d, .task_count = %d};\n",
+              phase_name(phase, &printer->arena), starts[phase], starts[phase + 1] - starts[phase]);
   for (int first = 0; first < stage->timeline.count;) {
     Repeat repeat = timeline_repeat(stage, first);
     if (repeat.stride > 1)
@@ -421,7 +421,7 @@ static void print_timeline(HostPrinter *printer, int number, const int *starts) 
     else if (repeat.count > 1)
       fprintf(out, "  for (int m = 0; m < %d; m++) {\n", repeat.count);
     for (int i = 0; i < repeat.period; i++)
-      print_turn(stage->timeline.items[first + i], repeat.count > 1, &printer->arena, out);
+      print_action(stage->timeline.items[first + i], repeat.count > 1, &printer->arena, out);
     if (repeat.count > 1)
       fputs("  }\n", out);
     first += repeat.period * repeat.count;
@@ -430,21 +430,22 @@ static void print_timeline(HostPrinter *printer, int number, const int *starts) 
 }
 
 // Returns where each part's tasks start, and then where the last one's end.
-static const int *print_parts(Body *body, HostPrinter *printer, int number) {
+static const int *print_phases(Body *body, HostPrinter *printer, int number) {
   const Stage *stage = body->stage = &printer->module->plan->stages[number];
   body->printer = printer;
-  int *starts = ARENA_ARRAY(&printer->arena, int, stage->part_count + 1);
-  for (Part part = 0; part < stage->part_count; part++) {
-    starts[part] = body->task_count;
-    if (stage->parts[part].count)
+  int *starts = ARENA_ARRAY(&printer->arena, int, stage->phase_count + 1);
+  for (Phase phase = 0; phase < stage->phase_count; phase++) {
+    starts[phase] = body->task_count;
+    if (stage->phases[phase].count)
       fprintf(body->out, "  // ---- %s: %s, from %d\n", printer->module->entry,
-              part_name(part, &printer->arena), body->task_count);
-    for (int i = 0; i < stage->parts[part].count; i++) {
-      body->next_task = i + 1 < stage->parts[part].count ? &stage->parts[part].items[i + 1] : NULL;
-      print_task(body, &stage->parts[part].items[i]);
+              phase_name(phase, &printer->arena), body->task_count);
+    for (int i = 0; i < stage->phases[phase].count; i++) {
+      body->next_task =
+          i + 1 < stage->phases[phase].count ? &stage->phases[phase].items[i + 1] : NULL;
+      print_task(body, &stage->phases[phase].items[i]);
     }
   }
-  starts[stage->part_count] = body->task_count;
+  starts[stage->phase_count] = body->task_count;
   return starts;
 }
 
@@ -453,14 +454,14 @@ int print_stage_body(HostPrinter *printer, int number, int *init_count) {
   LIST(const int *) starts = {0};
   fprintf(body.out, "static const char stage%d_listing[] =\n", number);
   for (HostPrinter *entry = printer; entry; entry = entry->next)
-    LIST_PUSH(&printer->arena, starts, print_parts(&body, entry, number));
+    LIST_PUSH(&printer->arena, starts, print_phases(&body, entry, number));
   // C has no empty arrays.
   fprintf(
       body.out,
       "  \"\";\n\nstatic MlcTask stage%d_tasks[%d];\nstatic MlcArgument stage%d_arguments[%d];\n\n",
       number, body.task_count + !body.task_count, number,
       body.argument_count + !body.argument_count);
-  *init_count = starts.items[0][PART_INIT + 1];
+  *init_count = starts.items[0][PHASE_INIT + 1];
   for (HostPrinter *entry = printer; entry; entry = entry->next)
     print_timeline(entry, number, *starts.items++);
   print_timelines_table(printer, number);

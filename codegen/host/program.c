@@ -23,12 +23,12 @@ static const char preamble[] =
     "#pragma GCC diagnostic ignored \"-Woverlength-strings\"\n"
     "\n"
     "#define ON(axis) 1U << MLC_AXIS_##axis\n"
-    "#define FILL(part, m) (MlcTurn){part.first_task, part.task_count, m, MLC_TURN_FILL}\n"
-    "#define AHEAD(part, m) (MlcTurn){part.first_task, part.task_count, m, MLC_TURN_AHEAD}\n"
+    "#define FILL(phase, m) (MlcAction){phase.first_task, phase.task_count, m, MLC_ACTION_FILL}\n"
+    "#define AHEAD(phase, m) (MlcAction){phase.first_task, phase.task_count, m, MLC_ACTION_AHEAD}\n"
     "\n"
-    "static MlcTurn turn(MlcTurn part, int microbatch) {\n"
-    "  part.microbatch = microbatch;\n"
-    "  return part;\n"
+    "static MlcAction action(MlcAction phase, int microbatch) {\n"
+    "  phase.microbatch = microbatch;\n"
+    "  return phase;\n"
     "}\n"
     "\n"
     "typedef struct {\n"
@@ -313,7 +313,7 @@ static void print_timeline_calls(HostPrinter *printer) {
   for (int s = 0; s < plan->stage_count; s++) {
     const char *name = stage_name(printer, s);
     if (plan->stages[s].timeline.count)
-      fprintf(printer->out, "  %s_timeline(%s_turns);\n", name, name);
+      fprintf(printer->out, "  %s_timeline(%s_actions);\n", name, name);
   }
 }
 

@@ -47,7 +47,7 @@ static bool any_access_runs_along(const Nest *nest, int loop) {
 }
 
 // A row's loops follow its operand's type, while what it loads may all lie in another order.
-static void turn_row_along_memory(Nest *nest) {
+static void orient_row_along_memory(Nest *nest) {
   const int last = nest->loop_count - 1;
   int along = last;
   while (along >= nest->outer_count && !any_access_runs_along(nest, along))
@@ -130,11 +130,11 @@ static void find_dependences(Lowering *lowering) {
     for (int i = 0; i < input_count(value); i++) {
       const Value *input = input_of(value, i);
       value->loops |= input->kind == VALUE_REDUCE ? outer : input->loops;
-      value->phase = input->phase > value->phase ? input->phase : value->phase;
+      value->sweep = input->sweep > value->sweep ? input->sweep : value->sweep;
     }
     if (value->kind == VALUE_REDUCE) {
       value->loops = all;
-      value->phase++;
+      value->sweep++;
     } else if (value->kind == VALUE_STORE || value->kind == VALUE_ADD_TO) {
       value->loops = outer;
     }
@@ -144,7 +144,7 @@ static void find_dependences(Lowering *lowering) {
     if (effect->kind != VALUE_GUARD)
       effect->loops = all;
     if (nest->kind == NEST_COLUMN)
-      effect->phase = 0;
+      effect->sweep = 0;
   }
 }
 
@@ -216,17 +216,17 @@ static void list_effects(Lister *lister, const ValueList *effects) {
     list_value(lister, effects->items[i]);
 }
 
-static ValueList effects_in_phase(const Lowering *lowering, int phase) {
+static ValueList effects_in_sweep(const Lowering *lowering, int sweep) {
   ValueList effects = {0};
   const ValueList *values = &lowering->nest->values;
   for (int i = 0; i < lowering->in_body.count; i++) // a guard holds for the reductions too
-    if (lowering->in_body.items[i]->kind == VALUE_GUARD && !phase)
+    if (lowering->in_body.items[i]->kind == VALUE_GUARD && !sweep)
       LIST_PUSH(lowering->arena, effects, lowering->in_body.items[i]);
   for (int id = 0; id < values->count; id++)
-    if (values->items[id]->kind == VALUE_REDUCE && values->items[id]->phase == phase + 1)
+    if (values->items[id]->kind == VALUE_REDUCE && values->items[id]->sweep == sweep + 1)
       LIST_PUSH(lowering->arena, effects, values->items[id]);
   for (int i = 0; i < lowering->in_body.count; i++)
-    if (lowering->in_body.items[i]->phase == phase)
+    if (lowering->in_body.items[i]->sweep == sweep)
       LIST_PUSH(lowering->arena, effects, lowering->in_body.items[i]);
   return effects;
 }
@@ -234,17 +234,17 @@ static ValueList effects_in_phase(const Lowering *lowering, int phase) {
 static void list_statements(Lowering *lowering) {
   Nest *nest = lowering->nest;
   Arena *arena = lowering->arena;
-  while (effects_in_phase(lowering, nest->phases.count).count ||
-         (nest->kind != NEST_MAP && !nest->phases.count))
-    LIST_PUSH(arena, nest->phases, (Phase){0});
+  while (effects_in_sweep(lowering, nest->sweeps.count).count ||
+         (nest->kind != NEST_MAP && !nest->sweeps.count))
+    LIST_PUSH(arena, nest->sweeps, (Sweep){0});
   Lister lister = {.arena = arena,
                    .inner_loops = ~first_loops(nest->outer_count),
                    .listed = ARENA_ARRAY(arena, const ValueList *, nest->values.count),
                    .in_scope = ARENA_ARRAY(arena, bool, nest->values.count)};
-  for (int i = 0; i < nest->phases.count; i++) {
-    lister.list = &nest->phases.items[i].body;
-    lister.before = nest->kind == NEST_ROW ? &nest->phases.items[i].before : NULL;
-    ValueList effects = effects_in_phase(lowering, i);
+  for (int i = 0; i < nest->sweeps.count; i++) {
+    lister.list = &nest->sweeps.items[i].body;
+    lister.before = nest->kind == NEST_ROW ? &nest->sweeps.items[i].before : NULL;
+    ValueList effects = effects_in_sweep(lowering, i);
     list_effects(&lister, &effects);
   }
   lister.list = &nest->after;
@@ -282,7 +282,7 @@ Nest *lowering_finish(Lowering *lowering) {
   keep_live_values(lowering);
   merge_loops(nest, lowering->has_parts);
   if (nest->kind == NEST_ROW) {
-    turn_row_along_memory(nest);
+    orient_row_along_memory(nest);
     merge_loops(nest, lowering->has_parts);
   }
   if (lowering->has_parts)

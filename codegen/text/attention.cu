@@ -130,12 +130,13 @@ template <int ROWS, int PITCH, typename Matrix>
 INLINE void attention_stage(float (&tile)[ROWS][PITCH], Matrix from, int first, int end,
                             int first_column) {
   constexpr int pack = Matrix::pack, packs = (PITCH - 4) / pack;
-  constexpr int rows_a_turn = 256 / packs;
+  constexpr int rows_per_iteration = 256 / packs;
   const int column = threadIdx.x % packs * pack;
 #pragma unroll(pack >= 4 ? 4 : 2)
-  for (int turn = 0; turn < (ROWS + rows_a_turn - 1) / rows_a_turn; turn++) {
-    const int row = turn * rows_a_turn + threadIdx.x / packs;
-    if (ROWS < rows_a_turn && row >= ROWS)
+  for (int iteration = 0; iteration < (ROWS + rows_per_iteration - 1) / rows_per_iteration;
+       iteration++) {
+    const int row = iteration * rows_per_iteration + threadIdx.x / packs;
+    if (ROWS < rows_per_iteration && row >= ROWS)
       break;
     Pack<float, pack> wide = {};
     if (first + row < end && first_column + column < Matrix::size) {

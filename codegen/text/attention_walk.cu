@@ -41,8 +41,8 @@ struct Tiling {
   }
   template <int ALL_ROWS, bool ROWS_ARE_KEYS> static __device__ int first_row() {
     constexpr int blocks = (ALL_ROWS - 1) / rows + 1;
-    const int turn = blockIdx.x / SECTION % blocks;
-    return (ROWS_ARE_KEYS ? turn : blocks - 1 - turn) * rows;
+    const int iteration = blockIdx.x / SECTION % blocks;
+    return (ROWS_ARE_KEYS ? iteration : blocks - 1 - iteration) * rows;
   }
 };
 

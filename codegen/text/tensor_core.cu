@@ -146,16 +146,17 @@ template <typename T, int ROWS, int SIZE> struct Tile {
   __device__ __forceinline__ void each_pack(Matrix matrix, int first, int end, Visit visit) const {
     constexpr int pack = Matrix::pack;
     constexpr int run = width <= 32 ? width : 64;
-    constexpr int lanes = least<least<run / pack, 16>, THREADS / 8>, rows_a_turn = THREADS / lanes;
-    constexpr int turns = (ROWS + rows_a_turn - 1) / rows_a_turn;
+    constexpr int lanes = least<least<run / pack, 16>, THREADS / 8>,
+                  rows_per_iteration = THREADS / lanes;
+    constexpr int iterations = (ROWS + rows_per_iteration - 1) / rows_per_iteration;
     const int row = threadIdx.x / lanes, column = threadIdx.x % lanes * pack;
-    if (ROWS < rows_a_turn && row >= ROWS)
+    if (ROWS < rows_per_iteration && row >= ROWS)
       return;
     const Matrix own = {matrix.at(first + row, column)};
     const int rows_left = end - first - row;
-#pragma unroll(pack == 8 ? turns : 1)
-    for (int turn = 0; turn < turns; turn++) {
-      const int down = turn * rows_a_turn;
+#pragma unroll(pack == 8 ? iterations : 1)
+    for (int iteration = 0; iteration < iterations; iteration++) {
+      const int down = iteration * rows_per_iteration;
       UNROLL
       for (int across = 0; across < width; across += lanes * pack)
         if (across + lanes * pack <= width || column < width - across)

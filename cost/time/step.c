@@ -42,15 +42,15 @@ static void compute_until(Player *player, Clocks *clocks, Clock later) {
   *compute = later;
 }
 
-static void note_span(Player *player, int stage, Turn turn, double start, double end) {
+static void note_span(Player *player, int stage, Action action, double start, double end) {
   int *number = &player->stages[stage].span;
-  const Turn *open = *number ? &player->spans->items[*number - 1].turn : NULL;
-  if (!open || open->part != turn.part || open->microbatch != turn.microbatch ||
-      open->timing != turn.timing) {
-    LIST_PUSH(player->arena, *player->spans, (TurnSpan){stage, turn, start, end});
+  const Action *open = *number ? &player->spans->items[*number - 1].action : NULL;
+  if (!open || open->phase != action.phase || open->microbatch != action.microbatch ||
+      open->timing != action.timing) {
+    LIST_PUSH(player->arena, *player->spans, (ActionSpan){stage, action, start, end});
     *number = player->spans->count;
   }
-  TurnSpan *span = &player->spans->items[*number - 1];
+  ActionSpan *span = &player->spans->items[*number - 1];
   // A turn may load its inputs, and only then wait for another stage.
   if (player->stages[stage].streams[STREAM_COMPUTE].blocked_until - span->end >
       span->end - span->start)
@@ -82,19 +82,19 @@ static void play_task(Player *player, Clocks *clocks, const Task *task, TaskTime
     *stream = later;
 }
 
-static void work(void *context, int stage, Turn turn, int first, int end) {
+static void work(void *context, int stage, Action action, int first, int end) {
   Player *player = context;
   Clocks *clocks = &player->stages[stage];
-  const Task *tasks = player->module->plan->stages[stage].parts[turn.part].items;
-  const TaskTime *times = player->times[stage].parts[turn.part];
-  TurnPosition position = turn_position(player->module, turn);
+  const Task *tasks = player->module->plan->stages[stage].phases[action.phase].items;
+  const TaskTime *times = player->times[stage].phases[action.phase];
+  ActionPosition position = action_position(player->module, action);
   for (int i = first; i < end; i++) {
     if (!task_runs_in(&tasks[i], position))
       continue;
     double start = clocks->streams[STREAM_COMPUTE].now;
     play_task(player, clocks, &tasks[i], times[i]);
     if (player->spans && tasks[i].stream == STREAM_COMPUTE && times[i].seconds > 0)
-      note_span(player, stage, turn, start, start + times[i].seconds);
+      note_span(player, stage, action, start, start + times[i].seconds);
   }
 }
 
@@ -103,12 +103,12 @@ static void post(void *context, int stage) {
   clocks->posted_at = clocks->streams[STREAM_COMMUNICATION].now;
 }
 
-static void meet(void *context, int from, int to, Part part, int send, bool follows) {
+static void meet(void *context, int from, int to, Phase phase, int send, bool follows) {
   Player *player = context;
   Clocks *ends[] = {&player->stages[from], &player->stages[to]};
   if (!follows)
     player->link_free_at = fmax(ends[0]->posted_at, ends[1]->posted_at);
-  player->link_free_at += player->times[from].parts[part][send].seconds;
+  player->link_free_at += player->times[from].phases[phase][send].seconds;
   for (int i = 0; i < COUNT_OF(ends); i++)
     if (player->link_free_at > ends[i]->streams[STREAM_COMMUNICATION].now)
       ends[i]->streams[STREAM_COMMUNICATION] =
@@ -164,13 +164,13 @@ StepTime play_step(const Module *module, const StageTimes *times, SpanList *span
   return step;
 }
 
-StepTime predict_turns(const Module *module, SpanList *spans, Arena *arena) {
+StepTime predict_actions(const Module *module, SpanList *spans, Arena *arena) {
   return play_step(module, time_tasks(module, arena), spans, arena);
 }
 
 StepTime predict_step(const Module *module) {
   Arena arena = {0};
-  StepTime step = predict_turns(module, NULL, &arena);
+  StepTime step = predict_actions(module, NULL, &arena);
   arena_free(&arena);
   return step;
 }

@@ -60,12 +60,12 @@ StageTimes *time_tasks(const Module *module, Arena *arena) {
   StageTimes *times = ARENA_ARRAY(arena, StageTimes, module->plan->stage_count);
   for (int s = 0; s < module->plan->stage_count; s++) {
     const Stage *stage = &module->plan->stages[s];
-    times[s].parts = ARENA_ARRAY(arena, TaskTime *, stage->part_count);
-    for (Part part = 0; part < stage->part_count; part++) {
-      const TaskList *tasks = &stage->parts[part];
-      times[s].parts[part] = ARENA_ARRAY(arena, TaskTime, tasks->count);
+    times[s].phases = ARENA_ARRAY(arena, TaskTime *, stage->phase_count);
+    for (Phase phase = 0; phase < stage->phase_count; phase++) {
+      const TaskList *tasks = &stage->phases[phase];
+      times[s].phases[phase] = ARENA_ARRAY(arena, TaskTime, tasks->count);
       for (int i = 0; i < tasks->count; i++)
-        times[s].parts[part][i] = time_task(&meter, &tasks->items[i]);
+        times[s].phases[phase][i] = time_task(&meter, &tasks->items[i]);
     }
   }
   arena_free(&scratch);

@@ -9,14 +9,14 @@
 // wait for another stage are left out.
 typedef struct {
   int stage;
-  Turn turn;
+  Action action;
   double start, end;
-} TurnSpan;
+} ActionSpan;
 
-typedef LIST(TurnSpan) SpanList;
+typedef LIST(ActionSpan) SpanList;
 
 // As predict_step, with the turns that compute added to `spans`, each stage's in order.
-StepTime predict_turns(const Module *module, SpanList *spans, Arena *arena);
+StepTime predict_actions(const Module *module, SpanList *spans, Arena *arena);
 
 typedef struct {
   double seconds;
@@ -26,7 +26,7 @@ typedef struct {
 TaskTime time_task(Meter *meter, const Task *task);
 
 typedef struct {
-  TaskTime **parts; // each by task
+  TaskTime **phases; // each by task
 } StageTimes;
 
 typedef struct {

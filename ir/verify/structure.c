@@ -30,7 +30,7 @@ static bool region_suits(const Checker *checker, const Node *node) {
   if (node->op == OP_INPUT || node->op == OP_ACCUMULATE)
     return region_is_loop(region) || (node->op == OP_INPUT && !checker->uses[node->id].count);
   if (node_class(node) != CLASS_SINK)
-    return !node_is_supplied_scalar(node) || region > REGION_DERIVE;
+    return !node_is_supplied_scalar(node) || region > REGION_WEIGHT_CACHE;
   switch (node->op) {
   case OP_INITIALIZE: return region == REGION_INIT;
   case OP_UPDATE: return region == REGION_EPILOGUE;
@@ -77,7 +77,8 @@ static bool check_receive(Checker *checker) {
   const Node *node = checker->node, *send = node->operands[0];
   if (send->op != OP_SEND || send->region != node->region)
     return reject(checker, "its operand must be a send of the same region");
-  int distance = node_stop(checker->module, node) - node_stop(checker->module, send);
+  int distance =
+      node_virtual_stage(checker->module, node) - node_virtual_stage(checker->module, send);
   bool reachable =
       node->stage != send->stage &&
       (node->region == REGION_EPILOGUE || distance == (node->region == REGION_FORWARD ? 1 : -1));
@@ -184,7 +185,7 @@ static bool check_effects(Walk *walk) {
       return reject(checker, "it uses %s after the update %s", name_of(checker, target),
                     name_of(checker, walk->update[target->id]));
   }
-  if (node_lasts(node) || node->region == REGION_DERIVE)
+  if (node_lasts(node) || node->region == REGION_WEIGHT_CACHE)
     walk->target[node->id] = node;
   else if (checker->module->form >= FORM_FUSED && !node->kernel && node_can_alias(node))
     walk->target[node->id] = walk->target[node->operands[0]->id];

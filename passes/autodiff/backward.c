@@ -85,8 +85,8 @@ static void differentiate_node(Backward *backward, Node *node) {
                    .lse = backward->lse[node->id],
                    .users = backward->users};
   bool reversed = weight_is_first(backward->module, node);
-  for (int turn = 0; turn < node->operand_count; turn++) {
-    int i = reversed ? node->operand_count - 1 - turn : turn;
+  for (int action = 0; action < node->operand_count; action++) {
+    int i = reversed ? node->operand_count - 1 - action : action;
     Node *operand = node->operands[i];
     if (!backward->varies[operand->id])
       continue;

@@ -88,7 +88,7 @@ bool *keep_segment_boundaries(const Module *module, Arena *arena) {
   int *segment = ARENA_ARRAY(arena, int, module->id_limit);
   for (int i = 0; i < module->options.pp; i++) {
     Stage *stage = &stages[i];
-    stage->in_flight = microbatches_between(module, i, 0, PART_FORWARD, PART_BACKWARD);
+    stage->in_flight = microbatches_between(module, i, 0, PHASE_FORWARD, PHASE_BACKWARD);
     stage->crossing = bytes_crossing(module, &stage->nodes, arena);
     stage->saved = ARENA_ARRAY(arena, double, stage->nodes.count + 1);
     for (int j = 0; j < stage->nodes.count; j++) {

@@ -1,9 +1,9 @@
 // Takes the weights' casts out of the prologue.
 //
-// A 16-bit value that follows element by element from one parameter moves to REGION_DERIVE, and
-// gets an update beside the parameter's: the same expression, of the parameter's new value. The two
-// then share a kernel, and the parameter is not read again. Joined weights get an update for each
-// part.
+// A 16-bit value that follows element by element from one parameter moves to REGION_WEIGHT_CACHE,
+// and gets an update beside the parameter's: the same expression, of the parameter's new value. The
+// two then share a kernel, and the parameter is not read again. Joined weights get an update for
+// each part.
 #include "ir/builder.h"
 #include "passes/fuse/fuse.h"
 
@@ -152,8 +152,8 @@ void carry_copies(Module *module, Arena *scratch) {
   for (int id = 0; id < nodes.count; id++) {
     Node *node = nodes.items[id];
     for (int i = 0; carrier.moves[id] && node->op != OP_CONCAT && i < node->operand_count; i++)
-      node->operands[i] = repeat(module, node->operands[i], REGION_DERIVE, NULL);
-    node->region = carrier.moves[id] ? REGION_DERIVE : node->region;
+      node->operands[i] = repeat(module, node->operands[i], REGION_WEIGHT_CACHE, NULL);
+    node->region = carrier.moves[id] ? REGION_WEIGHT_CACHE : node->region;
     const NodeList *carried =
         node->op == OP_UPDATE ? &carrier.carried[node->operands[0]->id] : &(NodeList){0};
     for (int i = 0; i < carried->count; i++)

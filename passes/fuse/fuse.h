@@ -17,7 +17,7 @@ Node *cast_in_prologue(Module *module, Node *weights, DType dtype);
 void narrow_gathered_tables(Module *module, Arena *scratch);
 
 // Under ZeRO 3, has the forward turn gather the weights with which the backward turn starts.
-void gather_once_at_the_turn(Module *module, Arena *scratch);
+void gather_once_at_turnaround(Module *module, Arena *scratch);
 
 // Makes one product of those that read one value and several weights, and likewise for their
 // gradients.

@@ -17,7 +17,8 @@ static Node *find_forward_twin(const Module *module, int backward_start, const N
   for (int id = backward_start - 1, matmuls = 0; id >= 0; id--) {
     Node *node = module->nodes.items[id];
     matmuls += node_is_heavy(node);
-    if (node->region != REGION_FORWARD || node_stop(module, node) != node_stop(module, gather) ||
+    if (node->region != REGION_FORWARD ||
+        node_virtual_stage(module, node) != node_virtual_stage(module, gather) ||
         matmuls > MOST_MATMULS_AFTER)
       break;
     if (gathers_weights(node) && node->operands[0] == gather->operands[0] &&
@@ -27,7 +28,7 @@ static Node *find_forward_twin(const Module *module, int backward_start, const N
   return NULL;
 }
 
-void gather_once_at_the_turn(Module *module, Arena *scratch) {
+void gather_once_at_turnaround(Module *module, Arena *scratch) {
   const Options *options = &module->options;
   const NodeList *nodes = &module->nodes;
   // Offload would send what outlasts a turn to the host and back.
@@ -39,7 +40,7 @@ void gather_once_at_the_turn(Module *module, Arena *scratch) {
   for (first = start; first < nodes->count && nodes->items[first]->op != OP_DOT; first++)
     continue;
   if (first == nodes->count || nodes->items[first]->region != REGION_BACKWARD ||
-      node_stop(module, nodes->items[first]) + 1 < options->pp * options->chunks)
+      node_virtual_stage(module, nodes->items[first]) + 1 < options->pp * options->chunks)
     return;
   const NodeList *users = module_users(module, scratch);
   for (int side = 0; side < 2; side++) {

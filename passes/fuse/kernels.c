@@ -81,7 +81,7 @@ static void close_group(Former *former, OpenGroups *open, int index) {
   const Node *root = group.roots.items[0];
   const Node *previous = former->last.roots.count ? placed->items[placed->count - 1] : NULL;
   if (previous && previous->kernel == former->kernel && previous->region == root->region &&
-      node_stop(former->module, previous) == node_stop(former->module, root) &&
+      node_virtual_stage(former->module, previous) == node_virtual_stage(former->module, root) &&
       groups_cross(&former->module->mesh, &former->last, &group)) {
     extend_kernel(former, group.roots.items, group.roots.count);
   } else {

@@ -156,8 +156,8 @@ static void find_views_and_roots(Chooser *chooser, Node *const *adding, Arena *s
           roles[user->id] == ROLE_TASK || roles[user->id] == ROLE_VIEW || user->op == OP_TOP_K;
       is_new_value |= user->op == OP_UPDATE && user->operands[1]->id == id;
     }
-    in_memory |= nodes->items[id]->region == REGION_DERIVE && users->count &&
-                 users->items[users->count - 1]->region != REGION_DERIVE;
+    in_memory |= nodes->items[id]->region == REGION_WEIGHT_CACHE && users->count &&
+                 users->items[users->count - 1]->region != REGION_WEIGHT_CACHE;
     if (in_memory && worth_viewing[id] && !is_new_value)
       roles[id] = ROLE_VIEW;
     else if ((in_memory || is_new_value) && roles[id] == ROLE_CLONED)

@@ -48,7 +48,7 @@ static Node *append_copy(Settler *settler, const Node *user, Node *value, const 
 static void copy_operand(Settler *settler, Node *user, int operand, const Shape *order) {
   Node *value = user->operands[operand];
   Region region = value->region == REGION_FORWARD ? REGION_FORWARD : user->region;
-  int key[3 + MAX_RANK] = {value->id, region, node_stop(settler->module, user)};
+  int key[3 + MAX_RANK] = {value->id, region, node_virtual_stage(settler->module, user)};
   for (int i = 0; i < order->rank; i++)
     key[3 + i] = order->dims[i]->id;
   void **copy = table_slot(&settler->copies, key, sizeof key);

@@ -33,9 +33,9 @@ static void keep(Planner *planner, ptrdiff_t buffer, int first, int last) {
 static int find_uses(Planner *planner, const Stage *stage, int *starts) {
   int now = 1;
   for (int place = 0; place < stage_places(stage); place++) {
-    Part part = part_at(stage, place);
-    const TaskList *tasks = &stage->parts[part];
-    starts[part] = now;
+    Phase phase = phase_at(stage, place);
+    const TaskList *tasks = &stage->phases[phase];
+    starts[phase] = now;
     const int *endings = find_endings(stage, tasks, &planner->arena);
     for (int i = 0; i < tasks->count; i++) {
       const Task *task = &tasks->items[i];
@@ -47,7 +47,7 @@ static int find_uses(Planner *planner, const Stage *stage, int *starts) {
         // What passes from one chunk's first turn to another's outlasts other microbatches' turns.
         if (task->first_microbatch_only &&
             planner->lifetimes[home - stage->buffers.items].first < now)
-          keep(planner, home - stage->buffers.items, starts[PART_FORWARD], now);
+          keep(planner, home - stage->buffers.items, starts[PHASE_FORWARD], now);
         if (task_is_copy(task))
           keep(planner, home - stage->buffers.items, now + i, now + endings[i]);
       }
@@ -59,14 +59,14 @@ static int find_uses(Planner *planner, const Stage *stage, int *starts) {
 
 // Returns the moment after the last.
 static int find_lifetimes(Planner *planner, const Stage *stage) {
-  int *starts = ARENA_ARRAY(&planner->arena, int, stage->part_count);
+  int *starts = ARENA_ARRAY(&planner->arena, int, stage->phase_count);
   int now = find_uses(planner, stage, starts);
   bool runs_ahead = planner->module->plan->runs_ahead;
   for (int i = 0; i < stage->buffers.count; i++) {
     const Buffer *buffer = &stage->buffers.items[i];
     if (!buffer->is_staging && planner->stays[buffer->owner->id].interrupted)
-      keep(planner, i, starts[runs_ahead ? PART_ZERO : PART_FORWARD],
-           runs_ahead ? now : starts[PART_EPILOGUE] - 1);
+      keep(planner, i, starts[runs_ahead ? PHASE_ZERO : PHASE_FORWARD],
+           runs_ahead ? now : starts[PHASE_EPILOGUE] - 1);
   }
   return now;
 }
@@ -149,7 +149,7 @@ const StageUses *plan_uses(const Module *module, Arena *arena) {
   StageUses *all = ARENA_ARRAY(arena, StageUses, module->plan->stage_count);
   for (int s = 0; s < module->plan->stage_count; s++) {
     const Stage *stage = &module->plan->stages[s];
-    int *starts = ARENA_ARRAY(arena, int, stage->part_count);
+    int *starts = ARENA_ARRAY(arena, int, stage->phase_count);
     planner.lifetimes = ARENA_ARRAY(arena, Lifetime, stage->buffers.count);
     all[s] = (StageUses){planner.lifetimes, starts, find_uses(&planner, stage, starts)};
     for (int i = 0; i < stage->buffers.count; i++)

@@ -16,7 +16,7 @@ typedef LIST(Staging *) StagingList;
 // What happens before one of the part's tasks, in this order.
 typedef struct {
   StagingList start_store, await_store, start_fetch, await_fetch;
-} Stop;
+} CopyPoint;
 
 typedef struct {
   Offloader *offloader;
@@ -70,16 +70,16 @@ static void await_copy(Inserter *inserter, const Staging *staging, bool communic
 }
 
 // A store frees its staging buffer, whose memory the next collective or receive may take.
-static void make_stop(Inserter *inserter, const Stop *stop) {
-  for (int i = 0; i < stop->start_store.count; i++)
-    start_copy(inserter, TASK_STORE, stop->start_store.items[i]);
-  for (int i = 0; i < stop->await_store.count; i++)
-    await_copy(inserter, stop->await_store.items[i], inserter->communicates);
-  for (int i = 0; i < stop->start_fetch.count; i++)
-    start_copy(inserter, TASK_FETCH, stop->start_fetch.items[i]);
-  for (int i = 0; i < stop->await_fetch.count; i++)
-    await_copy(inserter, stop->await_fetch.items[i],
-               stop->await_fetch.items[i]->visit->communicates);
+static void insert_copies_at(Inserter *inserter, const CopyPoint *point) {
+  for (int i = 0; i < point->start_store.count; i++)
+    start_copy(inserter, TASK_STORE, point->start_store.items[i]);
+  for (int i = 0; i < point->await_store.count; i++)
+    await_copy(inserter, point->await_store.items[i], inserter->communicates);
+  for (int i = 0; i < point->start_fetch.count; i++)
+    start_copy(inserter, TASK_FETCH, point->start_fetch.items[i]);
+  for (int i = 0; i < point->await_fetch.count; i++)
+    await_copy(inserter, point->await_fetch.items[i],
+               point->await_fetch.items[i]->visit->communicates);
 }
 
 static bool task_touches(Offloader *offloader, const Task *task, const Node *owner) {
@@ -103,50 +103,51 @@ static Staging *stage_visit(Offloader *offloader, TaskList *tasks, const Visit *
   return staging;
 }
 
-static const Stop *plan_stops(Offloader *offloader, Part part, const VisitList *visits) {
+static const CopyPoint *plan_copy_points(Offloader *offloader, Phase phase,
+                                         const VisitList *visits) {
   Arena *scratch = &offloader->scratch;
-  TaskList *tasks = &offloader->stage->parts[part];
-  Interior interior = part_interior(offloader->stage, part);
-  Stop *stops = ARENA_ARRAY(scratch, Stop, tasks->count + 1);
+  TaskList *tasks = &offloader->stage->phases[phase];
+  Interior interior = phase_interior(offloader->stage, phase);
+  CopyPoint *points = ARENA_ARRAY(scratch, CopyPoint, tasks->count + 1);
   for (int i = 0; i < visits->count; i++) {
     const Visit *visit = &visits->items[i];
     if (visit->in_place)
       continue;
     Staging *staging = stage_visit(offloader, tasks, visit);
     if (visit->fetches) {
-      LIST_PUSH(scratch, stops[visit->open].start_fetch, staging);
-      LIST_PUSH(scratch, stops[visit->first].await_fetch, staging);
+      LIST_PUSH(scratch, points[visit->open].start_fetch, staging);
+      LIST_PUSH(scratch, points[visit->first].await_fetch, staging);
     }
     if (visit->last_write >= 0) {
-      Stop *written = &stops[greatest(visit->last_write + 1, interior.begin)];
+      CopyPoint *written = &points[greatest(visit->last_write + 1, interior.begin)];
       LIST_PUSH(scratch, written->start_store, staging);
-      LIST_PUSH(scratch, stops[visit->close].await_store, staging);
+      LIST_PUSH(scratch, points[visit->close].await_store, staging);
     }
   }
-  return stops;
+  return points;
 }
 
 static bool stage_communicates(const Stage *stage) {
-  for (Part part = 0; part < stage->part_count; part++)
-    for (int i = 0; i < stage->parts[part].count; i++)
-      if (stage->parts[part].items[i].stream == STREAM_COMMUNICATION)
+  for (Phase phase = 0; phase < stage->phase_count; phase++)
+    for (int i = 0; i < stage->phases[phase].count; i++)
+      if (stage->phases[phase].items[i].stream == STREAM_COMMUNICATION)
         return true;
   return false;
 }
 
-void insert_copies(Offloader *offloader, Part part, const VisitList *visits, int first_event) {
+void insert_copies(Offloader *offloader, Phase phase, const VisitList *visits, int first_event) {
   Stage *stage = offloader->stage;
-  TaskList *tasks = &stage->parts[part];
-  const Stop *stops = plan_stops(offloader, part, visits);
+  TaskList *tasks = &stage->phases[phase];
+  const CopyPoint *points = plan_copy_points(offloader, phase, visits);
   Inserter inserter = {.offloader = offloader,
                        .communicates = stage_communicates(stage),
                        .behind = {[STREAM_FETCH] = true, [STREAM_STORE] = true},
                        .unused_event = first_event};
   for (int i = 0; i < tasks->count; i++) {
-    make_stop(&inserter, &stops[i]);
+    insert_copies_at(&inserter, &points[i]);
     emit(&inserter, tasks->items[i]);
   }
-  make_stop(&inserter, &stops[tasks->count]);
+  insert_copies_at(&inserter, &points[tasks->count]);
   *tasks = inserter.tasks;
   stage->event_count = (int)greatest(stage->event_count, inserter.unused_event);
 }

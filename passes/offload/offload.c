@@ -6,7 +6,7 @@
 #include "passes/passes.h"
 
 static bool lasts(const Node *owner) {
-  return node_lasts(owner) || owner->region == REGION_DERIVE;
+  return node_lasts(owner) || owner->region == REGION_WEIGHT_CACHE;
 }
 
 // The choice that covers a buffer. Whatever is as large as a parameter and waits for the update,
@@ -24,25 +24,25 @@ static unsigned covering_choice(const Node *owner, const bool *is_weight) {
 // In the order in which they first run.
 typedef struct {
   int count;
-  Part *parts;
+  Phase *phases;
   VisitList *visits;
 } Itinerary;
 
 static Itinerary make_itinerary(Offloader *offloader) {
   const Stage *stage = offloader->stage;
   Itinerary itinerary = {.count = 1,
-                         .parts = ARENA_ARRAY(&offloader->scratch, Part, stage->part_count),
-                         .visits = ARENA_ARRAY(&offloader->scratch, VisitList, stage->part_count)};
-  itinerary.parts[0] = PART_INIT;
-  bool *listed = ARENA_ARRAY(&offloader->scratch, bool, stage->part_count);
+                         .phases = ARENA_ARRAY(&offloader->scratch, Phase, stage->phase_count),
+                         .visits = ARENA_ARRAY(&offloader->scratch, VisitList, stage->phase_count)};
+  itinerary.phases[0] = PHASE_INIT;
+  bool *listed = ARENA_ARRAY(&offloader->scratch, bool, stage->phase_count);
   for (int i = 0; i < stage->timeline.count; i++) {
-    Part part = stage->timeline.items[i].part;
-    if (!listed[part])
-      itinerary.parts[itinerary.count++] = part;
-    listed[part] = true;
+    Phase phase = stage->timeline.items[i].phase;
+    if (!listed[phase])
+      itinerary.phases[itinerary.count++] = phase;
+    listed[phase] = true;
   }
   for (int i = 0; i < itinerary.count; i++)
-    itinerary.visits[i] = find_visits(offloader, itinerary.parts[i]);
+    itinerary.visits[i] = find_visits(offloader, itinerary.phases[i]);
   return itinerary;
 }
 
@@ -75,7 +75,7 @@ static void drop_final_stores(Offloader *offloader, Itinerary *itinerary) {
     for (int j = itinerary->visits[i].count - 1; j >= 0; j--) {
       Visit *visit = &itinerary->visits[i].items[j];
       if (!visited_later[visit->owner->id] && !lasts(visit->owner) &&
-          !part_is_loop(itinerary->parts[i]))
+          !phase_is_loop(itinerary->phases[i]))
         visit->last_write = -1;
       visited_later[visit->owner->id] = true;
     }
@@ -93,7 +93,7 @@ static void drop_visits_to_stayers(const Offloader *offloader, VisitList *visits
 // A sum on the host gets its zeros from its first fetch.
 static void stop_zeroing_leavers(const Offloader *offloader) {
   Stage *stage = offloader->stage;
-  TaskList *tasks = &stage->parts[PART_ZERO];
+  TaskList *tasks = &stage->phases[PHASE_ZERO];
   if (!tasks->count)
     return;
   NodeList *sums = &tasks->items[0].nodes;
@@ -106,7 +106,7 @@ static void stop_zeroing_leavers(const Offloader *offloader) {
     return;
   tasks->count = 0;
   for (int i = 0; i < stage->timeline.count; i++)
-    if (stage->timeline.items[i].part != PART_ZERO)
+    if (stage->timeline.items[i].phase != PHASE_ZERO)
       stage->timeline.items[kept++] = stage->timeline.items[i];
   stage->timeline.count = kept;
 }
@@ -126,8 +126,8 @@ static void offload_stage(Offloader *offloader, const bool *is_weight) {
   int first_event = stage->event_count;
   for (int i = 0; i < itinerary.count; i++) {
     drop_visits_to_stayers(offloader, &itinerary.visits[i]);
-    stretch_visits(offloader, itinerary.parts[i], &itinerary.visits[i]);
-    insert_copies(offloader, itinerary.parts[i], &itinerary.visits[i], first_event);
+    stretch_visits(offloader, itinerary.phases[i], &itinerary.visits[i]);
+    insert_copies(offloader, itinerary.phases[i], &itinerary.visits[i], first_event);
   }
   stop_zeroing_leavers(offloader);
 }

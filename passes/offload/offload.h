@@ -35,14 +35,14 @@ typedef struct {
   int begin, end;
 } Interior;
 
-Interior part_interior(const Stage *stage, Part part);
+Interior phase_interior(const Stage *stage, Phase phase);
 
 // The part's visits to the buffers that may leave. One that a visit cannot do without stays.
-VisitList find_visits(Offloader *offloader, Part part);
+VisitList find_visits(Offloader *offloader, Phase phase);
 // Sets `open` and `close`, so that copies overlap other tasks.
-void stretch_visits(Offloader *offloader, Part part, VisitList *visits);
+void stretch_visits(Offloader *offloader, Phase phase, VisitList *visits);
 // Adds the staging buffers, and the copies with their records and waits. Events below
 // `first_event` belong to the schedule.
-void insert_copies(Offloader *offloader, Part part, const VisitList *visits, int first_event);
+void insert_copies(Offloader *offloader, Phase phase, const VisitList *visits, int first_event);
 
 #endif

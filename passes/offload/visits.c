@@ -14,10 +14,10 @@ enum {
   MOST_STAGED_BYTES = 32 << 20,
 };
 
-Interior part_interior(const Stage *stage, Part part) {
-  const TaskList *tasks = &stage->parts[part];
+Interior phase_interior(const Stage *stage, Phase phase) {
+  const TaskList *tasks = &stage->phases[phase];
   Interior interior = {0, tasks->count};
-  if (!part_is_loop(part)) {
+  if (!phase_is_loop(phase)) {
     while (interior.begin < interior.end && !tasks->items[interior.begin].nodes.count)
       interior.begin++;
     return interior;
@@ -30,13 +30,13 @@ Interior part_interior(const Stage *stage, Part part) {
 }
 
 // For each place in the list, the end too, the number of milestones before it.
-static const int *count_milestones(Offloader *offloader, Part part) {
-  const TaskList *tasks = &offloader->stage->parts[part];
+static const int *count_milestones(Offloader *offloader, Phase phase) {
+  const TaskList *tasks = &offloader->stage->phases[phase];
   int *before = ARENA_ARRAY(&offloader->scratch, int, tasks->count + 1);
   for (int i = 0; i < tasks->count; i++) {
     const NodeList *nodes = &tasks->items[i].nodes;
     before[i + 1] =
-        before[i] + (nodes->count && (!part_is_loop(part) || node_is_heavy(nodes->items[0])));
+        before[i] + (nodes->count && (!phase_is_loop(phase) || node_is_heavy(nodes->items[0])));
   }
   return before;
 }
@@ -74,7 +74,7 @@ static bool walks_in_order(const Offloader *offloader, const AccessList *accesse
 
 // A lookup moves less in place than a copy would. A large tensor's update moves as much, and then
 // takes no memory on the device.
-static bool suits_place(const Offloader *offloader, Part part, const Task *task,
+static bool suits_place(const Offloader *offloader, Phase phase, const Task *task,
                         const AccessList *accesses, const Access *access) {
   const Module *module = offloader->module;
   if (!task_reaches_host(module, task))
@@ -82,21 +82,21 @@ static bool suits_place(const Offloader *offloader, Part part, const Task *task,
   if (!access->writes && only_looks_up(module, task->nodes.items[0], access->value))
     return true;
   int64_t most_staged = least(MOST_STAGED_BYTES, module->options.memory / STAGED_SHARE);
-  return !part_is_loop(part) && slot_bytes(module, access->owner) > most_staged &&
+  return !phase_is_loop(phase) && slot_bytes(module, access->owner) > most_staged &&
          walks_in_order(offloader, accesses, access->value);
 }
 
 // A bucket, a turn's send and a part of nothing but transfers run on into the next part, and every
 // visit ends with its part. Visits are also the same for every microbatch.
-static bool outlasts_part(const Task *task, Part part) {
-  return !task_runs_in(task, TURN_MIDDLE) || task->nodes.count > 1 ||
-         (task->kind == TASK_SEND && part_is_loop(part)) || part_is_transfers(part);
+static bool outlasts_phase(const Task *task, Phase phase) {
+  return !task_runs_in(task, ACTION_MIDDLE) || task->nodes.count > 1 ||
+         (task->kind == TASK_SEND && phase_is_loop(phase)) || phase_is_transfers(phase);
 }
 
-VisitList find_visits(Offloader *offloader, Part part) {
+VisitList find_visits(Offloader *offloader, Phase phase) {
   const Module *module = offloader->module;
-  const TaskList *tasks = &offloader->stage->parts[part];
-  const int *milestones = count_milestones(offloader, part);
+  const TaskList *tasks = &offloader->stage->phases[phase];
+  const int *milestones = count_milestones(offloader, phase);
   VisitList visits = {0};
   for (int i = 0; i < tasks->count; i++) {
     const Task *task = &tasks->items[i];
@@ -104,14 +104,14 @@ VisitList find_visits(Offloader *offloader, Part part) {
     for (int j = 0; task->kind != TASK_ZERO && j < accesses.count; j++) {
       const Access *access = &accesses.items[j];
       Node *owner = module->nodes.items[access->owner->id];
-      offloader->leaves[owner->id] &= !outlasts_part(task, part);
+      offloader->leaves[owner->id] &= !outlasts_phase(task, phase);
       if (!offloader->leaves[owner->id])
         continue;
       int *latest = &offloader->latest[owner->id];
       if (!*latest || milestones[i] - milestones[visits.items[*latest - 1].last + 1] > REACH) {
-        bool is_part = type_elements(&module->mesh, access->value->type) <
-                       type_elements(&module->mesh, owner->type);
-        bool fetches = !access->writes || access->value->op == OP_ACCUMULATE || is_part;
+        bool is_phase = type_elements(&module->mesh, access->value->type) <
+                        type_elements(&module->mesh, owner->type);
+        bool fetches = !access->writes || access->value->op == OP_ACCUMULATE || is_phase;
         LIST_PUSH(&offloader->scratch, visits,
                   (Visit){owner, i, .last_write = -1, .fetches = fetches, .in_place = true});
         *latest = visits.count;
@@ -120,7 +120,7 @@ VisitList find_visits(Offloader *offloader, Part part) {
       visit->last = i;
       visit->last_write = access->writes ? i : visit->last_write;
       visit->communicates |= task->stream == STREAM_COMMUNICATION;
-      visit->in_place &= suits_place(offloader, part, task, &accesses, access);
+      visit->in_place &= suits_place(offloader, phase, task, &accesses, access);
     }
   }
   for (int i = 0; i < visits.count; i++)
@@ -148,11 +148,11 @@ static int stretch(const Overlap *overlap, int from, int limit, int64_t bytes) {
   return place;
 }
 
-void stretch_visits(Offloader *offloader, Part part, VisitList *visits) {
+void stretch_visits(Offloader *offloader, Phase phase, VisitList *visits) {
   const Module *module = offloader->module;
-  int count = offloader->stage->parts[part].count;
-  Interior interior = part_interior(offloader->stage, part);
-  Overlap fetches = {count_milestones(offloader, part),
+  int count = offloader->stage->phases[phase].count;
+  Interior interior = phase_interior(offloader->stage, phase);
+  Overlap fetches = {count_milestones(offloader, phase),
                      ARENA_ARRAY(&offloader->scratch, int64_t, count),
                      module->options.memory / OVERLAP_SHARE};
   Overlap stores = fetches;

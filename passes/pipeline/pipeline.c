@@ -7,8 +7,8 @@
 // A parameter that several stages use is optimized on the first. The others send their gradients
 // there and receive the new weights, so the copies cannot drift.
 //
-// With chunks, a node of the body is placed at a stop (see node_stop) as if each were a stage, and
-// the stops fold onto the stages as it is emitted.
+// With chunks, a node of the body is placed at a stop (see node_virtual_stage) as if each were a
+// stage, and the stops fold onto the stages as it is emitted.
 #include <assert.h>
 
 #include "ir/analysis.h"
@@ -52,8 +52,8 @@ static void add_need(Pipeline *pipeline, InstanceList *list, int stage) {
 }
 
 // Where the node must be, to serve a user at that stop.
-static int place_for(const Pipeline *pipeline, const Node *node, int stop) {
-  return node_in_body(node) ? stop : stop % pipeline->module->options.pp;
+static int place_for(const Pipeline *pipeline, const Node *node, int virtual_stage) {
+  return node_in_body(node) ? virtual_stage : virtual_stage % pipeline->module->options.pp;
 }
 
 static void set_home(Pipeline *pipeline, const Node *node, int stage) {
@@ -222,16 +222,16 @@ static Node *transfer(Module *module, Node *value, int stage, Region region) {
 
 // Hands the value from its home to the farthest stage that needs it in one direction.
 static void relay(Pipeline *pipeline, InstanceList *needs, Node *value, int direction) {
-  int stop = node_stop(pipeline->module, value), farthest = stop;
+  int virtual_stage = node_virtual_stage(pipeline->module, value), farthest = virtual_stage;
   for (int i = 0; i < needs->count; i++)
     if ((needs->items[i].stage - farthest) * direction > 0)
       farthest = needs->items[i].stage;
-  while (stop != farthest) {
-    stop += direction;
+  while (virtual_stage != farthest) {
+    virtual_stage += direction;
     assert(direction < 0 || value->region == REGION_FORWARD);
-    value =
-        transfer(pipeline->module, value, stop, direction > 0 ? REGION_FORWARD : REGION_BACKWARD);
-    Instance *instance = find_instance(needs, stop);
+    value = transfer(pipeline->module, value, virtual_stage,
+                     direction > 0 ? REGION_FORWARD : REGION_BACKWARD);
+    Instance *instance = find_instance(needs, virtual_stage);
     if (instance)
       instance->value = value;
   }

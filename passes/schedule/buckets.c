@@ -29,8 +29,8 @@ static bool can_move(const Scheduler *scheduler, const Task *task) {
 }
 
 // Returns the reductions that left, by the place at which their sums are complete.
-static NodeList *take_reductions(Scheduler *scheduler, Stage *stage, Part host) {
-  TaskList *backward = &stage->parts[host], *epilogue = &stage->parts[PART_EPILOGUE];
+static NodeList *take_reductions(Scheduler *scheduler, Stage *stage, Phase host) {
+  TaskList *backward = &stage->phases[host], *epilogue = &stage->phases[PHASE_EPILOGUE];
   int receives = 0;
   for (int i = 0; i < backward->count; i++) {
     receives += backward->items[i].kind == TASK_RECEIVE;
@@ -75,11 +75,11 @@ static Bucket *bucket_for(Scheduler *scheduler, BucketList *buckets, const Node 
   return &buckets->items[buckets->count - 1];
 }
 
-static BucketList fill_buckets(Scheduler *scheduler, Stage *stage, Part host) {
+static BucketList fill_buckets(Scheduler *scheduler, Stage *stage, Phase host) {
   Module *module = scheduler->module;
   const NodeList *ready = take_reductions(scheduler, stage, host);
   BucketList buckets = {0};
-  for (int place = 0; place <= stage->parts[host].count; place++) {
+  for (int place = 0; place <= stage->phases[host].count; place++) {
     for (int i = 0; i < ready[place].count; i++) {
       Node *node = ready[place].items[i];
       Bucket *bucket = bucket_for(scheduler, &buckets, node);
@@ -109,8 +109,8 @@ static void insert_buckets(Scheduler *scheduler, TaskList *tasks, BucketList buc
 
 // Communication starts in order, so a send would wait for the buckets before it, and all earlier
 // stages for that send. They wait until the epilogue instead, and run while the pipeline drains.
-static void add_buckets(Scheduler *scheduler, Stage *stage, Part host) {
-  TaskList *tasks = &stage->parts[host];
+static void add_buckets(Scheduler *scheduler, Stage *stage, Phase host) {
+  TaskList *tasks = &stage->phases[host];
   BucketList buckets = fill_buckets(scheduler, stage, host);
   bool follow_send = !scheduler->module->plan->runs_ahead && tasks->count &&
                      tasks->items[tasks->count - 1].kind == TASK_SEND;
@@ -120,16 +120,16 @@ static void add_buckets(Scheduler *scheduler, Stage *stage, Part host) {
     bucket->task.last_microbatch_only = !are_late;
     bucket->task.stream = task_stream(&bucket->task);
   }
-  insert_buckets(scheduler, are_late ? &stage->parts[PART_EPILOGUE] : tasks, buckets);
+  insert_buckets(scheduler, are_late ? &stage->phases[PHASE_EPILOGUE] : tasks, buckets);
 }
 
-void make_buckets(Scheduler *scheduler, Stage *stage, PartKind host) {
+void make_buckets(Scheduler *scheduler, Stage *stage, PhaseKind host) {
   if (scheduler->module->options.offload & 1U << OFFLOAD_PARAMS)
     return; // sums that leave for the host are reduced one by one, as the epilogue fetches them
   for (int chunk = 0; chunk < scheduler->module->options.chunks; chunk++) {
-    if (stage->parts[part_of(PART_BACKWARD, chunk)].count ||
-        stage->parts[part_of(host, chunk)].count) {
-      add_buckets(scheduler, stage, part_of(host, chunk)); // the last to take its backward turn
+    if (stage->phases[phase_of(PHASE_BACKWARD, chunk)].count ||
+        stage->phases[phase_of(host, chunk)].count) {
+      add_buckets(scheduler, stage, phase_of(host, chunk)); // the last to take its backward turn
       return;
     }
   }

@@ -23,7 +23,7 @@ static bool depends_on_bundle(const Scheduler *scheduler, const AccessList *acce
   return false;
 }
 
-static void bundle_part(Scheduler *scheduler, TaskList *tasks, int64_t workspace) {
+static void bundle_phase(Scheduler *scheduler, TaskList *tasks, int64_t workspace) {
   Module *module = scheduler->module;
   const TaskList all = *tasks;
   int64_t used = 0; // of the workspace, in which each kernel gets a place of its own
@@ -56,7 +56,7 @@ void make_bundles(Scheduler *scheduler, Stage *stage, int number) {
   if (module->options.offload & (1U << OFFLOAD_OPTIMIZER | 1U << OFFLOAD_PARAMS))
     return; // tensors come from the host one by one
   const int64_t workspace = stage_workspace_bytes(module, number);
-  const Part parts[] = {PART_DERIVE, PART_PROLOGUE, PART_EPILOGUE};
-  for (int i = 0; i < COUNT_OF(parts); i++)
-    bundle_part(scheduler, &stage->parts[parts[i]], workspace);
+  const Phase phases[] = {PHASE_WEIGHT_CACHE, PHASE_PROLOGUE, PHASE_EPILOGUE};
+  for (int i = 0; i < COUNT_OF(phases); i++)
+    bundle_phase(scheduler, &stage->phases[phases[i]], workspace);
 }

@@ -234,8 +234,8 @@ static void put_off_sums(Scheduler *scheduler, TaskList *tasks) {
     double passed = 0;
     while (passed < scatters.items[i].bytes && j + 1 < scatters.count && j - i < FARTHEST)
       passed += scatters.items[++j].bytes;
-    bool ends_turn = j + 1 == scatters.count && passed < scatters.items[i].bytes;
-    int end = ends_turn ? tasks->count : scatters.items[j].index + 1;
+    bool ends_action = j + 1 == scatters.count && passed < scatters.items[i].bytes;
+    int end = ends_action ? tasks->count : scatters.items[j].index + 1;
     int sum = next_conflict(scheduler, tasks, index, index + 1, end);
     if (sum < end && can_be_put_off(scheduler, &tasks->items[sum]))
       places[sum] = next_conflict(scheduler, tasks, sum, sum + 1, end);

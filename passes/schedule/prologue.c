@@ -22,7 +22,7 @@ static void note_need(Scheduler *scheduler, const Task *task, int need) {
 static int note_forward_needs(Scheduler *scheduler, const Stage *stage) {
   int start = 1;
   for (int chunk = 0; chunk < scheduler->module->options.chunks; chunk++) {
-    const TaskList *tasks = &stage->parts[part_of(PART_FORWARD, chunk)];
+    const TaskList *tasks = &stage->phases[phase_of(PHASE_FORWARD, chunk)];
     for (int i = 0, sends = 0; i < tasks->count; i++) {
       note_need(scheduler, &tasks->items[i], start + i - sends);
       sends += tasks->items[i].kind == TASK_SEND;
@@ -69,7 +69,7 @@ void spread_prologue(Scheduler *scheduler, Stage *stage) {
   Module *module = scheduler->module;
   if (module->options.offload & 1U << OFFLOAD_PARAMS)
     return; // gathered weights leave for the host, and only the prologue stores them
-  TaskList all = stage->parts[PART_PROLOGUE], *prologue = &stage->parts[PART_PROLOGUE];
+  TaskList all = stage->phases[PHASE_PROLOGUE], *prologue = &stage->phases[PHASE_PROLOGUE];
   TaskList *due = ARENA_ARRAY(&scheduler->scratch, TaskList, note_forward_needs(scheduler, stage));
   const int *needs = find_needs(scheduler, &all);
   forget_accesses(scheduler, &all);
@@ -80,7 +80,7 @@ void spread_prologue(Scheduler *scheduler, Stage *stage) {
     LIST_PUSH(&module->arena, *tasks, all.items[i]);
   }
   for (int chunk = 0, need = 1; chunk < module->options.chunks; chunk++) {
-    TaskList *forward = &stage->parts[part_of(PART_FORWARD, chunk)], work = *forward;
+    TaskList *forward = &stage->phases[phase_of(PHASE_FORWARD, chunk)], work = *forward;
     forget_accesses(scheduler, &work);
     *forward = (TaskList){0};
     for (int i = 0; i < work.count; i++, need++) {

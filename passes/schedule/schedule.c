@@ -26,7 +26,7 @@ static void add_task(Module *module, TaskKind kind, Node *node, int peer) {
   Task task = {.kind = kind, .stream = work_stream(kind), .peer = peer};
   LIST_PUSH(&module->arena, task.nodes, node);
   Stage *stage = &module->plan->stages[node->stage];
-  LIST_PUSH(&module->arena, stage->parts[node_part(node)], task);
+  LIST_PUSH(&module->arena, stage->phases[node_phase(node)], task);
 }
 
 // A receive takes its place when its send does. So all stages meet their transfers in one order,
@@ -80,7 +80,7 @@ static void list_buffers(Scheduler *scheduler, const NodeList *users) {
       add_buffer(module, module->nodes.items[i], listed);
   for (int s = 0; s < module->plan->stage_count; s++) {
     const Stage *stage = &module->plan->stages[s];
-    for (const TaskList *tasks = stage->parts; tasks < stage->parts + stage->part_count; tasks++)
+    for (const TaskList *tasks = stage->phases; tasks < stage->phases + stage->phase_count; tasks++)
       for (int i = 0; i < tasks->count; i++)
         for (int j = 0; is_bucket(&tasks->items[i]) && j < tasks->items[i].nodes.count; j++)
           add_buffer(module, storage[tasks->items[i].nodes.items[j]->operands[0]->id].owner,
@@ -104,7 +104,7 @@ static void zero_accumulates(Module *module, const Storage *storage, Stage *stag
   while (task.nodes.count && storage[task.nodes.items[task.nodes.count - 1]->id].is_only_term)
     task.nodes.count--;
   if (task.nodes.count)
-    LIST_PUSH(&module->arena, stage->parts[PART_ZERO], task);
+    LIST_PUSH(&module->arena, stage->phases[PHASE_ZERO], task);
 }
 
 // What a step makes before its body, or sums over it, exists twice where two steps overlap.
@@ -132,23 +132,23 @@ static bool delays_weights(const Module *module, int stage) {
 static void arrange_body(Scheduler *scheduler, int number) {
   Module *module = scheduler->module;
   Stage *stage = &module->plan->stages[number];
-  for (Part part = 0; part < stage->part_count; part++)
-    if (part_in_body(part))
-      move_transfers_to_ends(module, &stage->parts[part]);
+  for (Phase phase = 0; phase < stage->phase_count; phase++)
+    if (phase_in_body(phase))
+      move_transfers_to_ends(module, &stage->phases[phase]);
   const OverlapLevel overlap = module->options.overlap;
   // The other stages gather while the pipeline fills.
   if (overlap != OVERLAP_NONE && (number == 0 || module->plan->runs_ahead))
     spread_prologue(scheduler, stage);
-  for (Part part = 0; part < stage->part_count; part++) {
-    if (part_kind(part) == PART_BACKWARD && delays_weights(module, number))
-      delay_weight_gradients(scheduler, &stage->parts[part],
-                             &stage->parts[part - PART_BACKWARD + PART_WEIGHTS]);
-    if (part_in_body(part) && overlap != OVERLAP_NONE)
-      overlap_collectives(scheduler, &stage->parts[part]);
-    if (part_in_body(part) && overlap == OVERLAP_PAIRS)
-      interleave_halves(scheduler, &stage->parts[part]);
+  for (Phase phase = 0; phase < stage->phase_count; phase++) {
+    if (phase_kind(phase) == PHASE_BACKWARD && delays_weights(module, number))
+      delay_weight_gradients(scheduler, &stage->phases[phase],
+                             &stage->phases[phase - PHASE_BACKWARD + PHASE_WEIGHTS]);
+    if (phase_in_body(phase) && overlap != OVERLAP_NONE)
+      overlap_collectives(scheduler, &stage->phases[phase]);
+    if (phase_in_body(phase) && overlap == OVERLAP_PAIRS)
+      interleave_halves(scheduler, &stage->phases[phase]);
   }
-  make_buckets(scheduler, stage, delays_weights(module, number) ? PART_WEIGHTS : PART_BACKWARD);
+  make_buckets(scheduler, stage, delays_weights(module, number) ? PHASE_WEIGHTS : PHASE_BACKWARD);
 }
 
 static bool timelines_fit(const Module *module, FILE *errors) {

@@ -34,7 +34,7 @@ bool may_overlap(const Module *module, const Task *collective);
 // Merges the halves of a turn that has two microbatches.
 void interleave_halves(Scheduler *scheduler, TaskList *tasks);
 // Moves the epilogue's reductions of accumulates into the last turn of that kind, in buckets.
-void make_buckets(Scheduler *scheduler, Stage *stage, PartKind host);
+void make_buckets(Scheduler *scheduler, Stage *stage, PhaseKind host);
 // Joins the independent kernels of the parts that run once a step.
 void make_bundles(Scheduler *scheduler, Stage *stage, int number);
 // Adds the records and waits.

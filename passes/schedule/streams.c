@@ -182,11 +182,11 @@ typedef struct {
   bool has_buckets;
 } Traffic;
 
-static void order_part(Scheduler *scheduler, Stage *stage, Part part, const Traffic *traffic) {
-  TaskList work = stage->parts[part], *tasks = &stage->parts[part];
-  bool is_body = part_in_body(part);
+static void order_phase(Scheduler *scheduler, Stage *stage, Phase phase, const Traffic *traffic) {
+  TaskList work = stage->phases[phase], *tasks = &stage->phases[phase];
+  bool is_body = phase_in_body(phase);
   bool exchanges = is_body && traffic->transfers.count;
-  bool precedes_receives = exchanges || (part == PART_PROLOGUE && traffic->transfers.count);
+  bool precedes_receives = exchanges || (phase == PHASE_PROLOGUE && traffic->transfers.count);
   if (!work.count && (is_body || !precedes_receives))
     return;
 
@@ -204,9 +204,9 @@ static void order_part(Scheduler *scheduler, Stage *stage, Part part, const Traf
       note_accesses(&ordering, &traffic->transfers.items[i], mark);
   }
   // The epilogue reads the buckets, and reuses the memory that the last sends come from.
-  if (part == PART_EPILOGUE && traffic->has_buckets)
+  if (phase == PHASE_EPILOGUE && traffic->has_buckets)
     await_buckets(scheduler->module, stage, tasks);
-  if (part == PART_EPILOGUE && traffic->transfers.count) {
+  if (phase == PHASE_EPILOGUE && traffic->transfers.count) {
     int mark = add_step(&ordering, NULL);
     await(&ordering, add_step(&ordering, NULL), (Marks){.always = mark});
   }
@@ -214,7 +214,7 @@ static void order_part(Scheduler *scheduler, Stage *stage, Part part, const Traf
   for (int i = first; i < end; i++)
     add_work(&ordering, &work.items[i]);
   int closing = add_step(&ordering, NULL);
-  if (part != PART_EPILOGUE)
+  if (phase != PHASE_EPILOGUE)
     await(&ordering, closing, ordering.last_sent);
   step_at(&ordering, closing)->awaits_computation = precedes_receives && ordering.computing;
   emit_steps(&ordering, stage, tasks);
@@ -226,14 +226,14 @@ static void order_part(Scheduler *scheduler, Stage *stage, Part part, const Traf
 
 void order_streams(Scheduler *scheduler, Stage *stage) {
   Traffic traffic = {0};
-  for (Part part = 0; part < stage->part_count; part++) {
-    for (int i = 0; part_in_body(part) && i < stage->parts[part].count; i++) {
-      const Task *task = &stage->parts[part].items[i];
+  for (Phase phase = 0; phase < stage->phase_count; phase++) {
+    for (int i = 0; phase_in_body(phase) && i < stage->phases[phase].count; i++) {
+      const Task *task = &stage->phases[phase].items[i];
       traffic.has_buckets |= task->last_microbatch_only;
       if (task_is_transfer(task))
         LIST_PUSH(&scheduler->scratch, traffic.transfers, *task);
     }
   }
-  for (Part part = 0; part < stage->part_count; part++)
-    order_part(scheduler, stage, part, &traffic);
+  for (Phase phase = 0; phase < stage->phase_count; phase++)
+    order_phase(scheduler, stage, phase, &traffic);
 }

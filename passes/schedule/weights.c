@@ -122,8 +122,8 @@ void delay_weight_gradients(Scheduler *scheduler, TaskList *backward, TaskList *
   find_late_operands(&known, candidates, all.count);
   *backward = (TaskList){0};
   for (int i = 0; i < all.count; i++) {
-    TaskList *part = candidates[i].is_late ? weights : backward;
-    LIST_PUSH(&scheduler->module->arena, *part, all.items[i]);
+    TaskList *phase = candidates[i].is_late ? weights : backward;
+    LIST_PUSH(&scheduler->module->arena, *phase, all.items[i]);
   }
   forget_accesses(scheduler, &all);
 }

@@ -290,7 +290,7 @@ bool checkpoints_save(Checkpoints *checkpoints, int64_t step) {
   const Rank *rank = checkpoints->rank;
   const TrainerOptions *options = &rank->job->options;
   Save save = {.rank = rank, .step = step};
-  whereabouts_enter(rank->team->whereabouts, PHASE_SAVE, step);
+  whereabouts_enter(rank->team->whereabouts, ACTIVITY_SAVE, step);
   plan_files(&save);
   bool ok = write_all(&save, checkpoints) && read_back(&save);
   free_plan(&save);

@@ -6,10 +6,10 @@
 
 #include <stdlib.h>
 
-static int64_t operations_in(const MlcStage *stage, const MlcTurn *turn) {
+static int64_t operations_in(const MlcStage *stage, const MlcAction *action) {
   int64_t count = 0;
-  for (int i = 0; i < turn->task_count; i++) {
-    MlcTaskKind kind = stage->tasks[turn->first_task + i].kind;
+  for (int i = 0; i < action->task_count; i++) {
+    MlcTaskKind kind = stage->tasks[action->first_task + i].kind;
     count += kind >= MLC_TASK_ALL_GATHER && kind <= MLC_TASK_RECEIVE;
   }
   return count;
@@ -20,8 +20,8 @@ void stream_open(Stream *stream, const MlcProgram *program, const MlcStage *stag
                  const Team *team) {
   *stream = (Stream){.stage = stage, .capacity = 1 + operations_in(stage, &stage->init)};
   for (int entry = 0; entry < program->entry_count; entry++)
-    for (int i = 0; i < stage->timelines[entry].turn_count; i++)
-      stream->capacity += operations_in(stage, &stage->timelines[entry].turns[i]);
+    for (int i = 0; i < stage->timelines[entry].action_count; i++)
+      stream->capacity += operations_in(stage, &stage->timelines[entry].actions[i]);
   stream->ring = allocate_zeroed(stream->capacity, sizeof *stream->ring);
   mailroom_open(&stream->mailroom, program, team);
 }

@@ -21,13 +21,13 @@ typedef struct {
   FILE *out;
 } Report;
 
-static void print_phase(const Sighting *sighting, FILE *out) {
-  static const char *const phases[PHASES] = {
-      [PHASE_START] = "in the start-up",    [PHASE_STEP] = "in step",
-      [PHASE_SAVE] = "in the save of step", [PHASE_EVALUATION] = "in the evaluation of step",
-      [PHASE_EXPORT] = "in the export",     [PHASE_END] = "at the end of the run"};
-  fputs(phases[(uint32_t)sighting->phase % PHASES], out);
-  if (sighting->phase >= PHASE_STEP && sighting->phase <= PHASE_EVALUATION)
+static void print_activity(const Sighting *sighting, FILE *out) {
+  static const char *const activities[ACTIVITY_COUNT] = {
+      [ACTIVITY_START] = "in the start-up",    [ACTIVITY_STEP] = "in step",
+      [ACTIVITY_SAVE] = "in the save of step", [ACTIVITY_EVALUATION] = "in the evaluation of step",
+      [ACTIVITY_EXPORT] = "in the export",     [ACTIVITY_END] = "at the end of the run"};
+  fputs(activities[(uint32_t)sighting->activity % ACTIVITY_COUNT], out);
+  if (sighting->activity >= ACTIVITY_STEP && sighting->activity <= ACTIVITY_EVALUATION)
     fprintf(out, " %" PRId64, sighting->step);
 }
 
@@ -56,7 +56,7 @@ static const MlcStage *stage_of(const Report *report, int rank) {
 
 static bool are_at_one_place(const Report *report, int a, int b) {
   const Sighting *first = &report->trails[a].sighting, *second = &report->trails[b].sighting;
-  return first->phase == second->phase && first->step == second->step &&
+  return first->activity == second->activity && first->step == second->step &&
          first->wait == second->wait &&
          (first->wait < 0 || stage_of(report, a) == stage_of(report, b));
 }
@@ -75,7 +75,7 @@ static void print_place(const Report *report, int first) {
   const MlcStage *stage = stage_of(report, first);
   fprintf(report->out, "\n  %s %s%s ", list.text, sighting->wait == WAIT_NONE ? "work" : "wait",
           list.count == 1 ? "s" : "");
-  print_phase(sighting, report->out);
+  print_activity(sighting, report->out);
   if (sighting->wait == WAIT_RESULTS)
     fputs(" at an exchange of the ranks' results", report->out);
   else if (sighting->wait == WAIT_CONNECTION)
@@ -140,7 +140,7 @@ static void print_cause(const Report *report) {
     return;
   }
   fprintf(report->out, " hang%s ", list.count == 1 ? "s" : "");
-  print_phase(&report->trails[list.first].sighting, report->out);
+  print_activity(&report->trails[list.first].sighting, report->out);
   fprintf(
       report->out,
       ", and the others have waited for %d s; if the work only takes that long, raise --timeout",

@@ -86,7 +86,7 @@ bool member_use_mpi(Member *member, const Job *job, Failure *failure) {
 }
 
 void member_leave(Member *member) {
-  whereabouts_enter(member->team.whereabouts, PHASE_END, 0);
+  whereabouts_enter(member->team.whereabouts, ACTIVITY_END, 0);
   if (member->team.leave) {
     team_barrier(&member->team); // shows the watch who is late, as MPI's end cannot
     member->team.leave(&member->team);

@@ -280,7 +280,7 @@ void watch_end(void) {
   Watch *watch = the_watch;
   if (!watch)
     return;
-  whereabouts_enter(watch->setup.whereabouts, PHASE_END, 0);
+  whereabouts_enter(watch->setup.whereabouts, ACTIVITY_END, 0);
   whereabouts_wait(watch->setup.whereabouts, WAIT_RESULTS);
   watch->is_finished = true;
   eventfd_write(watch->bell, 1);

@@ -68,7 +68,7 @@ bool evaluate(Timeline *timeline, int64_t step, float *reports) {
   const int entry = find_entry(program, "evaluation"),
             terms = program->entries[entry].report_count / 2;
   Total *totals = allocate_zeroed(terms, sizeof *totals);
-  whereabouts_enter(rank->team->whereabouts, PHASE_EVALUATION, step);
+  whereabouts_enter(rank->team->whereabouts, ACTIVITY_EVALUATION, step);
   bool ok = add_up_batches(timeline, entry, step, totals);
   if (ok && !stop_signal()) {
     team_merge(rank->team, totals, terms * sizeof *totals);

@@ -68,7 +68,7 @@ static bool take_step(Loop *loop, Prefetch *prefetch, int64_t step) {
   Trace *trace = &loop->timeline->trace;
   bool ok = trace_begin_step(trace, step);
   double start = host_seconds();
-  whereabouts_enter(rank->team->whereabouts, PHASE_STEP, step);
+  whereabouts_enter(rank->team->whereabouts, ACTIVITY_STEP, step);
   prefetch_begin(prefetch, step + 1);
   ok = ok && timeline_play_step(loop->timeline, step) && share_reports(loop);
   StepResult result = {.step = step,

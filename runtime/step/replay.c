@@ -29,8 +29,8 @@ int64_t inbox_room(int64_t bytes) {
 static bool slots_come_round(const MlcProgram *program, const MlcStage *stage, int period) {
   int64_t microbatches = (int64_t)period * program->axis_size[MLC_AXIS_MICRO], end = 0;
   const MlcTimeline *step = &stage->timelines[MLC_TRAINING];
-  for (int i = 0; i < step->turn_count; i++)
-    end = greatest(end, step->turns[i].first_task + step->turns[i].task_count);
+  for (int i = 0; i < step->action_count; i++)
+    end = greatest(end, step->actions[i].first_task + step->actions[i].task_count);
   for (const MlcTask *task = stage->tasks; task < stage->tasks + end; task++) {
     for (int i = 0; i < task->argument_count; i++) {
       const MlcBuffer *buffer = &stage->arguments[task->first_argument + i].buffer;
@@ -58,12 +58,13 @@ static int find_period(const MlcProgram *program) {
 static bool step_is_small(Replay *replay, const MlcProgram *program, const MlcStage *stage) {
   int64_t tasks = 0;
   const MlcTimeline *step = &stage->timelines[MLC_TRAINING];
-  for (const MlcTurn *turn = step->turns; turn < step->turns + step->turn_count; turn++) {
-    if (turn->timing == MLC_TURN_FILL)
+  for (const MlcAction *action = step->actions; action < step->actions + step->action_count;
+       action++) {
+    if (action->timing == MLC_ACTION_FILL)
       continue;
-    tasks += (int64_t)turn->task_count * replay->period;
-    for (int i = 0; i < turn->task_count && replay->inbox_bytes <= MOST_INBOX_BYTES; i++)
-      replay->inbox_bytes += inbox_room(load_bytes(program, &stage->tasks[turn->first_task + i]));
+    tasks += (int64_t)action->task_count * replay->period;
+    for (int i = 0; i < action->task_count && replay->inbox_bytes <= MOST_INBOX_BYTES; i++)
+      replay->inbox_bytes += inbox_room(load_bytes(program, &stage->tasks[action->first_task + i]));
     if (tasks > MOST_TASKS || replay->inbox_bytes > MOST_INBOX_BYTES)
       return false;
   }

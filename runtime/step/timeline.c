@@ -12,10 +12,10 @@ static bool task_is_transfer(const MlcTask *task) {
   return task->kind == MLC_TASK_SEND || task->kind == MLC_TASK_RECEIVE;
 }
 
-static int64_t transfers_in(const MlcStage *stage, const MlcTurn *turn) {
+static int64_t transfers_in(const MlcStage *stage, const MlcAction *action) {
   int64_t count = 0;
-  for (int i = 0; i < turn->task_count; i++)
-    count += task_is_transfer(&stage->tasks[turn->first_task + i]);
+  for (int i = 0; i < action->task_count; i++)
+    count += task_is_transfer(&stage->tasks[action->first_task + i]);
   return count;
 }
 
@@ -28,8 +28,8 @@ Timeline timeline_make(Rank *rank) {
     bytes = greatest(bytes, load_bytes(rank->job->program, task));
   }
   for (int entry = 0; entry < rank->job->program->entry_count; entry++)
-    for (int i = 0; i < stage->timelines[entry].turn_count; i++)
-      transfers += transfers_in(stage, &stage->timelines[entry].turns[i]);
+    for (int i = 0; i < stage->timelines[entry].action_count; i++)
+      transfers += transfers_in(stage, &stage->timelines[entry].actions[i]);
   return (Timeline){.rank = rank,
                     .place = rank->place,
                     .arguments = allocate_zeroed(arguments, sizeof(MlcValue)),
@@ -168,14 +168,14 @@ static bool play_task(Timeline *timeline, const MlcTask *task) {
          (!is_timed || trace_close_span(&timeline->trace, task->stream));
 }
 
-static bool play_turn(Timeline *timeline, const MlcTurn *turn) {
+static bool play_action(Timeline *timeline, const MlcAction *action) {
   const Rank *rank = timeline->rank;
   const int last = rank->job->program->axis_size[MLC_AXIS_MICRO] - 1;
-  timeline->place.coordinate[MLC_AXIS_MICRO] = turn->microbatch;
-  for (int i = 0; i < turn->task_count; i++) {
-    const MlcTask *task = &rank->stage->tasks[turn->first_task + i];
-    bool is_due = (!task->first_microbatch_only || turn->microbatch == 0) &&
-                  (!task->last_microbatch_only || turn->microbatch == last);
+  timeline->place.coordinate[MLC_AXIS_MICRO] = action->microbatch;
+  for (int i = 0; i < action->task_count; i++) {
+    const MlcTask *task = &rank->stage->tasks[action->first_task + i];
+    bool is_due = (!task->first_microbatch_only || action->microbatch == 0) &&
+                  (!task->last_microbatch_only || action->microbatch == last);
     bool loads = task->kind == MLC_TASK_INPUT || task->kind == MLC_TASK_SCALAR;
     if (is_due && (loads || !timeline->only_loads) && !play_task(timeline, task))
       return false;
@@ -185,24 +185,24 @@ static bool play_turn(Timeline *timeline, const MlcTurn *turn) {
   return true;
 }
 
-// `due` has the bits of the timings that run besides MLC_TURN_OWN.
-static bool play_turns(Timeline *timeline, const MlcTimeline *list, Call call, unsigned due) {
+// `due` has the bits of the timings that run besides MLC_ACTION_OWN.
+static bool play_actions(Timeline *timeline, const MlcTimeline *list, Call call, unsigned due) {
   timeline->next_group = list->groups[timeline->rank->job->program->runs_ahead ? due : 0];
   bool ok = true;
-  for (int i = 0; ok && i < list->turn_count; i++) {
-    const MlcTurn *turn = &list->turns[i];
+  for (int i = 0; ok && i < list->action_count; i++) {
+    const MlcAction *action = &list->actions[i];
     timeline->call = call;
-    timeline->call.step += turn->timing == MLC_TURN_AHEAD;
-    timeline->call.batch += turn->timing == MLC_TURN_AHEAD;
-    ok = turn->timing & ~due || play_turn(timeline, turn);
+    timeline->call.step += action->timing == MLC_ACTION_AHEAD;
+    timeline->call.batch += action->timing == MLC_ACTION_AHEAD;
+    ok = action->timing & ~due || play_action(timeline, action);
   }
   return ok && begin_transfers(timeline);
 }
 
-static bool play_step_turns(Timeline *timeline, int64_t step, unsigned due) {
+static bool run_step_actions(Timeline *timeline, int64_t step, unsigned due) {
   const Rank *rank = timeline->rank;
   Call call = {step, &rank->course.data, step, rank->job->program->batch};
-  return play_turns(timeline, &rank->stage->timelines[MLC_TRAINING], call, due);
+  return play_actions(timeline, &rank->stage->timelines[MLC_TRAINING], call, due);
 }
 
 static bool finish(Timeline *timeline, bool ok) {
@@ -213,15 +213,15 @@ static bool finish(Timeline *timeline, bool ok) {
 
 bool timeline_play_init(Timeline *timeline) {
   timeline->replay = replay_plan(timeline->rank);
-  const MlcTimeline init = {.turn_count = 1, .turns = &timeline->rank->stage->init};
-  return finish(timeline, play_turns(timeline, &init, (Call){0}, 0));
+  const MlcTimeline init = {.action_count = 1, .actions = &timeline->rank->stage->init};
+  return finish(timeline, play_actions(timeline, &init, (Call){0}, 0));
 }
 
 // Plays the step with its loads going through the inbox.
 static bool fill_inbox(Timeline *timeline, int64_t step, unsigned due, bool only_loads) {
   timeline->only_loads = only_loads;
   timeline->inbox_next = timeline->replay.inbox;
-  bool ok = play_step_turns(timeline, step, due);
+  bool ok = run_step_actions(timeline, step, due);
   timeline->only_loads = false;
   timeline->inbox_next = NULL;
   return ok;
@@ -243,25 +243,25 @@ static void record_step(Timeline *timeline, int64_t step, unsigned due, int numb
 static bool issue_step(Timeline *timeline, int64_t step, unsigned due) {
   const Rank *rank = timeline->rank;
   const Replay *replay = &timeline->replay;
-  if (!replay->period || timeline->is_traced || due & MLC_TURN_FILL ||
-      (rank->job->program->runs_ahead && !(due & MLC_TURN_AHEAD)))
-    return play_step_turns(timeline, step, due);
+  if (!replay->period || timeline->is_traced || due & MLC_ACTION_FILL ||
+      (rank->job->program->runs_ahead && !(due & MLC_ACTION_AHEAD)))
+    return run_step_actions(timeline, step, due);
   int number = (int)(step % replay->period);
   if (!replay->is_recorded[number])
     record_step(timeline, step, due, number);
   else if (!fill_inbox(timeline, step, due, true))
     return false;
   return replay->is_recorded[number] ? rank->job->backend->replay(rank->device, number)
-                                     : play_step_turns(timeline, step, due);
+                                     : run_step_actions(timeline, step, due);
 }
 
 // A run's first step has its fill turns due, and so is never recorded: libraries connect, load and
 // allocate on first use.
 bool timeline_play_step(Timeline *timeline, int64_t step) {
   const Course *course = &timeline->rank->course;
-  const unsigned due = (step != timeline->begun_step ? MLC_TURN_FILL : 0) |
-                       (step < course->last_step ? MLC_TURN_AHEAD : 0);
-  timeline->begun_step = due & MLC_TURN_AHEAD ? step + 1 : 0;
+  const unsigned due = (step != timeline->begun_step ? MLC_ACTION_FILL : 0) |
+                       (step < course->last_step ? MLC_ACTION_AHEAD : 0);
+  timeline->begun_step = due & MLC_ACTION_AHEAD ? step + 1 : 0;
   timeline->is_traced = trace_covers(&timeline->trace, step);
   bool ok = issue_step(timeline, step, due);
   timeline->is_traced = false;
@@ -272,8 +272,8 @@ bool timeline_play_step(Timeline *timeline, int64_t step) {
 // step.
 bool timeline_play_entry(Timeline *timeline, int entry, Call call) {
   timeline->begun_step = 0;
-  return finish(timeline, play_turns(timeline, &timeline->rank->stage->timelines[entry], call,
-                                     MLC_TURN_FILL));
+  return finish(timeline, play_actions(timeline, &timeline->rank->stage->timelines[entry], call,
+                                       MLC_ACTION_FILL));
 }
 
 int find_entry(const MlcProgram *program, const char *name) {

@@ -1,11 +1,11 @@
 // A rank's notes on itself, and how they are read together with its device's marks.
 #include "runtime/support/whereabouts.h"
 
-void whereabouts_enter(Whereabouts *whereabouts, Phase phase, int64_t step) {
+void whereabouts_enter(Whereabouts *whereabouts, Activity activity, int64_t step) {
   if (!whereabouts)
     return;
   pthread_mutex_lock(&whereabouts->lock);
-  whereabouts->host.phase = phase;
+  whereabouts->host.activity = activity;
   whereabouts->host.step = step;
   pthread_mutex_unlock(&whereabouts->lock);
 }

@@ -7,14 +7,14 @@
 #include <pthread.h>
 
 typedef enum {
-  PHASE_START,
-  PHASE_STEP,
-  PHASE_SAVE,
-  PHASE_EVALUATION,
-  PHASE_EXPORT,
-  PHASE_END,
-  PHASES
-} Phase;
+  ACTIVITY_START,
+  ACTIVITY_STEP,
+  ACTIVITY_SAVE,
+  ACTIVITY_EVALUATION,
+  ACTIVITY_EXPORT,
+  ACTIVITY_END,
+  ACTIVITY_COUNT
+} Activity;
 
 // What a rank waits at, unless that is a task, which goes by its index in the stage.
 enum { WAIT_NONE = -1, WAIT_RESULTS = -2, WAIT_CONNECTION = -3 };
@@ -22,7 +22,7 @@ enum { WAIT_NONE = -1, WAIT_RESULTS = -2, WAIT_CONNECTION = -3 };
 // Two equal sightings mean that the rank has not moved in between.
 typedef struct {
   int64_t step;
-  int32_t phase, wait;
+  int32_t activity, wait;
   uint64_t moves;
 } Sighting;
 
@@ -36,7 +36,7 @@ typedef struct {
 } Whereabouts;
 
 // A rank that has no others has no whereabouts, so these four accept NULL.
-void whereabouts_enter(Whereabouts *whereabouts, Phase phase, int64_t step);
+void whereabouts_enter(Whereabouts *whereabouts, Activity activity, int64_t step);
 void whereabouts_wait(Whereabouts *whereabouts, int wait);
 void whereabouts_go_on(Whereabouts *whereabouts);
 // `marks` has a word for each stream. Pass NULL before freeing it.

@@ -32,8 +32,8 @@ void trace_free(Trace *trace) {
 static int stamp_count(const Trace *trace) {
   const MlcTimeline *step = &trace->rank->stage->timelines[MLC_TRAINING];
   int64_t tasks = 0;
-  for (int i = 0; i < step->turn_count; i++)
-    tasks += step->turns[i].task_count;
+  for (int i = 0; i < step->action_count; i++)
+    tasks += step->actions[i].task_count;
   return 1 + 2 * (int)least(tasks, trace->capacity);
 }
 

@@ -90,7 +90,7 @@ static bool export_one(Rank *rank, bool is_adapter, int64_t step) {
 bool weights_export(Rank *rank, int64_t step) {
   const TrainerOptions *options = &rank->job->options;
   if (options->export || options->export_adapter)
-    whereabouts_enter(rank->team->whereabouts, PHASE_EXPORT, 0);
+    whereabouts_enter(rank->team->whereabouts, ACTIVITY_EXPORT, 0);
   return (!options->export_adapter || export_one(rank, true, step)) &&
          (!options->export || export_one(rank, false, step));
 }

@@ -40,8 +40,8 @@ static int64_t smaller_microbatch(const Module *module) {
     share = fmin(use.activations ? share : 1, 0.5);
   int64_t affordable = (int64_t)((double)options->microbatch * share);
   int64_t largest = greatest(1, least(affordable, options->microbatch - 1));
-  int64_t examples =
-              divide_up(module->batch->size, data_ranks(options) * microbatches_in_turn(options)),
+  int64_t examples = divide_up(module->batch->size,
+                               data_ranks(options) * microbatches_per_action(options)),
           even = largest;
   while (examples % even && 2 * even > largest)
     even--;

@@ -149,8 +149,8 @@ static double kernel_time(Op op, const char *loss, int rows, int length) {
   Module *module = compile_exactly(model, &options, NULL, NULL, stderr);
   assert_non_null(module);
   Arena arena = {0};
-  const TaskList *tasks = &module->plan->stages[0].parts[PART_FORWARD];
-  const TaskTime *times = time_tasks(module, &arena)->parts[PART_FORWARD];
+  const TaskList *tasks = &module->plan->stages[0].phases[PHASE_FORWARD];
+  const TaskTime *times = time_tasks(module, &arena)->phases[PHASE_FORWARD];
   double seconds = 0;
   for (int i = 0; i < tasks->count; i++) {
     const int first = tasks->items[i].kind == TASK_KERNEL ? tasks->items[i].nodes.items[0]->id : -1;
@@ -236,7 +236,7 @@ static void communication_hides_behind_computation(void **state) {
   module_free(module);
 }
 
-static void a_turn_starts_after_the_one_that_feeds_it(void **state) {
+static void a_action_starts_after_the_one_that_feeds_it(void **state) {
   (void)state;
   Options options = default_options();
   options.pp = 2;
@@ -244,13 +244,13 @@ static void a_turn_starts_after_the_one_that_feeds_it(void **state) {
   Module *module = PROBE(options, "batch=3", "seq=512", "heads=16", "hidden=1024");
   Arena arena = {0};
   SpanList spans = {0};
-  StepTime step = predict_turns(module, &spans, &arena);
-  TurnSpan forward[2][3] = {0};
+  StepTime step = predict_actions(module, &spans, &arena);
+  ActionSpan forward[2][3] = {0};
   for (int i = 0; i < spans.count; i++) {
-    TurnSpan span = spans.items[i];
+    ActionSpan span = spans.items[i];
     assert_true(span.start < span.end && span.end <= step.step_seconds);
-    if (span.turn.part == PART_FORWARD)
-      forward[span.stage][span.turn.microbatch] = span;
+    if (span.action.phase == PHASE_FORWARD)
+      forward[span.stage][span.action.microbatch] = span;
   }
   for (int i = 0; i < 3; i++)
     assert_true(0 < forward[0][i].end && forward[0][i].end < forward[1][i].start);
@@ -300,7 +300,7 @@ int main(void) {
       cmocka_unit_test(a_few_long_rows_leave_a_gpu_idle),
       cmocka_unit_test(a_cpu_gains_from_16_bits_only_in_matmuls_of_bf16),
       cmocka_unit_test(communication_hides_behind_computation),
-      cmocka_unit_test(a_turn_starts_after_the_one_that_feeds_it),
+      cmocka_unit_test(a_action_starts_after_the_one_that_feeds_it),
       cmocka_unit_test(measuring_finds_the_cluster_that_gave_the_times),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

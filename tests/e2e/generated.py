@@ -9,7 +9,7 @@ FUNCTION = re.compile(
     r'^(?:extern "C" __global__ [^\n]*?\)|INLINE void) (\w+)\((.*?)^}$', re.M | re.S
 )
 GRID = re.compile(r'\.name = "(\w+)", \.work_items = \d+, \.blocks = (\d+), \.threads = (\d+)')
-PART = re.compile(
+PHASE = re.compile(
     r'^  // ---- training: ([^,\n]+), from \d+\n(.*?)(?=^  // ----|^  "";)', re.M | re.S
 )
 TASK = re.compile(r'^  "(\d+)[^"]*" // (\w+) %([^\s,]+)(?: by (\w+))?', re.M)
@@ -59,7 +59,7 @@ class Launch:
 class Task:
     """A kernel with all its launches, a matmul, a collective, or anything else with a name."""
 
-    part: str
+    phase: str
     kind: str
     value: str
     bytes: int
@@ -74,7 +74,7 @@ class Task:
         return self.kind == "KERNEL" and not self.is_attention
 
 
-def turns_of(folder: Path) -> int:
+def microbatch_actions_of(folder: Path) -> int:
     """How often a step runs the two passes: for each microbatch, or each pair of them."""
     return int(re.findall(r"\.axis_size = {(\d+)", (folder / "train.c").read_text())[0])
 
@@ -86,14 +86,14 @@ def tasks_of(folder: Path) -> list[Task]:
     warps = {name: int(blocks) * -(-int(n) // 32) for name, blocks, n in GRID.findall(host)}
     templates = TEMPLATE.findall(host)
     tasks: list[Task] = []
-    for part, rows in PART.findall(host):
-        if not part.startswith(("forward", "backward")):
+    for phase, rows in PHASE.findall(host):
+        if not phase.startswith(("forward", "backward")):
             continue
         for template, kind, value, kernel in TASK.findall(rows):
             fields = templates[int(template)]
             if ".continues" not in fields:
                 moved = re.search(r"\.bytes = (\d+)", fields)
-                tasks.append(Task(part, kind, value, int(moved[1]) if moved else 0))
+                tasks.append(Task(phase, kind, value, int(moved[1]) if moved else 0))
             if kernel:
                 tasks[-1].launches.append(Launch(kernel, warps[kernel], texts[kernel]))
     return tasks

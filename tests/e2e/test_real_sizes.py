@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from generated import COLLECTIVES, chain_of, tasks_of, turns_of
+from generated import COLLECTIVES, chain_of, microbatch_actions_of, tasks_of
 
 LARGE_BYTES = 8 << 20  # an H100 moves these in about the time of a launch
 BUSY_WARPS = 132 * 8  # on its multiprocessors, each with a few loads under way
@@ -165,7 +165,8 @@ def trainers(shared_work):
 
 def assert_a_layer_moves_at_most(bound, case, trainers, counts):
     whole, shorter = (
-        turns_of(trainer.folder) * sum(t.bytes for t in tasks_of(trainer.folder) if counts(t))
+        microbatch_actions_of(trainer.folder)
+        * sum(t.bytes for t in tasks_of(trainer.folder) if counts(t))
         for trainer in trainers
     )
     most = 2 * bound.columns * case.tokens + bound.weight_bytes * trainers[0].plan["microbatches"]
@@ -204,7 +205,7 @@ def test_a_layers_kernels_move_what_its_arithmetic_needs(trainers, name):
 def test_no_collective_is_repeated(trainers, name):
     case = CASES[name]
     gathers = Counter(
-        (task.part, task.value.partition("~")[0])
+        (task.phase, task.value.partition("~")[0])
         for task in tasks_of(trainers(name)[0].folder)
         if task.kind == "ALL_GATHER" and ".weight" in task.value
     )

@@ -235,7 +235,7 @@ void assert_matches_interpreter(Fused *fused, double tolerance) {
   }
   run_regions(&run, REGION_INIT, REGION_INIT);
   compare_persistent(&run, &results[0]);
-  run_regions(&run, REGION_DERIVE, REGION_DERIVE);
+  run_regions(&run, REGION_WEIGHT_CACHE, REGION_WEIGHT_CACHE);
   run_regions(&run, REGION_COUNT, REGION_COUNT);
   run_regions(&run, REGION_PROLOGUE, REGION_PROLOGUE);
   run_regions(&run, REGION_FORWARD, REGION_BACKWARD);

@@ -13,7 +13,7 @@ typedef struct {
 } Traffic;
 
 typedef struct {
-  Traffic parts[PART_KINDS];
+  Traffic phases[PHASE_KINDS];
   double parameters;
 } Step;
 
@@ -43,11 +43,11 @@ static Step measure(const char *model, const char *defines) {
   assert_true(run_pass(find_pass("schedule", FORM_FUSED), fused.module, stderr));
   fused.set = kernels_generate(fused.module, fused.storage, &fused.arena);
   Step step = {0};
-  for (Part part = 0; part < PART_KINDS; part++) {
-    const TaskList *tasks = &fused.module->plan->stages[0].parts[part];
+  for (Phase phase = 0; phase < PHASE_KINDS; phase++) {
+    const TaskList *tasks = &fused.module->plan->stages[0].phases[phase];
     for (int i = 0; i < tasks->count; i++)
       if (tasks->items[i].kind == TASK_KERNEL)
-        add_task(&step.parts[part], &fused, &tasks->items[i], &fused.arena);
+        add_task(&step.phases[phase], &fused, &tasks->items[i], &fused.arena);
   }
   for (int id = 0; id < fused.module->nodes.count; id++) {
     const Node *node = fused.module->nodes.items[id];
@@ -74,13 +74,13 @@ static void assert_within(Traffic deep, Traffic shallow, int layers, Traffic bou
 static void assert_bounds_hold(Bounds bounds) {
   Step shallow = measure(bounds.model, "layers=2 batch=16"),
        deep = measure(bounds.model, "layers=6 batch=16");
-  assert_within(deep.parts[PART_FORWARD], shallow.parts[PART_FORWARD], 4, bounds.forward);
-  assert_within(deep.parts[PART_BACKWARD], shallow.parts[PART_BACKWARD], 4, bounds.backward);
+  assert_within(deep.phases[PHASE_FORWARD], shallow.phases[PHASE_FORWARD], 4, bounds.forward);
+  assert_within(deep.phases[PHASE_BACKWARD], shallow.phases[PHASE_BACKWARD], 4, bounds.backward);
 
   // The norm reads each gradient. AdamW reads it, the weight and two moments, and writes those
   // three and the 16-bit copy.
   const double bytes_each = 4 + 4 * 4 + 3 * 4 + 2;
-  Traffic more = deep.parts[PART_EPILOGUE], fewer = shallow.parts[PART_EPILOGUE];
+  Traffic more = deep.phases[PHASE_EPILOGUE], fewer = shallow.phases[PHASE_EPILOGUE];
   assert_int_equal(more.launches, fewer.launches);
   assert_in_range(more.launches, 1, 8);
   assert_in_range(more.bytes - fewer.bytes, 1,
@@ -181,7 +181,7 @@ static Fused fuse_with_zero(const char *model, int zero) {
 }
 
 // Neither model has a multiple of eight heads, so ZeRO splits some matrices by their columns.
-static void under_zero_no_turn_copies_a_weight_or_its_gradient(void **state) {
+static void under_zero_no_action_copies_a_weight_or_its_gradient(void **state) {
   (void)state;
   for (int i = 0; i < 2 * ZERO_PARAMETERS; i++) {
     const int zero = ZERO_STATE + i / 2;
@@ -258,7 +258,7 @@ int main(void) {
       cmocka_unit_test(a_llama_layer),
       cmocka_unit_test(softmax_loss_and_gradient_take_one_pass),
       cmocka_unit_test(matmuls_join_under_other_layouts),
-      cmocka_unit_test(under_zero_no_turn_copies_a_weight_or_its_gradient),
+      cmocka_unit_test(under_zero_no_action_copies_a_weight_or_its_gradient),
       cmocka_unit_test(a_tied_table_is_gathered_once_in_16_bits),
       cmocka_unit_test(zero_3_moves_the_head_once_and_the_embedding_never),
   };

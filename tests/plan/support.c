@@ -9,7 +9,7 @@
 typedef struct {
   Module *module;
   Region region;
-  int stop, kernels;
+  int virtual_stage, kernels;
   Dim *dim;
 } Maker;
 
@@ -38,8 +38,8 @@ static Node *add(Maker *maker, Op op, const char *name, Node *a, Node *b) {
   node->name = name;
   Attributes attr = {.label = name};
   node->region = maker->region;
-  node->stage = maker->stop % maker->module->options.pp;
-  node->chunk = maker->stop / maker->module->options.pp;
+  node->stage = maker->virtual_stage % maker->module->options.pp;
+  node->chunk = maker->virtual_stage / maker->module->options.pp;
   if (op_class == CLASS_COLLECTIVE)
     attr.axes = AXIS_BIT(op == OP_ALL_REDUCE ? AXIS_DP : AXIS_TP);
   else if (op_class != CLASS_LEAF && op_class != CLASS_TRANSFER && op != OP_STOP_GRADIENT)
@@ -54,13 +54,14 @@ static const char *numbered(Maker *maker, const char *stem, int number) {
 }
 
 // Takes the value, and the maker, to a stop, through those between.
-static Node *carry(Maker *maker, Node *value, int stop) {
+static Node *carry(Maker *maker, Node *value, int virtual_stage) {
   const char *way = maker->region == REGION_FORWARD ? "up" : "down";
-  for (maker->stop = node_stop(maker->module, value); maker->stop != stop;) {
-    value = add(maker, OP_SEND, numbered(maker, way, maker->stop), value, NULL);
-    maker->stop += stop > maker->stop ? 1 : -1;
-    value = add(maker, OP_RECEIVE, numbered(maker, way[0] == 'u' ? "x" : "dx", maker->stop), value,
-                NULL);
+  for (maker->virtual_stage = node_virtual_stage(maker->module, value);
+       maker->virtual_stage != virtual_stage;) {
+    value = add(maker, OP_SEND, numbered(maker, way, maker->virtual_stage), value, NULL);
+    maker->virtual_stage += virtual_stage > maker->virtual_stage ? 1 : -1;
+    value = add(maker, OP_RECEIVE,
+                numbered(maker, way[0] == 'u' ? "x" : "dx", maker->virtual_stage), value, NULL);
   }
   return value;
 }
@@ -84,7 +85,7 @@ static Layer add_weights(Maker *maker, int number) {
 static void add_backward(Maker *maker, Layer *layers, int count, Node *gradient) {
   for (int i = count - 1; i >= 0; i--) {
     maker->region = REGION_BACKWARD;
-    gradient = carry(maker, gradient, node_stop(maker->module, layers[i].input));
+    gradient = carry(maker, gradient, node_virtual_stage(maker->module, layers[i].input));
     Node *term = add(maker, OP_DOT, numbered(maker, "dw", i), gradient, layers[i].input);
     layers[i].sum = add(maker, OP_ACCUMULATE, numbered(maker, "sum", i), term, NULL);
     if (i)
@@ -109,16 +110,16 @@ static void add_delay(Maker *maker) {
 
 Module *toy_module(Toy toy) {
   Maker maker = start_module(toy.stages, toy.microbatches, toy.schedule, toy.chunks);
-  int stops = toy.stages * maker.module->options.chunks;
+  int virtual_stages = toy.stages * maker.module->options.chunks;
   maker.dim = module_add_dim(maker.module, "n", toy.elements ? toy.elements : 1024);
   int each = toy.layers ? toy.layers : 1, count = 0;
-  Layer *layers = ARENA_ARRAY(&maker.module->arena, Layer, stops * each);
+  Layer *layers = ARENA_ARRAY(&maker.module->arena, Layer, virtual_stages * each);
   maker.region = REGION_FORWARD;
   Node *value = add(&maker, OP_INPUT, "data", NULL, NULL);
-  for (int stage = 0; stage < stops; stage++) {
-    bool computes = !toy.relays || stage == 0 || stage == stops - 1;
+  for (int stage = 0; stage < virtual_stages; stage++) {
+    bool computes = !toy.relays || stage == 0 || stage == virtual_stages - 1;
     for (int i = 0; computes && i < each; i++, count++) {
-      maker.stop = stage;
+      maker.virtual_stage = stage;
       layers[count] = add_weights(&maker, count);
       maker.region = REGION_FORWARD;
       layers[count].input = carry(&maker, value, stage);
@@ -150,13 +151,14 @@ typedef struct {
 } Dice;
 
 // Recent values are the likelier, so that chains form. NULL if the stage has none.
-static Node *pick(Dice *dice, int stop) {
+static Node *pick(Dice *dice, int virtual_stage) {
   const Module *module = dice->maker.module;
   Node *picked = NULL;
   for (int i = dice->usable.count - 1; i >= 0; i--) {
     Node *value = dice->usable.items[i];
     bool in_body = value->region == REGION_FORWARD || value->region == REGION_BACKWARD;
-    if (in_body ? node_stop(module, value) == stop : value->stage == stop % module->options.pp)
+    if (in_body ? node_virtual_stage(module, value) == virtual_stage
+                : value->stage == virtual_stage % module->options.pp)
       picked = value;
     if (picked && random_below(&dice->state, 4) == 0)
       break;
@@ -164,15 +166,15 @@ static Node *pick(Dice *dice, int stop) {
   return picked;
 }
 
-static int stops_in_region(const Maker *maker) {
+static int virtual_stages_in_region(const Maker *maker) {
   bool in_body = maker->region == REGION_FORWARD || maker->region == REGION_BACKWARD;
   return maker->module->options.pp * (in_body ? maker->module->options.chunks : 1);
 }
 
 static Node *random_transfer(Dice *dice, Node *value) {
   Maker *maker = &dice->maker;
-  int to = random_below(&dice->state, stops_in_region(maker)),
-      from = node_stop(maker->module, value);
+  int to = random_below(&dice->state, virtual_stages_in_region(maker)),
+      from = node_virtual_stage(maker->module, value);
   if (maker->region == REGION_FORWARD && to > from)
     return carry(maker, value, to);
   if (maker->region == REGION_BACKWARD && to < from)
@@ -180,7 +182,7 @@ static Node *random_transfer(Dice *dice, Node *value) {
   if (maker->region != REGION_EPILOGUE || to == value->stage)
     return value;
   Node *send = add(maker, OP_SEND, "sent", value, NULL);
-  maker->stop = to;
+  maker->virtual_stage = to;
   return add(maker, OP_RECEIVE, "received", send, NULL);
 }
 
@@ -226,9 +228,9 @@ static void fill_region(Dice *dice, Region region) {
   Module *module = maker->module;
   maker->region = region;
   for (int left = random_below(&dice->state, 24); left > 0; left--) {
-    maker->stop = random_below(&dice->state, stops_in_region(maker));
+    maker->virtual_stage = random_below(&dice->state, virtual_stages_in_region(maker));
     maker->dim = module->dims.items[1 + random_below(&dice->state, module->dims.count - 1)];
-    Node *a = pick(dice, maker->stop), *b = pick(dice, maker->stop);
+    Node *a = pick(dice, maker->virtual_stage), *b = pick(dice, maker->virtual_stage);
     Op leaf = region_is_loop(region) ? OP_INPUT : OP_STEP;
     Node *value = a ? random_node(dice, a, b) : add(maker, leaf, "leaf", NULL, NULL);
     LIST_PUSH(&module->arena, dice->usable, value);
@@ -244,7 +246,7 @@ static void end_loop(Dice *dice, int usable_before, Region next) {
   maker->region = next;
   for (int i = 0; i < dice->sums.count; i++) {
     Node *value = dice->sums.items[i];
-    maker->stop = value->stage;
+    maker->virtual_stage = value->stage;
     int reduction = random_below(&dice->state, 4);
     if (reduction)
       value = across_dp(
@@ -312,9 +314,9 @@ Module *planned(Module *module) {
   return module;
 }
 
-void assert_has(const char *text, const char *part) {
-  if (!strstr(text, part))
-    fail_msg("expected \"%s\" in:\n%s", part, text);
+void assert_has(const char *text, const char *phase) {
+  if (!strstr(text, phase))
+    fail_msg("expected \"%s\" in:\n%s", phase, text);
 }
 
 Node *find_node(const Module *module, const char *name) {

@@ -34,7 +34,7 @@ Module *planned(Module *module);
 // From malloc. What plan_check says is empty if it passes.
 char *module_text(const Module *module);
 char *check_messages(const Module *module);
-void assert_has(const char *text, const char *part);
+void assert_has(const char *text, const char *phase);
 
 Node *find_node(const Module *module, const char *name);
 Buffer *find_buffer(const Module *module, const char *name);

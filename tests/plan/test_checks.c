@@ -15,8 +15,8 @@ static void assert_fault(Module *module, const char *message) {
   module_free(module);
 }
 
-static TaskList *tasks_of(const Module *module, int stage, Part part) {
-  return &module->plan->stages[stage].parts[part];
+static TaskList *tasks_of(const Module *module, int stage, Phase phase) {
+  return &module->plan->stages[stage].phases[phase];
 }
 
 static void remove_task(TaskList *tasks, int index) {
@@ -32,30 +32,31 @@ static void swap_tasks(TaskList *tasks, const char *a, const char *b) {
   tasks->items[j] = task;
 }
 
-static int find_turn(const Stage *stage, Part part, int microbatch) {
+static int find_action(const Stage *stage, Phase phase, int microbatch) {
   int i = 0;
-  while (stage->timeline.items[i].part != part || stage->timeline.items[i].microbatch != microbatch)
+  while (stage->timeline.items[i].phase != phase ||
+         stage->timeline.items[i].microbatch != microbatch)
     i++;
   return i;
 }
 
-static void swap_with_next_turn(Stage *stage, Part part, int microbatch) {
-  Turn *turn = &stage->timeline.items[find_turn(stage, part, microbatch)], first = turn[0];
-  turn[0] = turn[1];
-  turn[1] = first;
+static void swap_with_next_action(Stage *stage, Phase phase, int microbatch) {
+  Action *action = &stage->timeline.items[find_action(stage, phase, microbatch)], first = action[0];
+  action[0] = action[1];
+  action[1] = first;
 }
 
 static void every_wait_is_needed(void **state) {
   (void)state;
   Module *module = planned(toy_module(pipeline));
   int dropped = 0;
-  for (Part part = PART_FORWARD; part <= PART_BACKWARD; part++) {
-    const TaskList *tasks = tasks_of(module, 1, part);
+  for (Phase phase = PHASE_FORWARD; phase <= PHASE_BACKWARD; phase++) {
+    const TaskList *tasks = tasks_of(module, 1, phase);
     for (int i = 0; i < tasks->count; i++) {
       if (tasks->items[i].kind != TASK_WAIT)
         continue;
       Module *faulty = planned(toy_module(pipeline));
-      remove_task(tasks_of(faulty, 1, part), i);
+      remove_task(tasks_of(faulty, 1, phase), i);
       assert_fault(faulty, "nothing orders that");
       dropped++;
     }
@@ -67,15 +68,15 @@ static void every_wait_is_needed(void **state) {
 static void buckets_must_be_awaited(void **state) {
   (void)state;
   Module *module = planned(toy_module((Toy){1, 4, .layers = 2}));
-  assert_int_equal(tasks_of(module, 0, PART_EPILOGUE)->items[1].kind, TASK_WAIT);
-  remove_task(tasks_of(module, 0, PART_EPILOGUE), 1);
+  assert_int_equal(tasks_of(module, 0, PHASE_EPILOGUE)->items[1].kind, TASK_WAIT);
+  remove_task(tasks_of(module, 0, PHASE_EPILOGUE), 1);
   assert_fault(module, "epilogue reads %sum1, and nothing orders that");
 }
 
 static void a_bucket_cannot_start_before_its_sum_is_complete(void **state) {
   (void)state;
   Module *module = planned(toy_module(pipeline));
-  TaskList *backward = tasks_of(module, 0, PART_BACKWARD);
+  TaskList *backward = tasks_of(module, 0, PHASE_BACKWARD);
   int addition = find_task(backward, "sum0");
   LIST_PUSH(&module->arena, *backward, backward->items[addition]);
   remove_task(backward, addition);
@@ -92,7 +93,7 @@ static void a_bucket_must_be_one_range(void **state) {
 static void sums_must_be_zeroed(void **state) {
   (void)state;
   Module *module = planned(toy_module(pipeline));
-  tasks_of(module, 0, PART_ZERO)->items[0].nodes.count--;
+  tasks_of(module, 0, PHASE_ZERO)->items[0].nodes.count--;
   assert_fault(module, "needs %sum0, but its buffer holds no sum to add to");
 }
 
@@ -145,22 +146,22 @@ static void overlapping_steps_need_twins(void **state) {
 static void swapped_or_missing_tasks_are_found(void **state) {
   (void)state;
   Module *module = planned(toy_module(pipeline));
-  swap_tasks(tasks_of(module, 0, PART_BACKWARD), "dw1", "sum1");
+  swap_tasks(tasks_of(module, 0, PHASE_BACKWARD), "dw1", "sum1");
   assert_fault(module, "backward 0 needs %dw1");
   module = planned(toy_module(pipeline));
-  remove_task(tasks_of(module, 2, PART_EPILOGUE),
-              find_task(tasks_of(module, 2, PART_EPILOGUE), "new_weight"));
+  remove_task(tasks_of(module, 2, PHASE_EPILOGUE),
+              find_task(tasks_of(module, 2, PHASE_EPILOGUE), "new_weight"));
   assert_fault(module, "has no task");
 }
 
 static void a_fault_deep_in_the_timeline_is_found(void **state) {
   (void)state;
   Module *module = planned(toy_module(pipeline));
-  swap_with_next_turn(&module->plan->stages[2], PART_FORWARD, 117);
+  swap_with_next_action(&module->plan->stages[2], PHASE_FORWARD, 117);
   assert_fault(module, "backward 117 comes before its forward turn");
   module = planned(toy_module(pipeline));
   module->plan->stages[0]
-      .timeline.items[find_turn(module->plan->stages, PART_FORWARD, 117)]
+      .timeline.items[find_action(module->plan->stages, PHASE_FORWARD, 117)]
       .microbatch++;
   assert_fault(module, "forward 118 is out of order");
 }
@@ -169,8 +170,8 @@ static void neighbours_that_both_send_deadlock(void **state) {
   (void)state;
   Module *module = planned(toy_module((Toy){2, 4, .schedule = SCHEDULE_1F1B}));
   Task end_of_run = {.kind = TASK_RECORD, .stream = STREAM_COMMUNICATION};
-  LIST_PUSH(&module->arena, *tasks_of(module, 0, PART_FORWARD), end_of_run);
-  LIST_PUSH(&module->arena, *tasks_of(module, 1, PART_BACKWARD), end_of_run);
+  LIST_PUSH(&module->arena, *tasks_of(module, 0, PHASE_FORWARD), end_of_run);
+  LIST_PUSH(&module->arena, *tasks_of(module, 1, PHASE_BACKWARD), end_of_run);
   assert_fault(module, "deadlocks, where\n"
                        "  stage 0, in forward 1, sends %up0 to stage 1\n"
                        "  stage 1, in backward 0, sends %down1 to stage 0\n");
@@ -194,7 +195,7 @@ static void a_send_must_meet_its_own_receive(void **state) {
                                 "%got_a = receive %send_a : i32[]\n",
                                 "test", stderr);
   assert_non_null(module);
-  swap_tasks(tasks_of(planned(module), 1, PART_EPILOGUE), "got_a", "got_b");
+  swap_tasks(tasks_of(planned(module), 1, PHASE_EPILOGUE), "got_a", "got_b");
   assert_fault(module, "a send meets the wrong receive\n"
                        "  stage 0, in epilogue, sends %send_a to stage 1\n"
                        "  stage 1, in epilogue, receives %got_b from stage 0\n");

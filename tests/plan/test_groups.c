@@ -23,7 +23,7 @@ static void expect_groups(int count, const char *const *texts, const char *const
   for (int s = 0; s < count; s++) {
     int taken[2][MAX_STAGES] = {0};
     stages[s] = stage_new(module);
-    LIST_PUSH(&module->arena, stages[s].timeline, (Turn){.part = PART_FORWARD});
+    LIST_PUSH(&module->arena, stages[s].timeline, (Action){.phase = PHASE_FORWARD});
     for (const char *c = texts[s]; *c; c++) {
       Task task = {.kind = *c == ' ' ? TASK_KERNEL : *c < 'a' ? TASK_SEND : TASK_RECEIVE};
       if (task_is_transfer(&task)) {
@@ -33,7 +33,7 @@ static void expect_groups(int count, const char *const *texts, const char *const
         Node *node = next_node(module, link, &taken[sends][peer], sends);
         LIST_PUSH(&module->arena, task.nodes, node);
       }
-      LIST_PUSH(&module->arena, stages[s].parts[PART_FORWARD], task);
+      LIST_PUSH(&module->arena, stages[s].phases[PHASE_FORWARD], task);
     }
   }
   const GroupList *groups = plan_groups(module, 0, &module->arena);

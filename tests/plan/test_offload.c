@@ -50,8 +50,8 @@ static void copies_part_no_sends_from_their_receives(void **state) {
 static int drop_each(TaskKind kind, Stream stream, const char *message) {
   Module *module = offloaded(toy_module(pipeline), EVERYTHING);
   int dropped = 0;
-  for (Part part = 0; part < PART_KINDS; part++) {
-    TaskList *tasks = &module->plan->stages[1].parts[part];
+  for (Phase phase = 0; phase < PHASE_KINDS; phase++) {
+    TaskList *tasks = &module->plan->stages[1].phases[phase];
     for (int i = 0; i < tasks->count; i++) {
       Task task = tasks->items[i];
       if (task.kind != kind || task.stream != stream)
@@ -75,7 +75,7 @@ static void every_copy_is_needed(void **state) {
 static void a_store_must_wait_for_its_value(void **state) {
   (void)state;
   Module *module = offloaded(toy_module(pipeline), EVERYTHING);
-  TaskList *tasks = &module->plan->stages[1].parts[PART_BACKWARD];
+  TaskList *tasks = &module->plan->stages[1].phases[PHASE_BACKWARD];
   int i = 0;
   while (tasks->items[i].kind != TASK_WAIT || tasks->items[i].stream != STREAM_STORE)
     i++;
@@ -88,12 +88,14 @@ static void a_sum_starts_from_zeros_once(void **state) {
   (void)state;
   Module *module = offloaded(toy_module(pipeline), EVERYTHING);
   Stage *stage = &module->plan->stages[0];
-  Task *first = &stage->parts[PART_BACKWARD].items[find_task(&stage->parts[PART_BACKWARD], "sum0")];
+  Task *first =
+      &stage->phases[PHASE_BACKWARD].items[find_task(&stage->phases[PHASE_BACKWARD], "sum0")];
   first->starts_sum = false;
   assert_fault(module, "backward 0 needs %sum0");
   first->starts_sum = true;
-  stage->parts[PART_EPILOGUE].items[find_task(&stage->parts[PART_EPILOGUE], "sum0")].starts_sum =
-      true;
+  stage->phases[PHASE_EPILOGUE]
+      .items[find_task(&stage->phases[PHASE_EPILOGUE], "sum0")]
+      .starts_sum = true;
   assert_fault(module, "its sum is not complete");
   module_free(module);
 }
@@ -101,7 +103,7 @@ static void a_sum_starts_from_zeros_once(void **state) {
 static void a_collective_cannot_reach_the_host(void **state) {
   (void)state;
   Module *module = offloaded(toy_module(pipeline), EVERYTHING);
-  TaskList *tasks = &module->plan->stages[0].parts[PART_EPILOGUE];
+  TaskList *tasks = &module->plan->stages[0].phases[PHASE_EPILOGUE];
   tasks->items[find_task(tasks, "r0")].staged.count = 0;
   assert_fault(module, "%sum0 is on the host, where the task of %r0 cannot reach it");
   module_free(module);
@@ -111,7 +113,7 @@ static void a_collective_cannot_reach_the_host(void **state) {
 static int fetch_lead(int64_t memory) {
   Module *module = toy_module(pipeline);
   module->options.memory = memory;
-  const TaskList *tasks = &offloaded(module, EVERYTHING)->plan->stages[0].parts[PART_FORWARD];
+  const TaskList *tasks = &offloaded(module, EVERYTHING)->plan->stages[0].phases[PHASE_FORWARD];
   int kernels = 0;
   for (int i = find_task(tasks, "c5"); i < find_task(tasks, "h5"); i++)
     kernels += tasks->items[i].kind == TASK_KERNEL;

@@ -26,10 +26,10 @@ static void random_modules_are_sound(void **state) {
     module_free(planned(random_module(seed)));
 }
 
-static void assert_plan_has(Toy toy, const char *part) {
+static void assert_plan_has(Toy toy, const char *phase) {
   Module *module = planned(toy_module(toy));
   char *text = module_text(module);
-  assert_has(text, part);
+  assert_has(text, phase);
   free(text);
   module_free(module);
 }
@@ -44,7 +44,7 @@ static void one_f_one_b_alternates_after_its_warm_up(void **state) {
                   "    epilogue\n");
 }
 
-static void gpipe_takes_every_forward_turn_first(void **state) {
+static void gpipe_takes_every_forward_action_first(void **state) {
   (void)state;
   assert_plan_has((Toy){2, 5, .schedule = SCHEDULE_GPIPE}, "    for m in 0 to 4: forward m\n"
                                                            "    for m in 0 to 4: backward m\n");
@@ -62,7 +62,7 @@ static void buckets_start_when_their_last_gradient_is_complete(void **state) {
   (void)state;
   Module *module = planned(toy_module((Toy){1, 4, .layers = 7, .elements = 2500000}));
   const Stage *stage = &module->plan->stages[0];
-  const TaskList *backward = &stage->parts[PART_BACKWARD];
+  const TaskList *backward = &stage->phases[PHASE_BACKWARD];
   const struct {
     const char *last_member, *last_sum;
     int members;
@@ -76,8 +76,8 @@ static void buckets_start_when_their_last_gradient_is_complete(void **state) {
   for (int i = 0; i < backward->count; i++)
     assert_false(backward->items[i].kind == TASK_WAIT &&
                  backward->items[i].stream == STREAM_COMPUTE);
-  for (int i = 0; i < stage->parts[PART_EPILOGUE].count; i++)
-    assert_int_not_equal(stage->parts[PART_EPILOGUE].items[i].kind, TASK_COLLECTIVE);
+  for (int i = 0; i < stage->phases[PHASE_EPILOGUE].count; i++)
+    assert_int_not_equal(stage->phases[PHASE_EPILOGUE].items[i].kind, TASK_COLLECTIVE);
   module_free(module);
 }
 
@@ -153,17 +153,18 @@ static double idle_share(Toy toy, double forward, double backward, double weight
   StageTimes *times = ARENA_ARRAY(&arena, StageTimes, toy.stages);
   for (int s = 0; s < toy.stages; s++) {
     const Stage *stage = &module->plan->stages[s];
-    times[s].parts = ARENA_ARRAY(&arena, TaskTime *, stage->part_count);
-    double unsplit = stage->parts[PART_WEIGHTS].count ? 0 : weights;
-    const double costs[PART_KINDS] = {
-        [PART_FORWARD] = forward, [PART_BACKWARD] = backward + unsplit, [PART_WEIGHTS] = weights};
-    for (Part part = 0; part < stage->part_count; part++) {
-      const TaskList *tasks = &stage->parts[part];
-      times[s].parts[part] = ARENA_ARRAY(&arena, TaskTime, tasks->count + 1);
+    times[s].phases = ARENA_ARRAY(&arena, TaskTime *, stage->phase_count);
+    double unsplit = stage->phases[PHASE_WEIGHTS].count ? 0 : weights;
+    const double costs[PHASE_KINDS] = {[PHASE_FORWARD] = forward,
+                                       [PHASE_BACKWARD] = backward + unsplit,
+                                       [PHASE_WEIGHTS] = weights};
+    for (Phase phase = 0; phase < stage->phase_count; phase++) {
+      const TaskList *tasks = &stage->phases[phase];
+      times[s].phases[phase] = ARENA_ARRAY(&arena, TaskTime, tasks->count + 1);
       int first_work = 0;
       while (first_work < tasks->count && tasks->items[first_work].kind != TASK_KERNEL)
         first_work++;
-      times[s].parts[part][first_work].seconds = costs[part_kind(part)];
+      times[s].phases[phase][first_work].seconds = costs[phase_kind(phase)];
     }
   }
   double busy = (forward + backward + weights) * toy.microbatches * module->options.chunks;
@@ -177,24 +178,24 @@ static void idle_shares_are_those_of_the_papers(void **state) {
   (void)state;
   for (int p = 2; p <= 8; p++) {
     for (int m = p; m <= 3 * p; m += p) {
-      double turns = p - 1;
+      double actions = p - 1;
       assert_float_equal(idle_share((Toy){p, m, .schedule = SCHEDULE_1F1B}, 1, 1, 1),
-                         turns / (m + turns), 1e-6);
+                         actions / (m + actions), 1e-6);
       assert_float_equal(idle_share((Toy){p, m, .schedule = SCHEDULE_ZERO_BUBBLE}, 1, 1, 1),
-                         turns / (3 * m + turns), 1e-6);
+                         actions / (3 * m + actions), 1e-6);
       // One forward turn at the most, by which the stages differ when they meet for the norm.
       assert_float_equal(idle_share((Toy){p, m, .schedule = SCHEDULE_2BW}, 1, 1, 1),
                          1.0 / (3 * m + 1), 1e-6);
       for (int v = 2; v <= 4; v++) {
         Toy toy = {p, m, SCHEDULE_INTERLEAVED, .chunks = v};
-        assert_float_equal(idle_share(toy, 1, 1, v - 2), turns / (v * m + turns), 1e-6);
+        assert_float_equal(idle_share(toy, 1, 1, v - 2), actions / (v * m + actions), 1e-6);
         toy.schedule = SCHEDULE_GPIPE;
-        assert_float_equal(idle_share(toy, 1, 1, 1), turns / (v * m + turns), 1e-6);
+        assert_float_equal(idle_share(toy, 1, 1, 1), actions / (v * m + actions), 1e-6);
         toy.schedule = SCHEDULE_ZERO_BUBBLE;
         // Less than the timetable shows where weight gradients run during a send.
         double idle = idle_share(toy, 1, 1, 1);
-        assert_true(idle >= turns / (3 * v * m + turns) - 1e-6);
-        assert_true(idle <= 2 * turns / (3 * v * m + 2 * turns) + 1e-6);
+        assert_true(idle >= actions / (3 * v * m + actions) - 1e-6);
+        assert_true(idle <= 2 * actions / (3 * v * m + 2 * actions) + 1e-6);
       }
     }
   }
@@ -240,10 +241,10 @@ static void zero_bubble_delays_only_the_weight_gradients(void **state) {
   (void)state;
   Module *module = planned(toy_module((Toy){3, 9, SCHEDULE_ZERO_BUBBLE, .layers = 2}));
   const Stage *stage = &module->plan->stages[2];
-  assert_true(find_task(&stage->parts[PART_BACKWARD], "d5") <
-              find_task(&stage->parts[PART_BACKWARD], "d4"));
-  assert_true(find_task(&stage->parts[PART_WEIGHTS], "dw4") <
-              find_task(&stage->parts[PART_WEIGHTS], "r4"));
+  assert_true(find_task(&stage->phases[PHASE_BACKWARD], "d5") <
+              find_task(&stage->phases[PHASE_BACKWARD], "d4"));
+  assert_true(find_task(&stage->phases[PHASE_WEIGHTS], "dw4") <
+              find_task(&stage->phases[PHASE_WEIGHTS], "r4"));
   assert_int_equal(find_buffer(module, "d5")->slots, 3);
   assert_int_equal(find_buffer(module, "h5")->slots, 1); // which no weight gradient reads
   module_free(module);
@@ -282,7 +283,7 @@ int main(void) {
       cmocka_unit_test(every_pipeline_is_sound),
       cmocka_unit_test(random_modules_are_sound),
       cmocka_unit_test(one_f_one_b_alternates_after_its_warm_up),
-      cmocka_unit_test(gpipe_takes_every_forward_turn_first),
+      cmocka_unit_test(gpipe_takes_every_forward_action_first),
       cmocka_unit_test(a_relay_receives_before_it_sends),
       cmocka_unit_test(buckets_start_when_their_last_gradient_is_complete),
       cmocka_unit_test(a_collective_overlaps_the_work_that_does_not_need_it),

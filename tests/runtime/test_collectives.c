@@ -16,13 +16,14 @@ enum { DP = 1 << MLC_AXIS_DP, TP = 1 << MLC_AXIS_TP, STAGE_RANKS = 6, NAN_INDEX 
 
 // They only size the stream's queue.
 static const MlcTask tasks[] = {{.kind = MLC_TASK_SEND}};
-static const MlcTurn turns[8] = {{0, 1, 0, MLC_TURN_OWN},
-                                 {0, 1, 0, MLC_TURN_OWN},
-                                 {0, 1, 0, MLC_TURN_OWN},
-                                 {0, 1, 0, MLC_TURN_OWN}};
+static const MlcAction actions[8] = {{0, 1, 0, MLC_ACTION_OWN},
+                                     {0, 1, 0, MLC_ACTION_OWN},
+                                     {0, 1, 0, MLC_ACTION_OWN},
+                                     {0, 1, 0, MLC_ACTION_OWN}};
 static const MlcStage stage = {.event_count = 1,
                                .tasks = tasks,
-                               .timelines = &(const MlcTimeline){.turn_count = 8, .turns = turns}};
+                               .timelines =
+                                   &(const MlcTimeline){.action_count = 8, .actions = actions}};
 static const MlcProgram program = {
     .axis_size = {1, 2, 1, 1, 3, 1}, .stage_count = 2, .entry_count = 1};
 

@@ -29,11 +29,11 @@ static void gather(const Team *team, const void *mine, void *all, size_t bytes) 
 static Replay plan(Sketch sketch) {
   const MlcTask tasks[] = {{MLC_TASK_INPUT, .argument_count = 1},
                            {MLC_TASK_SCALAR, .first_argument = 1, .argument_count = 1}};
-  MlcTurn *turns = test_calloc(sketch.microbatches + 1, sizeof *turns);
+  MlcAction *actions = test_calloc(sketch.microbatches + 1, sizeof *actions);
   for (int i = 0; i < sketch.microbatches; i++)
-    turns[i] = (MlcTurn){.task_count = 1, .microbatch = i};
-  turns[sketch.microbatches] = (MlcTurn){1, 1, .timing = sketch.timing};
-  const MlcTimeline step = {.turn_count = sketch.microbatches + 1, .turns = turns};
+    actions[i] = (MlcAction){.task_count = 1, .microbatch = i};
+  actions[sketch.microbatches] = (MlcAction){1, 1, .timing = sketch.timing};
+  const MlcTimeline step = {.action_count = sketch.microbatches + 1, .actions = actions};
   MlcArgument arguments[2][2];
   MlcStage stages[2];
   for (int s = 0; s < 2; s++) {
@@ -45,14 +45,14 @@ static Replay plan(Sketch sketch) {
   MlcInput input = {
       .dtype = DTYPE_F32, .rank = 1, .dims = &(MlcDim){.extent = sketch.input_elements}};
   MlcProgram program = {.axis_size = {sketch.microbatches},
-                        .runs_ahead = sketch.timing == MLC_TURN_AHEAD,
+                        .runs_ahead = sketch.timing == MLC_ACTION_AHEAD,
                         .stage_count = 2,
                         .stages = stages,
                         .inputs = &input};
   Job job = {.program = &program, .backend = &(Backend){.replay = replay_nothing}};
   Team team = {.size = 2, .all_gather = gather, .context = &sketch};
   Replay replay = replay_plan(&(Rank){.job = &job, .team = &team, .stage = stages});
-  test_free(turns);
+  test_free(actions);
   return replay;
 }
 
@@ -65,9 +65,9 @@ static void a_step_has_one_recording_and_room_for_its_loads(void **state) {
 
 static void overlapping_steps_have_one_for_each_way_that_any_stage_takes_its_slots(void **state) {
   (void)state;
-  assert_int_equal(plan((Sketch){4, {4, 2}, .timing = MLC_TURN_AHEAD}).period, 2);
-  assert_int_equal(plan((Sketch){4, {4, 3}, .timing = MLC_TURN_AHEAD}).period, 6);
-  assert_int_equal(plan((Sketch){8, {5, 3}, .timing = MLC_TURN_AHEAD}).period, 0);
+  assert_int_equal(plan((Sketch){4, {4, 2}, .timing = MLC_ACTION_AHEAD}).period, 2);
+  assert_int_equal(plan((Sketch){4, {4, 3}, .timing = MLC_ACTION_AHEAD}).period, 6);
+  assert_int_equal(plan((Sketch){8, {5, 3}, .timing = MLC_ACTION_AHEAD}).period, 0);
 }
 
 static void a_long_step_a_large_input_or_another_rank_rules_recordings_out(void **state) {

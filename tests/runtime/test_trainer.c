@@ -77,14 +77,16 @@ static const MlcTask last_tasks[] = {
 
 static MlcStage stages[] = {
     {ARENA, .tensor_count = 2, .task_count = COUNT(first_tasks), .tensors = tensors,
-     .arguments = first_arguments, .tasks = first_tasks, .init = {0, 1, 0, MLC_TURN_OWN},
-     .timelines = &(const MlcTimeline){2, .turns = (const MlcTurn[]){{1, 3, 0, MLC_TURN_OWN},
-                                                                     {1, 3, 1, MLC_TURN_OWN}}}},
+     .arguments = first_arguments, .tasks = first_tasks, .init = {0, 1, 0, MLC_ACTION_OWN},
+     .timelines =
+         &(const MlcTimeline){2, .actions = (const MlcAction[]){{1, 3, 0, MLC_ACTION_OWN},
+                                                                {1, 3, 1, MLC_ACTION_OWN}}}},
     {2 * ARENA, .event_count = 1, .tensor_count = 1, .task_count = COUNT(last_tasks),
      .tensors = tensors, .arguments = last_arguments, .tasks = last_tasks,
-     .timelines = &(const MlcTimeline){3, .turns = (const MlcTurn[]){{0, 2, 0, MLC_TURN_OWN},
-                                                                     {2, 5, 0, MLC_TURN_OWN},
-                                                                     {2, 5, 1, MLC_TURN_OWN}}}},
+     .timelines =
+         &(const MlcTimeline){3, .actions = (const MlcAction[]){{0, 2, 0, MLC_ACTION_OWN},
+                                                                {2, 5, 0, MLC_ACTION_OWN},
+                                                                {2, 5, 1, MLC_ACTION_OWN}}}},
 };
 
 static const MlcProgram program = {

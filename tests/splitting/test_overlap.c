@@ -53,8 +53,8 @@ typedef struct {
   int all, exposed;
 } Tally;
 
-static Tally tally(const Module *module, Part part, Op op, Axis axis) {
-  const TaskList *tasks = &module->plan->stages[0].parts[part];
+static Tally tally(const Module *module, Phase phase, Op op, Axis axis) {
+  const TaskList *tasks = &module->plan->stages[0].phases[phase];
   Tally found = {0};
   for (int i = 0; i < tasks->count; i++) {
     if (is_collective(&tasks->items[i], op, axis)) {
@@ -65,13 +65,13 @@ static Tally tally(const Module *module, Part part, Op op, Axis axis) {
   return found;
 }
 
-static void zero_1_scatters_in_place_during_the_last_backward_turn(void **state) {
+static void zero_1_scatters_in_place_during_the_last_backward_action(void **state) {
   (void)state;
   for (int tp = 1; tp <= 2; tp++) {
     Module *module = compile(LLAMA, layout(4, tp, 1, ZERO_STATE));
     Arena arena = {0};
     const Storage *storage = module_storage(module, &arena);
-    const TaskList *tasks = &module->plan->stages[0].parts[PART_BACKWARD];
+    const TaskList *tasks = &module->plan->stages[0].phases[PHASE_BACKWARD];
     for (const Task *task = tasks->items; task < tasks->items + tasks->count; task++) {
       if (!is_collective(task, OP_REDUCE_SCATTER, AXIS_DP))
         continue;
@@ -81,9 +81,9 @@ static void zero_1_scatters_in_place_during_the_last_backward_turn(void **state)
       assert_int_equal(storage[scatter->id].offset.step[AXIS_DP],
                        type_elements(&module->mesh, scatter->type));
     }
-    Tally scatters = tally(module, PART_BACKWARD, OP_REDUCE_SCATTER, AXIS_DP);
+    Tally scatters = tally(module, PHASE_BACKWARD, OP_REDUCE_SCATTER, AXIS_DP);
     assert_true(scatters.all > 16 && scatters.exposed <= 2);
-    assert_int_equal(tally(module, PART_EPILOGUE, OP_REDUCE_SCATTER, AXIS_DP).all, 0);
+    assert_int_equal(tally(module, PHASE_EPILOGUE, OP_REDUCE_SCATTER, AXIS_DP).all, 0);
     arena_free(&arena);
     module_free(module);
   }
@@ -94,12 +94,12 @@ static void gathers_of_weights_start_ahead_of_their_matmuls(void **state) {
   (void)state;
   for (int zero = ZERO_STATE; zero <= ZERO_PARAMETERS; zero++) {
     Module *module = compile(LLAMA, layout(4, 1, 1, zero));
-    assert_int_equal(tally(module, PART_PROLOGUE, OP_ALL_GATHER, AXIS_DP).all, 0);
-    Tally forward = tally(module, PART_FORWARD, OP_ALL_GATHER, AXIS_DP);
-    Tally backward = tally(module, PART_BACKWARD, OP_ALL_GATHER, AXIS_DP);
+    assert_int_equal(tally(module, PHASE_PROLOGUE, OP_ALL_GATHER, AXIS_DP).all, 0);
+    Tally forward = tally(module, PHASE_FORWARD, OP_ALL_GATHER, AXIS_DP);
+    Tally backward = tally(module, PHASE_BACKWARD, OP_ALL_GATHER, AXIS_DP);
     assert_true(forward.all > 16 && forward.exposed <= 4);
     assert_true((backward.all > 16) == (zero == ZERO_PARAMETERS) && backward.exposed <= 1);
-    const TaskList *tasks = &module->plan->stages[0].parts[PART_FORWARD];
+    const TaskList *tasks = &module->plan->stages[0].phases[PHASE_FORWARD];
     for (int i = 0; zero < ZERO_PARAMETERS && i < tasks->count; i++)
       if (tasks->items[i].stream != STREAM_COMPUTE || tasks->items[i].kind == TASK_WAIT)
         assert_true(tasks->items[i].first_microbatch_only);
@@ -111,7 +111,7 @@ static void a_scattered_gradient_is_summed_after_the_next_matmul(void **state) {
   (void)state;
   for (int zero = ZERO_GRADIENTS; zero <= ZERO_PARAMETERS; zero++) {
     Module *module = compile(LLAMA, layout(4, 1, 1, zero));
-    Tally scatters = tally(module, PART_BACKWARD, OP_REDUCE_SCATTER, AXIS_DP);
+    Tally scatters = tally(module, PHASE_BACKWARD, OP_REDUCE_SCATTER, AXIS_DP);
     assert_true(scatters.all > 16 && scatters.exposed <= 2);
     module_free(module);
   }
@@ -120,8 +120,8 @@ static void a_scattered_gradient_is_summed_after_the_next_matmul(void **state) {
 static void weight_gradients_hide_tensor_parallel_collectives(void **state) {
   (void)state;
   Module *module = compile(LLAMA, layout(1, 4, 1, ZERO_NONE));
-  Tally gathers = tally(module, PART_BACKWARD, OP_ALL_GATHER, AXIS_TP);
-  Tally scatters = tally(module, PART_BACKWARD, OP_REDUCE_SCATTER, AXIS_TP);
+  Tally gathers = tally(module, PHASE_BACKWARD, OP_ALL_GATHER, AXIS_TP);
+  Tally scatters = tally(module, PHASE_BACKWARD, OP_REDUCE_SCATTER, AXIS_TP);
   assert_true(gathers.all >= 16 && gathers.exposed <= 2);
   assert_true(scatters.all >= 8 && scatters.exposed == 0);
   module_free(module);
@@ -136,11 +136,11 @@ static void no_bucket_holds_up_a_gradient_on_its_way_back(void **state) {
     for (int s = 0; s < 2; s++) {
       const Stage *stage = &module->plan->stages[s];
       int buckets = 0;
-      for (Part part = 0; part < stage->part_count; part++) {
-        for (int i = 0; i < stage->parts[part].count; i++) {
-          const Task *task = &stage->parts[part].items[i];
+      for (Phase phase = 0; phase < stage->phase_count; phase++) {
+        for (int i = 0; i < stage->phases[phase].count; i++) {
+          const Task *task = &stage->phases[phase].items[i];
           if (task->kind == TASK_COLLECTIVE && task->nodes.count > 1) {
-            assert_int_equal(part, s ? PART_EPILOGUE : PART_BACKWARD);
+            assert_int_equal(phase, s ? PHASE_EPILOGUE : PHASE_BACKWARD);
             buckets++;
           }
         }
@@ -155,8 +155,8 @@ static void no_bucket_holds_up_a_gradient_on_its_way_back(void **state) {
 static void expose_collectives(Module *module) {
   Stage *stage = &module->plan->stages[0];
   int event = stage->event_count++;
-  for (Part part = PART_FORWARD; part < PART_EPILOGUE; part++) {
-    TaskList all = stage->parts[part], *tasks = &stage->parts[part];
+  for (Phase phase = PHASE_FORWARD; phase < PHASE_EPILOGUE; phase++) {
+    TaskList all = stage->phases[phase], *tasks = &stage->phases[phase];
     *tasks = (TaskList){0};
     for (const Task *task = all.items; task < all.items + all.count; task++) {
       LIST_PUSH(&module->arena, *tasks, *task);
@@ -180,8 +180,8 @@ static void the_predicted_step_shows_the_overlap(void **state) {
 }
 
 // Turns the first such task of a part into a record that nothing waits for.
-static void drop_wait(Stage *stage, Part part, bool first_microbatch_only) {
-  Task *task = stage->parts[part].items;
+static void drop_wait(Stage *stage, Phase phase, bool first_microbatch_only) {
+  Task *task = stage->phases[phase].items;
   while (task->kind != TASK_WAIT || task->stream != STREAM_COMPUTE ||
          task->first_microbatch_only != first_microbatch_only)
     task++;
@@ -192,7 +192,7 @@ static void the_checks_notice_a_gather_or_a_scatter_that_is_not_waited_for(void 
   (void)state;
   for (int scatters = 0; scatters < 2; scatters++) {
     Module *module = compile(SMALL_LLAMA "batch=6", layout(2, 1, 1, ZERO_STATE));
-    drop_wait(&module->plan->stages[0], scatters ? PART_EPILOGUE : PART_FORWARD, !scatters);
+    drop_wait(&module->plan->stages[0], scatters ? PHASE_EPILOGUE : PHASE_FORWARD, !scatters);
     char message[512] = "";
     FILE *errors = fmemopen(message, sizeof message, "w");
     assert_false(plan_check(module, errors));
@@ -222,7 +222,7 @@ static void every_schedule_overlaps_soundly_with_offload_too(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(zero_1_scatters_in_place_during_the_last_backward_turn),
+      cmocka_unit_test(zero_1_scatters_in_place_during_the_last_backward_action),
       cmocka_unit_test(gathers_of_weights_start_ahead_of_their_matmuls),
       cmocka_unit_test(a_scattered_gradient_is_summed_after_the_next_matmul),
       cmocka_unit_test(weight_gradients_hide_tensor_parallel_collectives),

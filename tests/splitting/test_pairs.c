@@ -184,11 +184,11 @@ static bool says(bool (*check)(const Module *, FILE *), const Module *module, co
 }
 
 // Counts the part's waits of that stream, and those whose loss the checks notice.
-static void drop_waits(Module *module, Part part, Stream stream, int *waits, int *noticed) {
+static void drop_waits(Module *module, Phase phase, Stream stream, int *waits, int *noticed) {
   Stage *stage = &module->plan->stages[0];
   const Task idle = {.kind = TASK_RECORD, .event = stage->event_count++};
-  for (int i = 0; i < stage->parts[part].count; i++) {
-    Task *task = &stage->parts[part].items[i], wait = *task;
+  for (int i = 0; i < stage->phases[phase].count; i++) {
+    Task *task = &stage->phases[phase].items[i], wait = *task;
     if (wait.kind != TASK_WAIT || wait.stream != stream || wait.first_microbatch_only)
       continue;
     *task = idle;
@@ -206,8 +206,8 @@ static void the_checks_notice_a_dropped_wait(void **state) {
   for (int i = 0; i < COUNT_OF(modules); i++) {
     for (Stream stream = STREAM_COMPUTE; stream <= STREAM_COMMUNICATION; stream++) {
       int waits = 0, noticed = 0;
-      drop_waits(modules[i], PART_FORWARD, stream, &waits, &noticed);
-      drop_waits(modules[i], PART_BACKWARD, stream, &waits, &noticed);
+      drop_waits(modules[i], PHASE_FORWARD, stream, &waits, &noticed);
+      drop_waits(modules[i], PHASE_BACKWARD, stream, &waits, &noticed);
       assert_true(waits >= 12);
       assert_true(stream == STREAM_COMPUTE ? noticed == waits : 4 * noticed >= 3 * waits);
     }
@@ -218,7 +218,7 @@ static void the_checks_notice_a_dropped_wait(void **state) {
 static void the_checks_notice_halves_that_cross_between_stages(void **state) {
   (void)state;
   Module *module = compile("llama.dsl", SMALL_LLAMA "batch=4", paired(1, 2, 2, 1));
-  Task *receives = module->plan->stages[1].parts[PART_FORWARD].items, first = receives[0];
+  Task *receives = module->plan->stages[1].phases[PHASE_FORWARD].items, first = receives[0];
   int second = 1;
   while (receives[second].nodes.items[0]->type->half != HALF_SECOND)
     second++;

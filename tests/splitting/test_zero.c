@@ -79,7 +79,7 @@ static int count_weight_collectives(const Module *module, Op op, Region region) 
   return count;
 }
 
-static void each_stage_moves_a_collective_into_the_turns(void **state) {
+static void each_stage_moves_a_collective_into_the_actions(void **state) {
   (void)state;
   enum { MATRICES = 2 * 7 + 2 };
   for (int zero = ZERO_STATE; zero <= ZERO_PARAMETERS; zero++) {
@@ -236,7 +236,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(seven_ranks_hold_about_seven_times_the_largest_model_of_one),
       cmocka_unit_test(model_state_agrees_with_the_paper),
-      cmocka_unit_test(each_stage_moves_a_collective_into_the_turns),
+      cmocka_unit_test(each_stage_moves_a_collective_into_the_actions),
       cmocka_unit_test(tied_weights_and_factored_state_keep_their_numbers),
       cmocka_unit_test(only_the_shares_are_padded),
       cmocka_unit_test(an_overhang_enters_no_sum),

@@ -19,12 +19,12 @@ bool can_run_ahead(Scheduler *scheduler) {
     }
   }
   for (int s = 0; s < module->plan->stage_count; s++) {
-    for (Part part = PART_COUNT; part < PART_EPILOGUE; part++) {
-      const TaskList *tasks = &module->plan->stages[s].parts[part];
+    for (Phase phase = PHASE_COUNT; phase < PHASE_EPILOGUE; phase++) {
+      const TaskList *tasks = &module->plan->stages[s].phases[phase];
       for (int i = 0; i < tasks->count; i++) {
         AccessList accesses = scheduled_accesses(scheduler, &tasks->items[i]);
         for (int j = 0; j < accesses.count; j++)
-          if (part != PART_PROLOGUE && updated[accesses.items[j].owner->id])
+          if (phase != PHASE_PROLOGUE && updated[accesses.items[j].owner->id])
             return false;
       }
     }
@@ -33,7 +33,7 @@ bool can_run_ahead(Scheduler *scheduler) {
 }
 
 // Whether the sends that each turn of a part ends with are due before the stage's next turn.
-static bool sends_at_once(const EntryList *entries, PartKind kind, int chunk) {
+static bool sends_at_once(const EntryList *entries, PhaseKind kind, int chunk) {
   for (int i = 1; i < entries->count; i++) {
     const Entry *entry = &entries->items[i], *before = entry - 1;
     if (entry->kind == sends_of(kind) && entry->chunk == chunk &&
@@ -43,54 +43,54 @@ static bool sends_at_once(const EntryList *entries, PartKind kind, int chunk) {
   return true;
 }
 
-static void detach_sends(Module *module, Stage *stage, PartKind kind, int chunk) {
-  TaskList *work = &stage->parts[part_of(kind, chunk)];
+static void detach_sends(Module *module, Stage *stage, PhaseKind kind, int chunk) {
+  TaskList *work = &stage->phases[phase_of(kind, chunk)];
   int end = work->count;
   while (work->count && work->items[work->count - 1].kind == TASK_SEND)
     work->count--;
   for (int i = work->count; i < end; i++)
-    LIST_PUSH(&module->arena, stage->parts[part_of(sends_of(kind), chunk)], work->items[i]);
+    LIST_PUSH(&module->arena, stage->phases[phase_of(sends_of(kind), chunk)], work->items[i]);
 }
 
 static void detach_receives(Module *module, Stage *stage, int chunk) {
-  TaskList *work = &stage->parts[part_of(PART_BACKWARD, chunk)], all = *work;
-  TaskList *receives = &stage->parts[part_of(PART_BACKWARD_RECEIVES, chunk)];
+  TaskList *work = &stage->phases[phase_of(PHASE_BACKWARD, chunk)], all = *work;
+  TaskList *receives = &stage->phases[phase_of(PHASE_BACKWARD_RECEIVES, chunk)];
   if (!all.count || all.items[0].kind != TASK_RECEIVE)
     return;
   *work = (TaskList){0};
   for (int i = 0; i < all.count; i++) {
-    TaskList *part = all.items[i].kind == TASK_RECEIVE ? receives : work;
-    LIST_PUSH(&module->arena, *part, all.items[i]);
+    TaskList *phase = all.items[i].kind == TASK_RECEIVE ? receives : work;
+    LIST_PUSH(&module->arena, *phase, all.items[i]);
   }
 }
 
-static void take_turn(Module *module, Stage *stage, Turn turn) {
-  if (stage->parts[turn.part].count)
-    LIST_PUSH(&module->arena, stage->timeline, turn);
+static void add_action(Module *module, Stage *stage, Action action) {
+  if (stage->phases[action.phase].count)
+    LIST_PUSH(&module->arena, stage->timeline, action);
 }
 
 static void open_step(Module *module, Stage *stage, Timing timing) {
-  take_turn(module, stage, (Turn){PART_ZERO, 0, timing});
-  take_turn(module, stage, (Turn){PART_DERIVE, 0, TIMING_FILL});
+  add_action(module, stage, (Action){PHASE_ZERO, 0, timing});
+  add_action(module, stage, (Action){PHASE_WEIGHT_CACHE, 0, TIMING_FILL});
   for (int m = 0; m < module->mesh.size[AXIS_MICRO]; m++)
-    take_turn(module, stage, (Turn){PART_COUNT, m, timing});
-  take_turn(module, stage, (Turn){PART_PROLOGUE, 0, timing});
+    add_action(module, stage, (Action){PHASE_COUNT, m, timing});
+  add_action(module, stage, (Action){PHASE_PROLOGUE, 0, timing});
 }
 
 // The turns that end the list for the next step are those that fill the pipeline at its start.
 void make_timeline(Module *module, Stage *stage, const EntryList *entries) {
   bool runs_ahead = module->plan->runs_ahead;
   for (int chunk = 0; chunk < module->options.chunks; chunk++) {
-    if (runs_ahead || !sends_at_once(entries, PART_FORWARD, chunk))
-      detach_sends(module, stage, PART_FORWARD, chunk);
-    if (runs_ahead || !sends_at_once(entries, PART_BACKWARD, chunk))
-      detach_sends(module, stage, PART_BACKWARD, chunk);
+    if (runs_ahead || !sends_at_once(entries, PHASE_FORWARD, chunk))
+      detach_sends(module, stage, PHASE_FORWARD, chunk);
+    if (runs_ahead || !sends_at_once(entries, PHASE_BACKWARD, chunk))
+      detach_sends(module, stage, PHASE_BACKWARD, chunk);
   }
   for (int i = 0; i < entries->count; i++)
-    if (entries->items[i].kind == PART_BACKWARD_RECEIVES)
+    if (entries->items[i].kind == PHASE_BACKWARD_RECEIVES)
       detach_receives(module, stage, entries->items[i].chunk);
   int microbatches = module->mesh.size[AXIS_MICRO];
-  int ahead[PART_KINDS] = {0}; // turns of each kind
+  int ahead[PHASE_KINDS] = {0}; // turns of each kind
   for (int i = 0; i < entries->count; i++)
     ahead[entries->items[i].kind] += entries->items[i].microbatch >= microbatches;
 
@@ -98,12 +98,12 @@ void make_timeline(Module *module, Stage *stage, const EntryList *entries) {
     open_step(module, stage, TIMING_FILL);
   for (const Entry *entry = entries->items; entry < entries->items + entries->count; entry++)
     if (entry->microbatch < ahead[entry->kind])
-      take_turn(module, stage, (Turn){entry->kind, entry->microbatch, TIMING_FILL});
+      add_action(module, stage, (Action){entry->kind, entry->microbatch, TIMING_FILL});
   open_step(module, stage, runs_ahead ? TIMING_AHEAD : TIMING_OWN);
   for (const Entry *entry = entries->items; entry < entries->items + entries->count; entry++)
     if (entry->microbatch >= ahead[entry->kind])
-      take_turn(module, stage,
-                (Turn){part_of(entry->kind, entry->chunk), entry->microbatch % microbatches,
-                       entry->microbatch < microbatches ? TIMING_OWN : TIMING_AHEAD});
-  take_turn(module, stage, (Turn){.part = PART_EPILOGUE});
+      add_action(module, stage,
+                 (Action){phase_of(entry->kind, entry->chunk), entry->microbatch % microbatches,
+                          entry->microbatch < microbatches ? TIMING_OWN : TIMING_AHEAD});
+  add_action(module, stage, (Action){.phase = PHASE_EPILOGUE});
 }
