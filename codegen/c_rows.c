@@ -8,9 +8,9 @@ enum { MOST_KEPT_ELEMENTS = 32768 };
 typedef struct {
   const Nest *nest;
   int lane, sweep;
-  int *first_sweep; // by id: the first whose body has the value, plus one
-  bool *is_dear;    // by id
-  bool *is_needed;  // by id, in the phase in hand
+  int *first_sweep;   // by id: the first whose body has the value, plus one
+  bool *is_expensive; // by id
+  bool *is_needed;    // by id, in the phase in hand
   int64_t room;
   KeptRows rows;
 } Keeper;
@@ -31,21 +31,21 @@ static bool is_slow(const Keeper *keeper, const Value *value) {
 }
 
 // Operands have lower ids than their users.
-static void find_dear(Keeper *keeper) {
+static void find_expensive(Keeper *keeper) {
   for (int id = 0; id < keeper->nest->values.count; id++) {
     const Value *value = keeper->nest->values.items[id];
     if (!varies(keeper, value) || value->kind == VALUE_REDUCE)
       continue;
-    keeper->is_dear[id] = is_slow(keeper, value);
+    keeper->is_expensive[id] = is_slow(keeper, value);
     for (int i = 0; i < value->operand_count; i++)
-      keeper->is_dear[id] |= keeper->is_dear[value->operands[i]->id];
+      keeper->is_expensive[id] |= keeper->is_expensive[value->operands[i]->id];
   }
 }
 
 static bool is_read_back(Keeper *keeper, const Value *value) {
   int first = keeper->first_sweep[value->id] - 1, *kept_from = &keeper->rows.kept_from[value->id];
   int64_t length = keeper->nest->loops[keeper->lane].extent;
-  if (*kept_from < 0 && keeper->is_dear[value->id] && first >= 0 && keeper->room >= length) {
+  if (*kept_from < 0 && keeper->is_expensive[value->id] && first >= 0 && keeper->room >= length) {
     *kept_from = first;
     keeper->room -= length;
   }
@@ -96,12 +96,12 @@ KeptRows keep_rows(const Nest *nest, Arena *arena) {
       nest,
       lane,
       .first_sweep = ARENA_ARRAY(arena, int, count),
-      .is_dear = ARENA_ARRAY(arena, bool, count),
+      .is_expensive = ARENA_ARRAY(arena, bool, count),
       .room = is_one_run ? MOST_KEPT_ELEMENTS : 0,
       .rows = {ARENA_ARRAY(arena, int, count), ARENA_ARRAY(arena, ValueList, nest->sweeps.count)}};
   for (int id = 0; id < count; id++)
     keeper.rows.kept_from[id] = -1;
-  find_dear(&keeper);
+  find_expensive(&keeper);
   for (; keeper.sweep < nest->sweeps.count; keeper.sweep++)
     trim_sweep(&keeper, arena);
   return keeper.rows;

@@ -104,26 +104,26 @@ static void print_signature(CudaPrinter *printer, const Kernel *kernel) {
   cuda_choose_functions(printer);
 }
 
-// Opens the kernel, with `per_block` outer points in a block and `sharers` threads for each, and
-// defines the outer variables. Sharers meet at barriers, so past the last point they stay, and are
-// not `active`. Returns whether there are such threads.
-static bool print_opening(CudaPrinter *printer, Kernel *kernel, int per_block, int sharers) {
+// Opens the kernel, with `per_block` outer points in a block and `row_threads` threads for each,
+// and defines the outer variables. Sharers meet at barriers, so past the last point they stay, and
+// are not `active`. Returns whether there are such threads.
+static bool print_opening(CudaPrinter *printer, Kernel *kernel, int per_block, int row_threads) {
   const int outer_count = printer->nest->outer_count;
   const int64_t points = steps_within(printer, 0, outer_count);
-  kernel->threads = per_block * sharers;
+  kernel->threads = per_block * row_threads;
   kernel->blocks = divide_up(points, per_block);
   print_signature(printer, kernel);
 
   const char *type = counter_type(points), *place = printer->is_member ? "block" : "blockIdx.x";
   const bool in_rows = printer->nest->kind == NEST_ROW, ragged = points % per_block;
   if (per_block > 1) {
-    const char *within = sharers == 1 ? ""
-                         : in_rows    ? arena_printf(printer->arena, " / %d", sharers)
-                                      : arena_printf(printer->arena, " %% %d", per_block);
+    const char *within = row_threads == 1 ? ""
+                         : in_rows        ? arena_printf(printer->arena, " / %d", row_threads)
+                                          : arena_printf(printer->arena, " %% %d", per_block);
     place = arena_printf(printer->arena, "%s * %d%s + threadIdx.x%s", place, per_block,
                          points > INT32_MAX ? "ULL" : "", within);
   }
-  if (ragged && sharers > 1) {
+  if (ragged && row_threads > 1) {
     cuda_line(printer, "const bool active = %s < %" PRId64 ";", place, points);
     cuda_line(printer, "const %s point = active ? %s : 0;", type, place);
   } else {
@@ -131,11 +131,11 @@ static bool print_opening(CudaPrinter *printer, Kernel *kernel, int per_block, i
     if (ragged)
       cuda_line(printer, "if (point >= %" PRId64 ") return;", points);
   }
-  if (sharers > 1)
-    cuda_line(printer, "const u32 sharer = threadIdx.x %c %d;", in_rows ? '%' : '/',
-              in_rows ? sharers : per_block);
+  if (row_threads > 1)
+    cuda_line(printer, "const u32 row_thread = threadIdx.x %c %d;", in_rows ? '%' : '/',
+              in_rows ? row_threads : per_block);
   print_variables(printer, "point", 0, outer_count);
-  return ragged && sharers > 1;
+  return ragged && row_threads > 1;
 }
 
 // A guard is a `continue`, which needs a loop.
@@ -156,7 +156,7 @@ static void print_after(CudaPrinter *printer) {
 static void print_map(CudaPrinter *printer, Kernel *kernel) {
   const int threads = threads_for(steps_within(printer, 0, printer->nest->outer_count), BLOCK);
   print_opening(printer, kernel,
-                printer->is_member ? BUNDLE_THREADS
+                printer->is_member ? MULTI_TENSOR_THREADS
                 : threads < WARP   ? WARP
                                    : threads,
                 1);
@@ -166,27 +166,27 @@ static void print_map(CudaPrinter *printer, Kernel *kernel) {
     cuda_print_tile(printer, &printer->nest->after);
 }
 
-// The loop in which `sharers` threads take turns at the inner points. Unrolled, it numbers a
+// The loop in which `row_threads` threads take turns at the inner points. Unrolled, it numbers a
 // thread's turns with constants, so that an array with an element for each can be registers.
-static void print_inner_loop(CudaPrinter *printer, const ValueList *body, int sharers, bool ragged,
-                             bool unrolled) {
+static void print_inner_loop(CudaPrinter *printer, const ValueList *body, int row_threads,
+                             bool ragged, bool unrolled) {
   const Nest *nest = printer->nest;
   const int64_t steps = steps_within(printer, nest->outer_count, nest->loop_count);
-  const char *type = counter_type(steps), *first = sharers > 1 ? "sharer" : "0";
+  const char *type = counter_type(steps), *first = row_threads > 1 ? "row_thread" : "0";
   if (unrolled) {
     cuda_line(printer, "UNROLL");
     cuda_line(printer, "for (int iteration = 0; iteration < %" PRId64 "; iteration++) {",
-              divide_up(steps, sharers));
-    cuda_line(printer, "const u32 at = iteration * %d + %s;", sharers, first);
-    if (steps % sharers)
+              divide_up(steps, row_threads));
+    cuda_line(printer, "const u32 at = iteration * %d + %s;", row_threads, first);
+    if (steps % row_threads)
       cuda_line(printer, "if (at >= %" PRId64 ") continue;", steps);
     if (ragged)
       cuda_line(printer, "if (!active) continue;");
   } else {
-    if (sharers > 1 && steps / sharers >= ITERATIONS_WANTED)
+    if (row_threads > 1 && steps / row_threads >= ITERATIONS_WANTED)
       cuda_line(printer, "UNROLL_BY_4"); // so that several loads are under way at once
     cuda_line(printer, "for (%s at = %s; %sat < %" PRId64 "; at += %d) {", type, first,
-              ragged ? "active && " : "", steps, sharers);
+              ragged ? "active && " : "", steps, row_threads);
   }
   print_variables(printer, "at", nest->outer_count, nest->loop_count);
   cuda_print_lanes(printer, body);
@@ -290,8 +290,8 @@ static void print_after_by(CudaPrinter *printer, const char *leader) {
     cuda_line(printer, "}");
 }
 
-static const char *leader_test(int sharers, bool ragged) {
-  return sharers == 1 ? NULL : ragged ? "active && sharer == 0" : "sharer == 0";
+static const char *leader_test(int row_threads, bool ragged) {
+  return row_threads == 1 ? NULL : ragged ? "active && row_thread == 0" : "row_thread == 0";
 }
 
 static int count_column_sums(const Nest *nest) {
@@ -303,25 +303,25 @@ static int count_column_sums(const Nest *nest) {
 
 // A block takes one part of the rows, several at a time, and each of those adds to its own sums of
 // columns in shared memory. Opens the loop over them, and is otherwise like print_opening.
-static bool open_part(CudaPrinter *printer, Kernel *kernel, int sharers) {
+static bool open_part(CudaPrinter *printer, Kernel *kernel, int row_threads) {
   const Nest *nest = printer->nest;
   const int64_t points = nest_points(nest, 0, nest->outer_count);
   const int64_t length = nest_points(nest, nest->outer_count, nest->loop_count);
   const int row_bytes = (int)length * count_column_sums(nest) * (int)sizeof(float);
-  int rows = (int)least(BLOCK / sharers, ROWS_IN_PART_MULTIPLE);
+  int rows = (int)least(BLOCK / row_threads, ROWS_IN_PART_MULTIPLE);
   while (rows * row_bytes > CACHED_BYTES)
     rows /= 2;
-  kernel->threads = rows * sharers;
+  kernel->threads = rows * row_threads;
   kernel->blocks = divide_up(points, nest->rows_in_part);
   kernel->shared_bytes = rows * row_bytes;
   print_signature(printer, kernel);
   cuda_line(printer, "extern __shared__ Pack<u32, 4> shared_rows[];");
-  cuda_line(printer, "const u32 sharer = threadIdx.x %% %d;", sharers);
+  cuda_line(printer, "const u32 row_thread = threadIdx.x %% %d;", row_threads);
   for (int i = 0, sum = 0; i < nest->parameters.count; i++) {
     const char *name = nest->parameters.items[i]->name;
     if (nest->parameters.items[i]->is_per_part)
       cuda_line(printer, "const ColumnSums<%d, %d, %" PRId64 "> %s(shared_rows, %d);", rows,
-                sharers, length, name, sum++);
+                row_threads, length, name, sum++);
   }
   cuda_line(printer, "__syncthreads();");
   cuda_line(printer, "for (u32 pass = 0; pass < %" PRId64 "; pass += %d) {", nest->rows_in_part,
@@ -329,7 +329,7 @@ static bool open_part(CudaPrinter *printer, Kernel *kernel, int sharers) {
   const char *type = counter_type(points + nest->rows_in_part);
   const char *place =
       arena_printf(printer->arena, "(%s)blockIdx.x * %" PRId64 " + pass + threadIdx.x / %d", type,
-                   nest->rows_in_part, sharers);
+                   nest->rows_in_part, row_threads);
   const bool ragged = points % nest->rows_in_part;
   if (ragged)
     cuda_line(printer, "const bool active = %s < %" PRId64 ";", place, points);
@@ -353,33 +353,33 @@ static void close_part(CudaPrinter *printer) {
 static void print_row(CudaPrinter *printer, Kernel *kernel) {
   const Nest *nest = printer->nest;
   const int64_t steps = steps_within(printer, nest->outer_count, nest->loop_count);
-  int sharers = threads_for(steps, WARP);
+  int row_threads = threads_for(steps, WARP);
   if (steps > (int64_t)WARP * ITERATIONS_WANTED)
-    sharers = threads_for(divide_up(steps, ITERATIONS_WANTED), BLOCK);
+    row_threads = threads_for(divide_up(steps, ITERATIONS_WANTED), BLOCK);
   if (nest->rows_in_part)
-    sharers = (int)greatest(sharers, WARP);
-  int rows = threads_for(steps_within(printer, 0, nest->outer_count), BLOCK / sharers);
-  rows = sharers > WARP ? 1 : rows * sharers < WARP ? WARP / sharers : rows;
+    row_threads = (int)greatest(row_threads, WARP);
+  int rows = threads_for(steps_within(printer, 0, nest->outer_count), BLOCK / row_threads);
+  rows = row_threads > WARP ? 1 : rows * row_threads < WARP ? WARP / row_threads : rows;
   const ValueList repeated = find_repeated_loads(printer);
-  const bool is_long = repeated.count && sharers == BLOCK && printer->lanes > 1 &&
+  const bool is_long = repeated.count && row_threads == BLOCK && printer->lanes > 1 &&
                        !printer->is_member &&
-                       !fits_registers(printer, divide_up(steps, sharers), 1);
+                       !fits_registers(printer, divide_up(steps, row_threads), 1);
   if (is_long) {
-    sharers = LONG_ROW_BLOCK;
+    row_threads = LONG_ROW_BLOCK;
   } else if (printer->is_member) {
-    sharers = sharers > WARP ? BUNDLE_THREADS : sharers;
-    rows = BUNDLE_THREADS / sharers;
+    row_threads = row_threads > WARP ? MULTI_TENSOR_THREADS : row_threads;
+    rows = MULTI_TENSOR_THREADS / row_threads;
   }
-  const bool ragged = nest->rows_in_part ? open_part(printer, kernel, sharers)
-                                         : print_opening(printer, kernel, rows, sharers);
+  const bool ragged = nest->rows_in_part ? open_part(printer, kernel, row_threads)
+                                         : print_opening(printer, kernel, rows, row_threads);
   if (is_long)
     cache_row(printer, &repeated, steps, kernel);
-  const bool unrolled = !is_long && keep_row(printer, &repeated, divide_up(steps, sharers));
-  const char *join = arena_printf(printer->arena, "reduce_threads<%d>", sharers);
+  const bool unrolled = !is_long && keep_row(printer, &repeated, divide_up(steps, row_threads));
+  const char *join = arena_printf(printer->arena, "reduce_threads<%d>", row_threads);
 
   for (int i = 0; i < nest->sweeps.count; i++) {
     const Sweep *sweep = &nest->sweeps.items[i];
-    print_before(printer, &sweep->before, leader_test(sharers, ragged));
+    print_before(printer, &sweep->before, leader_test(row_threads, ragged));
     for (int j = 0; j < sweep->body.count; j++) {
       const Value *value = sweep->body.items[j];
       if (value->kind == VALUE_REDUCE)
@@ -387,12 +387,12 @@ static void print_row(CudaPrinter *printer, Kernel *kernel) {
                   reduce_identity(value));
     }
     if (sweep->body.count)
-      print_inner_loop(printer, &sweep->body, sharers, ragged, unrolled);
-    for (int j = 0; sharers > 1 && j < sweep->body.count; j++)
+      print_inner_loop(printer, &sweep->body, row_threads, ragged, unrolled);
+    for (int j = 0; row_threads > 1 && j < sweep->body.count; j++)
       if (sweep->body.items[j]->kind == VALUE_REDUCE)
         print_join(printer, sweep->body.items[j], sweep->body.items[j]->name, join);
   }
-  print_after_by(printer, leader_test(sharers, ragged));
+  print_after_by(printer, leader_test(row_threads, ragged));
   if (nest->rows_in_part)
     close_part(printer);
 }
@@ -445,26 +445,26 @@ static void print_column(CudaPrinter *printer, Kernel *kernel) {
   const int64_t steps = steps_within(printer, nest->outer_count, nest->loop_count);
   // Few columns get small blocks, which spread over more multiprocessors, and if they can they get
   // several threads each. Neighbouring threads still read a whole line of the cache.
-  int columns = points < BUSY_THREADS ? WARP : BLOCK, sharers = 1;
+  int columns = points < BUSY_THREADS ? WARP : BLOCK, row_threads = 1;
   if (points < BUSY_THREADS && steps >= WARP && is_order_free(body)) {
     columns = printer->lanes >= 4 ? WARP / 4 : WARP;
-    sharers = threads_for(steps / ITERATIONS_WANTED, BLOCK / columns);
+    row_threads = threads_for(steps / ITERATIONS_WANTED, BLOCK / columns);
   }
-  if (printer->is_member && sharers > 1)
-    sharers = BUNDLE_THREADS / columns;
+  if (printer->is_member && row_threads > 1)
+    row_threads = MULTI_TENSOR_THREADS / columns;
   else if (printer->is_member)
-    columns = BUNDLE_THREADS;
-  const bool ragged = print_opening(printer, kernel, columns, sharers);
-  const char *join = arena_printf(printer->arena, "reduce_columns<%d, %d>", columns, sharers);
+    columns = MULTI_TENSOR_THREADS;
+  const bool ragged = print_opening(printer, kernel, columns, row_threads);
+  const char *join = arena_printf(printer->arena, "reduce_columns<%d, %d>", columns, row_threads);
 
   for (int i = 0; i < body->count; i++)
     if (body->items[i]->kind == VALUE_REDUCE)
       declare_column_reduction(printer, body->items[i]);
-  print_inner_loop(printer, body, sharers, ragged, false);
-  for (int i = 0; sharers > 1 && i < body->count; i++)
+  print_inner_loop(printer, body, row_threads, ragged, false);
+  for (int i = 0; row_threads > 1 && i < body->count; i++)
     if (body->items[i]->kind == VALUE_REDUCE)
       print_join(printer, body->items[i], each_lane(printer, body->items[i]), join);
-  print_after_by(printer, leader_test(sharers, ragged));
+  print_after_by(printer, leader_test(row_threads, ragged));
 }
 
 static void print_nest(const Nest *nest, bool is_member, Kernel *kernel, Arena *arena) {

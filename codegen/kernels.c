@@ -112,8 +112,8 @@ static void add_nest(Generator *generator, Nest *nest, LaunchList *launches, Are
 }
 
 // One launch for all of these nests, which it sorts into lists of equals.
-static void add_bundle(Generator *generator, const NestList *nests, LaunchList *launches,
-                       Arena *scratch) {
+static void add_multi_tensor(Generator *generator, const NestList *nests, LaunchList *launches,
+                             Arena *scratch) {
   if (nests->count == 1) {
     add_nest(generator, nests->items[0], launches, scratch);
     return;
@@ -145,7 +145,7 @@ static void add_bundle(Generator *generator, const NestList *nests, LaunchList *
   Kernel *kernel = find_kernel(generator, key.words.items,
                                sizeof(int64_t) * (size_t)key.words.count, stem, &launch.kernel);
   if (kernel)
-    bundle_print(members, kinds.count, kernel, generator->arena);
+    multi_tensor_print(members, kinds.count, kernel, generator->arena);
   LIST_PUSH(generator->arena, *launches, launch);
 }
 
@@ -176,13 +176,13 @@ static void add_task_of_several(Generator *generator, const Module *module, cons
         continue;
       Nest *nest = lowered[i].items[wave];
       if (arguments + nest->parameters.count > MOST_ARGUMENTS) {
-        add_bundle(generator, &nests, launches, scratch);
+        add_multi_tensor(generator, &nests, launches, scratch);
         nests.count = arguments = 0;
       }
       LIST_PUSH(scratch, nests, nest);
       arguments += nest->parameters.count;
     }
-    add_bundle(generator, &nests, launches, scratch);
+    add_multi_tensor(generator, &nests, launches, scratch);
   }
 }
 

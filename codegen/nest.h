@@ -148,12 +148,13 @@ int64_t nest_points(const Nest *nest, int first, int end);
 // The printers. Each fills in its target's source and sizes; `kernel` has its name already.
 void nest_print_c(const Nest *launch, Kernel *kernel, Arena *arena);
 void nest_print_cuda(const Nest *nest, Kernel *kernel, Arena *arena);
-// As a device function for BUNDLE_THREADS threads, whose first parameter is the block's number.
+// As a device function for MULTI_TENSOR_THREADS threads, whose first parameter is the block's
+// number.
 void nest_print_cuda_member(const Nest *nest, Kernel *kernel, Arena *arena);
 // For both targets.
 void sort_print(const SortPass *pass, Kernel *kernel, Arena *arena);
 
-enum { BUNDLE_THREADS = 256 };
+enum { MULTI_TENSOR_THREADS = 256 };
 
 // `count` launches of equal nests.
 typedef struct {
@@ -162,6 +163,6 @@ typedef struct {
 } Members;
 
 // One kernel that makes all of these launches. Its arguments are theirs, one after another.
-void bundle_print(const Members *members, int count, Kernel *kernel, Arena *arena);
+void multi_tensor_print(const Members *members, int count, Kernel *kernel, Arena *arena);
 
 #endif

@@ -49,7 +49,7 @@ double gpu_processors(const Module *module) {
 }
 
 // How many ranks divide a device's rates between them.
-static double sharers(const Module *module) {
+static double ranks_per_device(const Module *module) {
   const Cluster *cluster = cluster_of(module);
   return cluster->ranks_share_device
              ? fmin((double)total_ranks(&module->options), cluster->gpus_per_node)
@@ -65,7 +65,7 @@ static double flop_seconds(const Module *module, const Node *node) {
     narrow = node->op != OP_DOT || dtype == DTYPE_BF16;
   else if (node->op == OP_DOT && module->options.precision == PRECISION_TF32)
     return 1 / fmax(tf32_share * cluster->flops_16_bit, cluster->flops_32_bit);
-  return sharers(module) / (narrow ? cluster->flops_16_bit : cluster->flops_32_bit);
+  return ranks_per_device(module) / (narrow ? cluster->flops_16_bit : cluster->flops_32_bit);
 }
 
 // Each short side costs its share of loading and storing tiles, and the last wave of tiles is half
@@ -166,7 +166,7 @@ static double element_operations(const Module *module, const Node *node) {
 }
 
 double operation_seconds(const Module *module, double operations) {
-  return operations * sharers(module) / cluster_of(module)->element_rate;
+  return operations * ranks_per_device(module) / cluster_of(module)->element_rate;
 }
 
 double arithmetic_seconds(const Module *module, const Node *node, int ways) {
@@ -178,7 +178,7 @@ double arithmetic_seconds(const Module *module, const Node *node, int ways) {
 }
 
 static double memory_seconds(const Module *module, double bytes) {
-  return bytes * sharers(module) / cluster_of(module)->memory_bandwidth;
+  return bytes * ranks_per_device(module) / cluster_of(module)->memory_bandwidth;
 }
 
 double kernel_seconds(const Module *module, double arithmetic, double bytes) {

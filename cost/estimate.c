@@ -105,7 +105,7 @@ MemoryUse stage_memory(const Module *module, int number) {
     else if (owner->op == OP_ACCUMULATE && owner->region != REGION_COUNT)
       kind = &use.gradients;
     if (kind && !stage->buffers.items[i].on_host && !stage->buffers.items[i].is_staging)
-      for (int copies = 1 + stage->buffers.items[i].twinned; copies; copies--)
+      for (int copies = 1 + stage->buffers.items[i].double_buffered; copies; copies--)
         *kind = add_bytes(*kind, slot_bytes(module, owner));
   }
   use.activations = use.peak - add_bytes(add_bytes(use.parameters, use.gradients),

@@ -100,7 +100,7 @@ void estimate_budget(Options *options) {
   options->memory = budget_beside(&options->cluster, reserve_for(options, &mesh, traffic));
 }
 
-void settle_budget(Module *module) {
+void resolve_budget(Module *module) {
   Options *options = &module->options;
   if (options->memory_is_open)
     options->memory = budget_beside(&options->cluster, module_reserve(module));

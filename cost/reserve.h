@@ -13,6 +13,6 @@ int64_t module_reserve(const Module *module);
 // These two leave a budget that was given as it is. The first goes by the collectives that are
 // usual for the options' mesh, and the second settles the budget by those of a local module.
 void estimate_budget(Options *options);
-void settle_budget(Module *module);
+void resolve_budget(Module *module);
 
 #endif

@@ -6,8 +6,8 @@ bool node_is_elementwise(const Node *node) {
          node->op != OP_MATERIALIZE && node->op != OP_GRADIENT;
 }
 
-bool *find_ambient(const Module *module, Arena *arena) {
-  bool *ambient = ARENA_ARRAY(arena, bool, module->id_limit);
+bool *find_rematerializable(const Module *module, Arena *arena) {
+  bool *rematerializable = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     bool all = node_is_elementwise(node) || node->op == OP_CONST || node->op == OP_INPUT ||
@@ -16,11 +16,11 @@ bool *find_ambient(const Module *module, Arena *arena) {
       const Node *operand = node->operands[j];
       bool is_step_scalar = node_in_body(node) && operand->region == REGION_PROLOGUE &&
                             operand->type->shape.rank == 0;
-      all &= ambient[operand->id] || is_step_scalar;
+      all &= rematerializable[operand->id] || is_step_scalar;
     }
-    ambient[node->id] = all;
+    rematerializable[node->id] = all;
   }
-  return ambient;
+  return rematerializable;
 }
 
 double *bytes_crossing(const Module *module, const NodeList *nodes, Arena *arena) {

@@ -8,7 +8,7 @@
 bool node_is_elementwise(const Node *node);
 // By id: the values that any rank can make on the spot, element by element, from positions, inputs
 // and the step's scalars. They are computed where they are needed, and never sent or kept.
-bool *find_ambient(const Module *module, Arena *arena);
+bool *find_rematerializable(const Module *module, Arena *arena);
 
 // By id: parameters, and what the prologue derives from them, such as their 16-bit copies.
 const bool *find_weights(const Module *module, Arena *arena);

@@ -106,7 +106,7 @@ Module *module_clone(const Module *module) {
     twin->size = dim->size;
     twin->padded = dim->padded;
     twin->overhang = dim->overhang;
-    twin->dealt = dim->dealt;
+    twin->striped = dim->striped;
     twin->stand_in = dim->stand_in;
   }
   for (int i = 0; i < copy->dims.count; i++)

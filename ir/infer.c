@@ -165,7 +165,7 @@ static const char *infer_sink(const Node *node, const Shape *shape) {
   if (node->op == OP_REPORT)
     return shape->rank ? "it takes a scalar" : NULL;
   const Node *target = node->operands[0];
-  if (!node_lasts(target) && !(node->op == OP_UPDATE && node_is_derived(target)))
+  if (!node_lasts(target) && !(node->op == OP_UPDATE && node_is_cached_weight(target)))
     return "its target must be a parameter or state";
   if (!shape_same_set(&target->type->shape, &node->operands[1]->type->shape))
     return "the value and its target have different dimensions";

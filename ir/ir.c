@@ -223,7 +223,7 @@ NodeList *module_users(const Module *module, Arena *arena) {
   return users;
 }
 
-bool node_is_derived(const Node *node) {
+bool node_is_cached_weight(const Node *node) {
   while (node->region != REGION_WEIGHT_CACHE && (node->op == OP_UNFLATTEN || node->op == OP_NARROW))
     node = node->operands[0];
   return node->region == REGION_WEIGHT_CACHE;

@@ -269,7 +269,7 @@ static inline bool node_is_frozen(const Node *node) {
 }
 
 // Whether it is a value of REGION_WEIGHT_CACHE, or a flattened part of one.
-bool node_is_derived(const Node *node);
+bool node_is_cached_weight(const Node *node);
 // A microbatch visits chunk 0 of every stage, then chunk 1, and so on. This counts those stops.
 static inline int node_virtual_stage(const Module *module, const Node *node) {
   return node->chunk * module->options.pp + node->stage;

@@ -90,12 +90,12 @@ Dim *collective_gathered_dim(const Node *node) {
   return dim_split_on(node->operands[0]->type, node->attr->axes);
 }
 
-Dim *collective_dealt_dim(const Node *node) {
+Dim *collective_striped_dim(const Node *node) {
   if (node_class(node) != CLASS_COLLECTIVE || !(node->attr->axes & AXIS_BIT(AXIS_CP)))
     return NULL;
   Dim *dims[] = {collective_scattered_dim(node), collective_gathered_dim(node)};
   for (int i = 0; i < COUNT_OF(dims); i++)
-    if (dims[i] && dims[i]->dealt)
+    if (dims[i] && dims[i]->striped)
       return dims[i];
   return NULL;
 }

@@ -36,7 +36,7 @@ bool node_changes_overhang(const Node *node);
 Dim *collective_scattered_dim(const Node *node);
 Dim *collective_gathered_dim(const Node *node);
 // The dealt dimension that a collective gathers or scatters; NULL if it moves whole blocks.
-Dim *collective_dealt_dim(const Node *node);
+Dim *collective_striped_dim(const Node *node);
 Reduction collective_reduction(const Node *node); // of an all-reduce or a reduce-scatter
 
 // The axes along which the node's copies may differ in their last bits, given those of the nodes

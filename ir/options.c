@@ -30,9 +30,9 @@ Options default_options(void) {
 
 Options options_copy(const Options *options, Arena *arena) {
   Options copy = *options;
-  if (options->shed)
-    copy.shed = memcpy(ARENA_ARRAY(arena, int, options->pp), options->shed,
-                       sizeof(int) * (size_t)options->pp);
+  if (options->remat_permille)
+    copy.remat_permille = memcpy(ARENA_ARRAY(arena, int, options->pp), options->remat_permille,
+                                 sizeof(int) * (size_t)options->pp);
   for (ShardList list = 0; list < SHARD_COUNT; list++)
     if (options->shard[list])
       copy.shard[list] = arena_strdup(arena, options->shard[list]);

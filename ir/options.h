@@ -50,7 +50,7 @@ typedef enum { SHARD_TP, SHARD_CP, SHARD_EP, SHARD_COUNT } ShardList;
 // Each stage of ZeRO splits what the one before it does too.
 enum { ZERO_NONE, ZERO_STATE, ZERO_GRADIENTS, ZERO_PARAMETERS };
 
-enum { SHED_ALL = 1000 };
+enum { REMAT_ALL = 1000 };
 enum { MAX_HALVINGS = 4 };
 
 enum { MAX_RANKS = 1 << 16 };
@@ -76,7 +76,7 @@ typedef struct {
   bool compress;    // activations
   unsigned offload; // a bit for each
   // Under `auto`, for each stage: how many thousandths of the bytes that `none` keeps to give up.
-  const int *shed;
+  const int *remat_permille;
   int halvings;        // of the windows of `chunk`, where nothing else makes the plan fit
   int64_t memory;      // bytes that a rank's arena may take
   bool memory_is_open; // then `comm` chooses it, by the cluster: see cost/reserve.h

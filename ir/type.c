@@ -182,8 +182,8 @@ int64_t type_extent(const Mesh *mesh, const Type *type, const Dim *dim) {
 
 int type_stride(const Mesh *mesh, const Type *type, const Dim *dim) {
   Placement placement = type->on[AXIS_CP];
-  bool dealt = dim->dealt && placement.kind == PLACE_SPLIT && placement.dim == dim;
-  return dealt ? mesh->size[AXIS_CP] : 1;
+  bool striped = dim->striped && placement.kind == PLACE_SPLIT && placement.dim == dim;
+  return striped ? mesh->size[AXIS_CP] : 1;
 }
 
 Position type_start(const Mesh *mesh, const Type *type, const Dim *dim) {

@@ -25,7 +25,7 @@ typedef struct Dim {
   struct Dim *stand_in; // see module_stand_in
   // The ranks of `cp` take its positions in turn, and not in blocks, so that under a causal mask
   // all of them have the same work.
-  bool dealt;
+  bool striped;
 } Dim;
 
 enum { MAX_RANK = 12 };

@@ -41,9 +41,9 @@ static bool check_buffers(Checker *checker, const Stage *stage) {
       return plan_fault(checker, "%s has slots, and is not one microbatch's value",
                         checked_name(checker, owner));
     int64_t end =
-        add_bytes(greatest(buffer->offset, buffer->twin_offset), buffer_bytes(module, buffer));
+        add_bytes(greatest(buffer->offset, buffer->second_offset), buffer_bytes(module, buffer));
     int64_t room = buffer->on_host ? stage->host_bytes : stage->arena_bytes;
-    if (placed && ((buffer->offset | buffer->twin_offset) % BUFFER_ALIGNMENT || end > room))
+    if (placed && ((buffer->offset | buffer->second_offset) % BUFFER_ALIGNMENT || end > room))
       return plan_fault(checker, "%s, at %" PRId64 ", is not aligned or not inside the arena",
                         checked_name(checker, owner), buffer->offset);
   }
@@ -77,7 +77,7 @@ static bool check_neighbours(Checker *checker, const Stage *stage, const Task *t
     const Node *first = checker->storage[task->nodes.items[0]->id].owner;
     if (i && stage_is_placed(checker->module, stage) &&
         (buffer->offset != end ||
-         twin_distance(buffer) != twin_distance(checker->buffers[first->id])))
+         second_copy_distance(buffer) != second_copy_distance(checker->buffers[first->id])))
       return plan_fault(checker, "%s does not follow its task's other buffers in the arena",
                         checked_name(checker, node));
     end = add_bytes(buffer->offset, slot_bytes(checker->module, owner));
@@ -166,7 +166,7 @@ static bool check_task(Checker *checker, const Stage *stage, const Task *task, P
   if (task_is_transfer(task) && task->peer >= checker->module->plan->stage_count)
     return plan_fault(checker, "there is no stage %d", task->peer);
   if (task->kind == TASK_KERNEL)
-    return task->nodes.count == 1 || check_bundle(checker, stage, task);
+    return task->nodes.count == 1 || check_multi_tensor(checker, stage, task);
   return check_neighbours(checker, stage, task);
 }
 
@@ -227,13 +227,14 @@ static bool check_timeline(Checker *checker, const Stage *stage) {
 
 // The arena is played with a few microbatches only, and this holds for all.
 static bool check_slots(Checker *checker) {
-  const Stay *stays = plan_stays(checker->module, checker->storage, &checker->arena);
+  const LiveRange *live_ranges =
+      plan_live_ranges(checker->module, checker->storage, &checker->arena);
   for (int id = 0; id < checker->module->nodes.count; id++) {
     const Buffer *buffer = checker->buffers[id];
-    if (buffer && buffer->slots < stays[id].slots) {
+    if (buffer && buffer->slots < live_ranges[id].slots) {
       checker->stage = buffer->owner->stage;
       return plan_fault(checker, "%d microbatches need %s at once, and it has slots for %d",
-                        stays[id].slots, checked_name(checker, buffer->owner), buffer->slots);
+                        live_ranges[id].slots, checked_name(checker, buffer->owner), buffer->slots);
     }
   }
   return true;
@@ -265,7 +266,7 @@ static bool check_stages(Checker *checker) {
       return false;
   }
   if (!check_nodes(checker, has_task) || !check_slots(checker) ||
-      !plan_play(module, NULL, checker->errors))
+      !plan_simulate(module, NULL, checker->errors))
     return false;
   for (checker->stage = 0; checker->stage < plan->stage_count; checker->stage++)
     if (!check_residence(checker) || !check_arena(checker))

@@ -53,8 +53,8 @@ typedef struct {
   TouchList **touches; // by part, then by task
   ActionList run;
   int microbatches;
-  bool *played; // by microbatch, in either step
-  int played_count;
+  bool *simulated; // by microbatch, in either step
+  int simulated_count;
 
   Action action;
   Stream stream;
@@ -62,30 +62,32 @@ typedef struct {
   Clock issued, finished[STREAM_COUNT]; // what each stream knows to have ended
   Clock *events;
   bool in_transfer_run;
-} Player;
+} Simulator;
 
-static Tenant *tenant_in(const Player *player, const Buffer *buffer) {
-  bool is_twin = buffer->twinned && player->action.microbatch >= player->microbatches;
-  int first = is_twin ? player->stage->buffers.count : 0;
-  return &player->tenants[first + (buffer - player->stage->buffers.items)];
+static Tenant *tenant_in(const Simulator *simulator, const Buffer *buffer) {
+  bool is_second_copy =
+      buffer->double_buffered && simulator->action.microbatch >= simulator->microbatches;
+  int first = is_second_copy ? simulator->stage->buffers.count : 0;
+  return &simulator->tenants[first + (buffer - simulator->stage->buffers.items)];
 }
 
-static Tenant *tenant_of(const Player *player, const Node *owner) {
-  return tenant_in(player, player->checker->buffers[owner->id]);
+static Tenant *tenant_of(const Simulator *simulator, const Node *owner) {
+  return tenant_in(simulator, simulator->checker->buffers[owner->id]);
 }
 
-static Tenant *tenant_for(const Player *player, const Task *task, const Node *owner) {
-  return tenant_in(player, task_buffer(player->stage, task, player->checker->buffers[owner->id]));
+static Tenant *tenant_for(const Simulator *simulator, const Task *task, const Node *owner) {
+  return tenant_in(simulator,
+                   task_buffer(simulator->stage, task, simulator->checker->buffers[owner->id]));
 }
 
-static const char *tenant_name(const Player *player, const Tenant *tenant) {
-  return tenant->owner ? checked_name(player->checker, tenant->owner) : "the workspace";
+static const char *tenant_name(const Simulator *simulator, const Tenant *tenant) {
+  return tenant->owner ? checked_name(simulator->checker, tenant->owner) : "the workspace";
 }
 
-static const char *action_name(Player *player) {
-  const char *phase = phase_name(player->action.phase, &player->arena);
-  return phase_is_loop(player->action.phase)
-             ? arena_printf(&player->arena, "%s %d", phase, player->action.microbatch)
+static const char *action_name(Simulator *simulator) {
+  const char *phase = phase_name(simulator->action.phase, &simulator->arena);
+  return phase_is_loop(simulator->action.phase)
+             ? arena_printf(&simulator->arena, "%s %d", phase, simulator->action.microbatch)
              : phase;
 }
 
@@ -95,9 +97,9 @@ static int compare_offsets(const void *a, const void *b) {
 }
 
 // Before `memory`, each tenant gets a segment of its own. The host's arena follows the device's.
-static void find_ends(const Player *player, int index, int64_t ends[2]) {
-  const Stage *stage = player->stage;
-  const Module *module = player->checker->module;
+static void find_ends(const Simulator *simulator, int index, int64_t ends[2]) {
+  const Stage *stage = simulator->stage;
+  const Module *module = simulator->checker->module;
   bool is_workspace = index == 2 * stage->buffers.count;
   if (!stage_is_placed(module, stage)) {
     ends[0] = index;
@@ -107,135 +109,137 @@ static void find_ends(const Player *player, int index, int64_t ends[2]) {
     ends[1] = ends[0] + stage->workspace_bytes;
   } else {
     const Buffer *buffer = &stage->buffers.items[index % stage->buffers.count];
-    ends[0] = buffer->offset + (index < stage->buffers.count ? 0 : twin_distance(buffer));
+    ends[0] = buffer->offset + (index < stage->buffers.count ? 0 : second_copy_distance(buffer));
     ends[0] += buffer->on_host ? stage->arena_bytes : 0;
     ends[1] = ends[0] + buffer_bytes(module, buffer);
   }
 }
 
-static void make_tenants(Player *player) {
-  int buffers = player->stage->buffers.count, count = 2 * buffers + 1, cut_count = 0;
-  int64_t *cuts = ARENA_ARRAY(&player->arena, int64_t, 2 * count);
+static void make_tenants(Simulator *simulator) {
+  int buffers = simulator->stage->buffers.count, count = 2 * buffers + 1, cut_count = 0;
+  int64_t *cuts = ARENA_ARRAY(&simulator->arena, int64_t, 2 * count);
   for (int i = 0; i < count; i++)
-    find_ends(player, i, &cuts[2 * i]);
+    find_ends(simulator, i, &cuts[2 * i]);
   qsort(cuts, 2 * (size_t)count, sizeof *cuts, compare_offsets);
   for (int i = 0; i < 2 * count; i++)
     if (i == 0 || cuts[i] != cuts[cut_count - 1])
       cuts[cut_count++] = cuts[i];
 
-  player->holders = ARENA_ARRAY(&player->arena, Tenant *, cut_count);
-  player->tenants = ARENA_ARRAY(&player->arena, Tenant, count);
+  simulator->holders = ARENA_ARRAY(&simulator->arena, Tenant *, cut_count);
+  simulator->tenants = ARENA_ARRAY(&simulator->arena, Tenant, count);
   for (int i = 0; i < count; i++) {
     int64_t ends[2];
-    find_ends(player, i, ends);
+    find_ends(simulator, i, ends);
     const int64_t *first = bsearch(&ends[0], cuts, cut_count, sizeof *cuts, compare_offsets);
     const int64_t *end = bsearch(&ends[1], cuts, cut_count, sizeof *cuts, compare_offsets);
-    player->tenants[i] =
-        (Tenant){.owner = i < count - 1 ? player->stage->buffers.items[i % buffers].owner : NULL,
-                 .buffer = i < count - 1 ? &player->stage->buffers.items[i % buffers] : NULL,
+    simulator->tenants[i] =
+        (Tenant){.owner = i < count - 1 ? simulator->stage->buffers.items[i % buffers].owner : NULL,
+                 .buffer = i < count - 1 ? &simulator->stage->buffers.items[i % buffers] : NULL,
                  .first_segment = (int)(first - cuts),
                  .end_segment = (int)(end - cuts)};
   }
 }
 
 // The node whose task put a value into its buffer, behind any views.
-static const Node *writer_of(const Player *player, const Node *value) {
+static const Node *writer_of(const Simulator *simulator, const Node *value) {
   while (!value->kernel && node_class(value) != CLASS_COLLECTIVE &&
-         player->checker->storage[value->id].owner != value)
+         simulator->checker->storage[value->id].owner != value)
     value = value->operands[0];
   return value;
 }
 
-static TouchList touches_of(Player *player, const Task *task) {
-  const Checker *checker = player->checker;
-  AccessList accesses = task_accesses(checker->module, checker->storage, task, &player->arena);
-  TouchList touches = {ARENA_ARRAY(&player->arena, Touch, accesses.count), accesses.count,
+static TouchList touches_of(Simulator *simulator, const Task *task) {
+  const Checker *checker = simulator->checker;
+  AccessList accesses = task_accesses(checker->module, checker->storage, task, &simulator->arena);
+  TouchList touches = {ARENA_ARRAY(&simulator->arena, Touch, accesses.count), accesses.count,
                        accesses.count};
   for (int i = 0; i < accesses.count; i++) {
     Access access = accesses.items[i];
-    const Node *writer = access.writes ? access.value : writer_of(player, access.value);
+    const Node *writer = access.writes ? access.value : writer_of(simulator, access.value);
     if (is_stacked_in_place(access.owner))
       writer = access.owner;
-    const Buffer *buffer = task_buffer(player->stage, task, checker->buffers[access.owner->id]);
+    const Buffer *buffer = task_buffer(simulator->stage, task, checker->buffers[access.owner->id]);
     touches.items[i] = (Touch){access, buffer, writer, writer->op, writer->region};
     if (task->kind == TASK_KERNEL && access.writes && writer->op == OP_ACCUMULATE)
-      tenant_of(player, access.owner)->chain_length++;
+      tenant_of(simulator, access.owner)->chain_length++;
   }
   return touches;
 }
 
-static void find_touches(Player *player) {
-  player->touches = ARENA_ARRAY(&player->arena, TouchList *, player->stage->phase_count);
-  for (Phase phase = 0; phase < player->stage->phase_count; phase++) {
-    const TaskList *tasks = &player->stage->phases[phase];
-    player->touches[phase] = ARENA_ARRAY(&player->arena, TouchList, tasks->count);
+static void find_touches(Simulator *simulator) {
+  simulator->touches = ARENA_ARRAY(&simulator->arena, TouchList *, simulator->stage->phase_count);
+  for (Phase phase = 0; phase < simulator->stage->phase_count; phase++) {
+    const TaskList *tasks = &simulator->stage->phases[phase];
+    simulator->touches[phase] = ARENA_ARRAY(&simulator->arena, TouchList, tasks->count);
     for (int i = 0; i < tasks->count; i++)
-      player->touches[phase][i] = touches_of(player, &tasks->items[i]);
+      simulator->touches[phase][i] = touches_of(simulator, &tasks->items[i]);
   }
-  int buffers = player->stage->buffers.count;
+  int buffers = simulator->stage->buffers.count;
   for (int i = 0; i < buffers; i++)
-    player->tenants[buffers + i].chain_length = player->tenants[i].chain_length;
+    simulator->tenants[buffers + i].chain_length = simulator->tenants[i].chain_length;
 }
 
-static void choose(Player *player, int microbatch) {
-  microbatch %= player->microbatches;
-  player->played_count += !player->played[microbatch];
-  player->played[microbatch] = true;
+static void choose(Simulator *simulator, int microbatch) {
+  microbatch %= simulator->microbatches;
+  simulator->simulated_count += !simulator->simulated[microbatch];
+  simulator->simulated[microbatch] = true;
 }
 
 // A meeting is two turns of the loops in a row, for one microbatch or for two.
-static void choose_microbatches(Player *player) {
-  enum { ALWAYS_PLAYED = 8 };
-  int phases = player->stage->phase_count;
-  player->played = ARENA_ARRAY(&player->arena, bool, player->microbatches);
-  for (int m = 0; m < ALWAYS_PLAYED; m++)
-    choose(player, m);
-  choose(player, player->microbatches - 1);
-  bool *seen = ARENA_ARRAY(&player->arena, bool, 2 * phases * phases);
-  for (int i = 1; i < player->run.count; i++) {
-    const Action *action = &player->run.items[i], *previous = action - 1;
-    bool *meeting = &seen[2 * (previous->phase * phases + action->phase) +
-                          (previous->microbatch == action->microbatch)];
-    if (!*meeting) {
-      choose(player, previous->microbatch);
-      choose(player, action->microbatch);
+static void choose_microbatches(Simulator *simulator) {
+  enum { ALWAYS_SIMULATED = 8 };
+  int phases = simulator->stage->phase_count;
+  simulator->simulated = ARENA_ARRAY(&simulator->arena, bool, simulator->microbatches);
+  for (int m = 0; m < ALWAYS_SIMULATED; m++)
+    choose(simulator, m);
+  choose(simulator, simulator->microbatches - 1);
+  bool *seen = ARENA_ARRAY(&simulator->arena, bool, 2 * phases * phases);
+  for (int i = 1; i < simulator->run.count; i++) {
+    const Action *action = &simulator->run.items[i], *previous = action - 1;
+    bool *transfer_group = &seen[2 * (previous->phase * phases + action->phase) +
+                                 (previous->microbatch == action->microbatch)];
+    if (!*transfer_group) {
+      choose(simulator, previous->microbatch);
+      choose(simulator, action->microbatch);
     }
-    *meeting = true;
+    *transfer_group = true;
   }
 }
 
-static Copy *copy_in_hand(Player *player, Tenant *tenant) {
+static Copy *copy_in_hand(Simulator *simulator, Tenant *tenant) {
   int slots = tenant->owner ? tenant->buffer->slots : 1;
-  int slot = player->action.microbatch % slots;
+  int slot = simulator->action.microbatch % slots;
   for (int i = 0; i < tenant->copies.count; i++)
     if (tenant->copies.items[i].slot == slot)
       return &tenant->copies.items[i];
-  LIST_PUSH(&player->arena, tenant->copies, (Copy){.slot = slot});
+  LIST_PUSH(&simulator->arena, tenant->copies, (Copy){.slot = slot});
   return &tenant->copies.items[tenant->copies.count - 1];
 }
 
 // A task may read a buffer and write it too, but not through another that overlaps it.
-static bool has_ended(const Player *player, Clock accesses, bool same_buffer) {
+static bool has_ended(const Simulator *simulator, Clock accesses, bool same_buffer) {
   for (Stream stream = 0; stream < STREAM_COUNT; stream++) {
     int tick = accesses.tick[stream];
-    if (tick > player->finished[player->stream].tick[stream] &&
-        !(same_buffer && tick == player->tick))
+    if (tick > simulator->finished[simulator->stream].tick[stream] &&
+        !(same_buffer && tick == simulator->tick))
       return false;
   }
   return true;
 }
 
-static bool race(Player *player, const char *verb, const Tenant *tenant, const Tenant *other) {
-  return plan_fault(player->checker, "%s %s %s, and nothing orders that after the last use of %s",
-                    action_name(player), verb, tenant_name(player, tenant),
-                    other == tenant ? "it" : tenant_name(player, other));
+static bool race(Simulator *simulator, const char *verb, const Tenant *tenant,
+                 const Tenant *other) {
+  return plan_fault(simulator->checker,
+                    "%s %s %s, and nothing orders that after the last use of %s",
+                    action_name(simulator), verb, tenant_name(simulator, tenant),
+                    other == tenant ? "it" : tenant_name(simulator, other));
 }
 
-static bool move_in(Player *player, Tenant *tenant) {
+static bool move_in(Simulator *simulator, Tenant *tenant) {
   const Tenant *previous = tenant;
   for (int i = tenant->first_segment; !tenant->resident && i < tenant->end_segment; i++) {
-    Tenant *holder = player->holders[i];
-    player->holders[i] = tenant;
+    Tenant *holder = simulator->holders[i];
+    simulator->holders[i] = tenant;
     if (!holder || holder == previous || holder == tenant)
       continue;
     previous = holder;
@@ -244,8 +248,8 @@ static bool move_in(Player *player, Tenant *tenant) {
     for (int j = 0; j < holder->copies.count; j++) {
       Copy *copy = &holder->copies.items[j];
       copy->value = NULL;
-      if (!has_ended(player, copy->read, false) || !has_ended(player, copy->written, false))
-        return race(player, "writes", tenant, holder);
+      if (!has_ended(simulator, copy->read, false) || !has_ended(simulator, copy->written, false))
+        return race(simulator, "writes", tenant, holder);
     }
   }
   tenant->resident = true;
@@ -253,89 +257,92 @@ static bool move_in(Player *player, Tenant *tenant) {
   return true;
 }
 
-static bool write_value(Player *player, Tenant *tenant, const Node *value) {
-  if (!move_in(player, tenant))
+static bool write_value(Simulator *simulator, Tenant *tenant, const Node *value) {
+  if (!move_in(simulator, tenant))
     return false;
-  Copy *copy = copy_in_hand(player, tenant);
-  if (!has_ended(player, copy->read, true) || !has_ended(player, copy->written, true))
-    return race(player, "writes", tenant, tenant);
-  copy->written.tick[player->stream] = player->tick;
+  Copy *copy = copy_in_hand(simulator, tenant);
+  if (!has_ended(simulator, copy->read, true) || !has_ended(simulator, copy->written, true))
+    return race(simulator, "writes", tenant, tenant);
+  copy->written.tick[simulator->stream] = simulator->tick;
   copy->value = value;
-  copy->microbatch = player->action.microbatch;
+  copy->microbatch = simulator->action.microbatch;
   return true;
 }
 
-static bool lost(Player *player, const Node *value, const Tenant *tenant, const char *why) {
+static bool lost(Simulator *simulator, const Node *value, const Tenant *tenant, const char *why) {
   if (tenant->evicted_by)
-    why = arena_printf(&player->arena, "%s has overwritten it",
-                       tenant_name(player, tenant->evicted_by));
-  return plan_fault(player->checker, "%s needs %s, but %s", action_name(player),
-                    checked_name(player->checker, value), why);
+    why = arena_printf(&simulator->arena, "%s has overwritten it",
+                       tenant_name(simulator, tenant->evicted_by));
+  return plan_fault(simulator->checker, "%s needs %s, but %s", action_name(simulator),
+                    checked_name(simulator->checker, value), why);
 }
 
-static bool play_read(Player *player, Tenant *tenant, const Touch *touch) {
+static bool simulate_read(Simulator *simulator, Tenant *tenant, const Touch *touch) {
   const Node *value = touch->access.value;
-  Copy *copy = copy_in_hand(player, tenant);
+  Copy *copy = copy_in_hand(simulator, tenant);
   bool is_sum = touch->writer_op == OP_ACCUMULATE;
   if (copy->value != (is_sum ? tenant->owner : touch->writer))
-    return lost(player, value, tenant, "its buffer does not hold it then");
-  if (is_sum &&
-      copy->additions != tenant_of(player, tenant->owner)->chain_length * player->played_count)
-    return lost(player, value, tenant, "its sum is not complete");
+    return lost(simulator, value, tenant, "its buffer does not hold it then");
+  if (is_sum && copy->additions !=
+                    tenant_of(simulator, tenant->owner)->chain_length * simulator->simulated_count)
+    return lost(simulator, value, tenant, "its sum is not complete");
   if (!is_sum && region_is_loop(touch->writer_region) &&
-      copy->microbatch != player->action.microbatch)
-    return lost(player, value, tenant, "its buffer holds another microbatch's");
+      copy->microbatch != simulator->action.microbatch)
+    return lost(simulator, value, tenant, "its buffer holds another microbatch's");
   if ((is_sum || touch->writer_region == REGION_PROLOGUE) &&
-      copy->microbatch / player->microbatches != player->action.microbatch / player->microbatches)
-    return lost(player, value, tenant, "its buffer holds another step's");
-  if (!has_ended(player, copy->written, true))
-    return race(player, "reads", tenant, tenant);
-  copy->read.tick[player->stream] = player->tick;
+      copy->microbatch / simulator->microbatches !=
+          simulator->action.microbatch / simulator->microbatches)
+    return lost(simulator, value, tenant, "its buffer holds another step's");
+  if (!has_ended(simulator, copy->written, true))
+    return race(simulator, "reads", tenant, tenant);
+  copy->read.tick[simulator->stream] = simulator->tick;
   return true;
 }
 
 // A copy carries along all that is known of its buffer's contents.
-static bool play_copy(Player *player, const Task *task) {
+static bool simulate_copy(Simulator *simulator, const Task *task) {
   const Node *owner = task->nodes.items[0];
-  Tenant *home = tenant_of(player, owner), *staging = tenant_for(player, task, owner);
+  Tenant *home = tenant_of(simulator, owner), *staging = tenant_for(simulator, task, owner);
   Tenant *from = task->kind == TASK_FETCH ? home : staging, *to = from == home ? staging : home;
-  Copy contents = {.value = owner, .microbatch = player->action.microbatch};
-  if (!task->starts_sum || player->action.microbatch % player->microbatches) {
-    Copy *source = copy_in_hand(player, from);
+  Copy contents = {.value = owner, .microbatch = simulator->action.microbatch};
+  if (!task->starts_sum || simulator->action.microbatch % simulator->microbatches) {
+    Copy *source = copy_in_hand(simulator, from);
     if (!source->value)
-      return lost(player, owner, from, "the buffer that it is copied from does not hold it then");
-    if (!has_ended(player, source->written, true))
-      return race(player, "reads", from, from);
-    source->read.tick[player->stream] = player->tick;
+      return lost(simulator, owner, from,
+                  "the buffer that it is copied from does not hold it then");
+    if (!has_ended(simulator, source->written, true))
+      return race(simulator, "reads", from, from);
+    source->read.tick[simulator->stream] = simulator->tick;
     contents = *source;
   }
-  if (!write_value(player, to, contents.value))
+  if (!write_value(simulator, to, contents.value))
     return false;
-  copy_in_hand(player, to)->microbatch = contents.microbatch;
-  copy_in_hand(player, to)->additions = contents.additions;
+  copy_in_hand(simulator, to)->microbatch = contents.microbatch;
+  copy_in_hand(simulator, to)->additions = contents.additions;
   return true;
 }
 
-static bool play_touch(Player *player, const Task *task, const Touch *touch) {
+static bool simulate_touch(Simulator *simulator, const Task *task, const Touch *touch) {
   if (task_is_copy(task))
-    return play_copy(player, task);
+    return simulate_copy(simulator, task);
   const Access *access = &touch->access;
-  Tenant *tenant = tenant_in(player, touch->buffer);
+  Tenant *tenant = tenant_in(simulator, touch->buffer);
   if (access->writes && tenant->buffer->is_staging)
-    copy_in_hand(player, tenant_of(player, access->owner))->value = NULL; // until it is stored
+    copy_in_hand(simulator, tenant_of(simulator, access->owner))->value =
+        NULL; // until it is stored
   if (!access->writes)
-    return play_read(player, tenant, touch);
+    return simulate_read(simulator, tenant, touch);
   if (touch->writer_op == OP_INITIALIZE)
-    return write_value(player, tenant, access->owner);
+    return write_value(simulator, tenant, access->owner);
   if (touch->writer_op != OP_ACCUMULATE)
-    return write_value(player, tenant, touch->writer);
-  Copy *copy = copy_in_hand(player, tenant);
-  if (task->kind == TASK_KERNEL && player->checker->storage[access->value->id].is_only_term)
+    return write_value(simulator, tenant, touch->writer);
+  Copy *copy = copy_in_hand(simulator, tenant);
+  if (task->kind == TASK_KERNEL && simulator->checker->storage[access->value->id].is_only_term)
     copy->additions = 0;
   else if (task->kind != TASK_ZERO && copy->value != access->owner)
-    return lost(player, access->value, tenant, "its buffer holds no sum to add to");
+    return lost(simulator, access->value, tenant, "its buffer holds no sum to add to");
   copy->additions = task->kind == TASK_ZERO ? 0 : copy->additions + 1;
-  return write_value(player, tenant, access->owner);
+  return write_value(simulator, tenant, access->owner);
 }
 
 static void catch_up(Clock *clock, Clock other) {
@@ -344,44 +351,45 @@ static void catch_up(Clock *clock, Clock other) {
       clock->tick[stream] = other.tick[stream];
 }
 
-static bool play_task(Player *player, const Task *task, const TouchList *touches) {
-  Stream stream = player->stream = task->stream;
-  Clock *finished = &player->finished[stream];
-  if (!player->in_transfer_run || !task_is_transfer(task))
-    finished->tick[stream] = player->issued.tick[stream];
-  player->in_transfer_run = task_is_transfer(task);
-  player->issued.tick[stream] = ++player->tick;
+static bool simulate_task(Simulator *simulator, const Task *task, const TouchList *touches) {
+  Stream stream = simulator->stream = task->stream;
+  Clock *finished = &simulator->finished[stream];
+  if (!simulator->in_transfer_run || !task_is_transfer(task))
+    finished->tick[stream] = simulator->issued.tick[stream];
+  simulator->in_transfer_run = task_is_transfer(task);
+  simulator->issued.tick[stream] = ++simulator->tick;
 
   if (task->kind == TASK_RECORD)
-    player->events[task->event] = *finished;
+    simulator->events[task->event] = *finished;
   if (task->kind == TASK_WAIT)
-    catch_up(finished, player->events[task->event]);
+    catch_up(finished, simulator->events[task->event]);
   for (int i = 0; i < touches->count; i++)
-    if (!play_touch(player, task, &touches->items[i]))
+    if (!simulate_touch(simulator, task, &touches->items[i]))
       return false;
-  Tenant *workspace = &player->tenants[2 * player->stage->buffers.count];
-  return !task_uses_workspace(player->checker->module, task) ||
-         write_value(player, workspace, NULL);
+  Tenant *workspace = &simulator->tenants[2 * simulator->stage->buffers.count];
+  return !task_uses_workspace(simulator->checker->module, task) ||
+         write_value(simulator, workspace, NULL);
 }
 
-static bool play_action(Player *player, Action action) {
-  if (phase_is_loop(action.phase) && !player->played[action.microbatch % player->microbatches]) {
-    player->in_transfer_run = false;
+static bool simulate_action(Simulator *simulator, Action action) {
+  if (phase_is_loop(action.phase) &&
+      !simulator->simulated[action.microbatch % simulator->microbatches]) {
+    simulator->in_transfer_run = false;
     return true;
   }
-  player->action = action;
-  ActionPosition position = action_position(player->checker->module, action);
-  const TaskList *tasks = &player->stage->phases[action.phase];
+  simulator->action = action;
+  ActionPosition position = action_position(simulator->checker->module, action);
+  const TaskList *tasks = &simulator->stage->phases[action.phase];
   for (int i = 0; i < tasks->count; i++)
     if (task_runs_in(&tasks->items[i], position) &&
-        !play_task(player, &tasks->items[i], &player->touches[action.phase][i]))
+        !simulate_task(simulator, &tasks->items[i], &simulator->touches[action.phase][i]))
       return false;
   return true;
 }
 
-static void wait_for_all_streams(Player *player) {
+static void wait_for_all_streams(Simulator *simulator) {
   for (Stream stream = 0; stream < STREAM_COUNT; stream++)
-    player->finished[stream] = player->issued;
+    simulator->finished[stream] = simulator->issued;
 }
 
 static bool lasts(const Tenant *tenant) {
@@ -389,46 +397,47 @@ static bool lasts(const Tenant *tenant) {
 }
 
 // The arena starts as zeros, which is all the initialization that state has.
-static bool play_init(Player *player) {
-  for (int i = 0; i < player->stage->buffers.count; i++) {
-    Tenant *tenant = &player->tenants[i];
-    if (lasts(tenant) && !write_value(player, tenant, tenant->owner))
+static bool simulate_init(Simulator *simulator) {
+  for (int i = 0; i < simulator->stage->buffers.count; i++) {
+    Tenant *tenant = &simulator->tenants[i];
+    if (lasts(tenant) && !write_value(simulator, tenant, tenant->owner))
       return false;
   }
-  bool sound = play_action(player, (Action){.phase = PHASE_INIT});
-  wait_for_all_streams(player);
+  bool sound = simulate_action(simulator, (Action){.phase = PHASE_INIT});
+  wait_for_all_streams(simulator);
   return sound;
 }
 
 // What has been updated is the next step's old value.
-static bool end_step(Player *player) {
-  wait_for_all_streams(player);
-  for (int i = 0; i < player->stage->buffers.count; i++) {
-    Tenant *tenant = &player->tenants[i];
-    if ((lasts(tenant) || tenant->owner->op == OP_REPORT) && !copy_in_hand(player, tenant)->value)
-      return plan_fault(player->checker, "%s must last to the end of the step, and does not",
-                        tenant_name(player, tenant));
+static bool end_step(Simulator *simulator) {
+  wait_for_all_streams(simulator);
+  for (int i = 0; i < simulator->stage->buffers.count; i++) {
+    Tenant *tenant = &simulator->tenants[i];
+    if ((lasts(tenant) || tenant->owner->op == OP_REPORT) &&
+        !copy_in_hand(simulator, tenant)->value)
+      return plan_fault(simulator->checker, "%s must last to the end of the step, and does not",
+                        tenant_name(simulator, tenant));
     if (lasts(tenant))
-      copy_in_hand(player, tenant)->value = tenant->owner;
+      copy_in_hand(simulator, tenant)->value = tenant->owner;
   }
   return true;
 }
 
 bool check_arena(Checker *checker) {
   const Stage *stage = &checker->module->plan->stages[checker->stage];
-  Player player = {.checker = checker, .stage = stage};
-  player.run = stage_run(checker->module, stage, &player.arena);
-  player.microbatches = checker->module->mesh.size[AXIS_MICRO];
-  player.events = ARENA_ARRAY(&player.arena, Clock, stage->event_count);
-  make_tenants(&player);
-  find_touches(&player);
-  choose_microbatches(&player);
-  bool sound = play_init(&player);
-  for (int i = 0; sound && i < player.run.count; i++) {
-    Action action = player.run.items[i];
-    bool ends_step = action.phase == PHASE_EPILOGUE || i + 1 == player.run.count;
-    sound = play_action(&player, action) && (!ends_step || end_step(&player));
+  Simulator simulator = {.checker = checker, .stage = stage};
+  simulator.run = stage_run(checker->module, stage, &simulator.arena);
+  simulator.microbatches = checker->module->mesh.size[AXIS_MICRO];
+  simulator.events = ARENA_ARRAY(&simulator.arena, Clock, stage->event_count);
+  make_tenants(&simulator);
+  find_touches(&simulator);
+  choose_microbatches(&simulator);
+  bool sound = simulate_init(&simulator);
+  for (int i = 0; sound && i < simulator.run.count; i++) {
+    Action action = simulator.run.items[i];
+    bool ends_step = action.phase == PHASE_EPILOGUE || i + 1 == simulator.run.count;
+    sound = simulate_action(&simulator, action) && (!ends_step || end_step(&simulator));
   }
-  arena_free(&player.arena);
+  arena_free(&simulator.arena);
   return sound;
 }

@@ -29,6 +29,6 @@ bool check_residence(Checker *checker);
 bool check_arena(Checker *checker);
 
 // For a task of several kernels.
-bool check_bundle(Checker *checker, const Stage *stage, const Task *task);
+bool check_multi_tensor(Checker *checker, const Stage *stage, const Task *task);
 
 #endif

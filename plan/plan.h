@@ -73,10 +73,10 @@ typedef struct {
 typedef LIST(Action) ActionList;
 
 typedef struct {
-  Node *owner;  // see Storage
-  int slots;    // the microbatches take turns with this many copies
-  bool twinned; // every other step uses a copy at `twin_offset`
-  int64_t offset, twin_offset;
+  Node *owner;          // see Storage
+  int slots;            // the microbatches take turns with this many copies
+  bool double_buffered; // every other step uses a copy at `second_offset`
+  int64_t offset, second_offset;
   bool on_host;    // then `offset` is in the host's arena
   bool is_staging; // holds, for a few tasks of one part, a value that lives on the host
 } Buffer;
@@ -149,8 +149,8 @@ int64_t align_bytes(int64_t bytes);
 // One aligned copy of a value, and all of a buffer's slots.
 int64_t slot_bytes(const Module *module, const Node *owner);
 int64_t buffer_bytes(const Module *module, const Buffer *buffer);
-static inline int64_t twin_distance(const Buffer *buffer) {
-  return buffer->twinned ? buffer->twin_offset - buffer->offset : 0;
+static inline int64_t second_copy_distance(const Buffer *buffer) {
+  return buffer->double_buffered ? buffer->second_offset - buffer->offset : 0;
 }
 
 // The buffer of each owner, by id, staging aside; NULL for other nodes.
@@ -203,10 +203,10 @@ bool is_microbatch_value(const Node *owner);
 typedef struct {
   int slots;        // how many microbatches need the value at once
   bool interrupted; // it must outlast turns other than its own microbatch's, or be transferred
-} Stay;
+} LiveRange;
 
 // By the owner's id, for each microbatch value; zero for the rest.
-const Stay *plan_stays(const Module *module, const Storage *storage, Arena *arena);
+const LiveRange *plan_live_ranges(const Module *module, const Storage *storage, Arena *arena);
 
 // `period` turns that come `count` times over, each time `stride` microbatches further on.
 typedef struct {
@@ -225,12 +225,12 @@ typedef struct {
   void (*post)(void *context, int stage);
   // Task `send` of a part meets its receive. It may follow another between the same two runs.
   void (*meet)(void *context, int from, int to, Phase phase, int send, bool follows);
-} Spectator;
+} Visitor;
 
 // Plays one rank of each stage against the others, with sends that block. For a spectator, which
 // may be NULL, it plays a step that finds the pipeline as the one before left it. False after
 // describing a deadlock, or a send that meets the wrong receive, on `errors`.
-bool plan_play(const Module *module, const Spectator *spectator, FILE *errors);
+bool plan_simulate(const Module *module, const Visitor *visitor, FILE *errors);
 
 typedef LIST(int) GroupList;
 

@@ -75,7 +75,7 @@ Storage storage_of_view(const Mesh *mesh, const Node *view, const Storage *opera
 // How far into its operand a narrow starts, along its dimension.
 Position narrow_start(const Mesh *mesh, const Node *narrow);
 // Whether it takes every cp-th element from there, in which case it cannot be a view.
-bool narrow_deals(const Node *narrow);
+bool narrow_stripes(const Node *narrow);
 
 // An all-to-all's operand and result lie in one order. On the side where the ranks' dimension is
 // not the outermost, each rank's block is so many rows, with the other ranks' between them.

@@ -84,7 +84,8 @@ static void print_timeline(const Stage *stage, Arena *arena, FILE *out) {
 
 static void print_buffer(const Module *module, const Stage *stage, const Buffer *buffer,
                          const char *const *names, FILE *out) {
-  fprintf(out, "  buffer %s%s", names[buffer->owner->id], buffer->twinned ? " twinned" : "");
+  fprintf(out, "  buffer %s%s", names[buffer->owner->id],
+          buffer->double_buffered ? " twinned" : "");
   if (buffer->slots > 1)
     fprintf(out, " slots %d", buffer->slots);
   if (buffer->on_host)
@@ -93,8 +94,8 @@ static void print_buffer(const Module *module, const Stage *stage, const Buffer 
     fprintf(out, " staging %d", (int)(buffer - stage->buffers.items));
   if (module->form == FORM_PLACED)
     fprintf(out, " at %" PRId64, buffer->offset);
-  if (module->form == FORM_PLACED && buffer->twinned)
-    fprintf(out, " and %" PRId64, buffer->twin_offset);
+  if (module->form == FORM_PLACED && buffer->double_buffered)
+    fprintf(out, " and %" PRId64, buffer->second_offset);
   fputs("  # ", out);
   if (buffer->slots > 1)
     fprintf(out, "%d x ", buffer->slots);
@@ -277,13 +278,13 @@ static void read_stage_head(Reader *reader, Stage *stage, int number) {
   read_line_end(reader);
   while (read_if(reader, "buffer")) {
     Buffer buffer = {.owner = read_value(reader)};
-    buffer.twinned = read_if(reader, "twinned");
+    buffer.double_buffered = read_if(reader, "twinned");
     buffer.slots = read_if(reader, "slots") ? (int)read_integer(reader, 1, MAX_ACTIONS) : 1;
     read_residence(reader, &buffer, stage->buffers.count);
     if (placed)
       buffer.offset = read_bytes_after(reader, "at");
-    if (placed && buffer.twinned)
-      buffer.twin_offset = read_bytes_after(reader, "and");
+    if (placed && buffer.double_buffered)
+      buffer.second_offset = read_bytes_after(reader, "and");
     LIST_PUSH(&reader->module->arena, stage->buffers, buffer);
     read_line_end(reader);
   }

@@ -179,7 +179,7 @@ static int by_tick(const void *left, const void *right) {
 }
 
 // Stages in lockstep meet once a round, so that a long turn and a short one can even out.
-static int meeting_before(const Timetable *table, int tick) {
+static int transfer_group_before(const Timetable *table, int tick) {
   return in_lockstep(table) ? tick - (tick - 1) % ticks_in_round(table) : tick;
 }
 
@@ -190,11 +190,12 @@ static void add_transfers(const Timetable *table, EntryList *list, int stage) {
     if (needed)
       LIST_PUSH(table->arena, *list,
                 (Entry){sends_of(action.kind), action.chunk, action.microbatch,
-                        meeting_before(table, *needed)});
-    if (meeting_before(table, action.tick) < action.tick && start_along(table, &action, stage, -1))
+                        transfer_group_before(table, *needed)});
+    if (transfer_group_before(table, action.tick) < action.tick &&
+        start_along(table, &action, stage, -1))
       LIST_PUSH(table->arena, *list,
                 (Entry){PHASE_BACKWARD_RECEIVES, action.chunk, action.microbatch,
-                        meeting_before(table, action.tick)});
+                        transfer_group_before(table, action.tick)});
   }
   assert(list->items);
   qsort(list->items, (size_t)list->count, sizeof *list->items, by_tick);

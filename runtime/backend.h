@@ -13,9 +13,9 @@
 #include "runtime/mlc_program.h"
 #include "runtime/support/failure.h"
 #include "runtime/support/grid.h"
-#include "runtime/support/team.h"
+#include "runtime/support/process_group.h"
 
-enum { MOST_RECORDINGS = 12 };
+enum { MOST_GRAPHS = 12 };
 
 // Each back end defines it.
 typedef struct Device Device;
@@ -25,7 +25,7 @@ typedef struct {
   const MlcProgram *program;
   const MlcStage *stage; // this rank's
   const char *folder;    // holds kernels.c, kernels.cu and lib/
-  const Team *team;
+  const ProcessGroup *world;
   Failure *failure;
   bool deterministic; // every run must give the same bits
 } DeviceSetup;
@@ -109,8 +109,8 @@ typedef struct {
 
   // For a trace. A stamp notes when a stream has done all that it was given. Stamps are made once,
   // and read after `finish`.
-  bool (*make_stamps)(Device *device, int count);
-  bool (*stamp)(Device *device, MlcStream stream, int number);
+  bool (*make_timing_events)(Device *device, int count);
+  bool (*timing_event)(Device *device, MlcStream stream, int number);
   bool (*seconds_between)(Device *device, int earlier, int later, double *seconds);
   // All ranks call it together, with idle streams.
   bool (*find_roof)(Device *device, Roof *roof);
@@ -121,8 +121,8 @@ typedef struct {
   //
   // The second follows the first whatever fails, and leaves the streams fit for plain operations.
   // Until it returns, failures go to `cause` and not to the rank. With none, the recording is made.
-  bool (*begin_recording)(Device *device, int64_t inbox_bytes, char **inbox, Failure *cause);
-  bool (*end_recording)(Device *device, int number);
+  bool (*begin_capture)(Device *device, int64_t inbox_bytes, char **inbox, Failure *cause);
+  bool (*end_capture)(Device *device, int number);
   bool (*replay)(Device *device, int number);
 } Backend;
 

@@ -24,7 +24,7 @@ static int train(Job *job, int argc, char **argv, Failure *failure) {
   if (!job_open(job, failure) || !job_prepare(job, failure))
     return STATUS_FAILURE;
   if (grid_ranks(job->program) == 1)
-    return rank_status(rank_run(job, &(Team){.size = 1, .local_size = 1}, failure));
+    return rank_status(rank_run(job, &(ProcessGroup){.size = 1, .local_size = 1}, failure));
   if (job->backend->prepare && !job->backend->prepare(job->program, job->folder, failure))
     return STATUS_FAILURE;
   int status = job->on_gpu ? launch_forked(job, failure) : launch_mpirun(job, argc, argv, failure);

@@ -19,7 +19,7 @@ static void print_first_line(const Rank *rank, const DeviceInfo *info) {
   bool fell_back = !job->on_gpu && job->options.device == DEVICE_AUTO;
   printf("%s: device %s (%s%s), %d rank%s, arena %" PRId64 " bytes\n", job->program->name,
          job->on_gpu ? "cuda" : "cpu", fell_back ? "no NVIDIA driver found; " : "",
-         info->description, rank->team->size, rank->team->size == 1 ? "" : "s", arena_bytes);
+         info->description, rank->world->size, rank->world->size == 1 ? "" : "s", arena_bytes);
   fflush(stdout);
 }
 
@@ -28,19 +28,19 @@ static bool start_device(Rank *rank, const DeviceSetup *setup) {
   const Backend *backend = rank->job->backend;
   DeviceInfo info = {0};
   rank->device = backend->open(setup, &info);
-  if (!ranks_agree(rank->team, rank->failure))
+  if (!ranks_agree(rank->world, rank->failure))
     return false;
-  claims_check(rank->team, rank->stage, &info, rank->failure);
-  if (!ranks_agree(rank->team, rank->failure))
+  claims_check(rank->world, rank->stage, &info, rank->failure);
+  if (!ranks_agree(rank->world, rank->failure))
     return false;
-  if (rank->team->rank == 0)
+  if (rank->world->rank == 0)
     print_first_line(rank, &info);
   if (backend->load(rank->device, &rank->arena) && rank->stage->host_bytes)
     backend->pin(rank->device, rank->stage->host_bytes, &rank->host);
-  if (!ranks_agree(rank->team, rank->failure))
+  if (!ranks_agree(rank->world, rank->failure))
     return false;
   rank->is_lost = !backend->connect(rank->device);
-  return !rank->is_lost && ranks_agree(rank->team, rank->failure);
+  return !rank->is_lost && ranks_agree(rank->world, rank->failure);
 }
 
 static bool export_result(Checkpoints *checkpoints) {
@@ -50,21 +50,21 @@ static bool export_result(Checkpoints *checkpoints) {
           weights_export(checkpoints->rank, checkpoints->step));
 }
 
-RankOutcome rank_run(const Job *job, const Team *team, Failure *failure) {
-  Rank rank = {.job = job, .team = team, .failure = failure};
-  rank.place = grid_place(job->program, team->rank);
+RankOutcome rank_run(const Job *job, const ProcessGroup *world, Failure *failure) {
+  Rank rank = {.job = job, .world = world, .failure = failure};
+  rank.place = grid_place(job->program, world->rank);
   rank.stage = &job->program->stages[rank.place.stage];
   DeviceSetup setup = {.program = job->program,
                        .stage = rank.stage,
                        .folder = job->folder,
                        .deterministic = job->options.deterministic,
-                       .team = team,
+                       .world = world,
                        .failure = failure};
   signal(SIGXFSZ, SIG_IGN); // so that a limit on file sizes is reported like a full disk
   Timeline timeline = timeline_make(&rank);
   Checkpoints checkpoints;
   bool ok = checkpoints_open(&checkpoints, &rank) && start_device(&rank, &setup) &&
-            timeline_play_init(&timeline) &&
+            timeline_run_init(&timeline) &&
             (checkpoints.step ? checkpoints_load(&checkpoints) : weights_load(&rank)) &&
             checkpoints_make_way(&checkpoints) && loop_run(&timeline, &checkpoints) &&
             (stop_signal() || export_result(&checkpoints)) && trace_conclude(&timeline.trace);

@@ -6,7 +6,7 @@
 
 typedef struct {
   const Job *job;
-  const Team *team;
+  const ProcessGroup *world;
   Failure *failure;
   Place place;
   const MlcStage *stage;
@@ -27,7 +27,7 @@ typedef enum {
 enum { STATUS_FAILURE = 1, STATUS_USAGE = 2, STATUS_SIGNAL = 128 };
 
 // Trains as one rank of the team, from start-up to export.
-RankOutcome rank_run(const Job *job, const Team *team, Failure *failure);
+RankOutcome rank_run(const Job *job, const ProcessGroup *world, Failure *failure);
 // The exit status for an outcome.
 int rank_status(RankOutcome outcome);
 

@@ -38,7 +38,7 @@ double candidate_cost(const Candidate *candidate, Goal goal) {
 
 Candidate candidate_copy(const Candidate *candidate, Arena *arena) {
   Candidate copy = *candidate;
-  copy.options.shed = NULL;
+  copy.options.remat_permille = NULL;
   copy.options = options_copy(&copy.options, arena);
   return copy;
 }

@@ -91,8 +91,8 @@ static void find_slowdowns(Estimator *estimator) {
   options.recompute = RECOMPUTE_AUTO;
   estimator->slowdown[0] = 1;
   for (int i = 1; i < SLOWDOWN_POINTS; i++) {
-    int shed = i * SHED_ALL / (SLOWDOWN_POINTS - 1);
-    options.shed = &shed;
+    int remat_permille = i * REMAT_ALL / (SLOWDOWN_POINTS - 1);
+    options.remat_permille = &remat_permille;
     double seconds = take_sample(&estimator->sampler, &options, false)->microbatch_seconds;
     estimator->slowdown[i] =
         fmax(seconds / plain->sample->microbatch_seconds, estimator->slowdown[i - 1]);
@@ -118,8 +118,8 @@ void estimator_free(Estimator *estimator) {
   module_free(estimator->draft);
 }
 
-double recomputation_slowdown(const Estimator *estimator, double shed) {
-  double place = fmin(fmax(shed, 0), 1) * (SLOWDOWN_POINTS - 1);
+double recomputation_slowdown(const Estimator *estimator, double remat_permille) {
+  double place = fmin(fmax(remat_permille, 0), 1) * (SLOWDOWN_POINTS - 1);
   int below = (int)fmin(place, SLOWDOWN_POINTS - 2);
   const double *at = &estimator->slowdown[below];
   return at[0] + (place - below) * (at[1] - at[0]);

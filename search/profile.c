@@ -80,9 +80,9 @@ static void weigh_nodes(Profile *profile) {
 void profile_start(Profile *profile, Module *microbatched) {
   *profile = (Profile){.module = microbatched};
   Arena *arena = profile->virtual_stages.arena = profile->in_flight.arena = &profile->arena;
-  const bool *ambient = find_ambient(microbatched, arena);
+  const bool *rematerializable = find_rematerializable(microbatched, arena);
   for (int i = 0; i < microbatched->nodes.count; i++)
-    if (microbatched->nodes.items[i]->region == REGION_FORWARD && !ambient[i])
+    if (microbatched->nodes.items[i]->region == REGION_FORWARD && !rematerializable[i])
       LIST_PUSH(arena, profile->forward, microbatched->nodes.items[i]);
   profile->of_node = ARENA_ARRAY(arena, VirtualStage, profile->forward.count);
   weigh_nodes(profile);

@@ -26,11 +26,12 @@ static OverlapLevel overlap_of(const Options *options) {
 
 static Key key_of(const Options *options, bool padded) {
   Recompute recompute = options->recompute;
-  if (recompute == RECOMPUTE_AUTO && !options->shed)
+  if (recompute == RECOMPUTE_AUTO && !options->remat_permille)
     recompute = RECOMPUTE_NONE;
   return (Key){{options->dp, options->tp, options->cp, options->ep, options->zero,
-                options->microbatch, recompute, options->shed ? *options->shed : 0,
-                options->offload, padded, overlap_of(options)}};
+                options->microbatch, recompute,
+                options->remat_permille ? *options->remat_permille : 0, options->offload, padded,
+                overlap_of(options)}};
 }
 
 static bool make_drafts(ShortModels *models, FILE *errors) {
@@ -264,7 +265,7 @@ double least_microbatch_seconds(const Sampler *sampler, const Options *options) 
 // ZeRO's later stages, offload and recomputation only add to a microbatch's time, so a sample
 // without them bounds those with.
 static void note_fastest(Sampler *sampler, const Options *options, bool padded, Sample *sample) {
-  if (padded || options->zero > ZERO_STATE || options->offload || options->shed ||
+  if (padded || options->zero > ZERO_STATE || options->offload || options->remat_permille ||
       (options->recompute != RECOMPUTE_AUTO && options->recompute != RECOMPUTE_NONE))
     return;
   Key key = fastest_key(options);

@@ -16,7 +16,7 @@ typedef struct {
 } Held;
 
 typedef struct {
-  const Played *played;
+  const Simulated *simulated;
   const Stage *stage;
   const StageUses *uses;
   Held *at_moment;      // for one microbatch
@@ -26,7 +26,7 @@ typedef struct {
 } Profile;
 
 static void sum_uses(Profile *profile, Arena *arena) {
-  const Module *module = profile->played->module;
+  const Module *module = profile->simulated->module;
   const Stage *stage = profile->stage;
   const StageUses *uses = profile->uses;
   Held *held = profile->at_moment = ARENA_ARRAY(arena, Held, uses->end + 2);
@@ -36,7 +36,7 @@ static void sum_uses(Profile *profile, Arena *arena) {
     Lifetime use = uses->buffers[i];
     if (buffer->on_host)
       continue;
-    profile->unmoving += buffer->twinned ? buffer_bytes(module, buffer) : 0;
+    profile->unmoving += buffer->double_buffered ? buffer_bytes(module, buffer) : 0;
     if (!use.bytes) {
       profile->unmoving += buffer_bytes(module, buffer);
       continue;
@@ -60,7 +60,7 @@ static void sum_uses(Profile *profile, Arena *arena) {
 }
 
 static void hold(Profile *profile, double from, double until, Held held) {
-  double scale = SLICES / profile->played->seconds;
+  double scale = SLICES / profile->simulated->seconds;
   int last = (int)fmin(until * scale, SLICES - 1);
   for (int i = (int)fmin(from * scale, last); i <= last; i++)
     if (held.kept + held.temporary > profile->slices[i].kept + profile->slices[i].temporary)
@@ -71,9 +71,9 @@ static void hold(Profile *profile, double from, double until, Held held) {
 static void hold_during(Profile *profile, const ActionSpan *span, int64_t kept_by_others) {
   Action action = span->action;
   double now = span->start;
-  double stretch = (span->end - span->start) / action_busy_seconds(profile->played, span);
+  double stretch = (span->end - span->start) / action_busy_seconds(profile->simulated, span);
   for (int i = 0; i < profile->stage->phases[action.phase].count; i++) {
-    double next = now + stretch * task_busy_seconds(profile->played, span, i);
+    double next = now + stretch * task_busy_seconds(profile->simulated, span, i);
     Held held = profile->at_moment[profile->uses->starts[action.phase] + i];
     hold(profile, now, next, (Held){held.kept + kept_by_others, held.temporary});
     now = next;
@@ -84,8 +84,8 @@ static bool same_action(Action a, Action b) {
   return a.phase == b.phase && a.microbatch == b.microbatch && a.timing == b.timing;
 }
 
-static void play_actions(Profile *profile, const SpanList *spans, Arena *arena) {
-  int microbatches = profile->played->module->mesh.size[AXIS_MICRO], next_span = 0;
+static void simulate_actions(Profile *profile, const SpanList *spans, Arena *arena) {
+  int microbatches = profile->simulated->module->mesh.size[AXIS_MICRO], next_span = 0;
   int64_t *kept = ARENA_ARRAY(arena, int64_t, 2 * microbatches); // the next step's follow
   int64_t kept_by_all = 0;
   double now = 0;
@@ -104,11 +104,11 @@ static void play_actions(Profile *profile, const SpanList *spans, Arena *arena) 
       kept_by_all = by_others + *own;
     }
   }
-  hold(profile, now, profile->played->seconds, (Held){kept_by_all, 0});
+  hold(profile, now, profile->simulated->seconds, (Held){kept_by_all, 0});
 }
 
 static json_t *profile_json(const Profile *profile, int number) {
-  MemoryUse use = stage_memory(profile->played->module, number);
+  MemoryUse use = stage_memory(profile->simulated->module, number);
   const Stage *stage = profile->stage;
   int64_t other = profile->unmoving - use.parameters - use.optimizer - use.gradients;
   json_t *kept = json_array(), *temporary = json_array();
@@ -130,16 +130,16 @@ static json_t *profile_json(const Profile *profile, int number) {
   // clang-format on
 }
 
-json_t *memory_profile_json(const Played *played) {
+json_t *memory_profile_json(const Simulated *simulated) {
   Arena arena = {0};
-  const StageUses *uses = plan_uses(played->module, &arena);
+  const StageUses *uses = plan_uses(simulated->module, &arena);
   json_t *stages = json_array();
-  for (int i = 0; i < played->shown.count; i++) {
-    int s = played->shown.items[i];
+  for (int i = 0; i < simulated->shown.count; i++) {
+    int s = simulated->shown.items[i];
     Profile profile = {
-        .played = played, .stage = &played->module->plan->stages[s], .uses = &uses[s]};
+        .simulated = simulated, .stage = &simulated->module->plan->stages[s], .uses = &uses[s]};
     sum_uses(&profile, &arena);
-    play_actions(&profile, &played->spans[s], &arena);
+    simulate_actions(&profile, &simulated->spans[s], &arena);
     json_array_append_new(stages, profile_json(&profile, s));
   }
   arena_free(&arena);

@@ -27,13 +27,13 @@ static json_t *winner_json(const Answer *answer, Arena *arena) {
   json_t *ir = passes_json(answer->model, &answer->search.candidates.items[0].options, &files);
   if (!ir)
     return NULL;
-  Played played = play_winner(winner, arena);
+  Simulated simulated = simulate_winner(winner, arena);
   // clang-format off
   json_t *all = json_pack("{so so so so so so}",
-                          "timeline", timeline_json(&played),
-                          "memory", memory_profile_json(&played),
-                          "lines", line_times_json(&played, &files),
-                          "collectives", collectives_json(&played),
+                          "timeline", timeline_json(&simulated),
+                          "memory", memory_profile_json(&simulated),
+                          "lines", line_times_json(&simulated, &files),
+                          "collectives", collectives_json(&simulated),
                           "parameters", parameters_json(winner, &files),
                           "ir", ir);
   // clang-format on

@@ -14,11 +14,11 @@ typedef struct {
   SpanList *spans; // by stage
   double seconds;
   LIST(int) shown; // the stages that the charts have room for
-} Played;
+} Simulated;
 
 // For how long a task keeps the compute stream busy in this turn, and all of the turn's tasks.
-double task_busy_seconds(const Played *played, const ActionSpan *span, int task);
-double action_busy_seconds(const Played *played, const ActionSpan *span);
+double task_busy_seconds(const Simulated *simulated, const ActionSpan *span, int task);
+double action_busy_seconds(const Simulated *simulated, const ActionSpan *span);
 
 // The model's files, numbered as they are met.
 typedef struct {
@@ -26,13 +26,13 @@ typedef struct {
   Arena *arena;
 } Files;
 
-Played play_winner(const Module *module, Arena *arena);
+Simulated simulate_winner(const Module *module, Arena *arena);
 
 json_t *candidates_json(const Answer *answer);
-json_t *timeline_json(const Played *played);
-json_t *memory_profile_json(const Played *played);
-json_t *line_times_json(const Played *played, Files *files);
-json_t *collectives_json(const Played *played);
+json_t *timeline_json(const Simulated *simulated);
+json_t *memory_profile_json(const Simulated *simulated);
+json_t *line_times_json(const Simulated *simulated, Files *files);
+json_t *collectives_json(const Simulated *simulated);
 json_t *parameters_json(const Module *module, Files *files);
 // Compiles the plan once more. NULL after saying why that failed.
 json_t *passes_json(const Module *model, const Options *options, Files *files);

@@ -6,8 +6,8 @@
 enum { MOST_BLOCKS = 24000, MOST_STAGES = 32, FEWEST_STAGES = 4 };
 
 // Evenly spaced ones from the first to the last, and the fullest.
-static void choose_stages(Played *played, int actions, Arena *arena) {
-  const Plan *plan = played->module->plan;
+static void choose_stages(Simulated *simulated, int actions, Arena *arena) {
+  const Plan *plan = simulated->module->plan;
   int count = plan->stage_count, fullest = 0;
   int64_t room = least(MOST_STAGES, (int64_t)MOST_BLOCKS * count / greatest(actions, 1));
   int64_t stride = count <= greatest(room, FEWEST_STAGES)
@@ -18,39 +18,39 @@ static void choose_stages(Played *played, int actions, Arena *arena) {
       fullest = s;
   for (int s = 0; s < count; s++)
     if (s % stride == 0 || s == count - 1 || s == fullest)
-      LIST_PUSH(arena, played->shown, s);
+      LIST_PUSH(arena, simulated->shown, s);
 }
 
-Played play_winner(const Module *module, Arena *arena) {
-  Played played = {.module = module,
-                   .times = time_tasks(module, arena),
-                   .spans = ARENA_ARRAY(arena, SpanList, module->plan->stage_count)};
+Simulated simulate_winner(const Module *module, Arena *arena) {
+  Simulated simulated = {.module = module,
+                         .times = time_tasks(module, arena),
+                         .spans = ARENA_ARRAY(arena, SpanList, module->plan->stage_count)};
   SpanList spans = {0};
-  played.seconds = play_step(module, played.times, &spans, arena).step_seconds;
+  simulated.seconds = simulate_step(module, simulated.times, &spans, arena).step_seconds;
   for (int i = 0; i < spans.count; i++)
-    LIST_PUSH(arena, played.spans[spans.items[i].stage], spans.items[i]);
-  choose_stages(&played, spans.count, arena);
-  return played;
+    LIST_PUSH(arena, simulated.spans[spans.items[i].stage], spans.items[i]);
+  choose_stages(&simulated, spans.count, arena);
+  return simulated;
 }
 
-double task_busy_seconds(const Played *played, const ActionSpan *span, int task) {
+double task_busy_seconds(const Simulated *simulated, const ActionSpan *span, int task) {
   Phase phase = span->action.phase;
-  const Task *listed = &played->module->plan->stages[span->stage].phases[phase].items[task];
+  const Task *listed = &simulated->module->plan->stages[span->stage].phases[phase].items[task];
   bool computes = listed->stream == STREAM_COMPUTE &&
-                  task_runs_in(listed, action_position(played->module, span->action));
-  return computes ? played->times[span->stage].phases[phase][task].seconds : 0;
+                  task_runs_in(listed, action_position(simulated->module, span->action));
+  return computes ? simulated->times[span->stage].phases[phase][task].seconds : 0;
 }
 
-double action_busy_seconds(const Played *played, const ActionSpan *span) {
+double action_busy_seconds(const Simulated *simulated, const ActionSpan *span) {
   double seconds = 0;
-  for (int i = 0; i < played->module->plan->stages[span->stage].phases[span->action.phase].count;
+  for (int i = 0; i < simulated->module->plan->stages[span->stage].phases[span->action.phase].count;
        i++)
-    seconds += task_busy_seconds(played, span, i);
+    seconds += task_busy_seconds(simulated, span, i);
   return seconds;
 }
 
 // Turns that follow each other become one block, of the kind "several", where they are too many.
-static json_t *blocks_json(const Played *played, const SpanList *spans, int together,
+static json_t *blocks_json(const Simulated *simulated, const SpanList *spans, int together,
                            Arena *arena) {
   json_t *blocks = json_array();
   for (int i = 0; i < spans->count; i += together) {
@@ -59,7 +59,7 @@ static json_t *blocks_json(const Played *played, const SpanList *spans, int toge
     Phase phase = first->action.phase;
     double busy = 0;
     for (const ActionSpan *span = first; span <= last; span++)
-      busy += action_busy_seconds(played, span);
+      busy += action_busy_seconds(simulated, span);
     // clang-format off
     json_array_append_new(blocks, json_pack("[s i i b f f f]",
         first == last ? phase_name(phase_kind(phase), arena) : "several",
@@ -72,16 +72,16 @@ static json_t *blocks_json(const Played *played, const SpanList *spans, int toge
   return blocks;
 }
 
-json_t *timeline_json(const Played *played) {
+json_t *timeline_json(const Simulated *simulated) {
   int64_t actions = 0;
-  for (int i = 0; i < played->shown.count; i++)
-    actions += played->spans[played->shown.items[i]].count;
+  for (int i = 0; i < simulated->shown.count; i++)
+    actions += simulated->spans[simulated->shown.items[i]].count;
   int together = (int)greatest(1, divide_up(actions, MOST_BLOCKS));
   Arena arena = {0};
   json_t *stages = json_array();
-  for (int i = 0; i < played->shown.count; i++) {
-    int number = played->shown.items[i];
-    json_t *blocks = blocks_json(played, &played->spans[number], together, &arena);
+  for (int i = 0; i < simulated->shown.count; i++) {
+    int number = simulated->shown.items[i];
+    json_t *blocks = blocks_json(simulated, &simulated->spans[number], together, &arena);
     json_array_append_new(stages, json_pack("{si so}", "number", number, "blocks", blocks));
   }
   arena_free(&arena);
@@ -91,15 +91,16 @@ json_t *timeline_json(const Played *played) {
 // `calls` is for a step of the average stage.
 typedef void TaskVisitor(void *context, const Task *task, TaskTime time, double calls);
 
-static void visit_tasks(const Played *played, TaskVisitor *visit, void *context, Arena *arena) {
-  const Plan *plan = played->module->plan;
+static void visit_tasks(const Simulated *simulated, TaskVisitor *visit, void *context,
+                        Arena *arena) {
+  const Plan *plan = simulated->module->plan;
   for (int s = 0; s < plan->stage_count; s++) {
     const Stage *stage = &plan->stages[s];
     int(*actions)[ACTION_POSITIONS] =
         arena_alloc(arena, sizeof *actions * (size_t)stage->phase_count);
     for (int i = 0; i < stage->timeline.count; i++) {
       Action action = stage->timeline.items[i];
-      actions[action.phase][action_position(played->module, action)] +=
+      actions[action.phase][action_position(simulated->module, action)] +=
           action.timing != TIMING_FILL;
     }
     for (Phase phase = 0; phase < stage->phase_count; phase++) {
@@ -109,7 +110,7 @@ static void visit_tasks(const Played *played, TaskVisitor *visit, void *context,
         for (ActionPosition position = 0; position < ACTION_POSITIONS; position++)
           calls += task_runs_in(task, position) ? actions[phase][position] : 0;
         if (calls > 0 && task->nodes.count)
-          visit(context, task, played->times[s].phases[phase][i], calls / plan->stage_count);
+          visit(context, task, simulated->times[s].phases[phase][i], calls / plan->stage_count);
       }
     }
   }
@@ -186,18 +187,18 @@ static void add_to_collective(void *context, const Task *task, TaskTime time, do
   add_to(*row, "seconds", calls * time.seconds);
 }
 
-static json_t *totals_json(const Played *played, TaskVisitor *add, Files *files) {
+static json_t *totals_json(const Simulated *simulated, TaskVisitor *add, Files *files) {
   Arena arena = {0};
-  Totals totals = {played->module, files, {.arena = &arena}, json_array()};
-  visit_tasks(played, add, &totals, &arena);
+  Totals totals = {simulated->module, files, {.arena = &arena}, json_array()};
+  visit_tasks(simulated, add, &totals, &arena);
   arena_free(&arena);
   return totals.list;
 }
 
-json_t *line_times_json(const Played *played, Files *files) {
-  return totals_json(played, add_to_lines, files);
+json_t *line_times_json(const Simulated *simulated, Files *files) {
+  return totals_json(simulated, add_to_lines, files);
 }
 
-json_t *collectives_json(const Played *played) {
-  return totals_json(played, add_to_collective, NULL);
+json_t *collectives_json(const Simulated *simulated) {
+  return totals_json(simulated, add_to_collective, NULL);
 }

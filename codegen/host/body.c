@@ -46,8 +46,9 @@ static void add_argument(Body *body, bool is_number, Position position, const Bu
   if (buffer && buffer->slots > 1)
     fprintf(out, ", .slots = %d, .slot_bytes = %" PRId64, buffer->slots,
             slot_bytes(body->printer->module, buffer->owner));
-  else if (buffer && buffer->twinned)
-    fprintf(out, ", .slots = 2, .slot_bytes = %" PRId64 ", .by_step = true", twin_distance(buffer));
+  else if (buffer && buffer->double_buffered)
+    fprintf(out, ", .slots = 2, .slot_bytes = %" PRId64 ", .by_step = true",
+            second_copy_distance(buffer));
   fputc('}', out);
   argument.template = rows_end(&first->argument_templates);
   LIST_PUSH(&first->arena, body->arguments, argument);
@@ -267,10 +268,10 @@ static void print_group(Body *body, const Node *node) {
 
 // How many rows a collective interleaves in its scratch.
 static int64_t interleaved_rows(const Mesh *mesh, const Node *node) {
-  const Dim *dealt = collective_dealt_dim(node);
-  if (dealt)
+  const Dim *striped = collective_striped_dim(node);
+  if (striped)
     return type_extent(mesh, node->op == OP_ALL_GATHER ? node->operands[0]->type : node->type,
-                       dealt);
+                       striped);
   BlockRows rows = all_to_all_rows(mesh, node, &node->type->shape);
   return rows.sent > 1 ? rows.sent : rows.received;
 }

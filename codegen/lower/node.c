@@ -159,7 +159,7 @@ static Value *lower_move(Lowering *lowering, const Node *node, const Point *poin
       index = index_add(
           lowering,
           index_of_number(lowering, narrow_start(mesh, node), !node_changes_overhang(node)), index,
-          narrow_deals(node) ? mesh->size[AXIS_CP] : 1);
+          narrow_stripes(node) ? mesh->size[AXIS_CP] : 1);
     if (node_changes_overhang(node)) { // which repeats the operand's last element
       Value *last = value_constant(lowering, DTYPE_I32, (double)attr->dim->padded - 1);
       index = index_of_value(

@@ -6,12 +6,13 @@
 // One of the elements that top_k picks from.
 typedef struct {
   Value *score, *position;
-} Entrant;
+} Candidate;
 
-static Entrant entrant_at(Lowering *lowering, const Node *top_k, Point point, const Index *index) {
+static Candidate candidate_at(Lowering *lowering, const Node *top_k, Point point,
+                              const Index *index) {
   point_set(&point, top_k->attr->over.dims[0], index);
   Value *score = lower_node(lowering, top_k->operands[0], &point);
-  return (Entrant){score, value_position(lowering, index)};
+  return (Candidate){score, value_position(lowering, index)};
 }
 
 static Value *is_nan(Lowering *lowering, Value *x) {
@@ -19,7 +20,7 @@ static Value *is_nan(Lowering *lowering, Value *x) {
 }
 
 // a has the higher score, NaN being highest.
-static Value *scores_higher(Lowering *lowering, Entrant a, Entrant b) {
+static Value *scores_higher(Lowering *lowering, Candidate a, Candidate b) {
   Value *higher = value_binary(lowering, OP_LT, b.score, a.score);
   if (a.score->dtype != DTYPE_F32)
     return higher;
@@ -28,7 +29,7 @@ static Value *scores_higher(Lowering *lowering, Entrant a, Entrant b) {
                       value_binary(lowering, OP_AND, is_nan(lowering, a.score), b_is_number));
 }
 
-static Value *is_picked_before(Lowering *lowering, Entrant a, Entrant b) {
+static Value *is_picked_before(Lowering *lowering, Candidate a, Candidate b) {
   lowering->name = "ahead";
   Value *lower = scores_higher(lowering, b, a);
   Value *not_lower = value_pointwise(lowering, OP_NOT, DTYPE_BOOL, 1, &lower);
@@ -42,9 +43,9 @@ static void lower_top_k_by_rank(KernelNodes *kernel, const Node *node) {
   int64_t size = node->attr->over.dims[0]->size;
   Lowering lowering = lowering_start(kernel, NEST_COLUMN, "top_k");
   Point point = loop_around(&lowering, kernel, node, node->attr->dim);
-  Entrant own = entrant_at(&lowering, node, point, add_loop(&lowering, size));
+  Candidate own = candidate_at(&lowering, node, point, add_loop(&lowering, size));
   end_outer_loops(&lowering);
-  Entrant rival = entrant_at(&lowering, node, point, add_loop(&lowering, size));
+  Candidate rival = candidate_at(&lowering, node, point, add_loop(&lowering, size));
   Value *beaten = value_cast(&lowering, is_picked_before(&lowering, rival, own), DTYPE_I32);
   lowering.name = "rank";
   Value *rank = value_reduce(&lowering, OP_SUM, beaten);
@@ -61,14 +62,14 @@ static void lower_one_pick(KernelNodes *kernel, const Node *node, int64_t pick) 
   Lowering lowering = lowering_start(kernel, NEST_ROW, "top_k");
   Point point = loop_around(&lowering, kernel, node, node->attr->dim), result = point;
   end_outer_loops(&lowering);
-  Entrant own = entrant_at(&lowering, node, point, add_loop(&lowering, size));
+  Candidate own = candidate_at(&lowering, node, point, add_loop(&lowering, size));
   const Index *slot = index_of_number(&lowering, (Position){.base = pick}, false);
   Value *remains = value_constant(&lowering, DTYPE_BOOL, true);
   if (pick) {
     point_set(&result, node->attr->dim,
               index_add(&lowering, index_constant(&lowering, -1), slot, 1));
     const Index *previous = index_of_value(&lowering, load_node(&lowering, node, &result));
-    remains = is_picked_before(&lowering, entrant_at(&lowering, node, point, previous), own);
+    remains = is_picked_before(&lowering, candidate_at(&lowering, node, point, previous), own);
   }
   lowering.name = "best";
   DType dtype = own.score->dtype;

@@ -194,21 +194,21 @@ INLINE Pack<T, N> load_again(const Pack<T, N> *row, u32 at, const T *from) {
 
 // Sums of columns, for a block that takes ROWS rows at a time with SHARERS threads each. Each of
 // those rows has sums of its own in shared memory, so nothing is atomic.
-template <int ROWS, int SHARERS, int LENGTH> struct ColumnSums {
+template <int ROWS, int ROW_THREADS, int LENGTH> struct ColumnSums {
   float *all;
 
   // The kernel's `number`th. A barrier must follow this, and another must precede `store`.
   __device__ ColumnSums(void *shared, int number) : all((float *)shared + number * ROWS * LENGTH) {
-    for (u32 i = threadIdx.x; i < ROWS * LENGTH; i += ROWS * SHARERS)
+    for (u32 i = threadIdx.x; i < ROWS * LENGTH; i += ROWS * ROW_THREADS)
       all[i] = 0;
   }
 
   __device__ float &operator[](i64 column) const {
-    return all[threadIdx.x / SHARERS * LENGTH + (u32)column];
+    return all[threadIdx.x / ROW_THREADS * LENGTH + (u32)column];
   }
 
   __device__ void store(float *parts) const {
-    for (u32 column = threadIdx.x; column < LENGTH; column += ROWS * SHARERS) {
+    for (u32 column = threadIdx.x; column < LENGTH; column += ROWS * ROW_THREADS) {
       float total = all[column];
       UNROLL
       for (int row = 1; row < ROWS; row++)

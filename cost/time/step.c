@@ -30,35 +30,35 @@ typedef struct {
   double seconds[TIME_KINDS];
   SpanList *spans;
   Arena *arena;
-} Player;
+} Simulator;
 
-static void compute_until(Player *player, Clocks *clocks, Clock later) {
+static void compute_until(Simulator *simulator, Clocks *clocks, Clock later) {
   Clock *compute = &clocks->streams[STREAM_COMPUTE];
   if (later.now <= compute->now)
     return;
   double idle = fmax(later.blocked_until - compute->now, 0);
-  player->seconds[TIME_IDLE] += idle;
-  player->seconds[later.cause] += later.now - compute->now - idle;
+  simulator->seconds[TIME_IDLE] += idle;
+  simulator->seconds[later.cause] += later.now - compute->now - idle;
   *compute = later;
 }
 
-static void note_span(Player *player, int stage, Action action, double start, double end) {
-  int *number = &player->stages[stage].span;
-  const Action *open = *number ? &player->spans->items[*number - 1].action : NULL;
+static void note_span(Simulator *simulator, int stage, Action action, double start, double end) {
+  int *number = &simulator->stages[stage].span;
+  const Action *open = *number ? &simulator->spans->items[*number - 1].action : NULL;
   if (!open || open->phase != action.phase || open->microbatch != action.microbatch ||
       open->timing != action.timing) {
-    LIST_PUSH(player->arena, *player->spans, (ActionSpan){stage, action, start, end});
-    *number = player->spans->count;
+    LIST_PUSH(simulator->arena, *simulator->spans, (ActionSpan){stage, action, start, end});
+    *number = simulator->spans->count;
   }
-  ActionSpan *span = &player->spans->items[*number - 1];
+  ActionSpan *span = &simulator->spans->items[*number - 1];
   // A turn may load its inputs, and only then wait for another stage.
-  if (player->stages[stage].streams[STREAM_COMPUTE].blocked_until - span->end >
+  if (simulator->stages[stage].streams[STREAM_COMPUTE].blocked_until - span->end >
       span->end - span->start)
     span->start = start;
   span->end = end;
 }
 
-static void play_task(Player *player, Clocks *clocks, const Task *task, TaskTime time) {
+static void simulate_task(Simulator *simulator, Clocks *clocks, const Task *task, TaskTime time) {
   Clock *stream = &clocks->streams[task->stream];
   if (task->kind == TASK_RECORD) {
     clocks->events[task->event] = *stream;
@@ -67,73 +67,74 @@ static void play_task(Player *player, Clocks *clocks, const Task *task, TaskTime
   if (task->kind == TASK_COLLECTIVE) {
     clocks->last_collective = stream->now = fmax(stream->now, clocks->last_collective);
     // It takes some of the device from whatever is computed meanwhile.
-    double taken = player->module->options.cluster.overlap_cost * time.seconds;
-    compute_until(player, clocks,
+    double taken = simulator->module->options.cluster.overlap_cost * time.seconds;
+    compute_until(simulator, clocks,
                   (Clock){clocks->streams[STREAM_COMPUTE].now + taken, TIME_CONTENTION, 0});
-    if (player->hides_all)
+    if (simulator->hides_all)
       return;
   }
   Clock later = task->kind == TASK_WAIT
                     ? clocks->events[task->event]
                     : (Clock){stream->now + time.seconds, time.kind, stream->blocked_until};
   if (task->stream == STREAM_COMPUTE)
-    compute_until(player, clocks, later);
+    compute_until(simulator, clocks, later);
   else if (later.now > stream->now)
     *stream = later;
 }
 
 static void work(void *context, int stage, Action action, int first, int end) {
-  Player *player = context;
-  Clocks *clocks = &player->stages[stage];
-  const Task *tasks = player->module->plan->stages[stage].phases[action.phase].items;
-  const TaskTime *times = player->times[stage].phases[action.phase];
-  ActionPosition position = action_position(player->module, action);
+  Simulator *simulator = context;
+  Clocks *clocks = &simulator->stages[stage];
+  const Task *tasks = simulator->module->plan->stages[stage].phases[action.phase].items;
+  const TaskTime *times = simulator->times[stage].phases[action.phase];
+  ActionPosition position = action_position(simulator->module, action);
   for (int i = first; i < end; i++) {
     if (!task_runs_in(&tasks[i], position))
       continue;
     double start = clocks->streams[STREAM_COMPUTE].now;
-    play_task(player, clocks, &tasks[i], times[i]);
-    if (player->spans && tasks[i].stream == STREAM_COMPUTE && times[i].seconds > 0)
-      note_span(player, stage, action, start, start + times[i].seconds);
+    simulate_task(simulator, clocks, &tasks[i], times[i]);
+    if (simulator->spans && tasks[i].stream == STREAM_COMPUTE && times[i].seconds > 0)
+      note_span(simulator, stage, action, start, start + times[i].seconds);
   }
 }
 
 static void post(void *context, int stage) {
-  Clocks *clocks = &((Player *)context)->stages[stage];
+  Clocks *clocks = &((Simulator *)context)->stages[stage];
   clocks->posted_at = clocks->streams[STREAM_COMMUNICATION].now;
 }
 
 static void meet(void *context, int from, int to, Phase phase, int send, bool follows) {
-  Player *player = context;
-  Clocks *ends[] = {&player->stages[from], &player->stages[to]};
+  Simulator *simulator = context;
+  Clocks *ends[] = {&simulator->stages[from], &simulator->stages[to]};
   if (!follows)
-    player->link_free_at = fmax(ends[0]->posted_at, ends[1]->posted_at);
-  player->link_free_at += player->times[from].phases[phase][send].seconds;
+    simulator->link_free_at = fmax(ends[0]->posted_at, ends[1]->posted_at);
+  simulator->link_free_at += simulator->times[from].phases[phase][send].seconds;
   for (int i = 0; i < COUNT_OF(ends); i++)
-    if (player->link_free_at > ends[i]->streams[STREAM_COMMUNICATION].now)
+    if (simulator->link_free_at > ends[i]->streams[STREAM_COMMUNICATION].now)
       ends[i]->streams[STREAM_COMMUNICATION] =
-          (Clock){player->link_free_at, TIME_IDLE, player->link_free_at};
+          (Clock){simulator->link_free_at, TIME_IDLE, simulator->link_free_at};
 }
 
-static StepTime play(Player player) {
-  const Module *module = player.module;
+static StepTime simulate(Simulator simulator) {
+  const Module *module = simulator.module;
   int count = module->plan->stage_count;
-  player.stages = ARENA_ARRAY(player.arena, Clocks, count);
+  simulator.stages = ARENA_ARRAY(simulator.arena, Clocks, count);
   for (int s = 0; s < count; s++)
-    player.stages[s].events = ARENA_ARRAY(player.arena, Clock, module->plan->stages[s].event_count);
-  bool sound = plan_play(module, &(Spectator){&player, work, post, meet}, stderr);
+    simulator.stages[s].events =
+        ARENA_ARRAY(simulator.arena, Clock, module->plan->stages[s].event_count);
+  bool sound = plan_simulate(module, &(Visitor){&simulator, work, post, meet}, stderr);
   assert(sound);
   StepTime step = {0};
   for (int s = 0; s < count; s++) {
-    Clocks *clocks = &player.stages[s];
+    Clocks *clocks = &simulator.stages[s];
     for (Stream stream = 0; stream < STREAM_COUNT; stream++)
-      compute_until(&player, clocks, clocks->streams[stream]);
+      compute_until(&simulator, clocks, clocks->streams[stream]);
     step.step_seconds = fmax(step.step_seconds, clocks->streams[STREAM_COMPUTE].now);
   }
   for (int s = 0; s < count; s++)
-    compute_until(&player, &player.stages[s], (Clock){step.step_seconds, TIME_IDLE, 0});
+    compute_until(&simulator, &simulator.stages[s], (Clock){step.step_seconds, TIME_IDLE, 0});
   for (TimeKind kind = 0; kind < TIME_KINDS; kind++)
-    step.seconds[kind] = player.seconds[kind] / count;
+    step.seconds[kind] = simulator.seconds[kind] / count;
   return step;
 }
 
@@ -145,14 +146,15 @@ static double charge_for_wait(const StepTime *step, double waited, double overla
   return overlap_cost < 1 ? fmin(all, waited * overlap_cost / (1 - overlap_cost)) : all;
 }
 
-StepTime play_step(const Module *module, const StageTimes *times, SpanList *spans, Arena *arena) {
-  StepTime step = play((Player){module, times, .spans = spans, .arena = arena});
+StepTime simulate_step(const Module *module, const StageTimes *times, SpanList *spans,
+                       Arena *arena) {
+  StepTime step = simulate((Simulator){module, times, .spans = spans, .arena = arena});
   if (step.step_seconds <= 0)
     return step;
   const double overlap_cost = module->options.cluster.overlap_cost;
   double waited = step.seconds[TIME_COMMUNICATION], held_up = waited;
   if (module->plan->stage_count > 1 && waited > 0) {
-    StepTime hidden = play((Player){module, times, .hides_all = true, .arena = arena});
+    StepTime hidden = simulate((Simulator){module, times, .hides_all = true, .arena = arena});
     held_up = fmax(step.step_seconds - hidden.step_seconds, 0);
   }
   step.exposed_communication =
@@ -165,7 +167,7 @@ StepTime play_step(const Module *module, const StageTimes *times, SpanList *span
 }
 
 StepTime predict_actions(const Module *module, SpanList *spans, Arena *arena) {
-  return play_step(module, time_tasks(module, arena), spans, arena);
+  return simulate_step(module, time_tasks(module, arena), spans, arena);
 }
 
 StepTime predict_step(const Module *module) {

@@ -50,6 +50,7 @@ double launches_seconds(const Module *module, const Launches *launches);
 // By stage, for a scheduled module.
 StageTimes *time_tasks(const Module *module, Arena *arena);
 // For a plan that has been checked. `spans` may be NULL.
-StepTime play_step(const Module *module, const StageTimes *times, SpanList *spans, Arena *arena);
+StepTime simulate_step(const Module *module, const StageTimes *times, SpanList *spans,
+                       Arena *arena);
 
 #endif

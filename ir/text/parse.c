@@ -63,10 +63,10 @@ static void read_options(Reader *reader, Options *options) {
   if (read_if(reader, "chunks"))
     options->chunks = (int)read_integer(reader, 1, MAX_CHUNKS);
   if (read_if(reader, "shed")) {
-    int *shed = ARENA_ARRAY(&reader->module->arena, int, options->pp);
+    int *remat_permille = ARENA_ARRAY(&reader->module->arena, int, options->pp);
     for (int stage = 0; stage < options->pp; stage++)
-      shed[stage] = (int)read_integer(reader, 0, SHED_ALL);
-    options->shed = shed;
+      remat_permille[stage] = (int)read_integer(reader, 0, REMAT_ALL);
+    options->remat_permille = remat_permille;
   }
   if (read_if(reader, "halvings"))
     options->halvings = (int)read_integer(reader, 0, MAX_HALVINGS);
@@ -142,7 +142,7 @@ static void read_dimensions(Reader *reader) {
       dim->padded = read_integer(reader, dim->size, max_size);
     if (read_if(reader, "overhang"))
       dim->overhang = read_integer(reader, 0, max_size);
-    dim->dealt = read_if(reader, "dealt");
+    dim->striped = read_if(reader, "dealt");
     read_line_end(reader);
   }
   while (read_if(reader, "stand_in")) {

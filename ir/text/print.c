@@ -38,8 +38,8 @@ static void print_settings(const Module *module, Arena *scratch, FILE *out) {
   }
   if (options->chunks > 1)
     fprintf(out, " chunks %d", options->chunks);
-  for (int stage = 0; options->shed && stage < options->pp; stage++)
-    fprintf(out, "%s %d", stage ? "" : " shed", options->shed[stage]);
+  for (int stage = 0; options->remat_permille && stage < options->pp; stage++)
+    fprintf(out, "%s %d", stage ? "" : " shed", options->remat_permille[stage]);
   if (options->halvings)
     fprintf(out, " halvings %d", options->halvings);
   fputs(options->compress ? " compress" : "", out);
@@ -65,7 +65,7 @@ static void print_dimensions(const Module *module, FILE *out) {
       fprintf(out, " padded %" PRId64, dim->padded);
     if (dim->overhang)
       fprintf(out, " overhang %" PRId64, dim->overhang);
-    fputs(dim->dealt ? " dealt\n" : "\n", out);
+    fputs(dim->striped ? " dealt\n" : "\n", out);
   }
   for (int i = 0; i < module->dims.count; i++) {
     const Dim *dim = module->dims.items[i];

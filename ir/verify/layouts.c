@@ -103,7 +103,7 @@ static bool check_collective(Checker *checker, Axis axis) {
     return reject(checker, "no collective runs across microbatches");
   if (!(axes & AXIS_BIT(axis)))
     return true;
-  if (collective_dealt_dim(node) &&
+  if (collective_striped_dim(node) &&
       (node->op == OP_ALL_TO_ALL || node->attr->axes != AXIS_BIT(axis)))
     return reject(checker, "a dealt dimension can only be gathered or scattered, on cp alone");
   for (int i = 0; i < COUNT_OF(collective_table); i++)
@@ -195,9 +195,10 @@ static bool check_padding(Checker *checker) {
     return reject(checker, "an all-to-all cannot add or drop an overhang");
   for (int i = 0; i < node->attr->onto.rank; i++) {
     const Dim *from = node->attr->over.dims[i], *to = node->attr->onto.dims[i];
-    if (from->padded != to->padded || from->overhang != to->overhang || from->dealt != to->dealt)
+    if (from->padded != to->padded || from->overhang != to->overhang ||
+        from->striped != to->striped)
       return reject(checker, "%s and %s are %s differently", from->name, to->name,
-                    from->dealt != to->dealt ? "dealt" : "padded");
+                    from->striped != to->striped ? "dealt" : "padded");
   }
   return true;
 }

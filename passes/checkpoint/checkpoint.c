@@ -113,7 +113,7 @@ bool keeps_gathered_values(const Options *options) {
 
 bool pass_checkpoint(Module *module, FILE *errors) {
   (void)errors;
-  if (module->options.recompute == RECOMPUTE_AUTO && !module->options.shed)
+  if (module->options.recompute == RECOMPUTE_AUTO && !module->options.remat_permille)
     module->options.recompute = RECOMPUTE_NONE; // the driver asks for more if this does not fit
   if (keeps_gathered_values(&module->options))
     keep_gathered_values(module);
@@ -121,6 +121,6 @@ bool pass_checkpoint(Module *module, FILE *errors) {
   if (module->options.recompute == RECOMPUTE_FULL)
     recompute_all_but(module, keep_segment_boundaries);
   else if (module->options.recompute != RECOMPUTE_NONE)
-    recompute_all_but(module, keep_dear_values);
+    recompute_all_but(module, keep_expensive_values);
   return true;
 }

@@ -27,7 +27,7 @@ static bool *find_stored_anyway(const Module *module, Arena *arena) {
 
 bool *keep_costly_values(const Module *module, Arena *arena) {
   bool *kept = find_stored_anyway(module, arena);
-  bool *ambient = find_ambient(module, arena);
+  bool *rematerializable = find_rematerializable(module, arena);
   // For each value, the one kept value of its own size that making it again would read.
   const Node **source = ARENA_ARRAY(arena, const Node *, module->id_limit);
   for (int i = 0; i < module->nodes.count; i++) {
@@ -37,9 +37,9 @@ bool *keep_costly_values(const Module *module, Arena *arena) {
     bool is_gathered_again =
         node->op == OP_ALL_GATHER &&
         !(keeps_gathered_values(&module->options) && node_has(node, module->batch));
-    if (ambient[i] || is_gathered_again) {
+    if (rematerializable[i] || is_gathered_again) {
       kept[i] = node->op == OP_INPUT || (kept[i] && !node->type->shape.rank);
-      source[i] = ambient[i] ? NULL : node;
+      source[i] = rematerializable[i] ? NULL : node;
       continue;
     }
     kept[i] |= !node_is_elementwise(node);

@@ -11,7 +11,7 @@ bool *keep_costly_values(const Module *module, Arena *arena);
 bool *keep_segment_boundaries(const Module *module, Arena *arena);
 // Keeps those, and of the rest what is not cheap for its size (`selective`), or all but the
 // cheapest share that the options give for each stage (`auto`).
-bool *keep_dear_values(const Module *module, Arena *arena);
+bool *keep_expensive_values(const Module *module, Arena *arena);
 
 // Whether a gathered activation waits whole, and is not gathered again.
 bool keeps_gathered_values(const Options *options);

@@ -75,12 +75,12 @@ static bool cannot_be_repeated(const Node *node) {
 bool *keep_segment_boundaries(const Module *module, Arena *arena) {
   bool *kept = ARENA_ARRAY(arena, bool, module->id_limit);
   bool *read_backward = ARENA_ARRAY(arena, bool, module->id_limit);
-  bool *ambient = find_ambient(module, arena);
+  bool *rematerializable = find_rematerializable(module, arena);
   Stage *stages = ARENA_ARRAY(arena, Stage, module->options.pp);
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
     kept[i] = cannot_be_repeated(node);
-    if (node->region == REGION_FORWARD && !ambient[i])
+    if (node->region == REGION_FORWARD && !rematerializable[i])
       LIST_PUSH(arena, stages[node->stage].nodes, node);
     for (int j = 0; j < node->operand_count; j++)
       read_backward[node->operands[j]->id] |= node->region == REGION_BACKWARD;

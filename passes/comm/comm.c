@@ -63,6 +63,6 @@ bool pass_comm(Module *module, FILE *errors) {
   keep_copies_equal(module);
   module->form = FORM_LOCAL;
   module_finish(module);
-  settle_budget(module);
+  resolve_budget(module);
   return true;
 }

@@ -76,7 +76,7 @@ static void apply(Conversion *conversion, Op op, AxisSet axes, Placement placeme
 static void apply_along(Conversion *conversion, Op op, AxisSet axes, const Dim *dim,
                         Placement placement) {
   const AxisSet cp = AXIS_BIT(AXIS_CP);
-  if (!dim->dealt || !(axes & cp)) {
+  if (!dim->striped || !(axes & cp)) {
     apply(conversion, op, axes, placement);
     return;
   }
@@ -131,9 +131,9 @@ static void undo_splits(Conversion *conversion, const Dim *dim) {
   if (!undone)
     return;
   for (int i = 0; i < shape->rank; i++) {
-    bool deals = undone & AXIS_BIT(AXIS_CP) && (dim->dealt || shape->dims[i]->dealt);
+    bool stripes = undone & AXIS_BIT(AXIS_CP) && (dim->striped || shape->dims[i]->striped);
     bool overhangs = undone & ZERO_AXES && (dim->overhang || shape->dims[i]->overhang);
-    if (shape->dims[i] != dim && !deals && !overhangs &&
+    if (shape->dims[i] != dim && !stripes && !overhangs &&
         can_scatter(conversion, undone, shape->dims[i])) {
       apply(conversion, OP_ALL_TO_ALL, undone, split_along(shape->dims[i]));
       return;

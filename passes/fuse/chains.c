@@ -6,7 +6,7 @@
 // off with nothing to read, while a long one hides the reading. Small terms also reach the sum
 // before that is rounded. Other terms keep their place: a residual stream would swallow them.
 #include "cost/work.h"
-#include "passes/fuse/joint.h"
+#include "passes/fuse/concatenation.h"
 
 enum { MOST_TERMS = 8, SHORTEST_LONG_SUM = 128 };
 

@@ -18,7 +18,7 @@ bool is_generated(const Node *node) {
 
 bool can_be_view(const Node *node) {
   return node_can_alias(node) && node->operands[0]->op != OP_CONST &&
-         (node->op != OP_NARROW || (!narrow_deals(node) && !node_changes_overhang(node)));
+         (node->op != OP_NARROW || (!narrow_stripes(node) && !node_changes_overhang(node)));
 }
 
 Node *cast_in_prologue(Module *module, Node *weights, DType dtype) {
@@ -32,7 +32,7 @@ Node *cast_in_prologue(Module *module, Node *weights, DType dtype) {
 }
 
 void order_dimensions(Module *module, Arena *scratch) {
-  settle_orders(module, prefer_orders(module, scratch), scratch);
+  assign_orders(module, propose_orders(module, scratch), scratch);
   module_finish(module);
 }
 

@@ -21,18 +21,18 @@ void gather_once_at_turnaround(Module *module, Arena *scratch);
 
 // Makes one product of those that read one value and several weights, and likewise for their
 // gradients.
-void join_matmuls(Module *module, Arena *scratch);
+void fuse_matmuls_horizontally(Module *module, Arena *scratch);
 
 // Turns sums of long and short matmuls into chains that start with the short ones.
 void chain_sums(Module *module, Arena *scratch);
 
 // The window of a joined value, spread over the dimensions `over`, with the layout of `like`.
-Node *build_part(Builder *builder, Node *joined, Window window, const Shape *over,
+Node *build_part(Builder *builder, Node *concatenated, Window window, const Shape *over,
                  const Type *like);
 
-// Reorders those of the shapes of a, b and c = dot(a, b) that are not `settled`, to suit the
+// Reorders those of the shapes of a, b and c = dot(a, b) that are not `assigned`, to suit the
 // matmul and to agree with those that are.
-void arrange_dot(const Module *module, Shape shapes[3], const bool settled[3]);
+void arrange_dot(const Module *module, Shape shapes[3], const bool assigned[3]);
 // The order that a collective needs, as near to `shape` as can be.
 Shape arrange_collective(const Module *module, const Node *collective, const Shape *shape);
 
@@ -42,9 +42,9 @@ Shape unflattened_order(const Node *unflatten, const Shape *flat);
 // Chooses the order of each value's dimensions in memory, by means of the next two.
 void order_dimensions(Module *module, Arena *scratch);
 // The order in memory that would suit each node, by id; NULL where nothing asks for one.
-const Shape **prefer_orders(const Module *module, Arena *scratch);
+const Shape **propose_orders(const Module *module, Arena *scratch);
 // Gives every node its order, and every task operands that it can use, with copies if need be.
-void settle_orders(Module *module, const Shape *const *preferred, Arena *scratch);
+void assign_orders(Module *module, const Shape *const *preferred, Arena *scratch);
 
 // Gives each bias that a matmul could add the format of that matmul's result.
 void prepare_sums(Module *module, Arena *scratch);
@@ -53,7 +53,7 @@ Node **find_adding_matmuls(const Module *module, const NodeList *users, Arena *a
 
 // Has the optimizer write the 16-bit copies of what it updates, and takes those out of the
 // prologue.
-void carry_copies(Module *module, Arena *scratch);
+void cache_half_weights(Module *module, Arena *scratch);
 
 typedef enum {
   ROLE_TASK,   // a leaf, matmul or what it adds, attention, collective or transfer

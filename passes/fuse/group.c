@@ -123,9 +123,10 @@ static bool reads_other_results(const Group *next, const Group *group) {
   return others > 0;
 }
 
-bool group_can_follow(const Group *joined, const Group *next, const Group *group) {
+bool group_can_follow(const Group *concatenated, const Group *next, const Group *group) {
   const Read *target = read_of_target(next, group);
-  if ((target && target->moved) || !loops_agree(joined, group) || !has_room(joined, group))
+  if ((target && target->moved) || !loops_agree(concatenated, group) ||
+      !has_room(concatenated, group))
     return false;
   // The end of a chain of scalars would make whichever reduction it joined unlike its fellows.
   if (group->reduces && !next->whole.shape.rank && reads_other_results(next, group))

@@ -95,33 +95,33 @@ static void close_stage(Former *former, int stage) {
     close_group(former, &former->open[stage], 0);
 }
 
-static void absorb_open_group(Former *former, Group *joined, OpenGroups *open, int index) {
+static void absorb_open_group(Former *former, Group *concatenated, OpenGroups *open, int index) {
   const Group group = take_group(open, index);
-  group_absorb(joined, &group, former->scratch);
+  group_absorb(concatenated, &group, former->scratch);
 }
 
 static void add_root(Former *former, Node *root) {
   OpenGroups *open = &former->open[root->stage];
   const Group next = group_of(former->module, former->roles, root, former->scratch);
-  Group joined = group_of(former->module, former->roles, root, former->scratch);
+  Group concatenated = group_of(former->module, former->roles, root, former->scratch);
   // Reductions come first, since other work can join them with either of two shapes.
   for (int reduces = 1; reduces >= 0; reduces--) {
     for (int i = 0; i < open->count;) {
       const Group *group = &open->groups[i];
       if (group->reduces != reduces || !group_needs(&next, group))
         i++;
-      else if (group_can_follow(&joined, &next, group))
-        absorb_open_group(former, &joined, open, i);
+      else if (group_can_follow(&concatenated, &next, group))
+        absorb_open_group(former, &concatenated, open, i);
       else
         close_group(former, open, i);
     }
   }
-  for (int i = open->count - 1; i >= 0 && joined.roots.count == 1; i--)
+  for (int i = open->count - 1; i >= 0 && concatenated.roots.count == 1; i--)
     if (group_is_sibling(&next, &open->groups[i]))
-      absorb_open_group(former, &joined, open, i);
+      absorb_open_group(former, &concatenated, open, i);
   if (open->count == MOST_OPEN)
     close_group(former, open, 0);
-  open->groups[open->count++] = joined;
+  open->groups[open->count++] = concatenated;
 }
 
 static void add_view(Former *former, Node *view) {

@@ -14,7 +14,7 @@ typedef struct {
   const Module *module;
   const Storage *storage;
   const bool *persistent;
-  const Stay *stays;
+  const LiveRange *live_ranges;
   const Buffer **buffers; // by the owner's id
   Lifetime *lifetimes;    // for the stage's buffers; `last` is 0 until the first access
   Arena arena;
@@ -64,7 +64,7 @@ static int find_lifetimes(Planner *planner, const Stage *stage) {
   bool runs_ahead = planner->module->plan->runs_ahead;
   for (int i = 0; i < stage->buffers.count; i++) {
     const Buffer *buffer = &stage->buffers.items[i];
-    if (!buffer->is_staging && planner->stays[buffer->owner->id].interrupted)
+    if (!buffer->is_staging && planner->live_ranges[buffer->owner->id].interrupted)
       keep(planner, i, starts[runs_ahead ? PHASE_ZERO : PHASE_FORWARD],
            runs_ahead ? now : starts[PHASE_EPILOGUE] - 1);
   }
@@ -128,8 +128,8 @@ static void place_stage(Planner *planner, Stage *stage, int number) {
       buffer->offset = place_next(module, stage, buffer, &used);
   }
   for (int i = 0; i < stage->buffers.count; i++)
-    if (stage->buffers.items[i].twinned)
-      stage->buffers.items[i].twin_offset =
+    if (stage->buffers.items[i].double_buffered)
+      stage->buffers.items[i].second_offset =
           place_next(module, stage, &stage->buffers.items[i], &used);
   stage->arena_bytes = pack_rest(planner, stage, false, used, step_end);
   stage->host_bytes = pack_rest(planner, stage, true, stage->host_bytes, step_end);
@@ -139,7 +139,7 @@ static Planner start_planner(const Module *module) {
   Planner planner = {.module = module};
   planner.storage = module_storage(module, &planner.arena);
   planner.persistent = find_persistent(module, planner.storage, &planner.arena);
-  planner.stays = plan_stays(module, planner.storage, &planner.arena);
+  planner.live_ranges = plan_live_ranges(module, planner.storage, &planner.arena);
   planner.buffers = plan_buffers(module, &planner.arena);
   return planner;
 }

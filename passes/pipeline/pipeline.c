@@ -30,12 +30,12 @@ typedef struct {
   bool copied;
   InstanceList in_loop;     // where the regions up to the backward pass need it
   InstanceList in_epilogue; // where the epilogue needs it, if it has a home
-} Whereabouts;
+} Location;
 
 typedef struct {
   Module *module;
   Arena scratch;
-  Whereabouts *of; // by id
+  Location *of; // by id
   Table parameters;
 } Pipeline;
 
@@ -63,7 +63,7 @@ static void set_home(Pipeline *pipeline, const Node *node, int stage) {
 }
 
 static InstanceList *instances_for(const Pipeline *pipeline, const Node *user, int operand) {
-  Whereabouts *where = &pipeline->of[user->operands[operand]->id];
+  Location *where = &pipeline->of[user->operands[operand]->id];
   bool from_home = user->region == REGION_EPILOGUE && where->home != NO_HOME;
   return from_home ? &where->in_epilogue : &where->in_loop;
 }
@@ -101,7 +101,7 @@ static void place_body(Pipeline *pipeline, const bool *anchored) {
   NodeList forward = {0};
   for (int i = 0; i < nodes->count; i++) {
     Node *node = nodes->items[i];
-    pipeline->of[i] = (Whereabouts){.home = NO_HOME, .copied = !anchored[i] || !node_in_body(node)};
+    pipeline->of[i] = (Location){.home = NO_HOME, .copied = !anchored[i] || !node_in_body(node)};
     if (anchored[i] && node->region == REGION_FORWARD)
       LIST_PUSH(&pipeline->scratch, forward, node);
   }
@@ -123,7 +123,7 @@ static void spread_needs(Pipeline *pipeline) {
   const NodeList *nodes = &pipeline->module->nodes;
   for (int i = nodes->count - 1; i >= 0; i--) {
     const Node *node = nodes->items[i];
-    Whereabouts *where = &pipeline->of[i];
+    Location *where = &pipeline->of[i];
     const InstanceList *stages = &where->in_loop;
     if (node_writes_target(node)) {
       stages = &pipeline->of[node->operands[0]->id].in_loop;
@@ -173,7 +173,7 @@ static void place_the_rest(Pipeline *pipeline, const bool *anchored) {
   const NodeList *nodes = &pipeline->module->nodes;
   for (int i = 0; i < nodes->count; i++) {
     Node *node = nodes->items[i];
-    Whereabouts *where = &pipeline->of[i];
+    Location *where = &pipeline->of[i];
     if (node->op == OP_PARAM)
       table_put(&pipeline->parameters, node->attr->label, node);
     if (node->op == OP_STATE && node->attr->stored.owner) {
@@ -191,7 +191,7 @@ static void place_the_rest(Pipeline *pipeline, const bool *anchored) {
 
 // The only instance of a node is the node itself.
 static Node *emit_on(Pipeline *pipeline, Node *node, int stage) {
-  const Whereabouts *where = &pipeline->of[node->id];
+  const Location *where = &pipeline->of[node->id];
   bool is_alone = !where->copied || where->in_loop.count == 1;
   Node *copy = is_alone ? node : node_copy(pipeline->module, node);
   copy->stage = stage % pipeline->module->options.pp;
@@ -238,7 +238,7 @@ static void relay(Pipeline *pipeline, InstanceList *needs, Node *value, int dire
 }
 
 static void emit(Pipeline *pipeline, Node *node) {
-  Whereabouts *where = &pipeline->of[node->id];
+  Location *where = &pipeline->of[node->id];
   for (int i = 0; i < where->in_loop.count; i++) {
     Instance *instance = &where->in_loop.items[i];
     if (where->copied || instance->stage == where->home)
@@ -271,7 +271,7 @@ bool pass_pipeline(Module *module, FILE *errors) {
   if (module->options.pp == 1)
     module->options.chunks = 1;
   Pipeline pipeline = {.module = module};
-  pipeline.of = ARENA_ARRAY(&pipeline.scratch, Whereabouts, module->id_limit);
+  pipeline.of = ARENA_ARRAY(&pipeline.scratch, Location, module->id_limit);
   pipeline.parameters.arena = &pipeline.scratch;
   bool *anchored = find_anchored(module, &pipeline.scratch);
   place_body(&pipeline, anchored);

@@ -87,7 +87,7 @@ static int choose_half(const Merge *merge) {
   return second->until_collective < first->until_collective;
 }
 
-static const Task *play_next(Merge *merge, double overlap_cost) {
+static const Task *simulate_next(Merge *merge, double overlap_cost) {
   Queue *queue = &merge->halves[choose_half(merge)];
   Job *job = queue->jobs.items[queue->next++];
   job->is_listed = true;
@@ -125,7 +125,7 @@ void interleave_halves(Scheduler *scheduler, TaskList *tasks) {
   measure_distances(&merge.halves[0]);
   measure_distances(&merge.halves[1]);
   for (int left = merge.halves[0].jobs.count + merge.halves[1].jobs.count; left; left--)
-    LIST_PUSH(&module->arena, *tasks, *play_next(&merge, module->options.cluster.overlap_cost));
+    LIST_PUSH(&module->arena, *tasks, *simulate_next(&merge, module->options.cluster.overlap_cost));
   for (int i = 0; i < all.count; i++)
     if (all.items[i].kind == TASK_SEND)
       LIST_PUSH(&module->arena, *tasks, all.items[i]);

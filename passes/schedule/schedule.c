@@ -110,15 +110,15 @@ static void zero_accumulates(Module *module, const Storage *storage, Stage *stag
 // What a step makes before its body, or sums over it, exists twice where two steps overlap.
 static void count_copies(Scheduler *scheduler) {
   const Module *module = scheduler->module;
-  const Stay *stays = plan_stays(module, scheduler->storage, &scheduler->scratch);
+  const LiveRange *live_ranges = plan_live_ranges(module, scheduler->storage, &scheduler->scratch);
   const bool *persistent = find_persistent(module, scheduler->storage, &scheduler->scratch);
   for (int s = 0; s < module->plan->stage_count; s++) {
     const Stage *stage = &module->plan->stages[s];
     for (int i = 0; i < stage->buffers.count; i++) {
       Buffer *buffer = &stage->buffers.items[i];
       const Node *owner = buffer->owner;
-      buffer->slots = stays[owner->id].slots ? stays[owner->id].slots : 1;
-      buffer->twinned =
+      buffer->slots = live_ranges[owner->id].slots ? live_ranges[owner->id].slots : 1;
+      buffer->double_buffered =
           module->plan->runs_ahead && persistent[owner->id] && owner->region != REGION_INIT;
     }
   }
@@ -189,7 +189,7 @@ bool pass_schedule(Module *module, FILE *errors) {
   const EntryList *timetable = timetable_make(module, plan->runs_ahead, &arena);
   for (int s = 0; s < plan->stage_count; s++) {
     zero_accumulates(module, scheduler.storage, &plan->stages[s]);
-    make_bundles(&scheduler, &plan->stages[s], s);
+    make_multi_tensor_kernels(&scheduler, &plan->stages[s], s);
     order_streams(&scheduler, &plan->stages[s]);
     make_timeline(module, &plan->stages[s], &timetable[s]);
     arena_free(&scheduler.scratch);

@@ -36,7 +36,7 @@ void interleave_halves(Scheduler *scheduler, TaskList *tasks);
 // Moves the epilogue's reductions of accumulates into the last turn of that kind, in buckets.
 void make_buckets(Scheduler *scheduler, Stage *stage, PhaseKind host);
 // Joins the independent kernels of the parts that run once a step.
-void make_bundles(Scheduler *scheduler, Stage *stage, int number);
+void make_multi_tensor_kernels(Scheduler *scheduler, Stage *stage, int number);
 // Adds the records and waits.
 void order_streams(Scheduler *scheduler, Stage *stage);
 // Whether a step may begin before the update of the one before it. For all stages.

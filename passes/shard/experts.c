@@ -36,14 +36,15 @@ DimList find_expert_dims(const Module *module, Arena *arena) {
 typedef struct {
   Module *module;
   const DimList *list;
-  const bool *ambient;
+  const bool *rematerializable;
   bool *feeds_matmul; // by id: through values that could all be split by experts
 } Experts;
 
 // The listed dimension that the node's work could be split along. Tokens are picked and put back
 // where their examples are.
 static Dim *possible_split(const Experts *experts, const Node *node) {
-  if (!node_in_body(node) || experts->ambient[node->id] || node_class(node) == CLASS_INDEXED)
+  if (!node_in_body(node) || experts->rematerializable[node->id] ||
+      node_class(node) == CLASS_INDEXED)
     return NULL;
   for (int i = 0; i < experts->list->count; i++) {
     Dim *dim = experts->list->items[i];
@@ -59,7 +60,7 @@ static bool stays_with_experts(const Experts *experts, const Node *node, const D
   bool any = false, all = true;
   for (int i = 0; i < node->operand_count; i++) {
     const Node *operand = node->operands[i];
-    if (!node_in_body(operand) || experts->ambient[operand->id])
+    if (!node_in_body(operand) || experts->rematerializable[operand->id])
       continue;
     Placement placement = operand->type->on[AXIS_EP];
     bool is_split = placement.kind == PLACE_SPLIT && placement.dim == dim;
@@ -107,7 +108,7 @@ static void split_weights(Module *module, Arena *scratch) {
 }
 
 void split_experts(Module *module, const DimList *list, Arena *scratch) {
-  Experts experts = {module, list, find_ambient(module, scratch),
+  Experts experts = {module, list, find_rematerializable(module, scratch),
                      ARENA_ARRAY(scratch, bool, module->id_limit)};
   split_activations(&experts);
   split_weights(module, scratch);

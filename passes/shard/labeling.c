@@ -42,12 +42,12 @@ static double relative_latency_bytes(const Module *module) {
   return 4 + median / 16;
 }
 
-static Role role_of(const Node *node, bool ambient) {
+static Role role_of(const Node *node, bool rematerializable) {
   if (node->op == OP_ACCUMULATE || node->op == OP_RECEIVE || node_writes_target(node))
     return ROLE_FOLLOWER;
   if (node_lasts(node) || node->op == OP_GRADIENT || node->op == OP_REPORT)
     return ROLE_LISTED;
-  return ambient ? ROLE_AMBIENT : node_is_heavy(node) ? ROLE_LISTED : ROLE_CHOSEN;
+  return rematerializable ? ROLE_REMATERIALIZABLE : node_is_heavy(node) ? ROLE_LISTED : ROLE_CHOSEN;
 }
 
 static Vertex *vertex_at(const Labeling *labeling, int place) {
@@ -59,23 +59,24 @@ Labeling labeling_new(const Module *module, const bool *sample, Arena *arena) {
   labeling.vertices = ARENA_ARRAY(arena, Vertex, module->id_limit);
   labeling.pending = ARENA_ARRAY(arena, bool, module->id_limit);
   labeling.latency_bytes = relative_latency_bytes(module);
-  bool *ambient = find_ambient(module, arena);
+  bool *rematerializable = find_rematerializable(module, arena);
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
     Vertex *vertex = &labeling.vertices[i];
     if (sample && !sample[i]) {
-      *vertex = (Vertex){.node = node, .role = ROLE_AMBIENT, .leader = i};
-      ambient[i] = true;
+      *vertex = (Vertex){.node = node, .role = ROLE_REMATERIALIZABLE, .leader = i};
+      rematerializable[i] = true;
       continue;
     }
     LIST_PUSH(arena, labeling.nodes, node);
-    *vertex = (Vertex){.node = node, .role = role_of(node, ambient[i]), .leader = i, .share = 1};
+    *vertex =
+        (Vertex){.node = node, .role = role_of(node, rematerializable[i]), .leader = i, .share = 1};
     vertex->whole_bytes = (double)type_bytes(&module->mesh, node->type);
     vertex->whole_seconds = node_seconds(module, node, 1);
     if (vertex->role == ROLE_FOLLOWER)
       vertex->leader = labeling.vertices[node->operands[0]->id].leader;
     for (int j = vertex->role == ROLE_FOLLOWER; j < node->operand_count; j++)
-      if (!ambient[node->operands[j]->id])
+      if (!rematerializable[node->operands[j]->id])
         LIST_PUSH(arena, leader_of(&labeling, node->operands[j])->uses, (Use){i, j});
   }
   return labeling;
@@ -220,7 +221,7 @@ static Dim *table_split(const Labeling *labeling, const Node *node) {
 
 static Placement first_guess(const Labeling *labeling, const Vertex *vertex) {
   const Node *node = vertex->node;
-  if (vertex->role == ROLE_AMBIENT || vertex->role == ROLE_FOLLOWER)
+  if (vertex->role == ROLE_REMATERIALIZABLE || vertex->role == ROLE_FOLLOWER)
     return replicated;
   bool may_split = !labeling->is_context || region_is_loop(node->region);
   if (may_split && table_split(labeling, node))

@@ -14,10 +14,10 @@ typedef struct {
 } Use;
 
 typedef enum {
-  ROLE_CHOSEN,   // takes the placement that costs least
-  ROLE_LISTED,   // splits the first dimension on the list that it can
-  ROLE_FOLLOWER, // has its leader's placement: an accumulate, a receive, an update
-  ROLE_AMBIENT,  // is computed in whatever layout each user needs
+  ROLE_CHOSEN,           // takes the placement that costs least
+  ROLE_LISTED,           // splits the first dimension on the list that it can
+  ROLE_FOLLOWER,         // has its leader's placement: an accumulate, a receive, an update
+  ROLE_REMATERIALIZABLE, // is computed in whatever layout each user needs
 } Role;
 
 typedef struct {

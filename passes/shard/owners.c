@@ -4,11 +4,12 @@
 #include "ir/layout.h"
 
 // The one owner of the tensors that the node reads. Scalars and ambient values have no say.
-static Node *owner_of_operands(const Node *node, Node *const *owners, const bool *ambient) {
+static Node *owner_of_operands(const Node *node, Node *const *owners,
+                               const bool *rematerializable) {
   Node *owner = NULL;
   for (int i = 0; i < node->operand_count; i++) {
     const Node *operand = node->operands[i];
-    if (ambient[operand->id] || !operand->type->shape.rank)
+    if (rematerializable[operand->id] || !operand->type->shape.rank)
       continue;
     if (!owners[operand->id] || (owner && owner != owners[operand->id]))
       return NULL;
@@ -26,7 +27,7 @@ static Node *owner_of_users(const NodeList *users, Node *const *owners) {
 
 Node **find_owners(const Module *module, Arena *arena) {
   Node **owners = ARENA_ARRAY(arena, Node *, module->id_limit);
-  const bool *ambient = find_ambient(module, arena);
+  const bool *rematerializable = find_rematerializable(module, arena);
   Table parameters = {.arena = arena};
   for (int i = 0; i < module->nodes.count; i++) {
     Node *node = module->nodes.items[i];
@@ -43,13 +44,13 @@ Node **find_owners(const Module *module, Arena *arena) {
     else if (node_writes_target(node))
       owners[i] = owners[node->operands[0]->id];
     else if (!region_is_loop(node->region))
-      owners[i] = owner_of_operands(node, owners, ambient);
+      owners[i] = owner_of_operands(node, owners, rematerializable);
   }
   const NodeList *users = module_users(module, arena);
   for (int i = module->nodes.count - 1; i >= 0; i--) {
     const Node *node = module->nodes.items[i];
     bool runs_once = !region_is_loop(node->region) || node->op == OP_ACCUMULATE;
-    if (!owners[i] && runs_once && !ambient[i] && node->type->shape.rank &&
+    if (!owners[i] && runs_once && !rematerializable[i] && node->type->shape.rank &&
         node_class(node) != CLASS_LEAF)
       owners[i] = owner_of_users(&users[i], owners);
   }

@@ -76,7 +76,7 @@ static int weights_operand(const Labeling *labeling, const Node *node) {
   int operands = node->op == OP_DOT ? 2 : node->op == OP_TAKE;
   for (int i = 0; i < operands && node->region == REGION_FORWARD; i++)
     if (!node_in_body(node->operands[i]) &&
-        labeling->vertices[node->operands[i]->id].role != ROLE_AMBIENT)
+        labeling->vertices[node->operands[i]->id].role != ROLE_REMATERIALIZABLE)
       return i;
   return -1;
 }
@@ -110,7 +110,8 @@ static double score(Labeling *labeling, const DimList *list, Arena *arena) {
   }
   for (int i = 0; i < labeling->nodes.count; i++) {
     const Vertex *vertex = &labeling->vertices[labeling->nodes.items[i]->id];
-    if (node_in_body(vertex->node) && vertex->role != ROLE_AMBIENT && vertex->role != ROLE_FOLLOWER)
+    if (node_in_body(vertex->node) && vertex->role != ROLE_REMATERIALIZABLE &&
+        vertex->role != ROLE_FOLLOWER)
       seconds += vertex->whole_seconds * vertex->share;
   }
   for (int i = 0; i < weights.count; i++)

@@ -71,11 +71,11 @@ static Type wanted_type(const Module *module, const Node *user, int operand) {
 }
 
 // Points the user at copies of its ambient operands in the layouts that it needs.
-static void use_ambient_copies(Module *module, const bool *ambient, NodeList *copies, Node *user,
-                               Arena *scratch) {
+static void use_rematerializable_copies(Module *module, const bool *rematerializable,
+                                        NodeList *copies, Node *user, Arena *scratch) {
   for (int i = 0; i < user->operand_count; i++) {
     Node *value = user->operands[i], *copy = NULL;
-    if (!ambient[value->id] || value->op == OP_CONST)
+    if (!rematerializable[value->id] || value->op == OP_CONST)
       continue;
     Type type = wanted_type(module, user, i);
     NodeList *known = &copies[value->id];
@@ -90,8 +90,8 @@ static void use_ambient_copies(Module *module, const bool *ambient, NodeList *co
   }
 }
 
-static void compute_ambient_where_needed(Module *module, Arena *scratch) {
-  const bool *ambient = find_ambient(module, scratch);
+static void compute_rematerializable_where_needed(Module *module, Arena *scratch) {
+  const bool *rematerializable = find_rematerializable(module, scratch);
   NodeList *copies = ARENA_ARRAY(scratch, NodeList, module->id_limit);
   NodeList nodes = module_take_nodes(module);
   for (int i = nodes.count - 1; i >= 0; i--) {
@@ -101,7 +101,7 @@ static void compute_ambient_where_needed(Module *module, Arena *scratch) {
     if (!copies[i].count)
       LIST_PUSH(scratch, copies[i], node);
     for (int j = 0; j < copies[i].count; j++)
-      use_ambient_copies(module, ambient, copies, copies[i].items[j], scratch);
+      use_rematerializable_copies(module, rematerializable, copies, copies[i].items[j], scratch);
   }
   for (int i = 0; i < nodes.count; i++)
     for (int j = 0; j < copies[i].count; j++)
@@ -109,8 +109,8 @@ static void compute_ambient_where_needed(Module *module, Arena *scratch) {
 }
 
 // The list that was pinned, or else the one that `find` gives, which goes into the options.
-static DimList settle_list(Module *module, ShardList which, const DimList *pinned,
-                           DimList (*find)(const Module *, Arena *), Arena *scratch) {
+static DimList resolve_list(Module *module, ShardList which, const DimList *pinned,
+                            DimList (*find)(const Module *, Arena *), Arena *scratch) {
   if (module->options.shard[which])
     return pinned[which];
   DimList list = find(module, scratch);
@@ -129,7 +129,7 @@ static void place_data_axes(Module *module, const DimList *pinned, Arena *scratc
   }
   if (module->options.ep == 1)
     return;
-  DimList experts = settle_list(module, SHARD_EP, pinned, find_expert_dims, scratch);
+  DimList experts = resolve_list(module, SHARD_EP, pinned, find_expert_dims, scratch);
   split_experts(module, &experts, scratch);
   pad_dimensions(module, scratch);
 }
@@ -137,18 +137,18 @@ static void place_data_axes(Module *module, const DimList *pinned, Arena *scratc
 static void place_context_axis(Module *module, const DimList *pinned, Arena *scratch) {
   if (module->options.cp == 1)
     return;
-  DimList list = settle_list(module, SHARD_CP, pinned, find_context_dims, scratch);
+  DimList list = resolve_list(module, SHARD_CP, pinned, find_context_dims, scratch);
   Labeling labeling = labeling_new(module, NULL, scratch);
   labeling.is_context = true;
   place_on_axis(module, &labeling, AXIS_CP, &list);
-  deal_causal_positions(module, scratch);
+  stripe_causal_positions(module, scratch);
   pad_dimensions(module, scratch);
 }
 
 static void place_tensor_axes(Module *module, const DimList *pinned, Arena *scratch) {
   if (module->options.tp == 1)
     return;
-  DimList list = settle_list(module, SHARD_TP, pinned, search_list, scratch);
+  DimList list = resolve_list(module, SHARD_TP, pinned, search_list, scratch);
   Labeling labeling =
       labeling_new(module, NULL, scratch); // with the sizes that the other axes leave
   TensorAxes axes = spread_list(module, &list, scratch);
@@ -175,7 +175,7 @@ static bool shard(Module *module, Arena *scratch, FILE *errors) {
   pad_dimensions(module, scratch);
   apply_zero(module, scratch);
   defer_scalar_sums(module, ZERO_AXES, scratch);
-  compute_ambient_where_needed(module, scratch);
+  compute_rematerializable_where_needed(module, scratch);
   pad_dimensions(module, scratch);
   module->form = FORM_SHARDED;
   module_finish(module);

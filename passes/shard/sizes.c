@@ -187,15 +187,15 @@ void pad_dimensions(Module *module, Arena *scratch) {
   }
 }
 
-void deal_causal_positions(Module *module, Arena *scratch) {
+void stripe_causal_positions(Module *module, Arena *scratch) {
   const int *family = find_families(module, scratch);
-  bool *dealt = ARENA_ARRAY(scratch, bool, module->dims.count);
+  bool *striped = ARENA_ARRAY(scratch, bool, module->dims.count);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     const Attention *attention = &node->attr->attention;
     if (attention->causal && node->type->on[AXIS_CP].dim == attention->positions)
-      dealt[family[attention->positions->id]] = true;
+      striped[family[attention->positions->id]] = true;
   }
   for (int i = 0; i < module->dims.count; i++)
-    module->dims.items[i]->dealt = dealt[family[i]];
+    module->dims.items[i]->striped = striped[family[i]];
 }

@@ -18,6 +18,6 @@ typedef struct {
 Demand **find_demands(const Module *module, Arena *arena);
 void pad_dimensions(Module *module, Arena *scratch);
 // Marks the dimensions along which cp splits the queries of a causal attention.
-void deal_causal_positions(Module *module, Arena *scratch);
+void stripe_causal_positions(Module *module, Arena *scratch);
 
 #endif

@@ -110,7 +110,7 @@ static void choose_dim(const Module *module, Split *split, Demand *const *demand
                  rows_travel_lighter(module, split->lookup, dim, split->axes);
     double cost = growth - growth_for_merit * (stays ? 3 : merit_of(&module->mesh, type, i));
     if (cost <= least_cost && growth <= (demand->splits_activations ? 1 : most_growth) &&
-        !dim->dealt && !type_axes_splitting(type, dim)) {
+        !dim->striped && !type_axes_splitting(type, dim)) {
       least_cost = cost;
       split->dim = dim;
     }

@@ -28,5 +28,5 @@ bool all_to_all_goes_straight(const Mesh *mesh, const Node *node, const Shape *o
 
 bool collective_needs_scratch(const Mesh *mesh, const Node *node) {
   return node->op == OP_ALL_TO_ALL ? !all_to_all_goes_straight(mesh, node, &node->type->shape)
-                                   : collective_dealt_dim(node) != NULL;
+                                   : collective_striped_dim(node) != NULL;
 }

@@ -23,9 +23,9 @@ Position narrow_start(const Mesh *mesh, const Node *narrow) {
   return start;
 }
 
-bool narrow_deals(const Node *narrow) {
+bool narrow_stripes(const Node *narrow) {
   const Dim *dim = narrow->attr->dim;
-  return dim->dealt && narrow->type->on[AXIS_CP].dim == dim &&
+  return dim->striped && narrow->type->on[AXIS_CP].dim == dim &&
          narrow->operands[0]->type->on[AXIS_CP].kind == PLACE_REPLICATED;
 }
 

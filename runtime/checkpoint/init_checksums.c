@@ -14,15 +14,15 @@ typedef struct {
   unsigned long crc;
 } Sum;
 
-static bool add_weights(const Team *team, const char *path, Sum *sum) {
+static bool add_weights(const ProcessGroup *world, const char *path, Sum *sum) {
   WeightFiles weights;
-  bool ok = !team_any(team, !weight_files_open(&weights, path, &(Failure){0}));
+  bool ok = !process_group_any(world, !weight_files_open(&weights, path, &(Failure){0}));
   int count = weights.count;
-  team_broadcast(team, &count, sizeof count);
-  ok = ok && !team_any(team, count != weights.count);
+  process_group_broadcast(world, &count, sizeof count);
+  ok = ok && !process_group_any(world, count != weights.count);
   for (int i = 0; ok && i < count; i++) {
     const MappedFile *file = &weights.files[i].file;
-    sum->crc = crc32_combine(sum->crc, checksum_file(team, file), file->size);
+    sum->crc = crc32_combine(sum->crc, checksum_file(world, file), file->size);
     sum->bytes += file->size;
   }
   weight_files_close(&weights);
@@ -36,7 +36,7 @@ json_t *init_checksums(const Rank *rank) {
     Sum sum = {0};
     const char *prefix = options->inits[i].prefix;
     char *name = allocate_text("--init %d", i + 1);
-    if (add_weights(rank->team, options->inits[i].path, &sum))
+    if (add_weights(rank->world, options->inits[i].path, &sum))
       json_object_set_new(section, name,
                           json_sprintf("%s%s%" PRId64 " bytes of weights with checksum %08lx",
                                        prefix, *prefix ? "=" : "", sum.bytes, sum.crc));

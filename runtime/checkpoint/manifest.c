@@ -112,34 +112,36 @@ static Verdict read_manifest(const char *folder, int64_t step, json_t **manifest
 }
 
 // Rank 0 speaks for the files. Where only others miss something, they do not see the same folder.
-static Verdict agree(const Team *team, Verdict verdict, Failure *why) {
-  team_broadcast(team, &verdict, sizeof verdict);
+static Verdict agree(const ProcessGroup *world, Verdict verdict, Failure *why) {
+  process_group_broadcast(world, &verdict, sizeof verdict);
   if (verdict == VERDICT_SOUND && has_failed(why)) {
     Failure cause = *why;
     *why = (Failure){0};
-    failure_set(why, "rank %d: %s; all ranks must see the run's folder", team->rank, cause.message);
+    failure_set(why, "rank %d: %s; all ranks must see the run's folder", world->rank,
+                cause.message);
   }
-  return !ranks_agree(team, why) && verdict == VERDICT_SOUND ? VERDICT_UNREADABLE : verdict;
+  return !ranks_agree(world, why) && verdict == VERDICT_SOUND ? VERDICT_UNREADABLE : verdict;
 }
 
-uint32_t checksum_file(const Team *team, const MappedFile *file) {
-  int64_t share = divide_up(file->size, team->size);
-  int64_t end = least(share * (team->rank + 1), file->size);
+uint32_t checksum_file(const ProcessGroup *world, const MappedFile *file) {
+  int64_t share = divide_up(file->size, world->size);
+  int64_t end = least(share * (world->rank + 1), file->size);
   Checksum checksum = {0};
-  for (int64_t at = share * team->rank; at < end; at += BYTES_AT_A_TIME) {
+  for (int64_t at = share * world->rank; at < end; at += BYTES_AT_A_TIME) {
     checksum_add(&checksum, at, file->bytes + at, least(BYTES_AT_A_TIME, end - at));
     file_release_pages(file);
   }
   uint32_t crc = 0, mine = checksum_term(&checksum, file->size);
-  uint32_t *terms = team_gather(team, &mine, sizeof mine);
-  for (int i = 0; terms && i < team->size; i++)
+  uint32_t *terms = process_group_gather(world, &mine, sizeof mine);
+  for (int i = 0; terms && i < world->size; i++)
     crc ^= terms[i];
   free(terms);
-  team_broadcast(team, &crc, sizeof crc);
+  process_group_broadcast(world, &crc, sizeof crc);
   return crc;
 }
 
-static Verdict verify_file(const Team *team, const char *path, const json_t *entry, Failure *why) {
+static Verdict verify_file(const ProcessGroup *world, const char *path, const json_t *entry,
+                           Failure *why) {
   int64_t bytes = json_integer_value(json_object_get(entry, "bytes"));
   MappedFile file;
   Verdict verdict = map_file(path, &file, why);
@@ -148,9 +150,9 @@ static Verdict verify_file(const Team *team, const char *path, const json_t *ent
                 bytes);
     verdict = VERDICT_DAMAGED;
   }
-  verdict = agree(team, verdict, why);
+  verdict = agree(world, verdict, why);
   if (verdict == VERDICT_SOUND &&
-      checksum_file(team, &file) != json_integer_value(json_object_get(entry, "crc32"))) {
+      checksum_file(world, &file) != json_integer_value(json_object_get(entry, "crc32"))) {
     failure_set(why, "%s does not match its checksum", path);
     verdict = VERDICT_DAMAGED;
   }
@@ -158,15 +160,15 @@ static Verdict verify_file(const Team *team, const char *path, const json_t *ent
   return verdict;
 }
 
-Verdict checkpoint_verify(const Team *team, const char *folder, int64_t step, json_t **manifest,
-                          Failure *why) {
+Verdict checkpoint_verify(const ProcessGroup *world, const char *folder, int64_t step,
+                          json_t **manifest, Failure *why) {
   *manifest = NULL;
-  Verdict verdict = agree(team, read_manifest(folder, step, manifest, why), why);
+  Verdict verdict = agree(world, read_manifest(folder, step, manifest, why), why);
   json_t *files = json_object_get(*manifest, "files"), *entry = NULL;
   const char *name = NULL;
   json_object_foreach(files, name, entry) {
     if (verdict == VERDICT_SOUND)
-      verdict = verify_file(team, path_in(folder, name).text, entry, why);
+      verdict = verify_file(world, path_in(folder, name).text, entry, why);
   }
   return verdict;
 }

@@ -3,7 +3,7 @@
 #define MLC_RUNTIME_CHECKPOINT_MANIFEST_H
 
 #include "runtime/support/files.h"
-#include "runtime/support/team.h"
+#include "runtime/support/process_group.h"
 
 #include <jansson.h>
 
@@ -26,7 +26,7 @@ typedef struct {
 void checksum_add(Checksum *checksum, int64_t offset, const void *data, int64_t bytes);
 uint32_t checksum_term(const Checksum *checksum, int64_t file_bytes);
 // All ranks call it. Each reads a share of the file, and gets the CRC-32 of the whole.
-uint32_t checksum_file(const Team *team, const MappedFile *file);
+uint32_t checksum_file(const ProcessGroup *world, const MappedFile *file);
 
 json_t *manifest_new(int64_t step, json_t *origin, json_t *optional_names);
 void manifest_add_file(json_t *manifest, const char *name, int64_t bytes, uint32_t crc);
@@ -35,7 +35,7 @@ bool manifest_write(const json_t *manifest, const char *folder, Failure *failure
 
 // All ranks call it, and each reads a share of every file. They get the same verdict, and its cause
 // in `why`. The caller releases the manifest, whatever the verdict.
-Verdict checkpoint_verify(const Team *team, const char *folder, int64_t step, json_t **manifest,
-                          Failure *why);
+Verdict checkpoint_verify(const ProcessGroup *world, const char *folder, int64_t step,
+                          json_t **manifest, Failure *why);
 
 #endif

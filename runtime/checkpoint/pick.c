@@ -50,25 +50,25 @@ static bool pick(Checkpoints *checkpoints, int64_t wanted) {
   const Rank *rank = checkpoints->rank;
   const char *run = rank->job->options.out;
   for (int64_t limit = INT64_MAX;;) {
-    int64_t step = rank->team->rank == 0 ? hold_step(checkpoints, wanted, limit) : 0;
-    team_broadcast(rank->team, &step, sizeof step);
-    if (!step && rank->team->rank == 0 && (limit < INT64_MAX || rank->job->resumes))
+    int64_t step = rank->world->rank == 0 ? hold_step(checkpoints, wanted, limit) : 0;
+    process_group_broadcast(rank->world, &step, sizeof step);
+    if (!step && rank->world->rank == 0 && (limit < INT64_MAX || rank->job->resumes))
       failure_set(rank->failure,
                   "%s has no sound checkpoint; restore one, or add --fresh to start again", run);
     if (!step)
-      return ranks_agree(rank->team, rank->failure);
+      return ranks_agree(rank->world, rank->failure);
     Failure why = {0};
     Path folder = checkpoint_path(run, step);
     json_decref(checkpoints->manifest);
     Verdict verdict =
-        checkpoint_verify(rank->team, folder.text, step, &checkpoints->manifest, &why);
+        checkpoint_verify(rank->world, folder.text, step, &checkpoints->manifest, &why);
     if (verdict == VERDICT_SOUND) {
       checkpoints->step = step;
       return true;
     }
     if (verdict == VERDICT_UNREADABLE || wanted != CHECKPOINT_LATEST)
       return FAIL(rank->failure, "%s", why.message);
-    if (rank->team->rank == 0)
+    if (rank->world->rank == 0)
       fprintf(stderr, "warning: the checkpoint of step %" PRId64 " is damaged: %s\n", step,
               why.message);
     limit = step;

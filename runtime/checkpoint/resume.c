@@ -174,13 +174,13 @@ static void recall_best(Checkpoints *checkpoints) {
 
 static bool check_picked(const Checkpoints *checkpoints) {
   const Rank *rank = checkpoints->rank;
-  if (rank->team->rank == 0 && checkpoints->step) {
+  if (rank->world->rank == 0 && checkpoints->step) {
     Contents contents;
     if (contents_open(&contents, checkpoints))
       check_same_run(checkpoints, &contents);
     contents_close(&contents);
   }
-  return ranks_agree(rank->team, rank->failure);
+  return ranks_agree(rank->world, rank->failure);
 }
 
 // A run that is past its last step has the weights of that step only in a checkpoint of it. Where
@@ -194,14 +194,14 @@ static bool go_back_to_last_step(Checkpoints *checkpoints) {
 
 bool checkpoints_open(Checkpoints *checkpoints, Rank *rank) {
   const TrainerOptions *options = &rank->job->options;
-  bool is_first = rank->team->rank == 0;
+  bool is_first = rank->world->rank == 0;
   *checkpoints = (Checkpoints){.rank = rank,
                                .lock = -1,
                                .hold = -1,
                                .only_reads = trainer_only_reads(options) && !options->fresh};
   if (is_first && !checkpoints->only_reads)
     run_lock(options->out, &checkpoints->lock, rank->failure);
-  if (!ranks_agree(rank->team, rank->failure) || !(options->fresh || pick_wanted(checkpoints)) ||
+  if (!ranks_agree(rank->world, rank->failure) || !(options->fresh || pick_wanted(checkpoints)) ||
       !plan_course(checkpoints))
     return false;
   bool has_use_for_origin = checkpoints->step || will_train(checkpoints);
@@ -218,7 +218,7 @@ bool checkpoints_open(Checkpoints *checkpoints, Rank *rank) {
   recall_retention(checkpoints);
   if (is_first && !checkpoints->only_reads)
     recall_best(checkpoints);
-  team_broadcast(rank->team, &checkpoints->best, sizeof checkpoints->best);
+  process_group_broadcast(rank->world, &checkpoints->best, sizeof checkpoints->best);
   return check_picked(checkpoints);
 }
 
@@ -233,8 +233,8 @@ static bool load_tensors(Checkpoints *checkpoints, const char *announcement) {
   }
   if (ok)
     rank->job->backend->finish(rank->device);
-  ok = ranks_agree(rank->team, rank->failure);
-  if (ok && rank->team->rank == 0) {
+  ok = ranks_agree(rank->world, rank->failure);
+  if (ok && rank->world->rank == 0) {
     printf("%s %s\n", announcement, contents.folder.text);
     fflush(stdout);
   }
@@ -257,7 +257,7 @@ bool checkpoints_return_to_best(Checkpoints *checkpoints) {
 bool checkpoints_make_way(const Checkpoints *checkpoints) {
   const Rank *rank = checkpoints->rank;
   const TrainerOptions *options = &rank->job->options;
-  bool is_first = rank->team->rank == 0;
+  bool is_first = rank->world->rank == 0;
   if (is_first && options->fresh)
     run_move_aside(options->out, rank->failure);
   else if (is_first && will_train(checkpoints) &&
@@ -266,7 +266,7 @@ bool checkpoints_make_way(const Checkpoints *checkpoints) {
     best_write(options->out, &checkpoints->best, rank->failure);
   if (is_first && !checkpoints->step && !options->fresh && (options->resume || options->steps == 0))
     printf("%s has no checkpoint, so the weights are the first ones\n", options->out);
-  return ranks_agree(rank->team, rank->failure);
+  return ranks_agree(rank->world, rank->failure);
 }
 
 void checkpoints_close(Checkpoints *checkpoints) {

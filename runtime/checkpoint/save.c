@@ -142,7 +142,7 @@ static void write_files(Save *save) {
     int descriptor = open(path.text, O_WRONLY | O_CLOEXEC);
     if (descriptor < 0) {
       failure_set(failure, "rank %d cannot open %s: %s; all ranks must see the run's folder",
-                  save->rank->team->rank, path.text, strerror(errno));
+                  save->rank->world->rank, path.text, strerror(errno));
       return;
     }
     if (write_parts(save, file, descriptor, path.text))
@@ -163,7 +163,7 @@ static int first_of_copy(const MlcProgram *program, const MlcTensor *tensor, Pla
 // `terms` has a row for each rank. Afterwards the first rank of each copy has that copy's term.
 static void join_parts(const Save *save, uint32_t *terms) {
   const MlcProgram *program = save->rank->job->program;
-  for (int rank = 0; rank < save->rank->team->size; rank++) {
+  for (int rank = 0; rank < save->rank->world->size; rank++) {
     Place place = grid_place(program, rank);
     const MlcStage *stage = &program->stages[place.stage];
     for (int t = 0; t < stage->tensor_count; t++) {
@@ -187,7 +187,7 @@ static uint32_t copy_term(const Save *save, const uint32_t *terms, int rank, int
 static void compare_copies(const Save *save, const uint32_t *terms) {
   const MlcProgram *program = save->rank->job->program;
   int differing = 0;
-  for (int rank = 0; rank < save->rank->team->size; rank++) {
+  for (int rank = 0; rank < save->rank->world->size; rank++) {
     Place place = grid_place(program, rank);
     const MlcStage *stage = &program->stages[place.stage];
     for (int t = 0; t < stage->tensor_count; t++) {
@@ -232,30 +232,30 @@ static void write_manifest(const Save *save, const uint32_t *terms,
 }
 
 static bool write_all(Save *save, const Checkpoints *checkpoints) {
-  const Team *team = save->rank->team;
+  const ProcessGroup *world = save->rank->world;
   Failure *failure = save->rank->failure;
-  if (team->rank == 0 && !has_failed(failure))
+  if (world->rank == 0 && !has_failed(failure))
     make_files(save);
-  if (!ranks_agree(team, failure))
+  if (!ranks_agree(world, failure))
     return false;
-  team_broadcast(team, &save->folder, sizeof save->folder);
+  process_group_broadcast(world, &save->folder, sizeof save->folder);
   write_files(save);
-  if (!ranks_agree(team, failure))
+  if (!ranks_agree(world, failure))
     return false;
-  uint32_t *terms = team_gather(team, save->terms, save->count * sizeof *terms);
+  uint32_t *terms = process_group_gather(world, save->terms, save->count * sizeof *terms);
   if (terms) {
     join_parts(save, terms);
     compare_copies(save, terms);
     write_manifest(save, terms, checkpoints);
   }
   free(terms);
-  return ranks_agree(team, failure);
+  return ranks_agree(world, failure);
 }
 
 // Some network file systems lose writes when several machines share a page of one file.
 static bool read_back(const Save *save) {
   json_t *manifest = NULL;
-  Verdict verdict = checkpoint_verify(save->rank->team, save->folder.text, save->step, &manifest,
+  Verdict verdict = checkpoint_verify(save->rank->world, save->folder.text, save->step, &manifest,
                                       save->rank->failure);
   json_decref(manifest);
   return verdict == VERDICT_SOUND;
@@ -280,28 +280,28 @@ static void remove_old(const Checkpoints *checkpoints) {
 
 bool checkpoints_record_best(const Checkpoints *checkpoints) {
   const Rank *rank = checkpoints->rank;
-  if (rank->team->rank == 0 &&
+  if (rank->world->rank == 0 &&
       best_write(rank->job->options.out, &checkpoints->best, rank->failure))
     remove_old(checkpoints);
-  return ranks_agree(rank->team, rank->failure);
+  return ranks_agree(rank->world, rank->failure);
 }
 
 bool checkpoints_save(Checkpoints *checkpoints, int64_t step) {
   const Rank *rank = checkpoints->rank;
   const TrainerOptions *options = &rank->job->options;
   Save save = {.rank = rank, .step = step};
-  whereabouts_enter(rank->team->whereabouts, ACTIVITY_SAVE, step);
+  watchdog_enter(rank->world->watchdog, ACTIVITY_SAVE, step);
   plan_files(&save);
   bool ok = write_all(&save, checkpoints) && read_back(&save);
   free_plan(&save);
-  if (rank->team->rank == 0) {
+  if (rank->world->rank == 0) {
     if (!ok || !run_publish_checkpoint(options->out, step, save.folder.text, rank->failure))
       folder_remove(save.folder.text);
     else
       remove_old(checkpoints);
   }
-  if (!ranks_agree(rank->team, rank->failure)) {
-    explain_failure(rank->failure, step, team_any(rank->team, save.is_not_finite));
+  if (!ranks_agree(rank->world, rank->failure)) {
+    explain_failure(rank->failure, step, process_group_any(rank->world, save.is_not_finite));
     return false;
   }
   checkpoints->step = step;

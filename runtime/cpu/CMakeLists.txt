@@ -30,7 +30,7 @@ endif()
 
 find_package(MPI COMPONENTS C)
 if(MPI_C_FOUND)
-  mlc_runtime_module(mlc_mpi mpi/team.c)
+  mlc_runtime_module(mlc_mpi mpi/process_group.c)
   target_link_libraries(mlc_mpi PRIVATE MPI::MPI_C)
   # It is loaded into mpirun, which has no sanitizer's runtime.
   add_library(mlc_loopback MODULE mpi/loopback.c)

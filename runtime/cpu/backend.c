@@ -28,7 +28,7 @@ typedef struct {
 typedef struct {
   double seconds;
   int64_t awaited; // how many communications come before it, if they were still under way
-} Stamp;
+} TimingEvent;
 
 struct Device {
   DeviceSetup setup;
@@ -38,7 +38,7 @@ struct Device {
   Matmuls *matmuls;
   Stream stream;
   int64_t *marks; // for each event, how many communications come before it
-  Stamp *stamps;
+  TimingEvent *timing_events;
 };
 
 static bool prepare(const MlcProgram *program, const char *folder, Failure *failure) {
@@ -51,9 +51,9 @@ static bool prepare(const MlcProgram *program, const char *folder, Failure *fail
 static Device *open_device(const DeviceSetup *setup, DeviceInfo *info) {
   Device *device = allocate_zeroed(1, sizeof *device);
   device->setup = *setup;
-  device->cores = cores_share(setup->team);
+  device->cores = cores_share(setup->world);
   device->marks = allocate_zeroed(setup->stage->event_count, sizeof *device->marks);
-  stream_open(&device->stream, setup->program, setup->stage, setup->team);
+  stream_open(&device->stream, setup->program, setup->stage, setup->world);
   // Each thread has its core, so a parallel region gets all of them, whatever OMP_* variables say.
   omp_set_dynamic(0);
   omp_set_max_active_levels(1);
@@ -103,7 +103,7 @@ static bool pin(Device *device, int64_t bytes, char **host) {
 
 // The team's messages serve every group.
 static bool connect_ranks(Device *device) {
-  matmuls_agree(device->matmuls, device->setup.team);
+  matmuls_agree(device->matmuls, device->setup.world);
   return true;
 }
 
@@ -117,7 +117,7 @@ static void close_device(Device *device) {
   if (device->host.start)
     munmap(device->host.start, device->host.bytes);
   free(device->marks);
-  free(device->stamps);
+  free(device->timing_events);
   free(device);
 }
 
@@ -189,29 +189,29 @@ static bool finish(Device *device) {
   return true;
 }
 
-static bool make_stamps(Device *device, int count) {
-  device->stamps = allocate_zeroed(count, sizeof *device->stamps);
+static bool make_timing_events(Device *device, int count) {
+  device->timing_events = allocate_zeroed(count, sizeof *device->timing_events);
   return true;
 }
 
-static bool stamp(Device *device, MlcStream stream, int number) {
+static bool timing_event(Device *device, MlcStream stream, int number) {
   bool lags = communicates(stream) && device->stream.finished < device->stream.given;
-  device->stamps[number] = (Stamp){host_seconds(), lags ? device->stream.given : 0};
+  device->timing_events[number] = (TimingEvent){host_seconds(), lags ? device->stream.given : 0};
   return true;
 }
 
-static double stamp_seconds(const Device *device, int number) {
-  const Stamp *taken = &device->stamps[number];
+static double timing_event_seconds(const Device *device, int number) {
+  const TimingEvent *taken = &device->timing_events[number];
   return taken->awaited ? stream_finished_at(&device->stream, taken->awaited) : taken->seconds;
 }
 
 static bool seconds_between(Device *device, int earlier, int later, double *seconds) {
-  *seconds = stamp_seconds(device, later) - stamp_seconds(device, earlier);
+  *seconds = timing_event_seconds(device, later) - timing_event_seconds(device, earlier);
   return true;
 }
 
 static bool find_roof(Device *device, Roof *roof) {
-  return roof_measure(device->setup.team, device->cores.threads, roof, device->setup.failure);
+  return roof_measure(device->setup.world, device->cores.threads, roof, device->setup.failure);
 }
 
 const Backend mlc_backend = {
@@ -232,8 +232,8 @@ const Backend mlc_backend = {
     .record = record,
     .wait = wait_for_event,
     .finish = finish,
-    .make_stamps = make_stamps,
-    .stamp = stamp,
+    .make_timing_events = make_timing_events,
+    .timing_event = timing_event,
     .seconds_between = seconds_between,
     .find_roof = find_roof,
 };

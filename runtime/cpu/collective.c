@@ -14,11 +14,11 @@
 
 enum { INBOX_BYTES = 4 << 20, SMALL_REDUCTION_BYTES = 2048 };
 
-void mailroom_open(Mailroom *mailroom, const MlcProgram *program, const Team *team) {
+void mailroom_open(Mailroom *mailroom, const MlcProgram *program, const ProcessGroup *world) {
   *mailroom = (Mailroom){.program = program,
-                         .team = team,
-                         .inbox = allocate_zeroed(team->size > 1 ? INBOX_BYTES : 0, 1),
-                         .parts = allocate_zeroed(team->size, sizeof(void *))};
+                         .world = world,
+                         .inbox = allocate_zeroed(world->size > 1 ? INBOX_BYTES : 0, 1),
+                         .parts = allocate_zeroed(world->size, sizeof(void *))};
 }
 
 void mailroom_close(Mailroom *mailroom) {
@@ -47,7 +47,7 @@ typedef struct {
 
 static View view_of(const Collective *collective, const Mailroom *mailroom) {
   const MlcTask *task = collective->task;
-  Group group = grid_group(mailroom->program, mailroom->team->rank, task->axes);
+  Group group = grid_group(mailroom->program, mailroom->world->rank, task->axes);
   View view = {.collective = collective,
                .mailroom = mailroom,
                .me = group.index,
@@ -76,11 +76,11 @@ static Range part_of_block(const View *view, int member, int64_t skipped, int64_
 }
 
 static void post(const View *view, bool is_send, int member, char *data, int64_t bytes) {
-  const Team *team = view->mailroom->team;
+  const ProcessGroup *world = view->mailroom->world;
   if (member != view->me)
-    team->post(
-        team, is_send,
-        grid_member(view->mailroom->program, team->rank, view->collective->task->axes, member),
+    world->post(
+        world, is_send,
+        grid_member(view->mailroom->program, world->rank, view->collective->task->axes, member),
         data, bytes);
 }
 

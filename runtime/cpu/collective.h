@@ -3,17 +3,17 @@
 #define MLC_RUNTIME_CPU_COLLECTIVE_H
 
 #include "runtime/support/grid.h"
-#include "runtime/support/team.h"
+#include "runtime/support/process_group.h"
 
 // What all the collectives of a rank share. One runs at a time.
 typedef struct {
   const MlcProgram *program;
-  const Team *team;
+  const ProcessGroup *world;
   char *inbox; // the other ranks' contributions to one round of a reduction
   const void **parts;
 } Mailroom;
 
-void mailroom_open(Mailroom *mailroom, const MlcProgram *program, const Team *team);
+void mailroom_open(Mailroom *mailroom, const MlcProgram *program, const ProcessGroup *world);
 void mailroom_close(Mailroom *mailroom);
 
 typedef struct {

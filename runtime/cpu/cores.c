@@ -19,26 +19,26 @@ static bool overlap(const Claim *one, const Claim *other) {
   return strcmp(one->machine.text, other->machine.text) == 0 && CPU_COUNT(&both) > 0;
 }
 
-Cores cores_share(const Team *team) {
-  Claim mine = {.machine = host_name()}, *claims = allocate_zeroed(team->size, sizeof *claims);
+Cores cores_share(const ProcessGroup *world) {
+  Claim mine = {.machine = host_name()}, *claims = allocate_zeroed(world->size, sizeof *claims);
   bool is_known = sched_getaffinity(0, sizeof mine.allowed, &mine.allowed) == 0;
-  if (team->size > 1)
-    team->all_gather(team, &mine, claims, sizeof mine);
-  int sharers = 1, earlier = 0;
-  for (int i = 0; i < team->size; i++) {
-    sharers += overlap(&mine, &claims[i]) && i != team->rank;
-    earlier += overlap(&mine, &claims[i]) && i < team->rank;
+  if (world->size > 1)
+    world->all_gather(world, &mine, claims, sizeof mine);
+  int ranks_sharing = 1, earlier = 0;
+  for (int i = 0; i < world->size; i++) {
+    ranks_sharing += overlap(&mine, &claims[i]) && i != world->rank;
+    earlier += overlap(&mine, &claims[i]) && i < world->rank;
   }
   free(claims);
   int count = CPU_COUNT(&mine.allowed);
-  int64_t share = is_known ? least(count / sharers, host_core_quota() / team->local_size)
-                           : host_cores() / team->local_size;
+  int64_t share = is_known ? least(count / ranks_sharing, host_core_quota() / world->local_size)
+                           : host_cores() / world->local_size;
   // OMP_NUM_THREADS can only lower the count: with more threads than cores, those that spin at a
   // barrier hold up those that work.
   int64_t most = least(omp_get_max_threads(), omp_get_thread_limit());
   int threads = (int)least(most, greatest(share, 1));
   return (Cores){threads, mine.allowed,
-                 is_known && threads * sharers == count ? earlier * threads : -1};
+                 is_known && threads * ranks_sharing == count ? earlier * threads : -1};
 }
 
 void cores_pin_threads(const Cores *cores) {

@@ -2,7 +2,7 @@
 #ifndef MLC_RUNTIME_CPU_CORES_H
 #define MLC_RUNTIME_CPU_CORES_H
 
-#include "runtime/support/team.h"
+#include "runtime/support/process_group.h"
 
 #include <sched.h>
 
@@ -15,7 +15,7 @@ typedef struct {
 } Cores;
 
 // All ranks call it.
-Cores cores_share(const Team *team);
+Cores cores_share(const ProcessGroup *world);
 // Keeps each OpenMP thread on a core of its own. Left alone on a busy machine, a thread that is
 // woken often lands on the core of the one that woke it. From then on, a parallel region must take
 // all the threads or one: libgomp ends those that a smaller team leaves out, and their successors

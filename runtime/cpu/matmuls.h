@@ -3,7 +3,7 @@
 #define MLC_RUNTIME_CPU_MATMULS_H
 
 #include "runtime/cpu/tiled_matmul.h"
-#include "runtime/support/team.h"
+#include "runtime/support/process_group.h"
 
 typedef struct Matmuls Matmuls;
 
@@ -15,7 +15,7 @@ void matmuls_close(Matmuls *matmuls);
 bool matmuls_try(Matmuls *matmuls, char *arena, Failure *failure);
 // All ranks call it together. A matmul leaves AMX for vectors unless it was right on a whole
 // stage.
-void matmuls_agree(Matmuls *matmuls, const Team *team);
+void matmuls_agree(Matmuls *matmuls, const ProcessGroup *world);
 void matmuls_run(Matmuls *matmuls, int index, const void *a, const void *b, void *c,
                  const void *bias, const void *addend);
 

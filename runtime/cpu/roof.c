@@ -57,9 +57,9 @@ static bool matmul_rate(DType dtype, int threads, double *rate, Failure *failure
   return true;
 }
 
-bool roof_measure(const Team *team, int threads, Roof *roof, Failure *failure) {
+bool roof_measure(const ProcessGroup *world, int threads, Roof *roof, Failure *failure) {
   roof->bytes_per_second =
-      copy_rate(divide_up(MACHINE_COPY_BYTES / PIECE_BYTES, team->local_size), threads);
+      copy_rate(divide_up(MACHINE_COPY_BYTES / PIECE_BYTES, world->local_size), threads);
   return matmul_rate(DTYPE_F32, threads, &roof->flops_32_bit, failure) &&
          matmul_rate(DTYPE_BF16, threads, &roof->flops_16_bit, failure);
 }

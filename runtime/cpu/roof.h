@@ -5,6 +5,6 @@
 #include "runtime/backend.h"
 
 // The ranks of a machine measure at once, so each finds its own share.
-bool roof_measure(const Team *team, int threads, Roof *roof, Failure *failure);
+bool roof_measure(const ProcessGroup *world, int threads, Roof *roof, Failure *failure);
 
 #endif

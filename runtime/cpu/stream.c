@@ -17,13 +17,13 @@ static int64_t operations_in(const MlcStage *stage, const MlcAction *action) {
 
 // The stream is empty between steps, so a ring that holds one step never fills.
 void stream_open(Stream *stream, const MlcProgram *program, const MlcStage *stage,
-                 const Team *team) {
+                 const ProcessGroup *world) {
   *stream = (Stream){.stage = stage, .capacity = 1 + operations_in(stage, &stage->init)};
   for (int entry = 0; entry < program->entry_count; entry++)
     for (int i = 0; i < stage->timelines[entry].action_count; i++)
       stream->capacity += operations_in(stage, &stage->timelines[entry].actions[i]);
   stream->ring = allocate_zeroed(stream->capacity, sizeof *stream->ring);
-  mailroom_open(&stream->mailroom, program, team);
+  mailroom_open(&stream->mailroom, program, world);
 }
 
 void stream_close(Stream *stream) {
@@ -36,12 +36,12 @@ static Operation *operation_at(const Stream *stream, int64_t number) {
 }
 
 static void post_run(Stream *stream) {
-  const Team *team = stream->mailroom.team;
+  const ProcessGroup *world = stream->mailroom.world;
   for (bool has_ended = false; !has_ended; stream->begun++) {
     const Operation *operation = operation_at(stream, stream->begun);
     const Transfer *transfer = &operation->transfer;
-    team->post(team, transfer->is_send, transfer->peer, transfer->data,
-               transfer->count * dtype_bytes(transfer->dtype));
+    world->post(world, transfer->is_send, transfer->peer, transfer->data,
+                transfer->count * dtype_bytes(transfer->dtype));
     has_ended = operation->ends_run;
   }
 }
@@ -64,22 +64,22 @@ double stream_finished_at(const Stream *stream, int64_t count) {
   return operation_at(stream, count - 1)->finished_at;
 }
 
-static bool settle(const Stream *stream, bool wait) {
-  const Team *team = stream->mailroom.team;
-  if (!wait || !team->whereabouts)
-    return team->settle(team, wait);
+static bool complete(const Stream *stream, bool wait) {
+  const ProcessGroup *world = stream->mailroom.world;
+  if (!wait || !world->watchdog)
+    return world->complete(world, wait);
   const Operation *oldest = operation_at(stream, stream->finished);
   const MlcTask *task = oldest->collective.task ? oldest->collective.task : oldest->transfer.task;
-  whereabouts_wait(team->whereabouts, (int)(task - stream->stage->tasks));
-  team->settle(team, true);
-  whereabouts_go_on(team->whereabouts);
+  watchdog_wait(world->watchdog, (int)(task - stream->stage->tasks));
+  world->complete(world, true);
+  watchdog_resume(world->watchdog);
   return true;
 }
 
 void stream_wait(Stream *stream, int64_t count) {
-  const Team *team = stream->mailroom.team;
+  const ProcessGroup *world = stream->mailroom.world;
   while (stream->finished < stream->given &&
-         (team->size == 1 || settle(stream, stream->finished < count)))
+         (world->size == 1 || complete(stream, stream->finished < count)))
     advance(stream);
 }
 

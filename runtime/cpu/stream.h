@@ -23,7 +23,7 @@ typedef struct {
 } Stream;
 
 void stream_open(Stream *stream, const MlcProgram *program, const MlcStage *stage,
-                 const Team *team);
+                 const ProcessGroup *world);
 void stream_close(Stream *stream);
 void stream_add_collective(Stream *stream, Collective collective);
 void stream_add_transfers(Stream *stream, const Transfer *transfers, int count);

@@ -150,7 +150,7 @@ bool attention_try(Device *device, int kernel, const char *fingerprint) {
   const MlcAttentionDefinition *of = setup->program->kernels[kernel].definition;
   AttentionPlan *plan = &device->attentions[kernel];
   const int count = plan->task->argument_count;
-  const Place place = grid_place(setup->program, setup->team->rank);
+  const Place place = grid_place(setup->program, setup->world->rank);
   int64_t *offsets = allocate_zeroed(count, sizeof *offsets);
   MlcValue *arguments = allocate_zeroed(count, sizeof *arguments);
   for (int i = 0; i < count; i++) {

@@ -173,7 +173,7 @@ static bool move_blocks(Device *device, const MlcTask *task, int ranks, void *so
 
 bool collectives_run(Device *device, const MlcTask *task, void *source, void *destination,
                      void *scratch) {
-  int ranks = grid_group(device->setup.program, device->setup.team->rank, task->axes).size;
+  int ranks = grid_group(device->setup.program, device->setup.world->rank, task->axes).size;
   if (ranks == 1)
     return destination == source ||
            DRIVER(device, cuMemcpyDtoDAsync, (CUdeviceptr)destination, (CUdeviceptr)source,

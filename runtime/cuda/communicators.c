@@ -3,7 +3,7 @@
 
 bool communicators_load(Device *device) {
   int version;
-  if (device->setup.team->size == 1)
+  if (device->setup.world->size == 1)
     return true;
   if (!nvidia_load(&device->nvidia, LIBRARY_NCCL, device->setup.failure) ||
       !NCCL(device, ncclGetVersion, &version))
@@ -15,11 +15,11 @@ bool communicators_load(Device *device) {
 // Each communicator has buffers of its own, so a rank joins only those that its stage uses, and
 // makes no second one of all ranks.
 static bool join_group(Device *device, unsigned axes) {
-  const Team *team = device->setup.team;
-  Group group = grid_group(device->setup.program, team->rank, axes);
+  const ProcessGroup *world = device->setup.world;
+  Group group = grid_group(device->setup.program, world->rank, axes);
   if (group.size == 1 || !grid_uses_axes(device->setup.program, axes))
     return true;
-  if (group.size == team->size) {
+  if (group.size == world->size) {
     device->groups[axes] = device->world;
     return true;
   }
@@ -29,23 +29,23 @@ static bool join_group(Device *device, unsigned axes) {
 }
 
 bool communicators_connect(Device *device) {
-  const Team *team = device->setup.team;
-  if (team->size == 1)
+  const ProcessGroup *world = device->setup.world;
+  if (world->size == 1)
     return true;
   struct {
     ncclUniqueId id;
     bool is_made;
   } invitation = {0};
-  if (team->rank == 0)
+  if (world->rank == 0)
     invitation.is_made = NCCL(device, ncclGetUniqueId, &invitation.id);
-  team_broadcast(team, &invitation, sizeof invitation);
+  process_group_broadcast(world, &invitation, sizeof invitation);
   if (!invitation.is_made)
     return FAIL(device->setup.failure, "rank 0 could not start NCCL");
-  whereabouts_wait(team->whereabouts, WAIT_CONNECTION);
-  bool ok = NCCL(device, ncclCommInitRank, &device->world, team->size, invitation.id, team->rank);
+  watchdog_wait(world->watchdog, WAIT_CONNECTION);
+  bool ok = NCCL(device, ncclCommInitRank, &device->world, world->size, invitation.id, world->rank);
   for (unsigned axes = 0; axes < AXIS_SETS && ok; axes++)
     ok = join_group(device, axes);
-  whereabouts_go_on(team->whereabouts);
+  watchdog_resume(world->watchdog);
   return ok;
 }
 

@@ -129,7 +129,7 @@ static CudnnTensor mask_earlier_keys(const Formula *f, CudnnTensor scores) {
 // The band of dealt queries is steeper than a diagonal. It must not look like one, whose tiles
 // cuDNN would skip, so this compares each distance with a number, as NVIDIA's own free-form masks
 // do.
-static CudnnTensor mask_for_dealt_queries(const Formula *f, CudnnTensor scores) {
+static CudnnTensor mask_for_striped_queries(const Formula *f, CudnnTensor scores) {
   const MlcAttention *a = f->of;
   CudnnTensor rows = index_along(f, scores, ROW_AXIS), keys = index_along(f, scores, COLUMN_AXIS);
   rows = typed(f, CUDNN_POINTWISE_MUL, CUDNN_DATA_INT32, rows, whole_number(f, a->stride, 0));
@@ -146,7 +146,7 @@ static CudnnTensor mask_by_distance(const Formula *f, CudnnTensor scores) {
   if (!f->of->causal && !f->of->window)
     return scores;
   if (f->of->stride > 1)
-    return mask_for_dealt_queries(f, scores);
+    return mask_for_striped_queries(f, scores);
   scores = mask_later_keys(f, scores);
   return f->of->window ? mask_earlier_keys(f, scores) : scores;
 }

@@ -11,7 +11,7 @@
 enum { OLDEST_ARCHITECTURE = 80, POLLS_BEFORE_SLEEPING = 200, POLL_NANOSECONDS = 20000 };
 
 static bool pick_gpu(Device *device) {
-  const Team *team = device->setup.team;
+  const ProcessGroup *world = device->setup.world;
   Failure *failure = device->setup.failure;
   CUresult status = device->nvidia.cuInit(0);
   int count = 0;
@@ -22,13 +22,13 @@ static bool pick_gpu(Device *device) {
   if (count == 0)
     return FAIL(failure, "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES, or use "
                          "--device cpu");
-  bool may_be_own = count == 1 && team->has_launcher; // the identities will tell
-  if (count < team->local_size && !may_be_own && !ranks_share_gpus())
+  bool may_be_own = count == 1 && world->has_launcher; // the identities will tell
+  if (count < world->local_size && !may_be_own && !ranks_share_gpus())
     return FAIL(failure,
                 "%d ranks need a GPU each, but this machine has %d; compile for fewer ranks, or "
                 "use --device cpu. To check results only, MLC_SHARE_GPUS=1 lets ranks share one",
-                team->local_size, count);
-  return DRIVER(device, cuDeviceGet, &device->gpu, team->local_rank % count);
+                world->local_size, count);
+  return DRIVER(device, cuDeviceGet, &device->gpu, world->local_rank % count);
 }
 
 static bool describe_gpu(Device *device, DeviceInfo *info) {
@@ -74,7 +74,7 @@ static void close_device(Device *device) {
   collectives_unload(device);
   kernels_unload(device);
   staging_destroy(device);
-  stamps_destroy(device);
+  timing_events_destroy(device);
   marks_destroy(device);
   for (int i = 0; device->events && i < device->setup.stage->event_count; i++)
     if (device->events[i])
@@ -207,11 +207,11 @@ const Backend mlc_backend = {
     .record = record,
     .wait = wait_for_event,
     .finish = finish,
-    .make_stamps = stamps_make,
-    .stamp = stamps_take,
-    .seconds_between = stamps_between,
+    .make_timing_events = timing_events_make,
+    .timing_event = timing_events_take,
+    .seconds_between = timing_events_between,
     .find_roof = roof_find,
-    .begin_recording = graphs_begin,
-    .end_recording = graphs_end,
+    .begin_capture = graphs_begin,
+    .end_capture = graphs_end,
     .replay = graphs_replay,
 };

@@ -17,7 +17,7 @@ typedef struct {
 } Staging;
 
 typedef struct {
-  CUgraphExec steps[MOST_RECORDINGS];
+  CUgraphExec steps[MOST_GRAPHS];
   CUevent junction;
   void *inbox; // pinned
   bool is_capturing;
@@ -41,8 +41,8 @@ struct Device {
   char *arena, *host;
   Staging staging;
   Graphs graphs;
-  CUevent *stamps;
-  int stamp_count;
+  CUevent *timing_events;
+  int timing_event_count;
 
   uint32_t *marks; // pinned, one for each stream; NULL where nobody watches the rank
   uint64_t mark_count;
@@ -93,10 +93,10 @@ bool graphs_replay(Device *device, int number);
 // Before the communicators, which wait for the graphs that use them.
 void graphs_destroy(Device *device);
 
-bool stamps_make(Device *device, int count);
-void stamps_destroy(Device *device);
-bool stamps_take(Device *device, MlcStream stream, int number);
-bool stamps_between(Device *device, int earlier, int later, double *seconds);
+bool timing_events_make(Device *device, int count);
+void timing_events_destroy(Device *device);
+bool timing_events_take(Device *device, MlcStream stream, int number);
+bool timing_events_between(Device *device, int earlier, int later, double *seconds);
 bool roof_find(Device *device, Roof *roof);
 
 bool marks_create(Device *device);

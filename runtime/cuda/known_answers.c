@@ -82,7 +82,7 @@ static void compare(const Device *device, const char *what, int other, double go
     failure_set(device->setup.failure,
                 "NCCL gave a wrong answer at start-up: rank %d got %g for %d from %s rank %d; "
                 "check the links between those GPUs with nccl-tests, and the NCCL_* settings",
-                device->setup.team->rank, got, expected, what, other);
+                device->setup.world->rank, got, expected, what, other);
 }
 
 static bool is_sum(const MlcTask *task) {
@@ -102,7 +102,7 @@ static void check_result(const Rehearsal *rehearsal, const MlcTask *task, Group 
   int sums[PERIOD] = {0};
   for (int member = 0; member < group.size; member++) {
     const int rank =
-        grid_member(device->setup.program, device->setup.team->rank, task->axes, member);
+        grid_member(device->setup.program, device->setup.world->rank, task->axes, member);
     if (is_sum(task))
       for (int64_t i = 0; i < least(task->count, PERIOD); i++)
         sums[i] += term_of(rank, member, group.size, own + i);
@@ -121,7 +121,7 @@ static int blocks_of(const MlcTask *task, Group group) {
 }
 
 static bool try_collective(const Rehearsal *rehearsal, const MlcTask *task, Group group) {
-  const int rank = rehearsal->device->setup.team->rank;
+  const int rank = rehearsal->device->setup.world->rank;
   const int64_t count = task->count * blocks_of(task, group);
   const int64_t bytes = count * dtype_bytes(task->dtype);
   for (int64_t i = 0; i < count; i++)
@@ -144,7 +144,7 @@ static bool try_groups(const Rehearsal *rehearsal) {
     const MlcTask *task = &setup->stage->tasks[i];
     if (task->kind < MLC_TASK_ALL_GATHER || task->kind > MLC_TASK_ALL_TO_ALL)
       continue;
-    const Group group = grid_group(setup->program, setup->team->rank, task->axes);
+    const Group group = grid_group(setup->program, setup->world->rank, task->axes);
     const MlcTask cut = {task->kind, .dtype = task->dtype, .axes = task->axes,
                          .count = count_that_fits(rehearsal, task, blocks_of(task, group))};
     if (group.size > 1 && is_new_size(&tried[cut.axes][cut.kind], cut.dtype, cut.count))
@@ -157,7 +157,7 @@ static bool try_transfer(const Rehearsal *rehearsal, Transfer transfer) {
   Device *device = rehearsal->device;
   const int64_t bytes = transfer.count * dtype_bytes(transfer.dtype);
   for (int64_t i = 0; i < transfer.count; i++)
-    put(rehearsal, transfer.dtype, i, number_of(device->setup.team->rank, i));
+    put(rehearsal, transfer.dtype, i, number_of(device->setup.world->rank, i));
   transfer.data = transfer.is_send ? rehearsal->source : rehearsal->destination;
   if (!set_out(rehearsal, bytes) || !collectives_exchange(device, &transfer, 1) ||
       !collect(rehearsal, transfer.data, bytes))
@@ -172,7 +172,7 @@ static bool try_transfer(const Rehearsal *rehearsal, Transfer transfer) {
 static bool try_pair(const Rehearsal *rehearsal, int from, int to) {
   const DeviceSetup *setup = &rehearsal->device->setup;
   const MlcStage *sender = &setup->program->stages[from];
-  Place place = grid_place(setup->program, setup->team->rank);
+  Place place = grid_place(setup->program, setup->world->rank);
   Transfer transfer = {.is_send = sender == setup->stage};
   place.stage = transfer.is_send ? to : from;
   transfer.peer = grid_rank(setup->program, place);
@@ -208,7 +208,7 @@ static int64_t find_room(const DeviceSetup *setup) {
   int64_t room = MOST_BYTES;
   for (int i = 0; i < setup->program->stage_count; i++)
     room = least(room, setup->program->stages[i].arena_bytes / 2 / ALIGNMENT * ALIGNMENT);
-  return greatest(room, setup->team->size * (int64_t)sizeof(float));
+  return greatest(room, setup->world->size * (int64_t)sizeof(float));
 }
 
 int64_t known_answers_bytes(const DeviceSetup *setup) {
@@ -216,15 +216,15 @@ int64_t known_answers_bytes(const DeviceSetup *setup) {
 }
 
 bool known_answers_check(Device *device) {
-  const Team *team = device->setup.team;
-  if (team->size == 1)
+  const ProcessGroup *world = device->setup.world;
+  if (world->size == 1)
     return true;
   Rehearsal rehearsal = {device, find_room(&device->setup), .source = device->arena};
   rehearsal.destination = rehearsal.source + rehearsal.room;
   rehearsal.host = allocate_zeroed(rehearsal.room, 1);
-  whereabouts_wait(team->whereabouts, WAIT_CONNECTION);
+  watchdog_wait(world->watchdog, WAIT_CONNECTION);
   const bool ok = try_groups(&rehearsal) && try_transfers(&rehearsal);
-  whereabouts_go_on(team->whereabouts);
+  watchdog_resume(world->watchdog);
   free(rehearsal.host);
   return ok &&
          DRIVER(device, cuMemsetD8Async, (CUdeviceptr)device->arena, 0,

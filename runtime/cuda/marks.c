@@ -7,18 +7,17 @@
 bool marks_create(Device *device) {
   const size_t bytes = MLC_STREAMS * sizeof *device->marks;
   void *memory = NULL;
-  if (!device->setup.team->whereabouts)
+  if (!device->setup.world->watchdog)
     return true;
   if (!DRIVER(device, cuMemAllocHost, &memory, bytes))
     return false;
   device->marks = memset(memory, 0, bytes);
-  whereabouts_follow(device->setup.team->whereabouts, device->marks,
-                     device->setup.stage->task_count);
+  watchdog_follow(device->setup.world->watchdog, device->marks, device->setup.stage->task_count);
   return true;
 }
 
 void marks_destroy(Device *device) {
-  whereabouts_follow(device->setup.team->whereabouts, NULL, 0);
+  watchdog_follow(device->setup.world->watchdog, NULL, 0);
   if (device->marks)
     device->nvidia.cuMemFreeHost(device->marks);
 }
@@ -31,8 +30,8 @@ static bool write_mark(Device *device, MlcStream stream, uint32_t mark) {
 bool marks_enter(Device *device, MlcStream stream, const MlcTask *task) {
   const MlcStage *stage = device->setup.stage;
   return !device->marks || write_mark(device, stream,
-                                      whereabouts_mark((int)(task - stage->tasks),
-                                                       stage->task_count, device->mark_count++));
+                                      watchdog_mark((int)(task - stage->tasks), stage->task_count,
+                                                    device->mark_count++));
 }
 
 bool marks_leave(Device *device, MlcStream stream) {

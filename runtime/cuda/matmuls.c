@@ -192,13 +192,13 @@ static bool find_methods(Device *device, MatmulPlan *plan, Epilogue epilogue) {
 }
 
 bool matmul_adopt_verdict(Device *device, const MlcMatmul *matmul, const MatmulPlan *plan) {
-  const Team *team = device->setup.team;
-  const int stage_ranks = team->size / device->setup.program->stage_count;
+  const ProcessGroup *world = device->setup.world;
+  const int stage_ranks = world->size / device->setup.program->stage_count;
   const int chosen = plan->verdict.chosen;
   if (chosen != NO_CANDIDATE &&
       (!matmul->has_bias || plan->methods[chosen].epilogue != EPILOGUE_NONE))
     return true;
-  if (chosen == NO_CANDIDATE && team->rank % stage_ranks == 0 &&
+  if (chosen == NO_CANDIDATE && world->rank % stage_ranks == 0 &&
       matmul_multiplications(matmul) > NOTICEABLE_WORK)
     fprintf(stderr,
             "warning: cuBLASLt has no algorithm for a product of %lld x %lld x %lld, so a slow "

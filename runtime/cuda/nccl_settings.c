@@ -80,7 +80,7 @@ void nccl_choose_settings(Device *device, int version) {
   // A capture would register the whole arena with the network, and might then sum in another order.
   set_default(version, "NCCL_GRAPH_REGISTER", "0");
   if (device->setup.deterministic)
-    keep_sums_from_switch(version, device->setup.team->rank);
+    keep_sums_from_switch(version, device->setup.world->rank);
   if (ranks_share_gpus())
-    pose_as_own_host(version, device->setup.team->rank);
+    pose_as_own_host(version, device->setup.world->rank);
 }

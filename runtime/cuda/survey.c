@@ -38,8 +38,8 @@ static void describe_library(const Nvidia *nvidia, Library library, CudaSurvey *
 }
 
 static void describe_gpus(const Nvidia *nvidia, CudaSurvey *survey) {
-  Team alone = {.size = 1, .local_size = 1};
-  Device device = {.setup = {.team = &alone, .failure = &survey->gpu_failure}, .nvidia = *nvidia};
+  ProcessGroup alone = {.size = 1, .local_size = 1};
+  Device device = {.setup = {.world = &alone, .failure = &survey->gpu_failure}, .nvidia = *nvidia};
   DeviceInfo info;
   if (device_attach(&device, &info) && DRIVER(&device, cuDeviceGetCount, &survey->gpus)) {
     snprintf(survey->gpu_name, sizeof survey->gpu_name, "%s", info.description);

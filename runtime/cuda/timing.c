@@ -3,28 +3,28 @@
 
 #include <stdlib.h>
 
-bool stamps_make(Device *device, int count) {
-  device->stamps = allocate_zeroed(count, sizeof(CUevent));
-  for (; device->stamp_count < count; device->stamp_count++)
-    if (!DRIVER(device, cuEventCreate, &device->stamps[device->stamp_count], 0))
+bool timing_events_make(Device *device, int count) {
+  device->timing_events = allocate_zeroed(count, sizeof(CUevent));
+  for (; device->timing_event_count < count; device->timing_event_count++)
+    if (!DRIVER(device, cuEventCreate, &device->timing_events[device->timing_event_count], 0))
       return false;
   return true;
 }
 
-void stamps_destroy(Device *device) {
-  for (int i = 0; i < device->stamp_count; i++)
-    device->nvidia.cuEventDestroy(device->stamps[i]);
-  free(device->stamps);
+void timing_events_destroy(Device *device) {
+  for (int i = 0; i < device->timing_event_count; i++)
+    device->nvidia.cuEventDestroy(device->timing_events[i]);
+  free(device->timing_events);
 }
 
-bool stamps_take(Device *device, MlcStream stream, int number) {
-  return DRIVER(device, cuEventRecord, device->stamps[number], device->streams[stream]);
+bool timing_events_take(Device *device, MlcStream stream, int number) {
+  return DRIVER(device, cuEventRecord, device->timing_events[number], device->streams[stream]);
 }
 
-bool stamps_between(Device *device, int earlier, int later, double *seconds) {
+bool timing_events_between(Device *device, int earlier, int later, double *seconds) {
   float milliseconds = 0;
-  bool ok = DRIVER(device, cuEventElapsedTime, &milliseconds, device->stamps[earlier],
-                   device->stamps[later]);
+  bool ok = DRIVER(device, cuEventElapsedTime, &milliseconds, device->timing_events[earlier],
+                   device->timing_events[later]);
   *seconds = milliseconds / 1e3;
   return ok;
 }

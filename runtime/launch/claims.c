@@ -115,21 +115,21 @@ static Claim own_claim(const MlcStage *stage, const DeviceInfo *info) {
   return claim;
 }
 
-void claims_check(const Team *team, const MlcStage *stage, const DeviceInfo *info,
+void claims_check(const ProcessGroup *world, const MlcStage *stage, const DeviceInfo *info,
                   Failure *failure) {
-  Claim mine = own_claim(stage, info), *claims = team_gather(team, &mine, sizeof mine);
+  Claim mine = own_claim(stage, info), *claims = process_group_gather(world, &mine, sizeof mine);
   Shortage shortage = {0};
   if (claims) {
-    check_gpus_differ(claims, team->size, failure);
-    shortage = find_shortage(claims, team->size);
+    check_gpus_differ(claims, world->size, failure);
+    shortage = find_shortage(claims, world->size);
     if (!has_failed(failure) && shortage.rank < 0)
-      warn_of_full_gpu(claims, team->size);
+      warn_of_full_gpu(claims, world->size);
   }
   free(claims);
-  team_broadcast(team, &shortage, sizeof shortage);
+  process_group_broadcast(world, &shortage, sizeof shortage);
   if (mine.on_gpu.arena > mine.on_gpu.free)
     refuse_arena(&mine, failure);
-  if (shortage.rank == team->rank)
+  if (shortage.rank == world->rank)
     failure_set(failure,
                 "the plan does not fit: the ranks on this machine need %.2f GiB of %smemory, and "
                 "%.2f GiB is free; compile with %s",

@@ -6,7 +6,7 @@
 #include "runtime/backend.h"
 
 // All ranks call it. If a claim cannot be met, at least one rank's failure is set.
-void claims_check(const Team *team, const MlcStage *stage, const DeviceInfo *info,
+void claims_check(const ProcessGroup *world, const MlcStage *stage, const DeviceInfo *info,
                   Failure *failure);
 
 #endif

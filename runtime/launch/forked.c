@@ -38,7 +38,7 @@ static int run_child(const Job *job, const Launcher *launcher, Rendezvous *rende
     tell_parent(shared, &failure, false);
     _exit(STATUS_FAILURE);
   }
-  RankOutcome outcome = rank_run(job, &member.team, &failure);
+  RankOutcome outcome = rank_run(job, &member.world, &failure);
   shared->stop_signal = stop_signal();
   if (outcome == RANK_FAILED_ALONE)
     watch_abandon(&failure);

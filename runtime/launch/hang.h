@@ -3,7 +3,7 @@
 #define MLC_RUNTIME_HANG_H
 
 #include "runtime/support/failure.h"
-#include "runtime/support/whereabouts.h"
+#include "runtime/support/watchdog_state.h"
 
 // What is known of one rank.
 typedef struct {

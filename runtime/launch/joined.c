@@ -43,7 +43,7 @@ static int64_t interval_number(Interval interval) {
   return 2 * interval.steps + interval.by_epoch;
 }
 
-static bool check_same_settings(const Job *job, const Team *team, Failure *failure) {
+static bool check_same_settings(const Job *job, const ProcessGroup *world, Failure *failure) {
   const TrainerOptions *options = &job->options;
   const Setting settings[] = {
       {job->on_gpu, "the device, or whether it has an NVIDIA driver"},
@@ -73,26 +73,26 @@ static bool check_same_settings(const Job *job, const Team *team, Failure *failu
   int64_t first[COUNT];
   for (int i = 0; i < COUNT; i++)
     first[i] = settings[i].value;
-  team_broadcast(team, first, sizeof first);
+  process_group_broadcast(world, first, sizeof first);
   for (int i = 0; i < COUNT; i++)
     if (first[i] != settings[i].value)
       failure_set(failure,
                   "rank %d differs from rank 0 in %s; give all ranks the same command and files",
-                  team->rank, settings[i].name);
-  return ranks_agree(team, failure);
+                  world->rank, settings[i].name);
+  return ranks_agree(world, failure);
 }
 
 static int train(Job *job, Member *member, const Handover *handover, Failure *failure) {
-  const Team *team = &member->team;
+  const ProcessGroup *world = &member->world;
   job_open(job, failure);
-  if (!ranks_agree(team, failure) || !check_same_settings(job, team, failure))
+  if (!ranks_agree(world, failure) || !check_same_settings(job, world, failure))
     return STATUS_FAILURE;
-  if (team->rank == 0 && !handover->folder)
+  if (world->rank == 0 && !handover->folder)
     job_prepare(job, failure);
-  if (!ranks_agree(team, failure) || (!job->on_gpu && !member_use_mpi(member, job, failure)))
+  if (!ranks_agree(world, failure) || (!job->on_gpu && !member_use_mpi(member, job, failure)))
     return STATUS_FAILURE;
   stop_share_folder(handover->folder);
-  RankOutcome outcome = rank_run(job, team, failure);
+  RankOutcome outcome = rank_run(job, world, failure);
   if (outcome == RANK_FAILED_ALONE)
     watch_abandon(failure);
   // Our launcher has the signal in a note, and gives the status itself.
@@ -126,7 +126,7 @@ int launch_joined(Job *job, const Launcher *launcher, const Handover *handover, 
     return launch_give_up(launcher, handover, STATUS_FAILURE, failure);
   }
   int status = train(job, &member, handover, failure);
-  bool speaks = launcher->rank == 0 || (launcher->logs_by_machine && member.team.local_rank == 0);
+  bool speaks = launcher->rank == 0 || (launcher->logs_by_machine && member.world.local_rank == 0);
   // Once our launcher has the failure, it gives the status, and mpirun need not see one.
   if (has_failed(failure) &&
       (speaks ? handover_report(handover, failure, false) : !!handover->folder))

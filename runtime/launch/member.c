@@ -7,9 +7,9 @@
 #include <string.h>
 
 // The watch sees the same end of a rank, and ends this process before the wait is over.
-static void move(const Team *team, int link, bool is_send, void *data, size_t bytes) {
-  const Links *links = team->context;
-  int socket = links->to[link].sockets[CHANNEL_TEAM];
+static void move(const ProcessGroup *world, int link, bool is_send, void *data, size_t bytes) {
+  const Links *links = world->context;
+  int socket = links->to[link].sockets[CHANNEL_PROCESS_GROUP];
   if (is_send ? socket_send(socket, data, bytes) : socket_receive(socket, data, bytes, INFINITY))
     return;
   linger();
@@ -19,77 +19,77 @@ static void move(const Team *team, int link, bool is_send, void *data, size_t by
   watch_abandon(&failure);
 }
 
-static void gather(const Team *team, const void *mine, void *all, size_t bytes) {
-  whereabouts_wait(team->whereabouts, WAIT_RESULTS);
-  if (team->rank == 0)
+static void gather(const ProcessGroup *world, const void *mine, void *all, size_t bytes) {
+  watchdog_wait(world->watchdog, WAIT_RESULTS);
+  if (world->rank == 0)
     memcpy(all, mine, bytes);
   else
-    move(team, 0, true, (void *)mine, bytes);
-  for (int rank = 1; team->rank == 0 && rank < team->size; rank++)
-    move(team, rank, false, (char *)all + rank * bytes, bytes);
-  whereabouts_go_on(team->whereabouts);
+    move(world, 0, true, (void *)mine, bytes);
+  for (int rank = 1; world->rank == 0 && rank < world->size; rank++)
+    move(world, rank, false, (char *)all + rank * bytes, bytes);
+  watchdog_resume(world->watchdog);
 }
 
-static void broadcast(const Team *team, void *data, size_t bytes) {
-  whereabouts_wait(team->whereabouts, WAIT_RESULTS);
-  if (team->rank != 0)
-    move(team, 0, false, data, bytes);
-  for (int rank = 1; team->rank == 0 && rank < team->size; rank++)
-    move(team, rank, true, data, bytes);
-  whereabouts_go_on(team->whereabouts);
+static void broadcast(const ProcessGroup *world, void *data, size_t bytes) {
+  watchdog_wait(world->watchdog, WAIT_RESULTS);
+  if (world->rank != 0)
+    move(world, 0, false, data, bytes);
+  for (int rank = 1; world->rank == 0 && rank < world->size; rank++)
+    move(world, rank, true, data, bytes);
+  watchdog_resume(world->watchdog);
 }
 
 bool member_join(Member *member, const Job *job, const Launcher *launcher, Rendezvous *rendezvous,
                  Reporter reporter, Failure *failure) {
   *member = (Member){.launcher = *launcher,
-                     .whereabouts = {.lock = PTHREAD_MUTEX_INITIALIZER, .host.wait = WAIT_NONE}};
+                     .watchdog = {.lock = PTHREAD_MUTEX_INITIALIZER, .host.wait = WAIT_NONE}};
   if (!rendezvous_meet(rendezvous, launcher, &member->links, failure))
     return false;
   if (launcher->local_rank < 0)
     member->launcher.local_rank = member->links.local_rank;
   if (launcher->local_size < 0)
     member->launcher.local_size = member->links.local_size;
-  member->team = (Team){.rank = launcher->rank,
-                        .size = launcher->size,
-                        .local_rank = member->launcher.local_rank,
-                        .local_size = member->launcher.local_size,
-                        .has_launcher = launcher->name != NULL,
-                        .gather = gather,
-                        .broadcast = broadcast,
-                        .context = &member->links,
-                        .whereabouts = &member->whereabouts};
+  member->world = (ProcessGroup){.rank = launcher->rank,
+                                 .size = launcher->size,
+                                 .local_rank = member->launcher.local_rank,
+                                 .local_size = member->launcher.local_size,
+                                 .has_launcher = launcher->name != NULL,
+                                 .gather = gather,
+                                 .broadcast = broadcast,
+                                 .context = &member->links,
+                                 .watchdog = &member->watchdog};
   return watch_begin(&(WatchSetup){job->program, &member->launcher, &member->links,
-                                   &member->whereabouts, rendezvous->timeout, reporter},
+                                   &member->watchdog, rendezvous->timeout, reporter},
                      failure);
 }
 
 // MPI then carries the results too, since its messages move on only inside its calls.
 bool member_use_mpi(Member *member, const Job *job, Failure *failure) {
-  TeamJoiner *join = NULL;
+  ProcessGroupJoiner *join = NULL;
   if (member->launcher.why_no_mpi)
     failure_set(failure, "%s", member->launcher.why_no_mpi);
   else
-    join = (TeamJoiner *)job_load_library(job, "mpi", "mlc_join_mpi", "Open MPI", failure);
-  if (!ranks_agree(&member->team, failure) || !join)
+    join = (ProcessGroupJoiner *)job_load_library(job, "mpi", "mlc_join_mpi", "Open MPI", failure);
+  if (!ranks_agree(&member->world, failure) || !join)
     return false;
-  Team linked = member->team;
-  whereabouts_wait(&member->whereabouts, WAIT_CONNECTION);
-  join(&member->team);
-  whereabouts_go_on(&member->whereabouts);
-  if (member->team.rank != linked.rank || member->team.size != linked.size)
+  ProcessGroup linked = member->world;
+  watchdog_wait(&member->watchdog, WAIT_CONNECTION);
+  join(&member->world);
+  watchdog_resume(&member->watchdog);
+  if (member->world.rank != linked.rank || member->world.size != linked.size)
     failure_set(failure,
                 "%s started rank %d of %d, and MPI makes it rank %d of %d; use Open MPI's mpirun, "
                 "or srun --mpi=pmix",
-                member->launcher.name, linked.rank, linked.size, member->team.rank,
-                member->team.size);
+                member->launcher.name, linked.rank, linked.size, member->world.rank,
+                member->world.size);
   return ranks_agree(&linked, failure);
 }
 
 void member_leave(Member *member) {
-  whereabouts_enter(member->team.whereabouts, ACTIVITY_END, 0);
-  if (member->team.leave) {
-    team_barrier(&member->team); // shows the watch who is late, as MPI's end cannot
-    member->team.leave(&member->team);
+  watchdog_enter(member->world.watchdog, ACTIVITY_END, 0);
+  if (member->world.leave) {
+    process_group_barrier(&member->world); // shows the watch who is late, as MPI's end cannot
+    member->world.leave(&member->world);
   }
   watch_end();
   links_close(&member->links);

@@ -9,8 +9,8 @@
 typedef struct {
   Launcher launcher;
   Links links;
-  Whereabouts whereabouts;
-  Team team; // over the links, until MPI takes their place
+  WatchdogState watchdog;
+  ProcessGroup world; // over the links, until MPI takes their place
 } Member;
 
 // Leave whatever the result.

@@ -181,8 +181,8 @@ static void serve(Door *door, double seconds) {
 static int find_absent(const Links *links, bool *is_absent) {
   int count = 0;
   for (int rank = 1; rank < links->count; rank++)
-    count += is_absent[rank] =
-        links->to[rank].sockets[CHANNEL_TEAM] < 0 || links->to[rank].sockets[CHANNEL_WATCH] < 0;
+    count += is_absent[rank] = links->to[rank].sockets[CHANNEL_PROCESS_GROUP] < 0 ||
+                               links->to[rank].sockets[CHANNEL_WATCH] < 0;
   return count;
 }
 
@@ -215,8 +215,8 @@ static void welcome_all(Links *links, const Failure *failure) {
       }
     if (rank == 0)
       links->local_size = welcome.local_size;
-    else if (links->to[rank].sockets[CHANNEL_TEAM] >= 0)
-      socket_send(links->to[rank].sockets[CHANNEL_TEAM], &welcome, sizeof welcome);
+    else if (links->to[rank].sockets[CHANNEL_PROCESS_GROUP] >= 0)
+      socket_send(links->to[rank].sockets[CHANNEL_PROCESS_GROUP], &welcome, sizeof welcome);
   }
 }
 
@@ -300,7 +300,7 @@ static bool visit(Rendezvous *rendezvous, int rank, const char *path, Links *lin
   if (!reach_host(rendezvous, rank, path, links->to, failure))
     return false;
   Welcome welcome;
-  if (!socket_receive(links->to->sockets[CHANNEL_TEAM], &welcome, sizeof welcome,
+  if (!socket_receive(links->to->sockets[CHANNEL_PROCESS_GROUP], &welcome, sizeof welcome,
                       host_seconds() + rendezvous->timeout + 1))
     return FAIL(failure, "rank 0 on %s died or stopped while the ranks were meeting",
                 rendezvous->invitation.host);

@@ -25,7 +25,7 @@ typedef struct {
 } Rendezvous;
 
 // The watch has a connection of its own, so that it is heard while the team's is stuck.
-typedef enum { CHANNEL_TEAM, CHANNEL_WATCH, CHANNELS } Channel;
+typedef enum { CHANNEL_PROCESS_GROUP, CHANNEL_WATCH, CHANNELS } Channel;
 
 typedef struct {
   int sockets[CHANNELS]; // -1 without a connection

@@ -57,15 +57,15 @@ void stop_release_signals(void) {
   set_handler(SIG_DFL);
 }
 
-bool stop_agree(const Team *team) {
+bool stop_agree(const ProcessGroup *world) {
   int mine = caught;
-  bool keeps_notes = shared_folder && team->rank == 0;
+  bool keeps_notes = shared_folder && world->rank == 0;
   if (!mine && keeps_notes)
     mine = stop_read_note(shared_folder);
   bool has_come[SIGNAL_COUNT];
   for (int i = 0; i < SIGNAL_COUNT; i++)
     has_come[i] = mine == signals[i];
-  team_merge(team, has_come, sizeof has_come);
+  process_group_merge(world, has_come, sizeof has_come);
   for (int i = 0; i < SIGNAL_COUNT && !agreed; i++)
     agreed = has_come[i] ? signals[i] : 0;
   if (agreed && keeps_notes)

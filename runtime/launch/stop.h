@@ -3,14 +3,14 @@
 #ifndef MLC_RUNTIME_LAUNCH_STOP_H
 #define MLC_RUNTIME_LAUNCH_STOP_H
 
-#include "runtime/support/team.h"
+#include "runtime/support/process_group.h"
 
 // Outside these two, the signals end the process at once: there is nothing to save.
 void stop_catch_signals(void);
 void stop_release_signals(void);
 
 // All ranks call it. Whether any has been asked to stop.
-bool stop_agree(const Team *team);
+bool stop_agree(const ProcessGroup *world);
 // The signal that they have agreed on, or 0.
 int stop_signal(void);
 // NULL for a signal that does not ask for a save.

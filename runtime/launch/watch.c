@@ -164,7 +164,7 @@ static void hear(Watch *watch, int link) {
 
 static void pass_time(Watch *watch, double seconds) {
   Trail *own = &watch->trails[watch->rank];
-  Sighting now = whereabouts_look(watch->setup.whereabouts);
+  Sighting now = watchdog_look(watch->setup.watchdog);
   own->seconds_there = memcmp(&now, &own->sighting, sizeof now) ? 0 : own->seconds_there + seconds;
   own->sighting = now;
   for (int link = watch->rank == 0; link < watch->setup.links->count; link++)
@@ -280,8 +280,8 @@ void watch_end(void) {
   Watch *watch = the_watch;
   if (!watch)
     return;
-  whereabouts_enter(watch->setup.whereabouts, ACTIVITY_END, 0);
-  whereabouts_wait(watch->setup.whereabouts, WAIT_RESULTS);
+  watchdog_enter(watch->setup.watchdog, ACTIVITY_END, 0);
+  watchdog_wait(watch->setup.watchdog, WAIT_RESULTS);
   watch->is_finished = true;
   eventfd_write(watch->bell, 1);
   pthread_join(watch->thread, NULL);

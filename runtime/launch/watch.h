@@ -4,7 +4,7 @@
 #define MLC_RUNTIME_WATCH_H
 
 #include "runtime/launch/rendezvous.h"
-#include "runtime/support/whereabouts.h"
+#include "runtime/support/watchdog_state.h"
 
 // Where the run's one message goes. That of a death, "rank 3 on HOST died", is left open, since
 // whoever started the rank may know more.
@@ -18,7 +18,7 @@ typedef struct {
   const MlcProgram *program;
   const Launcher *launcher;
   const Links *links;
-  Whereabouts *whereabouts;
+  WatchdogState *watchdog;
   int timeout;
   Reporter reporter;
 } WatchSetup;

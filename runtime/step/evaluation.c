@@ -21,7 +21,7 @@ bool evaluation_is_due(const Rank *rank, int64_t step) {
 
 // Every rank of the report's stage has it, and the first of them speaks for all.
 static void add_report(Rank *rank, const MlcReport *report, Total *total) {
-  if (rank->team->rank != grid_rank(rank->job->program, (Place){.stage = report->stage}))
+  if (rank->world->rank != grid_rank(rank->job->program, (Place){.stage = report->stage}))
     return;
   float value = 0;
   rank->is_lost |= !rank->job->backend->download(rank->device, &value, rank->arena + report->offset,
@@ -35,14 +35,13 @@ static bool add_up_batches(Timeline *timeline, int entry, int64_t step, Total *t
   const MlcProgram *program = rank->job->program;
   const MlcReport *terms = program->entries[entry].reports;
   int64_t left = greatest(rank->job->held_out.examples, 1);
-  for (int64_t batch = 1; left > 0 && !stop_agree(rank->team); batch++, left -= program->batch) {
-    if (!timeline_play_entry(
-            timeline, entry,
-            (Call){step, &rank->job->held_out, batch, least(left, program->batch)}))
+  for (int64_t batch = 1; left > 0 && !stop_agree(rank->world); batch++, left -= program->batch) {
+    if (!timeline_run_entry(timeline, entry,
+                            (Call){step, &rank->job->held_out, batch, least(left, program->batch)}))
       return false;
     for (int i = 0; i < program->entries[entry].report_count; i++)
       add_report(rank, &terms[i], &totals[terms[i].term - 1]);
-    if (rank->is_lost || !ranks_agree(rank->team, rank->failure))
+    if (rank->is_lost || !ranks_agree(rank->world, rank->failure))
       return false;
   }
   return true;
@@ -68,10 +67,10 @@ bool evaluate(Timeline *timeline, int64_t step, float *reports) {
   const int entry = find_entry(program, "evaluation"),
             terms = program->entries[entry].report_count / 2;
   Total *totals = allocate_zeroed(terms, sizeof *totals);
-  whereabouts_enter(rank->team->whereabouts, ACTIVITY_EVALUATION, step);
+  watchdog_enter(rank->world->watchdog, ACTIVITY_EVALUATION, step);
   bool ok = add_up_batches(timeline, entry, step, totals);
   if (ok && !stop_signal()) {
-    team_merge(rank->team, totals, terms * sizeof *totals);
+    process_group_merge(rank->world, totals, terms * sizeof *totals);
     for (int i = 0; i < program->report_count; i++)
       reports[i] = held_out_value(&program->reports[i], &program->entries[entry], totals);
   }

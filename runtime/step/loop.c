@@ -35,7 +35,7 @@ static bool share_reports(Loop *loop) {
   memset(loop->reports, 0, program->report_count * sizeof(float));
   for (int i = 0; i < program->report_count; i++) {
     const MlcReport *report = &program->reports[i];
-    if (rank->team->rank == grid_rank(program, (Place){.stage = report->stage}))
+    if (rank->world->rank == grid_rank(program, (Place){.stage = report->stage}))
       rank->is_lost |= !rank->job->backend->download(rank->device, &loop->reports[i],
                                                      rank->arena + report->offset, sizeof(float));
   }
@@ -44,8 +44,9 @@ static bool share_reports(Loop *loop) {
   double minutes = rank->job->options.save_minutes;
   loop->flags[FLAG_FAILED] = has_failed(rank->failure);
   loop->flags[FLAG_SAVE_BY_CLOCK] = minutes > 0 && host_seconds() - loop->saved_at >= 60 * minutes;
-  team_merge(rank->team, loop->reports, (program->report_count + FLAG_COUNT) * sizeof(float));
-  return loop->flags[FLAG_FAILED] == 0 || ranks_agree(rank->team, rank->failure);
+  process_group_merge(rank->world, loop->reports,
+                      (program->report_count + FLAG_COUNT) * sizeof(float));
+  return loop->flags[FLAG_FAILED] == 0 || ranks_agree(rank->world, rank->failure);
 }
 
 // All ranks have the same reports, so they all stop.
@@ -68,16 +69,16 @@ static bool take_step(Loop *loop, Prefetch *prefetch, int64_t step) {
   Trace *trace = &loop->timeline->trace;
   bool ok = trace_begin_step(trace, step);
   double start = host_seconds();
-  whereabouts_enter(rank->team->whereabouts, ACTIVITY_STEP, step);
+  watchdog_enter(rank->world->watchdog, ACTIVITY_STEP, step);
   prefetch_begin(prefetch, step + 1);
-  ok = ok && timeline_play_step(loop->timeline, step) && share_reports(loop);
+  ok = ok && timeline_run_step(loop->timeline, step) && share_reports(loop);
   StepResult result = {.step = step,
                        .reports = loop->reports,
                        .seconds = host_seconds() - start,
                        .epoch = course_epoch(&rank->course, step)};
   ok = ok && trace_end_step(trace, step) && check_finite(rank, &result, MLC_REPORT_TOTAL, "loss") &&
        check_finite(rank, &result, MLC_REPORT_GRAD_NORM, "gradient norm");
-  if (!ok || rank->team->rank != 0)
+  if (!ok || rank->world->rank != 0)
     return ok;
   // The others learn of a failure here at the end of the next step.
   metrics_write(&loop->metrics, program, &result, rank->failure);
@@ -90,7 +91,7 @@ static bool take_step(Loop *loop, Prefetch *prefetch, int64_t step) {
 
 static bool save_is_due(const Loop *loop, int64_t step) {
   const Rank *rank = loop->rank;
-  return stop_agree(rank->team) || step == rank->course.last_step ||
+  return stop_agree(rank->world) || step == rank->course.last_step ||
          loop->flags[FLAG_SAVE_BY_CLOCK] != 0 ||
          course_ends_interval(&rank->course, rank->job->options.save_every, step);
 }
@@ -99,7 +100,7 @@ static bool save_is_due(const Loop *loop, int64_t step) {
 static bool save(Loop *loop, int64_t step) {
   if (loop->checkpoints->step == step)
     return true;
-  if (loop->rank->team->rank == 0)
+  if (loop->rank->world->rank == 0)
     metrics_sync(&loop->metrics, loop->rank->failure);
   bool ok = checkpoints_save(loop->checkpoints, step);
   loop->saved_at = host_seconds();
@@ -144,23 +145,23 @@ static bool evaluate_if_due(Loop *loop, int64_t step) {
     return ok && save(loop, step);
   StepResult result = {.step = step, .reports = loop->reports};
   float loss = step_report(rank->job->program, &result, MLC_REPORT_TOTAL);
-  if (rank->team->rank == 0) {
+  if (rank->world->rank == 0) {
     progress_show_evaluation(&loop->progress, step, loss, rank->job->held_out.examples);
     log_evaluation(loop, &result);
   }
   bool judges = rank->job->options.keep_best && !loop->checkpoints->only_reads && step > 0;
-  return ranks_agree(rank->team, rank->failure) && (!judges || judge(loop, step, loss));
+  return ranks_agree(rank->world, rank->failure) && (!judges || judge(loop, step, loss));
 }
 
 static void conclude(const Loop *loop) {
-  const Team *team = loop->rank->team;
+  const ProcessGroup *world = loop->rank->world;
   const Checkpoints *checkpoints = loop->checkpoints;
   const Best *best = &checkpoints->best;
-  if (!stop_agree(team)) {
+  if (!stop_agree(world)) {
     stop_release_signals();
-    stop_agree(team); // one may have come just before
+    stop_agree(world); // one may have come just before
   }
-  if (team->rank != 0)
+  if (world->rank != 0)
     return;
   if (stop_signal())
     printf("stopped by %s; the same command goes on from step %" PRId64 "\n",
@@ -190,8 +191,8 @@ bool loop_run(Timeline *timeline, Checkpoints *checkpoints) {
   Prefetch prefetch = {&rank->course.data, rank->stage, .place = rank->place};
   timeline->trace = trace_make(rank, step + 1);
   stop_catch_signals();
-  bool ok = ranks_agree(rank->team, rank->failure) &&
-            (stop_agree(rank->team) || evaluate_if_due(&loop, step));
+  bool ok = ranks_agree(rank->world, rank->failure) &&
+            (stop_agree(rank->world) || evaluate_if_due(&loop, step));
   while (ok && !stop_signal() && step < last_step && !has_stalled(&loop, step)) {
     step++;
     ok = take_step(&loop, &prefetch, step) && (!save_is_due(&loop, step) || save(&loop, step)) &&
@@ -203,5 +204,5 @@ bool loop_run(Timeline *timeline, Checkpoints *checkpoints) {
     conclude(&loop);
   metrics_close(&loop.metrics);
   free(loop.reports);
-  return ok && ranks_agree(rank->team, rank->failure);
+  return ok && ranks_agree(rank->world, rank->failure);
 }

@@ -43,7 +43,7 @@ static bool slots_come_round(const MlcProgram *program, const MlcStage *stage, i
 
 // 0 if it is too long.
 static int find_period(const MlcProgram *program) {
-  for (int period = 1; period <= MOST_RECORDINGS; period++) {
+  for (int period = 1; period <= MOST_GRAPHS; period++) {
     int stage = 0;
     while (stage < program->stage_count &&
            slots_come_round(program, &program->stages[stage], period))
@@ -80,16 +80,16 @@ Replay replay_plan(const Rank *rank) {
   replay.period = program->runs_ahead ? find_period(program) : 1;
   bool suits =
       !(setting && strcmp(setting, "0") == 0) && step_is_small(&replay, program, rank->stage);
-  return team_any(rank->team, !suits) ? (Replay){0} : replay;
+  return process_group_any(rank->world, !suits) ? (Replay){0} : replay;
 }
 
 void replay_keep(Replay *replay, const Rank *rank, int number, Failure *cause) {
-  rank->job->backend->end_recording(rank->device, number);
-  replay->is_recorded[number] = ranks_agree(rank->team, cause);
+  rank->job->backend->end_capture(rank->device, number);
+  replay->is_recorded[number] = ranks_agree(rank->world, cause);
   if (replay->is_recorded[number])
     return;
   replay->period = 0;
-  if (rank->team->rank == 0)
+  if (rank->world->rank == 0)
     fprintf(stderr, "warning: the step was not captured, so tasks are launched one by one: %s\n",
             cause->message);
 }

@@ -104,7 +104,7 @@ static bool begin_transfers(Timeline *timeline) {
           (!timeline->is_traced || trace_close_span(&timeline->trace, stream)));
 }
 
-static bool play_load(Timeline *timeline, const MlcTask *task, void *destination) {
+static bool run_load(Timeline *timeline, const MlcTask *task, void *destination) {
   const Rank *rank = timeline->rank;
   int64_t bytes = load_bytes(rank->job->program, task);
   void *source = timeline->inbox_next ? timeline->inbox_next : timeline->microbatch;
@@ -139,7 +139,7 @@ static bool start_task(Timeline *timeline, const MlcTask *task) {
                            timeline->arguments[task->argument_count - 1].pointer);
   case MLC_TASK_ZERO: return backend->zero(device, first, task->count);
   case MLC_TASK_INPUT:
-  case MLC_TASK_SCALAR: return play_load(timeline, task, first);
+  case MLC_TASK_SCALAR: return run_load(timeline, task, first);
   case MLC_TASK_ALL_GATHER:
   case MLC_TASK_REDUCE_SCATTER:
   case MLC_TASK_ALL_TO_ALL: return backend->collective(device, task, first, second, third);
@@ -156,7 +156,7 @@ static bool start_task(Timeline *timeline, const MlcTask *task) {
   abort();
 }
 
-static bool play_task(Timeline *timeline, const MlcTask *task) {
+static bool run_task(Timeline *timeline, const MlcTask *task) {
   if (task_is_transfer(task))
     return start_task(timeline, task);
   bool is_timed =
@@ -168,7 +168,7 @@ static bool play_task(Timeline *timeline, const MlcTask *task) {
          (!is_timed || trace_close_span(&timeline->trace, task->stream));
 }
 
-static bool play_action(Timeline *timeline, const MlcAction *action) {
+static bool run_action(Timeline *timeline, const MlcAction *action) {
   const Rank *rank = timeline->rank;
   const int last = rank->job->program->axis_size[MLC_AXIS_MICRO] - 1;
   timeline->place.coordinate[MLC_AXIS_MICRO] = action->microbatch;
@@ -177,7 +177,7 @@ static bool play_action(Timeline *timeline, const MlcAction *action) {
     bool is_due = (!task->first_microbatch_only || action->microbatch == 0) &&
                   (!task->last_microbatch_only || action->microbatch == last);
     bool loads = task->kind == MLC_TASK_INPUT || task->kind == MLC_TASK_SCALAR;
-    if (is_due && (loads || !timeline->only_loads) && !play_task(timeline, task))
+    if (is_due && (loads || !timeline->only_loads) && !run_task(timeline, task))
       return false;
     i += task->kind == MLC_TASK_MATMUL && rank->job->backend->applies_gelu &&
          rank->job->program->matmuls[task->index].gelu_kernel;
@@ -186,7 +186,7 @@ static bool play_action(Timeline *timeline, const MlcAction *action) {
 }
 
 // `due` has the bits of the timings that run besides MLC_ACTION_OWN.
-static bool play_actions(Timeline *timeline, const MlcTimeline *list, Call call, unsigned due) {
+static bool run_actions(Timeline *timeline, const MlcTimeline *list, Call call, unsigned due) {
   timeline->next_group = list->groups[timeline->rank->job->program->runs_ahead ? due : 0];
   bool ok = true;
   for (int i = 0; ok && i < list->action_count; i++) {
@@ -194,7 +194,7 @@ static bool play_actions(Timeline *timeline, const MlcTimeline *list, Call call,
     timeline->call = call;
     timeline->call.step += action->timing == MLC_ACTION_AHEAD;
     timeline->call.batch += action->timing == MLC_ACTION_AHEAD;
-    ok = action->timing & ~due || play_action(timeline, action);
+    ok = action->timing & ~due || run_action(timeline, action);
   }
   return ok && begin_transfers(timeline);
 }
@@ -202,7 +202,7 @@ static bool play_actions(Timeline *timeline, const MlcTimeline *list, Call call,
 static bool run_step_actions(Timeline *timeline, int64_t step, unsigned due) {
   const Rank *rank = timeline->rank;
   Call call = {step, &rank->course.data, step, rank->job->program->batch};
-  return play_actions(timeline, &rank->stage->timelines[MLC_TRAINING], call, due);
+  return run_actions(timeline, &rank->stage->timelines[MLC_TRAINING], call, due);
 }
 
 static bool finish(Timeline *timeline, bool ok) {
@@ -211,10 +211,10 @@ static bool finish(Timeline *timeline, bool ok) {
   return !rank->is_lost;
 }
 
-bool timeline_play_init(Timeline *timeline) {
+bool timeline_run_init(Timeline *timeline) {
   timeline->replay = replay_plan(timeline->rank);
   const MlcTimeline init = {.action_count = 1, .actions = &timeline->rank->stage->init};
-  return finish(timeline, play_actions(timeline, &init, (Call){0}, 0));
+  return finish(timeline, run_actions(timeline, &init, (Call){0}, 0));
 }
 
 // Plays the step with its loads going through the inbox.
@@ -233,8 +233,7 @@ static void record_step(Timeline *timeline, int64_t step, unsigned due, int numb
   const Rank *rank = timeline->rank;
   Replay *replay = &timeline->replay;
   Failure cause = {0};
-  if (rank->job->backend->begin_recording(rank->device, replay->inbox_bytes, &replay->inbox,
-                                          &cause))
+  if (rank->job->backend->begin_capture(rank->device, replay->inbox_bytes, &replay->inbox, &cause))
     fill_inbox(timeline, step, due, false);
   timeline->transfer_count = 0;
   replay_keep(replay, rank, number, &cause);
@@ -257,7 +256,7 @@ static bool issue_step(Timeline *timeline, int64_t step, unsigned due) {
 
 // A run's first step has its fill turns due, and so is never recorded: libraries connect, load and
 // allocate on first use.
-bool timeline_play_step(Timeline *timeline, int64_t step) {
+bool timeline_run_step(Timeline *timeline, int64_t step) {
   const Course *course = &timeline->rank->course;
   const unsigned due = (step != timeline->begun_step ? MLC_ACTION_FILL : 0) |
                        (step < course->last_step ? MLC_ACTION_AHEAD : 0);
@@ -270,10 +269,10 @@ bool timeline_play_step(Timeline *timeline, int64_t step) {
 
 // It overwrites whatever has run ahead, and the values that the optimizer has left for the next
 // step.
-bool timeline_play_entry(Timeline *timeline, int entry, Call call) {
+bool timeline_run_entry(Timeline *timeline, int entry, Call call) {
   timeline->begun_step = 0;
-  return finish(timeline, play_actions(timeline, &timeline->rank->stage->timelines[entry], call,
-                                       MLC_ACTION_FILL));
+  return finish(timeline, run_actions(timeline, &timeline->rank->stage->timelines[entry], call,
+                                      MLC_ACTION_FILL));
 }
 
 int find_entry(const MlcProgram *program, const char *name) {

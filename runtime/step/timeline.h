@@ -39,10 +39,10 @@ void timeline_free(Timeline *timeline);
 // All ranks call these together. They return with idle streams, or else false, with the rank lost.
 // Bad data only sets the rank's failure: the step goes on, because the other ranks are counting on
 // it.
-bool timeline_play_init(Timeline *timeline);
-bool timeline_play_step(Timeline *timeline, int64_t step);
+bool timeline_run_init(Timeline *timeline);
+bool timeline_run_step(Timeline *timeline, int64_t step);
 // For any entry point but the training step.
-bool timeline_play_entry(Timeline *timeline, int entry, Call call);
+bool timeline_run_entry(Timeline *timeline, int entry, Call call);
 
 // The number of the entry point with that name; -1 if there is none.
 int find_entry(const MlcProgram *program, const char *name);

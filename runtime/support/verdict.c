@@ -153,11 +153,11 @@ typedef struct {
 } Objections;
 
 // Each stage has a row of the tables that all ranks merge.
-void verdicts_agree(const Team *team, int stages, Verdict *const *verdicts, int count,
+void verdicts_agree(const ProcessGroup *world, int stages, Verdict *const *verdicts, int count,
                     CandidateSource *source) {
-  const int stage_ranks = team->size / stages;
-  const size_t cells = (size_t)stages * count, row = (size_t)(team->rank / stage_ranks) * count;
-  const bool is_first = team->rank % stage_ranks == 0;
+  const int stage_ranks = world->size / stages;
+  const size_t cells = (size_t)stages * count, row = (size_t)(world->rank / stage_ranks) * count;
+  const bool is_first = world->rank % stage_ranks == 0;
   if (!count)
     return;
   Objections *objections = allocate_zeroed(cells, sizeof *objections);
@@ -165,7 +165,7 @@ void verdicts_agree(const Team *team, int stages, Verdict *const *verdicts, int 
   for (int i = 0; i < count; i++)
     objections[row + i] =
         (Objections){~verdicts[i]->right, verdicts[i]->wrong, is_first && verdicts[i]->warning};
-  team_merge(team, objections, cells * sizeof *objections);
+  process_group_merge(world, objections, cells * sizeof *objections);
   for (int i = 0; i < count; i++) {
     verdicts[i]->right = ~objections[row + i].unproven;
     verdicts[i]->wrong = objections[row + i].wrong;
@@ -177,7 +177,7 @@ void verdicts_agree(const Team *team, int stages, Verdict *const *verdicts, int 
     if (verdicts[i]->wrong && verdicts[i]->subject)
       warn_of_wrong(verdicts[i], source);
   }
-  team_merge(team, choices, cells * sizeof *choices);
+  process_group_merge(world, choices, cells * sizeof *choices);
   for (int i = 0; i < count; i++)
     verdicts[i]->chosen = (int)choices[row + i];
   free(choices);

@@ -3,7 +3,7 @@
 #ifndef MLC_RUNTIME_VERDICT_H
 #define MLC_RUNTIME_VERDICT_H
 
-#include "runtime/support/team.h"
+#include "runtime/support/process_group.h"
 
 #include <stdint.h>
 #include <string.h>
@@ -50,7 +50,7 @@ typedef const char *CandidateSource(int candidate);
 // right on all of them and is the quickest on the first, so that their copies of a value stay
 // equal. The first warns of wrong ones. A verdict's own warning comes from the first if that has
 // one, or else from each rank that does.
-void verdicts_agree(const Team *team, int stages, Verdict *const *verdicts, int count,
+void verdicts_agree(const ProcessGroup *world, int stages, Verdict *const *verdicts, int count,
                     CandidateSource *source);
 
 // For a key: a hash of what the file holds, or 0 if it cannot be read.

@@ -19,7 +19,7 @@ Trace trace_make(Rank *rank, int64_t first_step) {
   const int64_t last_step = rank->course.last_step;
   Trace trace = {.rank = rank, .first_step = first_step + (first_step < last_step)};
   trace.last_step = least(trace.first_step + TRACED_STEPS - 1, last_step);
-  trace.capacity = (int)least(divide_up(MOST_SPANS, rank->team->size), MOST_RANK_SPANS);
+  trace.capacity = (int)least(divide_up(MOST_SPANS, rank->world->size), MOST_RANK_SPANS);
   trace.spans = options->trace ? allocate_zeroed(trace.capacity, sizeof(Span)) : NULL;
   return trace;
 }
@@ -29,7 +29,7 @@ void trace_free(Trace *trace) {
   free(trace->summary);
 }
 
-static int stamp_count(const Trace *trace) {
+static int timing_event_count(const Trace *trace) {
   const MlcTimeline *step = &trace->rank->stage->timelines[MLC_TRAINING];
   int64_t tasks = 0;
   for (int i = 0; i < step->action_count; i++)
@@ -43,19 +43,20 @@ bool trace_begin_step(Trace *trace, int64_t step) {
     return true;
   Rank *rank = trace->rank;
   const Backend *backend = rank->job->backend;
-  rank->is_lost = !trace->steps && !backend->make_stamps(rank->device, stamp_count(trace));
+  rank->is_lost =
+      !trace->steps && !backend->make_timing_events(rank->device, timing_event_count(trace));
   if (rank->is_lost)
     return false;
-  team_barrier(rank->team);
+  process_group_barrier(rank->world);
   trace->epoch = trace->steps ? trace->epoch : host_seconds();
   trace->step_seconds = host_seconds() - trace->epoch;
-  team_broadcast(rank->team, &trace->step_seconds, sizeof trace->step_seconds);
+  process_group_broadcast(rank->world, &trace->step_seconds, sizeof trace->step_seconds);
   trace->step_start = trace->count;
-  rank->is_lost = !backend->stamp(rank->device, MLC_STREAM_COMPUTE, 0);
+  rank->is_lost = !backend->timing_event(rank->device, MLC_STREAM_COMPUTE, 0);
   return !rank->is_lost;
 }
 
-static int first_stamp(const Trace *trace, int span) {
+static int first_timing_event(const Trace *trace, int span) {
   return 1 + 2 * (span - trace->step_start);
 }
 
@@ -65,30 +66,33 @@ bool trace_open_span(Trace *trace, MlcStream stream, Span span) {
   if (trace->is_cut_short)
     return true;
   trace->spans[trace->count++] = span;
-  return rank->job->backend->stamp(rank->device, stream, first_stamp(trace, trace->count - 1));
+  return rank->job->backend->timing_event(rank->device, stream,
+                                          first_timing_event(trace, trace->count - 1));
 }
 
 bool trace_close_span(Trace *trace, MlcStream stream) {
   const Rank *rank = trace->rank;
   return trace->is_cut_short ||
-         rank->job->backend->stamp(rank->device, stream, first_stamp(trace, trace->count - 1) + 1);
+         rank->job->backend->timing_event(rank->device, stream,
+                                          first_timing_event(trace, trace->count - 1) + 1);
 }
 
 static bool report(Trace *trace) {
   Rank *rank = trace->rank;
-  const Team *team = rank->team;
-  Report report = {.job = rank->job, .ranks = team->size, .steps = trace->steps};
+  const ProcessGroup *world = rank->world;
+  Report report = {.job = rank->job, .ranks = world->size, .steps = trace->steps};
   rank->is_lost = !rank->job->backend->find_roof(rank->device, &report.roof);
   if (rank->is_lost)
     return false;
-  Tally own = {trace->count, trace->is_cut_short}, *tallies = team_gather(team, &own, sizeof own);
-  for (int i = 0; tallies && i < team->size; i++)
+  Tally own = {trace->count, trace->is_cut_short},
+        *tallies = process_group_gather(world, &own, sizeof own);
+  for (int i = 0; tallies && i < world->size; i++)
     report.stride = (int)greatest(report.stride, tallies[i].count);
-  team_broadcast(team, &report.stride, sizeof report.stride);
-  Span *spans = team_gather(team, trace->spans, report.stride * sizeof *spans);
+  process_group_broadcast(world, &report.stride, sizeof report.stride);
+  Span *spans = process_group_gather(world, trace->spans, report.stride * sizeof *spans);
   report.tallies = tallies;
   report.spans = spans;
-  if (team->rank == 0)
+  if (world->rank == 0)
     trace->summary = report_write(&report, &trace->failure);
   free(tallies);
   free(spans);
@@ -104,9 +108,10 @@ bool trace_end_step(Trace *trace, int64_t step) {
   const Backend *backend = rank->job->backend;
   for (int i = trace->step_start; i < trace->count && !rank->is_lost; i++) {
     Span *span = &trace->spans[i];
-    int stamp = first_stamp(trace, i);
-    rank->is_lost = !backend->seconds_between(rank->device, 0, stamp, &span->start) ||
-                    !backend->seconds_between(rank->device, stamp, stamp + 1, &span->seconds);
+    int timing_event = first_timing_event(trace, i);
+    rank->is_lost =
+        !backend->seconds_between(rank->device, 0, timing_event, &span->start) ||
+        !backend->seconds_between(rank->device, timing_event, timing_event + 1, &span->seconds);
     span->start += trace->step_seconds;
   }
   trace->steps++;
@@ -120,7 +125,7 @@ bool trace_conclude(Trace *trace) {
     return true;
   if (trace->spans && trace->steps && !report(trace))
     return false;
-  if (rank->team->rank == 0 && !trace->steps)
+  if (rank->world->rank == 0 && !trace->steps)
     fprintf(stderr, "warning: no step was traced, so %s is not written\n", path);
   if (trace->summary) {
     fputs(trace->summary, stdout);
@@ -128,5 +133,5 @@ bool trace_conclude(Trace *trace) {
   }
   if (has_failed(&trace->failure))
     failure_set(rank->failure, "%s", trace->failure.message);
-  return ranks_agree(rank->team, rank->failure);
+  return ranks_agree(rank->world, rank->failure);
 }

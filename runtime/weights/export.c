@@ -66,31 +66,31 @@ static bool publish(const ExportPlan *plan, const Job *job, Failure *failure) {
 }
 
 static bool export_one(Rank *rank, bool is_adapter, int64_t step) {
-  const Team *team = rank->team;
+  const ProcessGroup *world = rank->world;
   ExportPlan plan;
   bool ok =
       export_plan_make(&plan, rank->job->program, &rank->job->options, is_adapter, rank->failure);
   export_name_staging(&plan, staging);
-  team_broadcast(team, staging, sizeof staging);
+  process_group_broadcast(world, staging, sizeof staging);
   remove_staging_on_signals(&plan);
-  if (ok && team->rank == 0)
+  if (ok && world->rank == 0)
     make_files(&plan, rank->failure);
-  ok = ranks_agree(team, rank->failure) && export_write_values(rank, &plan, staging, step);
-  if (team->rank == 0) {
+  ok = ranks_agree(world, rank->failure) && export_write_values(rank, &plan, staging, step);
+  if (world->rank == 0) {
     if (ok && publish(&plan, rank->job, rank->failure))
       printf("wrote %s\n", plan.destination);
     folder_remove(staging);
     fflush(stdout);
   }
   export_plan_free(&plan);
-  return ranks_agree(team, rank->failure);
+  return ranks_agree(world, rank->failure);
 }
 
 // The adapter comes first, because the other export may replace the model that it is held against.
 bool weights_export(Rank *rank, int64_t step) {
   const TrainerOptions *options = &rank->job->options;
   if (options->export || options->export_adapter)
-    whereabouts_enter(rank->team->whereabouts, ACTIVITY_EXPORT, 0);
+    watchdog_enter(rank->world->watchdog, ACTIVITY_EXPORT, 0);
   return (!options->export_adapter || export_one(rank, true, step)) &&
          (!options->export || export_one(rank, false, step));
 }

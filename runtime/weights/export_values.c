@@ -138,7 +138,7 @@ static void find_originals(Writer *writer) {
   bool *differs = allocate_zeroed(writer->count, sizeof *differs);
   for (int i = 0; i < writer->count; i++)
     differs[i] = !open_original(writer, &writer->operands[i]);
-  team_merge(writer->rank->team, differs, writer->count * sizeof *differs);
+  process_group_merge(writer->rank->world, differs, writer->count * sizeof *differs);
   for (int i = 0; i < writer->count; i++) {
     writer->operands[i].is_original = !differs[i];
     if (differs[i])
@@ -158,7 +158,7 @@ static int open_output(const Rank *rank, const char *path) {
   int descriptor = open(path, O_WRONLY | O_CLOEXEC);
   if (descriptor < 0)
     failure_set(rank->failure, "rank %d cannot open %s: %s; export to a folder that all ranks see",
-                rank->team->rank, path, strerror(errno));
+                rank->world->rank, path, strerror(errno));
   return descriptor;
 }
 
@@ -185,23 +185,23 @@ static bool write_operands(Writer *writer, const char *path, Safetensors *file) 
                                    operand->tensor->stored_shape, operand->tensor->stored_rank);
   header_finish(&header);
   bool is_needed = header.data_bytes > 0;
-  if (is_needed && rank->team->rank == 0)
+  if (is_needed && rank->world->rank == 0)
     file_write(path, header.bytes, header.size, rank->failure);
   int descriptor =
-      ranks_agree(rank->team, rank->failure) && is_needed ? open_output(rank, path) : -1;
+      ranks_agree(rank->world, rank->failure) && is_needed ? open_output(rank, path) : -1;
   for (Operand *operand = first; !has_failed(rank->failure) && operand < end; operand++)
     if (is_copied(operand) && holds_part(rank, operand->tensor, operand->stage))
       part_write(rank, operand->tensor, operand->tensor->dtype, descriptor,
                  writer->plan->destination, header.size + operand->offset);
   close_output(writer, descriptor);
   header_free(&header);
-  if (ranks_agree(rank->team, rank->failure) && is_needed)
+  if (ranks_agree(rank->world, rank->failure) && is_needed)
     safetensors_open(file, path, rank->failure);
   for (Operand *operand = first; !has_failed(rank->failure) && operand < end; operand++)
     if (is_copied(operand))
       operand->view = view_of_stored(
           (FoundTensor){file, safetensors_find(file, operand->tensor->name, rank->failure)});
-  return ranks_agree(rank->team, rank->failure);
+  return ranks_agree(rank->world, rank->failure);
 }
 
 // Weights that came in 16 bits and moved by less than half a gap would all round back to where they
@@ -309,7 +309,7 @@ static void write_file(const Writer *writer, int file, const char *path, int64_t
                      .offset = plan->headers[file].size + entry->offset};
     output.is_stochastic = needs_stochastic_rounding(writer, entry->tensor, step);
     output.key = (uint32_t)crc32_z(0, (const Bytef *)output.name, strlen(output.name));
-    bool is_mine = i % rank->team->size == rank->team->rank;
+    bool is_mine = i % rank->world->size == rank->world->rank;
     if (entry->tensor->formula && is_mine)
       write_formula(&output, entry->tensor->formula, step);
     else if (!entry->tensor->formula && operand->is_original && is_mine)
@@ -339,8 +339,8 @@ bool export_write_values(const Rank *rank, const ExportPlan *plan, const char *s
   for (int i = 0; i < writer.count; i++)
     view_free(&writer.operands[i].view);
   safetensors_close(&operands);
-  bool ok = ranks_agree(rank->team, rank->failure);
-  if (rank->team->rank == 0)
+  bool ok = ranks_agree(rank->world, rank->failure);
+  if (rank->world->rank == 0)
     unlink(operands_path);
   free(operands_path);
   free(writer.operands);

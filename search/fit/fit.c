@@ -100,7 +100,7 @@ Module *shrink_tiles_to_fit(const Module *elaborated, const Options *asked, Modu
     return module;
   Options options = module->options;
   options.recompute = asked->recompute;
-  options.shed = NULL;
+  options.remat_permille = NULL;
   while (options.halvings++ < MAX_HALVINGS) {
     Module *trial = fit_with_these_tiles(elaborated, &options, errors);
     if (trial && fits_device(trial)) {

@@ -27,14 +27,14 @@ static double recomputed_matmuls(const Module *module) {
 // For one stage, by bisection on the bytes that are given up.
 static Module *compile_recomputing(const Module *model, double share) {
   Options options = model->options;
-  int shed = SHED_ALL / 2, low = 0, high = SHED_ALL;
-  options.shed = &shed;
-  for (;; shed = (low + high) / 2) {
+  int remat_permille = REMAT_ALL / 2, low = 0, high = REMAT_ALL;
+  options.remat_permille = &remat_permille;
+  for (;; remat_permille = (low + high) / 2) {
     Module *module = compile_exactly(model, &options, NULL, NULL, stderr);
     double found = module ? recomputed_matmuls(module) : share;
     if (fabs(found - share) < 0.02 || high - low <= 2)
       return module;
-    *(found < share ? &low : &high) = shed;
+    *(found < share ? &low : &high) = remat_permille;
     module_free(module);
   }
 }

@@ -58,7 +58,7 @@ static void transformers_need_no_copies(void **state) {
   }
 }
 
-static void weight_gradients_and_attention_join(void **state) {
+static void weight_gradients_and_attention_fuse(void **state) {
   (void)state;
   Fused fused = fuse_model("gpt2", SMALL_GPT2 " layers=1", plain_options());
   int into_sums = 0, accumulating = 0;
@@ -284,7 +284,7 @@ static void names_cannot_alter_the_text(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(transformers_need_no_copies),
-      cmocka_unit_test(weight_gradients_and_attention_join),
+      cmocka_unit_test(weight_gradients_and_attention_fuse),
       cmocka_unit_test(a_norm_and_an_activation_are_one_kernel_each_way),
       cmocka_unit_test(parameters_are_set_and_updated_in_place),
       cmocka_unit_test(depth_adds_no_kernels_and_no_arguments),

@@ -151,7 +151,7 @@ static int count_matmuls(const Module *module) {
   return count;
 }
 
-static void matmuls_join_under_other_layouts(void **state) {
+static void matmuls_fuse_under_other_layouts(void **state) {
   (void)state;
   enum { LAYER = 3 * 4, LOGITS = 3, GRADIENTS_APART = 7 - 4 };
   for (int layout = 0; layout < 5; layout++) {
@@ -257,7 +257,7 @@ int main(void) {
       cmocka_unit_test(a_gpt2_layer),
       cmocka_unit_test(a_llama_layer),
       cmocka_unit_test(softmax_loss_and_gradient_take_one_pass),
-      cmocka_unit_test(matmuls_join_under_other_layouts),
+      cmocka_unit_test(matmuls_fuse_under_other_layouts),
       cmocka_unit_test(under_zero_no_action_copies_a_weight_or_its_gradient),
       cmocka_unit_test(a_tied_table_is_gathered_once_in_16_bits),
       cmocka_unit_test(zero_3_moves_the_head_once_and_the_embedding_never),

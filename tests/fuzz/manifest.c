@@ -20,8 +20,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   free(rest);
   json_t *manifest = NULL;
   Failure why = {0};
-  Team team = {.size = 1};
-  Verdict verdict = checkpoint_verify(&team, scratch_folder(), 3, &manifest, &why);
+  ProcessGroup world = {.size = 1};
+  Verdict verdict = checkpoint_verify(&world, scratch_folder(), 3, &manifest, &why);
   assert((verdict != VERDICT_SOUND) == has_failed(&why));
   json_decref(manifest);
   return 0;

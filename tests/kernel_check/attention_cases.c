@@ -48,7 +48,7 @@ static const Case cases[] = {
      {0, 0, 0, 2, 2},
      true,
      .window = 70,
-     .dealt = true},
+     .striped = true},
 
     // On a GPU, the rest run on tensor cores.
     {"bf16, causal, grouped", {1, 1, 2, 200, 200, 64, 64}, .causal = true, .bf16 = NARROW},
@@ -77,7 +77,7 @@ static const Case cases[] = {
      .window = 70,
      .bf16 = NARROW,
      .scale = 2,
-     .dealt = true},
+     .striped = true},
     {"bf16, so few keys that groups are split",
      {1, 2, 3, 4201, 21, 6, 10},
      {0, 0, 1, 1},
@@ -112,7 +112,7 @@ static void draw_sizes(Case *c, Dice *dice) {
   const int longest = c->size[DEPTH] + c->size[VALUE] > 300 ? 100 : 280;
   c->size[POSITIONS] = 1 + roll(dice, longest);
   c->size[KEYS] = c->document || roll(dice, 2) ? c->size[POSITIONS] : 1 + roll(dice, longest);
-  if (c->split || c->dealt) {
+  if (c->split || c->striped) {
     c->padding[POSITIONS] = 5 - (c->size[POSITIONS] + 5) % 6;
     c->padding[KEYS] = c->document ? c->padding[POSITIONS] : roll(dice, 4);
     c->padding[GROUP] = c->split ? c->size[GROUP] % 2 : 0;
@@ -123,7 +123,7 @@ static Case draw_case(Dice *dice, Arena *arena) {
   Case c = {0};
   const int layout = roll(dice, 4), documents = roll(dice, 6);
   c.split = layout == 0;
-  c.dealt = layout == 1;
+  c.striped = layout == 1;
   c.document = documents > 2 ? 0 : documents ? 1 + roll(dice, 150) : -1;
   draw_sizes(&c, dice);
   c.causal = roll(dice, 2);

@@ -16,7 +16,7 @@ static const Case cases[] = {
     {"documents of 512", HEAD_OF_LLAMA(8192), .document = 512},
     {"documents of 500", HEAD_OF_LLAMA(8192), .document = 500},
     {"a window of 1024", HEAD_OF_LLAMA(8192), .window = 1024},
-    {"65536 positions on 8 ranks", HEAD_OF_LLAMA(65536), .dealt = true, .ranks = 8},
+    {"65536 positions on 8 ranks", HEAD_OF_LLAMA(65536), .striped = true, .ranks = 8},
 };
 
 // A block loads tiles of rows x step, and a warp computes tiles of band x step.

@@ -50,7 +50,7 @@ static void add_node(Trial *trial, Role role) {
     node_set_placement(node, AXIS_DP, (Placement){PLACE_SPLIT, .dim = trial->dims[GROUP]});
   if (c->split && node_has(node, trial->dims[POSITIONS]))
     node_set_placement(node, AXIS_TP, (Placement){PLACE_SPLIT, .dim = trial->dims[POSITIONS]});
-  if (c->dealt && node_has(node, trial->dims[POSITIONS]))
+  if (c->striped && node_has(node, trial->dims[POSITIONS]))
     node_set_placement(node, AXIS_CP, (Placement){PLACE_SPLIT, .dim = trial->dims[POSITIONS]});
   if (c->skipped && node_has(node, trial->dims[POSITIONS]))
     node_set_window(node, (Window){trial->dims[POSITIONS], c->skipped, trial->extent[POSITIONS]});
@@ -103,8 +103,8 @@ void trial_prepare(Trial *trial, const Case *c, KernelSet *set, Arena *arena) {
     if (c->split && (i == GROUP || i == POSITIONS))
       trial->start[i] = trial->extent[i] /= 2;
   }
-  if (c->dealt) {
-    trial->dims[POSITIONS]->dealt = true;
+  if (c->striped) {
+    trial->dims[POSITIONS]->striped = true;
     trial->start[POSITIONS] = 1;
     trial->extent[POSITIONS] /= trial->module->mesh.size[AXIS_CP];
   }
@@ -125,7 +125,7 @@ void trial_prepare(Trial *trial, const Case *c, KernelSet *set, Arena *arena) {
 }
 
 int trial_position(const Trial *trial, int dim, const int *at) {
-  const int stride = trial->dims[dim]->dealt ? trial->module->mesh.size[AXIS_CP] : 1;
+  const int stride = trial->dims[dim]->striped ? trial->module->mesh.size[AXIS_CP] : 1;
   return trial->start[dim] + at[dim] * stride;
 }
 

@@ -34,7 +34,7 @@ typedef struct {
   int skipped;                  // positions before the window that the rank works on
   double scale;                 // 0 for the usual one
   double softcap;
-  bool dealt;   // this is the second of the ranks that take the positions in turn
+  bool striped; // this is the second of the ranks that take the positions in turn
   int document; // the length of a segment; 0 for none, and -1 for segments in no order
   int ranks;    // that take the positions in turn, if not three
   bool plain;   // in 16 bits, and yet without tensor cores

@@ -17,7 +17,7 @@ struct Solo {
   MlcProgram program;
   MlcStage stage;
   MlcTask task; // tells the back end how many arguments a launch may have
-  Team team;
+  ProcessGroup world;
   Failure failure;
   DeviceSetup setup;
 };
@@ -45,8 +45,8 @@ Solo *solo_open(const char *backend, const char *folder, const MlcKernel *kernel
                 .task_count = 1,
                 .tasks = &solo->task},
       .task = {.argument_count = MOST_ARGUMENTS},
-      .team = {.size = 1, .local_size = 1},
-      .setup = {&solo->program, &solo->stage, folder, &solo->team, .failure = &solo->failure},
+      .world = {.size = 1, .local_size = 1},
+      .setup = {&solo->program, &solo->stage, folder, &solo->world, .failure = &solo->failure},
   };
   void *library = dlopen(backend, RTLD_NOW);
   solo->backend = library ? dlsym(library, "mlc_backend") : NULL;

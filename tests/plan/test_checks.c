@@ -132,11 +132,11 @@ static void a_value_in_flight_needs_slots(void **state) {
   assert_fault(module, "3 microbatches need %h0 at once, and it has slots for 2");
 }
 
-static void overlapping_steps_need_twins(void **state) {
+static void overlapping_steps_need_double_buffers(void **state) {
   (void)state;
   const Toy toy = {3, 4, .schedule = SCHEDULE_2BW};
   Module *module = planned(toy_module(toy));
-  find_buffer(module, "c1")->twinned = false;
+  find_buffer(module, "c1")->double_buffered = false;
   assert_fault(module, "needs %c1, but its buffer holds another step's");
   module = planned(toy_module(toy));
   find_buffer(module, "loss")->offset = find_buffer(module, "x2")->offset;
@@ -248,7 +248,7 @@ int main(void) {
       cmocka_unit_test(overlapping_buffers_are_found),
       cmocka_unit_test(a_buffer_must_be_inside_the_arena),
       cmocka_unit_test(a_value_in_flight_needs_slots),
-      cmocka_unit_test(overlapping_steps_need_twins),
+      cmocka_unit_test(overlapping_steps_need_double_buffers),
       cmocka_unit_test(swapped_or_missing_tasks_are_found),
       cmocka_unit_test(a_fault_deep_in_the_timeline_is_found),
       cmocka_unit_test(neighbours_that_both_send_deadlock),

@@ -168,7 +168,7 @@ static double idle_share(Toy toy, double forward, double backward, double weight
     }
   }
   double busy = (forward + backward + weights) * toy.microbatches * module->options.chunks;
-  double share = 1 - busy / play_step(module, times, NULL, &arena).step_seconds;
+  double share = 1 - busy / simulate_step(module, times, NULL, &arena).step_seconds;
   arena_free(&arena);
   module_free(module);
   return share;

@@ -27,7 +27,7 @@ static const MlcStage stage = {.event_count = 1,
 static const MlcProgram program = {
     .axis_size = {1, 2, 1, 1, 3, 1}, .stage_count = 2, .entry_count = 1};
 
-static Team team = {.local_size = 2 * STAGE_RANKS};
+static ProcessGroup world = {.local_size = 2 * STAGE_RANKS};
 static const Backend *backend;
 static Device *device;
 
@@ -43,7 +43,7 @@ static double contribution(DType dtype, int rank, int64_t index) {
 static void *contributions(DType dtype, int64_t count) {
   void *data = allocate_zeroed(count, dtype_bytes(dtype));
   for (int64_t i = 0; i < count; i++) {
-    double value = contribution(dtype, team.rank, i);
+    double value = contribution(dtype, world.rank, i);
     switch (dtype) {
     case DTYPE_BOOL: ((uint8_t *)data)[i] = (uint8_t)value; break;
     case DTYPE_I32: ((int32_t *)data)[i] = (int32_t)value; break;
@@ -65,17 +65,17 @@ static void expect(const MlcTask *task, const void *data, int64_t index, double 
   if (isnan(wanted) ? isnan(got) : got == wanted)
     return;
   fprintf(stderr, "rank %d, kind %d, format %d, reduction %d, count %ld: [%ld] is %g, not %g\n",
-          team.rank, task->kind, task->dtype, task->reduction, task->count, index, got, wanted);
+          world.rank, task->kind, task->dtype, task->reduction, task->count, index, got, wanted);
   _exit(1);
 }
 
 // Written out, so as not to trust the grid's own arithmetic.
 static int members_of(unsigned axes, int members[STAGE_RANKS], int *me) {
-  int count = 0, first = team.rank / STAGE_RANKS * STAGE_RANKS;
+  int count = 0, first = world.rank / STAGE_RANKS * STAGE_RANKS;
   for (int rank = first; rank < first + STAGE_RANKS; rank++) {
-    if (rank == team.rank)
+    if (rank == world.rank)
       *me = count;
-    if ((axes & DP || rank / 3 == team.rank / 3) && (axes & TP || rank % 3 == team.rank % 3))
+    if ((axes & DP || rank / 3 == world.rank / 3) && (axes & TP || rank % 3 == world.rank % 3))
       members[count++] = rank;
   }
   return count;
@@ -156,7 +156,7 @@ static void check_dtype(DType dtype, unsigned axes, int64_t count) {
 // The all-reduce behind it must see what arrived, and the event must cover both.
 static void check_stream_order(void) {
   MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .dtype = DTYPE_F32, .axes = TP, .count = 100000};
-  int peer = (team.rank + STAGE_RANKS) % team.size, first = peer / 3 * 3;
+  int peer = (world.rank + STAGE_RANKS) % world.size, first = peer / 3 * 3;
   float *sent = contributions(DTYPE_F32, task.count);
   float *received = allocate_zeroed(task.count, sizeof(float));
   Transfer run[] = {{true, peer, sent, DTYPE_F32, task.count, NULL, 0},
@@ -175,10 +175,10 @@ static void check_stream_order(void) {
 static void check_no_blocking(void) {
   MlcTask task = {.kind = MLC_TASK_ALL_REDUCE, .dtype = DTYPE_I32, .axes = DP, .count = 1};
   int32_t value = 1;
-  bool is_late = team.rank / 3 % 2;
+  bool is_late = world.rank / 3 % 2;
   if (!is_late)
     backend->collective(device, &task, &value, &value, NULL);
-  team_barrier(&team);
+  process_group_barrier(&world);
   if (is_late)
     backend->collective(device, &task, &value, &value, NULL);
   backend->finish(device);
@@ -193,9 +193,9 @@ static void *load(const char *path, const char *symbol) {
 }
 
 static int run_rank(void) {
-  ((TeamJoiner *)load(RUNTIME_DIR "/libmlc_mpi.so", "mlc_join_mpi"))(&team);
+  ((ProcessGroupJoiner *)load(RUNTIME_DIR "/libmlc_mpi.so", "mlc_join_mpi"))(&world);
   backend = load(RUNTIME_DIR "/libmlc_cpu.so", "mlc_backend");
-  device = backend->open(&(DeviceSetup){.program = &program, .stage = &stage, .team = &team},
+  device = backend->open(&(DeviceSetup){.program = &program, .stage = &stage, .world = &world},
                          &(DeviceInfo){0});
   for (DType dtype = DTYPE_BOOL; dtype <= DTYPE_F32; dtype++) {
     check_dtype(dtype, TP, 5);
@@ -210,8 +210,8 @@ static int run_rank(void) {
   check_stream_order();
   check_no_blocking();
   backend->close(device);
-  printf("rank %d agrees\n", team.rank);
-  team.leave(&team);
+  printf("rank %d agrees\n", world.rank);
+  world.leave(&world);
   return 0;
 }
 

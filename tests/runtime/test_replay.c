@@ -20,9 +20,9 @@ static bool replay_nothing(Device *device, int number) {
   return device && number;
 }
 
-static void gather(const Team *team, const void *mine, void *all, size_t bytes) {
+static void gather(const ProcessGroup *world, const void *mine, void *all, size_t bytes) {
   memcpy(all, mine, bytes);
-  ((bool *)all)[1] = ((const Sketch *)team->context)->other_rank_objects;
+  ((bool *)all)[1] = ((const Sketch *)world->context)->other_rank_objects;
 }
 
 // Each microbatch loads an input into its slot. Then the step's number goes to a twinned buffer.
@@ -50,13 +50,13 @@ static Replay plan(Sketch sketch) {
                         .stages = stages,
                         .inputs = &input};
   Job job = {.program = &program, .backend = &(Backend){.replay = replay_nothing}};
-  Team team = {.size = 2, .all_gather = gather, .context = &sketch};
-  Replay replay = replay_plan(&(Rank){.job = &job, .team = &team, .stage = stages});
+  ProcessGroup world = {.size = 2, .all_gather = gather, .context = &sketch};
+  Replay replay = replay_plan(&(Rank){.job = &job, .world = &world, .stage = stages});
   test_free(actions);
   return replay;
 }
 
-static void a_step_has_one_recording_and_room_for_its_loads(void **state) {
+static void a_step_has_one_graph_and_room_for_its_loads(void **state) {
   (void)state;
   Replay replay = plan((Sketch){4, {3, 2}, .input_elements = 5});
   assert_int_equal(replay.period, 1);
@@ -70,7 +70,7 @@ static void overlapping_steps_have_one_for_each_way_that_any_stage_takes_its_slo
   assert_int_equal(plan((Sketch){8, {5, 3}, .timing = MLC_ACTION_AHEAD}).period, 0);
 }
 
-static void a_long_step_a_large_input_or_another_rank_rules_recordings_out(void **state) {
+static void a_long_step_a_large_input_or_another_rank_rules_graphs_out(void **state) {
   (void)state;
   assert_int_equal(plan((Sketch){1 << 18, .slots = {1, 1}}).period, 0);
   assert_int_equal(plan((Sketch){4, {1, 1}, .input_elements = 1 << 21}).period, 0);
@@ -79,9 +79,9 @@ static void a_long_step_a_large_input_or_another_rank_rules_recordings_out(void 
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(a_step_has_one_recording_and_room_for_its_loads),
+      cmocka_unit_test(a_step_has_one_graph_and_room_for_its_loads),
       cmocka_unit_test(overlapping_steps_have_one_for_each_way_that_any_stage_takes_its_slots),
-      cmocka_unit_test(a_long_step_a_large_input_or_another_rank_rules_recordings_out),
+      cmocka_unit_test(a_long_step_a_large_input_or_another_rank_rules_graphs_out),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

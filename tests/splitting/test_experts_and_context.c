@@ -83,7 +83,7 @@ static void context_ranks_share_causal_attention_evenly(void **state) {
   module_free(module);
 }
 
-static void dealt_positions_keep_their_numbers(void **state) {
+static void striped_positions_keep_their_numbers(void **state) {
   (void)state;
   static const char *const models[][2] = {{"gpt2.dsl", SMALL_GPT2 "p_drop=0.5"},
                                           {"llama.dsl", SMALL_LLAMA}};
@@ -92,7 +92,7 @@ static void dealt_positions_keep_their_numbers(void **state) {
     options.cp = 3 - i % 2;
     options.shard[SHARD_TP] = "hidden,vocab,seq";
     Module *module = lower(models[i / 2][0], models[i / 2][1], options, NULL);
-    assert_true(module_find_dim(module, "seq")->dealt);
+    assert_true(module_find_dim(module, "seq")->striped);
     assert_same_numbers(module, models[i / 2][0], models[i / 2][1]);
     module_free(module);
   }
@@ -103,7 +103,7 @@ int main(void) {
       cmocka_unit_test(a_layer_of_experts_takes_two_all_to_alls_each_way),
       cmocka_unit_test(experts_that_do_not_divide_keep_their_numbers),
       cmocka_unit_test(context_ranks_share_causal_attention_evenly),
-      cmocka_unit_test(dealt_positions_keep_their_numbers),
+      cmocka_unit_test(striped_positions_keep_their_numbers),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

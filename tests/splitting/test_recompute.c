@@ -60,8 +60,9 @@ static void only_the_stages_that_are_too_full_recompute(void **state) {
   options.recompute = RECOMPUTE_AUTO;
   Module *module = compile_to_fit(model, &options, stderr);
   assert_true(plan_fits(module));
-  const int *shed = module->options.shed;
-  assert_true(shed[0] > shed[1] && shed[1] > 0 && shed[2] == 0 && shed[3] == 0);
+  const int *remat_permille = module->options.remat_permille;
+  assert_true(remat_permille[0] > remat_permille[1] && remat_permille[1] > 0 &&
+              remat_permille[2] == 0 && remat_permille[3] == 0);
   module_free(module);
   module_free(plain);
   module_free(model);
@@ -98,12 +99,12 @@ static void selective_repeats_the_scores_and_no_matmul_with_weights(void **state
 
 static void every_share_keeps_the_numbers(void **state) {
   (void)state;
-  static const int shares[][2] = {{150, 400}, {700, 0}, {SHED_ALL, 950}};
+  static const int shares[][2] = {{150, 400}, {700, 0}, {REMAT_ALL, 950}};
   for (int i = 0; i < COUNT_OF(shares); i++) {
     Options options = ranks(2, 2, 2);
     options.zero = ZERO_PARAMETERS;
     options.recompute = RECOMPUTE_AUTO;
-    options.shed = shares[i];
+    options.remat_permille = shares[i];
     Module *module = lower("moe.dsl", SMALL_MOE, options, NULL);
     assert_same_numbers(module, "moe.dsl", SMALL_MOE);
     module_free(module);

@@ -242,7 +242,7 @@ static void later_queries(void) {
       .start = 192});
 }
 
-static void dealt_queries(void) {
+static void striped_queries(void) {
   check((Example){{.dtype = DTYPE_BF16,
                    SIZES(1, 1, 1, 192, 384, 16, 16),
                    .stride = 2,
@@ -283,7 +283,7 @@ const Case attention_cases[] = {
     {"grouped queries in fp16, with a result that is not wanted", .run = grouped},
     {"a window on both sides", .run = windows},
     {"a causal window, for the later half of the queries", .run = later_queries},
-    {"a causal window, for every second query", .run = dealt_queries},
+    {"a causal window, for every second query", .run = striped_queries},
     {"segments", .run = packed},
     {"capped scores", .run = capped},
     {"a deterministic run repeats its bits", .run = deterministic},

@@ -130,15 +130,16 @@ static void host_arena(void) {
   EXPECT(host[0] == SLOW && host[2] == SLOW && host[3] == 5 && host[4] == 0);
 }
 
-static void stamps_and_roof(void) {
+static void timing_events_and_roof(void) {
   open_gpu();
   CUfunction slow = kernel_named("store_slowly");
-  EXPECT(mlc_backend.make_stamps(gpu, 2) && mlc_backend.stamp(gpu, MLC_STREAM_COMPUTE, 0));
+  EXPECT(mlc_backend.make_timing_events(gpu, 2) &&
+         mlc_backend.timing_event(gpu, MLC_STREAM_COMPUTE, 0));
   EXPECT(!launch(slow, 1, 1, 0, compute, at(0), SLOW));
   EXPECT(mlc_backend.record(gpu, MLC_STREAM_COMPUTE, 0) &&
          mlc_backend.wait(gpu, MLC_STREAM_STORE, 0));
   double seconds = 0;
-  EXPECT(mlc_backend.stamp(gpu, MLC_STREAM_STORE, 1) && mlc_backend.finish(gpu) &&
+  EXPECT(mlc_backend.timing_event(gpu, MLC_STREAM_STORE, 1) && mlc_backend.finish(gpu) &&
          mlc_backend.seconds_between(gpu, 0, 1, &seconds) && seconds > 0);
   Roof roof;
   EXPECT(mlc_backend.find_roof(gpu, &roof) && roof.bytes_per_second > 1e10 &&
@@ -168,7 +169,7 @@ static void identities(void) {
 }
 
 const Case driver_cases[] = {
-    {"times compare across streams, and attributes give a roof", .run = stamps_and_roof},
+    {"times compare across streams, and attributes give a roof", .run = timing_events_and_roof},
     {"calls need cuInit and a context", .run = needs_context},
     {"a forked child cannot use the driver", .run = fork_loses_driver},
     {"allocations are aligned and limited", .run = allocation},

@@ -5,12 +5,12 @@ enum { SLOW = 1 << 20 }; // rounds of store_slowly
 
 static char *begin(void) {
   char *inbox = NULL;
-  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_recording(gpu, 256, &inbox, &failure));
+  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_capture(gpu, 256, &inbox, &failure));
   return inbox;
 }
 
 static void end(int number) {
-  EXPECT(mlc_backend.end_recording(gpu, number));
+  EXPECT(mlc_backend.end_capture(gpu, number));
 }
 
 static void replay(int number) {
@@ -106,9 +106,9 @@ enum { DP = 1 << MLC_AXIS_DP };
 static bool try_to_communicate(void) {
   static const MlcTask bucket = {MLC_TASK_REDUCE_SCATTER, .stream = MLC_STREAM_BUCKETS,
                                  .dtype = DTYPE_F32, .axes = DP, .count = 1};
-  Transfer run[] = {{true, !team.rank, arena + 8, DTYPE_F32, 1, NULL, 0},
-                    {false, !team.rank, arena + 12, DTYPE_F32, 1, NULL, 0}};
-  return mlc_backend.collective(gpu, &bucket, arena, arena + 4L * team.rank, NULL) &&
+  Transfer run[] = {{true, !world.rank, arena + 8, DTYPE_F32, 1, NULL, 0},
+                    {false, !world.rank, arena + 12, DTYPE_F32, 1, NULL, 0}};
+  return mlc_backend.collective(gpu, &bucket, arena, arena + 4L * world.rank, NULL) &&
          mlc_backend.exchange(gpu, run, 2);
 }
 
@@ -125,7 +125,7 @@ static void open_pair(void) {
 static void communication_is_captured(void) {
   open_pair();
   for (int round = 0; round < 5; round++) {
-    float own = (float)(round + team.rank);
+    float own = (float)(round + world.rank);
     put(0, (float[]){own, own, own}, 12);
     if (round == 1) {
       begin();
@@ -136,7 +136,7 @@ static void communication_is_captured(void) {
       replay(0);
     else
       communicate();
-    EXPECT(get_float(4L * team.rank) == 2 * round + 1 && get_float(12) == round + !team.rank);
+    EXPECT(get_float(4L * world.rank) == 2 * round + 1 && get_float(12) == round + !world.rank);
   }
 }
 
@@ -193,11 +193,11 @@ static void streams_must_join(void) {
 static void a_failed_capture_leaves_no_trace(void) {
   open_matmul();
   Failure cause = {0};
-  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &cause));
+  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_capture(gpu, 0, &(char *){NULL}, &cause));
   EXPECT(add_matmul());
   order(MLC_STREAM_COMPUTE, MLC_STREAM_COMMUNICATION);
   EXPECT(api->cuStreamQuery(compute) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-  EXPECT(!add_matmul() && !mlc_backend.end_recording(gpu, 0));
+  EXPECT(!add_matmul() && !mlc_backend.end_capture(gpu, 0));
   EXPECT(has_failed(&cause) && !has_failed(&failure) && add_matmul());
   order(MLC_STREAM_COMPUTE, MLC_STREAM_COMMUNICATION);
   EXPECT(!api->cuMemsetD8Async(at(4), 0, 4, side) && get_float(BYTES) == 18);
@@ -208,14 +208,14 @@ static void communication_outlives_a_failed_capture(void) {
   open_pair();
   communicate();
   Failure cause = {0};
-  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &cause));
+  EXPECT(mlc_backend.finish(gpu) && mlc_backend.begin_capture(gpu, 0, &(char *){NULL}, &cause));
   communicate();
-  EXPECT(!team.rank || (api->cuStreamQuery(compute) && !try_to_communicate()));
-  EXPECT(mlc_backend.end_recording(gpu, 0) == !team.rank);
-  const float own = (float)(1 + team.rank);
+  EXPECT(!world.rank || (api->cuStreamQuery(compute) && !try_to_communicate()));
+  EXPECT(mlc_backend.end_capture(gpu, 0) == !world.rank);
+  const float own = (float)(1 + world.rank);
   put(0, (float[]){own, own, own}, 12);
   communicate();
-  EXPECT(get_float(4L * team.rank) == 3 && get_float(12) == 3 - own);
+  EXPECT(get_float(4L * world.rank) == 3 && get_float(12) == 3 - own);
 }
 
 const Case graph_cases[] = {

@@ -17,34 +17,34 @@ enum { MAX_RANKS = 8, MAX_MESSAGE = 256, CASE_SECONDS = 60 };
 typedef struct {
   pthread_barrier_t barrier;
   char messages[MAX_RANKS * MAX_MESSAGE];
-} Meeting;
+} Rendezvous;
 
-static void all_gather(const Team *ranks, const void *mine, void *all, size_t bytes) {
-  Meeting *meeting = ranks->context;
+static void all_gather(const ProcessGroup *ranks, const void *mine, void *all, size_t bytes) {
+  Rendezvous *rendezvous = ranks->context;
   EXPECT(bytes <= MAX_MESSAGE);
-  memcpy(meeting->messages + ranks->rank * bytes, mine, bytes);
-  pthread_barrier_wait(&meeting->barrier);
-  memcpy(all, meeting->messages, ranks->size * bytes);
-  pthread_barrier_wait(&meeting->barrier);
+  memcpy(rendezvous->messages + ranks->rank * bytes, mine, bytes);
+  pthread_barrier_wait(&rendezvous->barrier);
+  memcpy(all, rendezvous->messages, ranks->size * bytes);
+  pthread_barrier_wait(&rendezvous->barrier);
 }
 
-static Meeting *new_meeting(int ranks) {
-  Meeting *meeting =
-      mmap(NULL, sizeof *meeting, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  EXPECT(meeting != MAP_FAILED);
+static Rendezvous *new_rendezvous(int ranks) {
+  Rendezvous *rendezvous =
+      mmap(NULL, sizeof *rendezvous, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  EXPECT(rendezvous != MAP_FAILED);
   pthread_barrierattr_t attributes;
   pthread_barrierattr_init(&attributes);
   pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-  pthread_barrier_init(&meeting->barrier, &attributes, ranks);
-  return meeting;
+  pthread_barrier_init(&rendezvous->barrier, &attributes, ranks);
+  return rendezvous;
 }
 
-static _Noreturn void run_rank(const Case *test, int rank, int ranks, Meeting *meeting) {
+static _Noreturn void run_rank(const Case *test, int rank, int ranks, Rendezvous *rendezvous) {
   alarm(CASE_SECONDS);
-  team = (Team){rank, ranks, rank, ranks, all_gather, .context = meeting};
+  world = (ProcessGroup){rank, ranks, rank, ranks, all_gather, .context = rendezvous};
   test->run();
   char nothing[MAX_RANKS] = {0};
-  all_gather(&team, nothing, nothing, 1); // no rank leaves while another may still need it
+  all_gather(&world, nothing, nothing, 1); // no rank leaves while another may still need it
   if (gpu)
     mlc_backend.close(gpu);
   exit(0);
@@ -52,13 +52,13 @@ static _Noreturn void run_rank(const Case *test, int rank, int ranks, Meeting *m
 
 static bool run_case(const Case *test) {
   int ranks = test->ranks ? test->ranks : 1;
-  Meeting *meeting = new_meeting(ranks);
+  Rendezvous *rendezvous = new_rendezvous(ranks);
   pid_t children[MAX_RANKS];
   for (int rank = 0; rank < ranks; rank++) {
     children[rank] = fork();
     EXPECT(children[rank] >= 0);
     if (children[rank] == 0)
-      run_rank(test, rank, ranks, meeting);
+      run_rank(test, rank, ranks, rendezvous);
   }
   bool passed = true;
   int status;
@@ -71,7 +71,7 @@ static bool run_case(const Case *test) {
       else if (status && children[rank])
         kill(children[rank], SIGKILL);
   }
-  munmap(meeting, sizeof *meeting);
+  munmap(rendezvous, sizeof *rendezvous);
   printf("%s %s\n", passed ? "ok  " : "FAIL", test->name);
   return passed;
 }
@@ -83,7 +83,7 @@ static void print_library(const char *title, long version, void (*function)(void
 // Bytes read and written in a second, by the fastest of a few copies within the device.
 static int measure_copies(size_t bytes) {
   enum { COPIES = 10 };
-  team = (Team){.size = 1, .local_size = 1};
+  world = (ProcessGroup){.size = 1, .local_size = 1};
   open_gpu();
   CUdeviceptr memory;
   CUevent start, end;
@@ -108,7 +108,7 @@ static int measure_copies(size_t bytes) {
 }
 
 static int describe(void) {
-  team = (Team){.size = 1, .local_size = 1};
+  world = (ProcessGroup){.size = 1, .local_size = 1};
   open_gpu();
   char name[128];
   int count, driver, major, minor, nccl;

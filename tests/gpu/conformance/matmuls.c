@@ -332,10 +332,10 @@ static void agreed(void) {
   open_large_matmul();
   Verdict *verdict = &gpu->matmuls[0].verdict;
   const float times[2][3] = {{3, 1, 2}, {1, 2, 3}};
-  memcpy(verdict->milliseconds, times[team.rank], sizeof *times);
+  memcpy(verdict->milliseconds, times[world.rank], sizeof *times);
   verdict->right = 7;
   EXPECT(matmuls_agree(gpu) && verdict->chosen == 1);
-  verdict->wrong = team.rank ? candidate_bit(1) : 0;
+  verdict->wrong = world.rank ? candidate_bit(1) : 0;
   verdict->right = 7 & ~verdict->wrong;
   EXPECT(matmuls_agree(gpu) && verdict->chosen == 2);
 }

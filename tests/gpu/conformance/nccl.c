@@ -19,7 +19,7 @@ static int value_of(int rank, int64_t index) {
 static void put_values(DType dtype) {
   float values[MAX_ELEMENTS];
   for (int i = 0; i < MAX_ELEMENTS; i++)
-    put_number(values, dtype, i, value_of(team.rank, i));
+    put_number(values, dtype, i, value_of(world.rank, i));
   put(0, values, (size_t)MAX_ELEMENTS * dtype_bytes(dtype));
 }
 
@@ -49,7 +49,7 @@ static int expected_value(const MlcTask *task, Group group, int index) {
 }
 
 static void check_collective(MlcTask task) {
-  Group group = grid_group(gpu->setup.program, team.rank, task.axes);
+  Group group = grid_group(gpu->setup.program, world.rank, task.axes);
   int64_t result = task.kind == MLC_TASK_ALL_REDUCE ? 0 : RESULT;
   bool is_reduction = task.kind == MLC_TASK_ALL_REDUCE || task.kind == MLC_TASK_REDUCE_SCATTER;
   put_values(task.dtype);
@@ -62,7 +62,7 @@ static void check_collective(MlcTask task) {
 }
 
 static void collectives(void) {
-  open_program((MlcProgram){.axis_size = {[MLC_AXIS_DP] = team.size / 2, [MLC_AXIS_TP] = 2}},
+  open_program((MlcProgram){.axis_size = {[MLC_AXIS_DP] = world.size / 2, [MLC_AXIS_TP] = 2}},
                (MlcStage){.task_count = 3, .tasks = axes_in_use});
   for (int set = 0; set < 3; set++)
     for (MlcTaskKind kind = MLC_TASK_ALL_GATHER; kind <= MLC_TASK_ALL_TO_ALL; kind++)
@@ -75,9 +75,9 @@ static void collectives(void) {
 static void transfers(void) {
   enum { LARGE = 1 << 20 }; // more than NCCL buffers, so the sends really block
   open_gpu();
-  int other = !team.rank;
-  put(4L * LARGE - 4, &(float){10 + team.rank}, 4);
-  put(0, &(float){20 + team.rank}, 4);
+  int other = !world.rank;
+  put(4L * LARGE - 4, &(float){10 + world.rank}, 4);
+  put(0, &(float){20 + world.rank}, 4);
   Transfer run[] = {{true, other, arena, DTYPE_F32, LARGE, NULL, 0},
                     {true, other, arena, DTYPE_F32, 1, NULL, 0},
                     {false, other, arena + 4L * LARGE, DTYPE_F32, LARGE, NULL, 0},
@@ -88,20 +88,20 @@ static void transfers(void) {
 
 static void answers(void) {
   open_gpu();
-  put(0, &(float){1 + team.rank}, 4);
+  put(0, &(float){1 + world.rank}, 4);
   send_and_answer(2, false);
-  EXPECT(get_float(team.rank ? 0 : ARENA_BYTES / 2) == 1);
+  EXPECT(get_float(world.rank ? 0 : ARENA_BYTES / 2) == 1);
 }
 
 static void in_place(void) {
   open_gpu();
-  char *own = arena + 4L * COUNT * team.rank;
+  char *own = arena + 4L * COUNT * world.rank;
   put_values(DTYPE_F32);
   EXPECT(NCCL(gpu, ncclReduceScatter, arena, own, COUNT, ncclFloat32, ncclSum, gpu->world, side));
   EXPECT(NCCL(gpu, ncclAllGather, own, arena, COUNT, ncclFloat32, gpu->world, side));
   for (int64_t i = 0; i < 2L * COUNT; i++)
     EXPECT(get_float(4 * i) == value_of(0, i) + value_of(1, i));
-  EXPECT(api->ncclSend(arena, 1, ncclFloat32, team.size, gpu->world, side) != ncclSuccess);
+  EXPECT(api->ncclSend(arena, 1, ncclFloat32, world.size, gpu->world, side) != ncclSuccess);
 }
 
 static void duplicate_gpu(void) {
@@ -114,9 +114,9 @@ static void duplicate_gpu(void) {
          nvidia_load(&nvidia, LIBRARY_NCCL, &failure));
   EXPECT(!nvidia.cuInit(0) && !nvidia.cuDevicePrimaryCtxRetain(&context, 0) &&
          !nvidia.cuCtxSetCurrent(context));
-  EXPECT(team.rank > 0 || !nvidia.ncclGetUniqueId(&id));
-  team_broadcast(&team, &id, sizeof id);
-  EXPECT(nvidia.ncclCommInitRank(&comm, team.size, id, team.rank) != ncclSuccess);
+  EXPECT(world.rank > 0 || !nvidia.ncclGetUniqueId(&id));
+  process_group_broadcast(&world, &id, sizeof id);
+  EXPECT(nvidia.ncclCommInitRank(&comm, world.size, id, world.rank) != ncclSuccess);
 }
 
 const Case nccl_cases[] = {

@@ -139,19 +139,19 @@ static void all_reduce(ncclComm_t comm, size_t count, ncclDataType_t type) {
 
 static void mismatched_count(void) {
   open_gpu();
-  all_reduce(gpu->world, 4 + team.rank, ncclFloat32);
+  all_reduce(gpu->world, 4 + world.rank, ncclFloat32);
   expect_report("mismatch");
 }
 
 static void mismatched_type(void) {
   open_gpu();
-  all_reduce(gpu->world, 4, team.rank ? ncclInt32 : ncclFloat32);
+  all_reduce(gpu->world, 4, world.rank ? ncclInt32 : ncclFloat32);
   expect_report("mismatch");
 }
 
 static void mismatched_operation(void) {
   open_gpu();
-  if (team.rank)
+  if (world.rank)
     all_reduce(gpu->world, 4, ncclFloat32);
   else
     EXPECT(NCCL(gpu, ncclAllGather, arena, arena, 4, ncclFloat32, gpu->world, side));
@@ -162,13 +162,13 @@ static void wrong_buffers(void) {
   open_gpu();
   EXPECT(api->ncclAllGather(arena + 4, arena, 4, ncclFloat32, gpu->world, side));
   EXPECT(api->ncclAllGather(arena, arena + ARENA_BYTES - 16, 4, ncclFloat32, gpu->world, side));
-  EXPECT(api->ncclSend(&(float){0}, 1, ncclFloat32, !team.rank, gpu->world, side));
+  EXPECT(api->ncclSend(&(float){0}, 1, ncclFloat32, !world.rank, gpu->world, side));
 }
 
 static void sends_in_a_ring(void) {
   open_gpu();
-  Transfer send = {true, (team.rank + 1) % 3, arena, DTYPE_F32, 1, NULL, 0};
-  Transfer receive = {false, (team.rank + 2) % 3, arena + 4, DTYPE_F32, 1, NULL, 0};
+  Transfer send = {true, (world.rank + 1) % 3, arena, DTYPE_F32, 1, NULL, 0};
+  Transfer receive = {false, (world.rank + 2) % 3, arena + 4, DTYPE_F32, 1, NULL, 0};
   EXPECT(mlc_backend.exchange(gpu, &send, 1) && mlc_backend.exchange(gpu, &receive, 1));
   expect_report("deadlock");
 }
@@ -176,7 +176,7 @@ static void sends_in_a_ring(void) {
 static void lopsided_connection(void) {
   open_gpu();
   send_and_answer(1, true);
-  expect_report(team.rank ? "only one connects" : "has left");
+  expect_report(world.rank ? "only one connects" : "has left");
   mlc_backend.close(gpu);
   gpu = NULL;
 }
@@ -191,8 +191,8 @@ static void answer_within_a_group(void) {
 static void crossed_communicators(void) {
   open_gpu();
   EXPECT(NCCL(gpu, ncclCommSplit, gpu->world, 0, 0, &gpu->groups[0], NULL));
-  all_reduce(team.rank ? gpu->world : gpu->groups[0], 1, ncclFloat32);
-  all_reduce(team.rank ? gpu->groups[0] : gpu->world, 1, ncclFloat32);
+  all_reduce(world.rank ? gpu->world : gpu->groups[0], 1, ncclFloat32);
+  all_reduce(world.rank ? gpu->groups[0] : gpu->world, 1, ncclFloat32);
   expect_report("deadlock");
 }
 
@@ -207,22 +207,22 @@ static void unordered_streams(void) {
 
 static void one_rank_captures(void) {
   open_gpu();
-  EXPECT(team.rank || mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &failure));
+  EXPECT(world.rank || mlc_backend.begin_capture(gpu, 0, &(char *){NULL}, &failure));
   all_reduce(gpu->world, 1, ncclFloat32);
-  EXPECT(team.rank || (mlc_backend.end_recording(gpu, 0) && mlc_backend.replay(gpu, 0)));
+  EXPECT(world.rank || (mlc_backend.end_capture(gpu, 0) && mlc_backend.replay(gpu, 0)));
   expect_report("did not capture");
 }
 
 static void graph_outlives_communicator(void) {
   open_gpu();
-  EXPECT(mlc_backend.begin_recording(gpu, 0, &(char *){NULL}, &failure));
+  EXPECT(mlc_backend.begin_capture(gpu, 0, &(char *){NULL}, &failure));
   all_reduce(gpu->world, 1, ncclFloat32);
-  EXPECT(mlc_backend.end_recording(gpu, 0) && api->ncclCommDestroy(gpu->world));
+  EXPECT(mlc_backend.end_capture(gpu, 0) && api->ncclCommDestroy(gpu->world));
 }
 
 static void absent_rank(void) {
   open_gpu();
-  if (team.rank) {
+  if (world.rank) {
     mlc_backend.close(gpu);
     gpu = NULL;
     return;

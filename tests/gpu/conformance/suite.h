@@ -16,7 +16,7 @@ typedef struct {
 extern const Case driver_cases[], graph_cases[], kernel_cases[], matmul_cases[], attention_cases[],
     nccl_cases[], planted_cases[];
 
-extern Team team;
+extern ProcessGroup world;
 extern Failure failure;
 
 // These are set by open_program and open_gpu.

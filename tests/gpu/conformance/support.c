@@ -11,7 +11,7 @@
 
 extern const char conformance_kernels_text[];
 
-Team team;
+ProcessGroup world;
 Failure failure;
 Device *gpu;
 const Nvidia *api;
@@ -19,7 +19,7 @@ CUstream compute, side;
 char *arena;
 
 _Noreturn void fail_case(const char *file, int line, const char *what) {
-  printf("  %s:%d: rank %d expected %s\n", basename(file), line, team.rank, what);
+  printf("  %s:%d: rank %d expected %s\n", basename(file), line, world.rank, what);
   if (has_failed(&failure))
     printf("  %s\n", failure.message);
   _exit(1);
@@ -40,7 +40,7 @@ void open_program(MlcProgram program, MlcStage stage) {
     kept_program.axis_size[axis] += !program.axis_size[axis];
   DeviceInfo info;
   gpu = mlc_backend.open(
-      &(DeviceSetup){&kept_program, &kept_stage, ".", &team, .failure = &failure}, &info);
+      &(DeviceSetup){&kept_program, &kept_stage, ".", &world, .failure = &failure}, &info);
   EXPECT(gpu && mlc_backend.load(gpu, &arena) && mlc_backend.connect(gpu) && !has_failed(&failure));
   api = &gpu->nvidia;
   compute = gpu->streams[MLC_STREAM_COMPUTE];
@@ -98,15 +98,15 @@ void send_and_answer(int count, bool in_one_group) {
   enum { MOST = 2, BYTES = ARENA_BYTES / 2 / MOST };
   Transfer run[2 * MOST];
   for (int i = 0; i < 2 * count; i++)
-    run[i] = (Transfer){.is_send = (i < count) == (team.rank == 0),
-                        .peer = !team.rank,
-                        .data = arena + (int64_t)BYTES * (team.rank ? i % count : i),
+    run[i] = (Transfer){.is_send = (i < count) == (world.rank == 0),
+                        .peer = !world.rank,
+                        .data = arena + (int64_t)BYTES * (world.rank ? i % count : i),
                         .dtype = DTYPE_BOOL,
                         .count = BYTES,
                         .group = i >= count && !in_one_group};
-  EXPECT(team.rank ? mlc_backend.exchange(gpu, run, count) &&
-                         mlc_backend.exchange(gpu, run + count, count)
-                   : mlc_backend.exchange(gpu, run, 2 * count));
+  EXPECT(world.rank ? mlc_backend.exchange(gpu, run, count) &&
+                          mlc_backend.exchange(gpu, run + count, count)
+                    : mlc_backend.exchange(gpu, run, 2 * count));
 }
 
 CUfunction kernel_named(const char *name) {

@@ -29,8 +29,8 @@ typedef struct {
 } Thread;
 
 typedef struct {
-  unsigned live, ready, meeting; // a bit for each lane
-  unsigned acting;               // the lanes that wait to do `act`
+  unsigned live, ready, rendezvous; // a bit for each lane
+  unsigned acting;                  // the lanes that wait to do `act`
   void (*act)(void *const *lanes);
   void *operands[WARP];
 } Warp;
@@ -101,7 +101,7 @@ static void release_warp(unsigned index, unsigned mask) {
   Warp *warp = &block.warps[index];
   Thread *lanes = &block.threads[(size_t)index * WARP];
   unsigned members = mask & warp->live, ballot = 0;
-  if (members & ~warp->meeting)
+  if (members & ~warp->rendezvous)
     return;
   for (unsigned rest = members; rest; rest &= rest - 1) {
     unsigned lane = __builtin_ctz(rest);
@@ -113,7 +113,7 @@ static void release_warp(unsigned index, unsigned mask) {
     unsigned lane = __builtin_ctz(rest), source = lanes[lane].source_lane;
     lanes[lane].result = (WarpResult){members >> source & 1 ? lanes[source].value : ~0ULL, ballot};
   }
-  warp->meeting &= ~members;
+  warp->rendezvous &= ~members;
   make_ready(index, members);
 }
 
@@ -132,7 +132,7 @@ static void end_thread(void) {
   warp->live &= ~(1U << standin_running.lane);
   block.live--;
   block.threads[block.current].fiber = NULL;
-  for (unsigned rest = warp->meeting; rest; rest &= (rest - 1) & warp->meeting)
+  for (unsigned rest = warp->rendezvous; rest; rest &= (rest - 1) & warp->rendezvous)
     release_warp(index, block.threads[index * WARP + __builtin_ctz(rest)].mask);
   release_block();
 }
@@ -187,7 +187,7 @@ const WarpResult *standin_meet_warp(unsigned mask, unsigned long long value, uns
   thread->mask = mask;
   thread->value = value;
   thread->source_lane = source_lane;
-  block.warps[block.current / WARP].meeting |= 1U << standin_running.lane;
+  block.warps[block.current / WARP].rendezvous |= 1U << standin_running.lane;
   release_warp(block.current / WARP, mask);
   yield();
   return &thread->result;

@@ -3,25 +3,25 @@
 #include "support/numbers.h"
 
 // From each microbatch's turn of one part to its turn of another.
-static Stay measure(const Stage *stage, const ActionList *run, Phase first, Phase last) {
-  Stay stay = {.slots = 1};
+static LiveRange measure(const Stage *stage, const ActionList *run, Phase first, Phase last) {
+  LiveRange range = {.slots = 1};
   int from = phase_place(stage, first), to = phase_place(stage, last), waiting = 0;
   for (const Action *action = run->items; action < run->items + run->count; action++) {
     waiting += (action->phase == first) - (action->phase == last);
     int place = phase_place(stage, action->phase);
-    stay.slots = (int)greatest(stay.slots, waiting);
-    stay.interrupted |= waiting > 1 || (waiting && (place < from || place > to));
+    range.slots = (int)greatest(range.slots, waiting);
+    range.interrupted |= waiting > 1 || (waiting && (place < from || place > to));
   }
-  return stay;
+  return range;
 }
 
 typedef struct {
   const Module *module;
   const Storage *storage;
   Arena scratch;
-  Stay *stays;     // by the owner's id
-  Phase *made_in;  // likewise; PHASE_INIT until it is made
-  bool *passed_on; // likewise: sent from the buffer that it was received into
+  LiveRange *live_ranges; // by the owner's id
+  Phase *made_in;         // likewise; PHASE_INIT until it is made
+  bool *passed_on;        // likewise: sent from the buffer that it was received into
 } Survey;
 
 static void survey_stage(Survey *survey, const Stage *stage) {
@@ -29,7 +29,7 @@ static void survey_stage(Survey *survey, const Stage *stage) {
   for (int place = 0; place < stage_places(stage); place++) {
     Phase phase = phase_at(stage, place);
     const TaskList *tasks = &stage->phases[phase];
-    Stay *since = ARENA_ARRAY(&survey->scratch, Stay, stage->phase_count);
+    LiveRange *since = ARENA_ARRAY(&survey->scratch, LiveRange, stage->phase_count);
     for (int i = 0; phase_in_body(phase) && i < tasks->count; i++) {
       const Task *task = &tasks->items[i];
       AccessList accesses = task_accesses(survey->module, survey->storage, task, &survey->scratch);
@@ -41,25 +41,25 @@ static void survey_stage(Survey *survey, const Stage *stage) {
         *first = *first ? *first : phase;
         if (!since[*first].slots)
           since[*first] = measure(stage, &run, *first, phase);
-        Stay *stay = &survey->stays[owner->id];
-        stay->slots = (int)greatest(stay->slots, since[*first].slots);
-        stay->interrupted |= since[*first].interrupted || task_is_transfer(task);
+        LiveRange *range = &survey->live_ranges[owner->id];
+        range->slots = (int)greatest(range->slots, since[*first].slots);
+        range->interrupted |= since[*first].interrupted || task_is_transfer(task);
         survey->passed_on[owner->id] |= task->kind == TASK_SEND && owner->op == OP_RECEIVE;
       }
     }
   }
 }
 
-const Stay *plan_stays(const Module *module, const Storage *storage, Arena *arena) {
-  Survey survey = {module, storage, .stays = ARENA_ARRAY(arena, Stay, module->id_limit)};
+const LiveRange *plan_live_ranges(const Module *module, const Storage *storage, Arena *arena) {
+  Survey survey = {module, storage, .live_ranges = ARENA_ARRAY(arena, LiveRange, module->id_limit)};
   survey.made_in = ARENA_ARRAY(&survey.scratch, Phase, module->id_limit);
   survey.passed_on = ARENA_ARRAY(&survey.scratch, bool, module->id_limit);
   for (int s = 0; s < module->plan->stage_count; s++)
     survey_stage(&survey, &module->plan->stages[s]);
   // Such a value is still on its way out while the next one comes in.
   for (int id = 0; id < module->id_limit; id++)
-    if (module->plan->runs_ahead || survey.stays[id].slots < module->mesh.size[AXIS_MICRO])
-      survey.stays[id].slots += survey.passed_on[id];
+    if (module->plan->runs_ahead || survey.live_ranges[id].slots < module->mesh.size[AXIS_MICRO])
+      survey.live_ranges[id].slots += survey.passed_on[id];
   arena_free(&survey.scratch);
-  return survey.stays;
+  return survey.live_ranges;
 }

@@ -108,9 +108,9 @@ Shape arrange_collective(const Module *module, const Node *collective, const Sha
   return all_to_all_goes_straight(&module->mesh, collective, &swapped) ? swapped : order;
 }
 
-static Shape order_group(Shape group, const Shape shapes[3], const bool settled[3]) {
+static Shape order_group(Shape group, const Shape shapes[3], const bool assigned[3]) {
   for (int i = 0; i < 3; i++)
-    if (settled[i] && shape_includes(&shapes[i], &group))
+    if (assigned[i] && shape_includes(&shapes[i], &group))
       return shape_common(&shapes[i], &group);
   return group;
 }
@@ -123,28 +123,28 @@ static Shape order_matrix(const Module *module, const Shape *batch, const Shape 
   return shape_union(&order, swap ? rows : columns);
 }
 
-void arrange_dot(const Module *module, Shape shapes[3], const bool settled[3]) {
+void arrange_dot(const Module *module, Shape shapes[3], const bool assigned[3]) {
   const Shape *a = &shapes[0], *b = &shapes[1], *c = &shapes[2];
   Shape in_both = shape_common(a, b);
-  Shape batch = order_group(shape_common(&in_both, c), shapes, settled);
-  Shape k = order_group(shape_minus(&in_both, c), shapes, settled);
-  Shape m = order_group(shape_minus(a, b), shapes, settled);
-  Shape n = order_group(shape_minus(b, a), shapes, settled);
+  Shape batch = order_group(shape_common(&in_both, c), shapes, assigned);
+  Shape k = order_group(shape_minus(&in_both, c), shapes, assigned);
+  Shape m = order_group(shape_minus(a, b), shapes, assigned);
+  Shape n = order_group(shape_minus(b, a), shapes, assigned);
   const Shape *groups[3][2] = {{&m, &k}, {&n, &k}, {&m, &n}};
   for (int i = 0; i < 3; i++)
-    if (!settled[i])
+    if (!assigned[i])
       shapes[i] = order_matrix(module, &batch, groups[i][0], groups[i][1]);
 }
 
 static void propose_for_dot(Classes *classes, const Node *dot) {
   const Node *nodes[] = {dot->operands[0], dot->operands[1], dot};
   Shape shapes[3];
-  bool settled[3];
+  bool assigned[3];
   for (int i = 0; i < 3; i++) {
     shapes[i] = order_so_far(classes, nodes[i]);
-    settled[i] = classes->orders[class_of(classes, nodes[i])];
+    assigned[i] = classes->orders[class_of(classes, nodes[i])];
   }
-  arrange_dot(classes->module, shapes, settled);
+  arrange_dot(classes->module, shapes, assigned);
   for (int i = 0; i < 3; i++)
     propose(classes, nodes[i], shapes[i]);
 }
@@ -163,7 +163,7 @@ static void **slot_for_dims(Table *table, const Shape *shape) {
 
 // Inside a collective's own dimensions, the rest lie as in the latest matmul to give them, unless
 // they have an order already.
-static void propose_for_joints_and_collectives(Classes *classes) {
+static void propose_for_concatenations_and_collectives(Classes *classes) {
   const NodeList *nodes = &classes->module->nodes;
   Table matmuls = {.arena = classes->scratch};
   for (int id = 0; id < nodes->count; id++) {
@@ -183,12 +183,12 @@ static void propose_for_joints_and_collectives(Classes *classes) {
   }
 }
 
-const Shape **prefer_orders(const Module *module, Arena *scratch) {
+const Shape **propose_orders(const Module *module, Arena *scratch) {
   const NodeList *nodes = &module->nodes;
   Classes classes = {module, scratch, ARENA_ARRAY(scratch, int, nodes->count),
                      ARENA_ARRAY(scratch, const Shape *, nodes->count)};
   form_classes(&classes);
-  propose_for_joints_and_collectives(&classes);
+  propose_for_concatenations_and_collectives(&classes);
   for (int id = 0; id < nodes->count; id++)
     if (nodes->items[id]->op == OP_DOT)
       propose_for_dot(&classes, nodes->items[id]);

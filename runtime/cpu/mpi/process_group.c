@@ -1,6 +1,6 @@
 // A team of ranks that mpirun or srun started. This is all of MPI that the runtime uses. An error
 // in any of these calls ends the whole job, which is MPI's default.
-#include "runtime/support/team.h"
+#include "runtime/support/process_group.h"
 
 #include "runtime/support/failure.h"
 #include "runtime/support/host.h"
@@ -31,12 +31,12 @@ static void wait_for(const Link *link, MPI_Request *requests, int count) {
   }
 }
 
-static void all_gather(const Team *team, const void *mine, void *all, size_t bytes) {
+static void all_gather(const ProcessGroup *world, const void *mine, void *all, size_t bytes) {
   MPI_Request request = MPI_REQUEST_NULL;
-  whereabouts_wait(team->whereabouts, WAIT_RESULTS);
+  watchdog_wait(world->watchdog, WAIT_RESULTS);
   MPI_Iallgather(mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, MPI_COMM_WORLD, &request);
-  wait_for(team->context, &request, 1);
-  whereabouts_go_on(team->whereabouts);
+  wait_for(world->context, &request, 1);
+  watchdog_resume(world->watchdog);
 }
 
 static MPI_Request *next_request(Link *link) {
@@ -50,19 +50,19 @@ static MPI_Request *next_request(Link *link) {
   return &link->requests[link->count++];
 }
 
-static void post(const Team *team, bool is_send, int peer, void *data, size_t bytes) {
+static void post(const ProcessGroup *world, bool is_send, int peer, void *data, size_t bytes) {
   for (size_t done = 0; done < bytes; done += LONGEST_MESSAGE) {
     char *piece = (char *)data + done;
     int count = (int)least(LONGEST_MESSAGE, (int64_t)(bytes - done));
     if (is_send)
-      MPI_Isend(piece, count, MPI_BYTE, peer, 0, MPI_COMM_WORLD, next_request(team->context));
+      MPI_Isend(piece, count, MPI_BYTE, peer, 0, MPI_COMM_WORLD, next_request(world->context));
     else
-      MPI_Irecv(piece, count, MPI_BYTE, peer, 0, MPI_COMM_WORLD, next_request(team->context));
+      MPI_Irecv(piece, count, MPI_BYTE, peer, 0, MPI_COMM_WORLD, next_request(world->context));
   }
 }
 
-static bool settle(const Team *team, bool wait) {
-  Link *link = team->context;
+static bool complete(const ProcessGroup *world, bool wait) {
+  Link *link = world->context;
   int done = 1;
   if (wait)
     wait_for(link, link->requests, link->count);
@@ -73,31 +73,31 @@ static bool settle(const Team *team, bool wait) {
   return done;
 }
 
-static void leave(Team *team) {
-  Link *link = team->context;
+static void leave(ProcessGroup *world) {
+  Link *link = world->context;
   MPI_Finalize();
   free(link->requests);
   free(link);
 }
 
-__attribute__((visibility("default"))) TeamJoiner mlc_join_mpi;
+__attribute__((visibility("default"))) ProcessGroupJoiner mlc_join_mpi;
 
-void mlc_join_mpi(Team *team) {
+void mlc_join_mpi(ProcessGroup *world) {
   int provided = 0;
   MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
   Link *link = allocate_zeroed(1, sizeof *link);
-  *team = (Team){.local_rank = team->local_rank,
-                 .local_size = team->local_size,
-                 .whereabouts = team->whereabouts,
-                 .has_launcher = true,
-                 .all_gather = all_gather,
-                 .post = post,
-                 .settle = settle,
-                 .leave = leave,
-                 .context = link};
-  MPI_Comm_rank(MPI_COMM_WORLD, &team->rank);
-  MPI_Comm_size(MPI_COMM_WORLD, &team->size);
-  link->capacity = 2 * team->size;
+  *world = (ProcessGroup){.local_rank = world->local_rank,
+                          .local_size = world->local_size,
+                          .watchdog = world->watchdog,
+                          .has_launcher = true,
+                          .all_gather = all_gather,
+                          .post = post,
+                          .complete = complete,
+                          .leave = leave,
+                          .context = link};
+  MPI_Comm_rank(MPI_COMM_WORLD, &world->rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &world->size);
+  link->capacity = 2 * world->size;
   link->requests = allocate_zeroed(link->capacity, sizeof(MPI_Request));
-  link->patience = team->local_size > host_cores() ? 50e-6 : 20e-3;
+  link->patience = world->local_size > host_cores() ? 50e-6 : 20e-3;
 }

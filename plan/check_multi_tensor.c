@@ -26,7 +26,7 @@ static bool check_member(Checker *checker, Table *uses, Node *first) {
   return true;
 }
 
-bool check_bundle(Checker *checker, const Stage *stage, const Task *task) {
+bool check_multi_tensor(Checker *checker, const Stage *stage, const Task *task) {
   Table uses = {.arena = &checker->arena};
   int64_t workspace = 0;
   for (int i = 0; i < task->nodes.count; i++) {

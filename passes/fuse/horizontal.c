@@ -9,11 +9,11 @@
 #include <string.h>
 
 #include "ir/analysis.h"
-#include "passes/fuse/joint.h"
+#include "passes/fuse/concatenation.h"
 
 enum { ALIGNED_ELEMENTS = 8 };
 
-typedef LIST(Joint *) JointList;
+typedef LIST(Concatenation *) ConcatenationList;
 
 static bool is_open_matmul(const Joiner *joiner, const Node *node) {
   return node->op == OP_DOT && node_in_body(node) && !joiner->replacements[node->id];
@@ -48,50 +48,52 @@ static bool is_aligned(const Mesh *mesh, const Node *weight, const Shape *own) {
   return length % ALIGNED_ELEMENTS == 0;
 }
 
-static Node *joinable_weight(const Joiner *joiner, const bool *is_joined, const Node *dot,
-                             const Node *x) {
+static Node *fusible_weight(const Joiner *joiner, const bool *is_concatenated, const Node *dot,
+                            const Node *x) {
   Node *weight = dot->op == OP_DOT && dot->region == REGION_FORWARD ? other_operand(dot, x) : NULL;
   if (!weight || weight->region != REGION_PROLOGUE || !dtype_is_half(weight->type->dtype) ||
-      is_joined[weight->id] || joiner->users[weight->id].items[0]->region == REGION_PROLOGUE)
+      is_concatenated[weight->id] || joiner->users[weight->id].items[0]->region == REGION_PROLOGUE)
     return NULL;
   Shape own = own_dims(weight, x);
   for (int i = 0; i < own.rank; i++)
-    if (own.dims[i]->dealt)
+    if (own.dims[i]->striped)
       return NULL;
   return own.rank ? weight : NULL;
 }
 
 // The weights that suit that of the user number `first` of x; NULL if no other does.
-static Joint *gather_weights(Joiner *joiner, bool *is_joined, const Node *x, int first) {
+static Concatenation *gather_weights(Joiner *joiner, bool *is_concatenated, const Node *x,
+                                     int first) {
   const Mesh *mesh = &joiner->module->mesh;
   const NodeList *users = &joiner->users[x->id];
   const Node *leader = users->items[first];
-  Seams seams = {0};
-  Joint joint = {0};
-  for (int i = first; i < users->count && seams.count < MOST_PARTS; i++) {
+  Boundaries boundaries = {0};
+  Concatenation concatenation = {0};
+  for (int i = first; i < users->count && boundaries.count < MOST_PARTS; i++) {
     const Node *dot = users->items[i];
-    Node *weight = joinable_weight(joiner, is_joined, dot, x);
+    Node *weight = fusible_weight(joiner, is_concatenated, dot, x);
     if (i == first ? !weight : !are_near(joiner, leader, dot))
       break;
     if (!weight)
       continue;
-    const Shape *own = &seams.own[seams.count];
-    seams.own[seams.count] = own_dims(weight, x);
-    joint.parts[seams.count] = weight;
-    is_joined[weight->id] =
-        parts_fit(leader, seams.own, dot, own) &&
-        parts_fit(joint.parts[0], seams.own, weight, own) &&
-        is_aligned(mesh, joint.parts[0], seams.own) == is_aligned(mesh, weight, own);
-    seams.count += is_joined[weight->id];
+    const Shape *own = &boundaries.own[boundaries.count];
+    boundaries.own[boundaries.count] = own_dims(weight, x);
+    concatenation.parts[boundaries.count] = weight;
+    is_concatenated[weight->id] =
+        parts_fit(leader, boundaries.own, dot, own) &&
+        parts_fit(concatenation.parts[0], boundaries.own, weight, own) &&
+        is_aligned(mesh, concatenation.parts[0], boundaries.own) == is_aligned(mesh, weight, own);
+    boundaries.count += is_concatenated[weight->id];
   }
-  if (seams.count == 1)
-    is_joined[joint.parts[0]->id] = false;
-  if (seams.count < 2)
+  if (boundaries.count == 1)
+    is_concatenated[concatenation.parts[0]->id] = false;
+  if (boundaries.count < 2)
     return NULL;
-  seams_measure(joiner->module, &seams, joint.parts);
-  joint.seams = memcpy(ARENA_NEW(joiner->scratch, Seams), &seams, sizeof seams);
-  joint_concatenate(joiner, &joint, joint.parts[0]);
-  return memcpy(ARENA_NEW(joiner->scratch, Joint), &joint, sizeof joint);
+  boundaries_measure(joiner->module, &boundaries, concatenation.parts);
+  concatenation.boundaries =
+      memcpy(ARENA_NEW(joiner->scratch, Boundaries), &boundaries, sizeof boundaries);
+  concatenation_build(joiner, &concatenation, concatenation.parts[0]);
+  return memcpy(ARENA_NEW(joiner->scratch, Concatenation), &concatenation, sizeof concatenation);
 }
 
 // Whether the backward pass reads the value, or a view of it.
@@ -104,18 +106,20 @@ static bool is_kept(const Joiner *joiner, const Node *node) {
   return false;
 }
 
-// A view would keep all of `joined` for the backward pass, so a small share of it is copied out.
-static void replace_with_parts(Joiner *joiner, const Seams *seams, Node *const *parts,
-                               Node *joined) {
+// A view would keep all of `concatenated` for the backward pass, so a small share of it is copied
+// out.
+static void replace_with_parts(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
+                               Node *concatenated) {
   int64_t kept = 0, all = 0;
-  for (int i = 0; i < seams->count; i++) {
-    all += seams->windows[i].length;
-    kept += is_kept(joiner, parts[i]) ? seams->windows[i].length : 0;
+  for (int i = 0; i < boundaries->count; i++) {
+    all += boundaries->windows[i].length;
+    kept += is_kept(joiner, parts[i]) ? boundaries->windows[i].length : 0;
   }
-  for (int i = 0; i < seams->count; i++) {
+  for (int i = 0; i < boundaries->count; i++) {
     Builder builder = builder_at(joiner->module, parts[i]);
-    builder.region = joined->op == OP_ACCUMULATE ? REGION_EPILOGUE : builder.region;
-    Node *part = build_part(&builder, joined, seams->windows[i], &seams->own[i], parts[i]->type);
+    builder.region = concatenated->op == OP_ACCUMULATE ? REGION_EPILOGUE : builder.region;
+    Node *part = build_part(&builder, concatenated, boundaries->windows[i], &boundaries->own[i],
+                            parts[i]->type);
     if (2 * kept <= all && is_kept(joiner, parts[i])) {
       part = build_unary(&builder, OP_COPY, part);
       part->type = part->operands[0]->type;
@@ -136,21 +140,22 @@ static Node *next_in_step(const Joiner *joiner, const Node *node) {
 }
 
 // Joins the users of `parts` for as long as they go in step, and hands the last ones their parts.
-static void spread(Joiner *joiner, const Seams *seams, Node *const *parts, Node *joined) {
+static void spread(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
+                   Node *concatenated) {
   Node *users[MOST_PARTS];
   bool in_step = true;
-  for (int i = 0; i < seams->count && in_step; i++) {
+  for (int i = 0; i < boundaries->count && in_step; i++) {
     users[i] = next_in_step(joiner, parts[i]);
     in_step =
         users[i] && users[i]->op == users[0]->op && users[i]->attr->axes == users[0]->attr->axes;
   }
-  if (!in_step || !all_fit(joiner, seams, users)) {
-    replace_with_parts(joiner, seams, parts, joined);
+  if (!in_step || !all_fit(joiner, boundaries, users)) {
+    replace_with_parts(joiner, boundaries, parts, concatenated);
     return;
   }
-  for (int i = 0; i < seams->count; i++)
-    joiner->replacements[parts[i]->id] = joined;
-  spread(joiner, seams, users, build_joined(joiner, seams, users, &joined));
+  for (int i = 0; i < boundaries->count; i++)
+    joiner->replacements[parts[i]->id] = concatenated;
+  spread(joiner, boundaries, users, build_concatenated(joiner, boundaries, users, &concatenated));
 }
 
 // Whether the matmul is of x and the part, and keeps the latter's own dimensions.
@@ -160,10 +165,10 @@ static bool fans_out(const Node *dot, const Node *part, const Shape *own, const 
 }
 
 // A matmul adds straight into its accumulate, and a part of a matmul cannot.
-static bool would_stop_adding_in_place(const Joiner *joiner, const Seams *seams,
+static bool would_stop_adding_in_place(const Joiner *joiner, const Boundaries *boundaries,
                                        Node *const *dots) {
   bool any_adds = false, all_go_on = true;
-  for (int i = 0; i < seams->count; i++) {
+  for (int i = 0; i < boundaries->count; i++) {
     const Node *user = joiner->users[dots[i]->id].items[0];
     any_adds |= user->op == OP_ACCUMULATE;
     all_go_on &= user->op == OP_ACCUMULATE && next_in_step(joiner, dots[i]);
@@ -180,44 +185,48 @@ static bool is_scattered(const Joiner *joiner, const Node *node) {
 
 // Joins the products of one value with all parts. A sum over the examples reaches nothing else in
 // the body, so with `sums_only` the parts may be values of the body, and no cycle arises.
-static void join_fans(Joiner *joiner, const Joint *joint, bool sums_only) {
-  const Seams *seams = joint->seams;
-  const NodeList *leaders = &joiner->users[joint->parts[0]->id];
+static void fuse_fans(Joiner *joiner, const Concatenation *concatenation, bool sums_only) {
+  const Boundaries *boundaries = concatenation->boundaries;
+  const NodeList *leaders = &joiner->users[concatenation->parts[0]->id];
   for (int first = 0; first < leaders->count; first++) {
     Node *leader = leaders->items[first], *dots[MOST_PARTS] = {0};
-    Node *x = is_open_matmul(joiner, leader) ? other_operand(leader, joint->parts[0]) : NULL;
+    Node *x =
+        is_open_matmul(joiner, leader) ? other_operand(leader, concatenation->parts[0]) : NULL;
     if (!x ||
         (sums_only && (node_has(leader, joiner->module->batch) || is_scattered(joiner, leader))))
       continue;
-    for (int i = 0; i < seams->count; i++) {
-      const NodeList *users = &joiner->users[joint->parts[i]->id];
+    for (int i = 0; i < boundaries->count; i++) {
+      const NodeList *users = &joiner->users[concatenation->parts[i]->id];
       for (int j = 0; j < users->count && !dots[i]; j++) {
         Node *dot = users->items[j];
-        if (is_open_matmul(joiner, dot) && fans_out(dot, joint->parts[i], &seams->own[i], x) &&
+        if (is_open_matmul(joiner, dot) &&
+            fans_out(dot, concatenation->parts[i], &boundaries->own[i], x) &&
             are_near(joiner, leader, dot))
           dots[i] = dot;
       }
     }
-    if (all_fit(joiner, seams, dots) && !would_stop_adding_in_place(joiner, seams, dots))
-      spread(joiner, seams, dots, build_joined(joiner, seams, dots, (Node *[]){x, joint->whole}));
+    if (all_fit(joiner, boundaries, dots) && !would_stop_adding_in_place(joiner, boundaries, dots))
+      spread(joiner, boundaries, dots,
+             build_concatenated(joiner, boundaries, dots, (Node *[]){x, concatenation->whole}));
   }
 }
 
 // The matmuls that are left read their part of the whole, so that it is not stored twice.
-static void read_from_whole(Joiner *joiner, const Joint *joint, bool sums_only) {
-  const Seams *seams = joint->seams;
-  for (int i = 0; i < seams->count; i++) {
-    Node *part = joint->parts[i];
+static void read_from_whole(Joiner *joiner, const Concatenation *concatenation, bool sums_only) {
+  const Boundaries *boundaries = concatenation->boundaries;
+  for (int i = 0; i < boundaries->count; i++) {
+    Node *part = concatenation->parts[i];
     const NodeList *users = &joiner->users[part->id];
     for (int j = 0; j < users->count; j++) {
       Node *dot = users->items[j];
       if (!is_open_matmul(joiner, dot) || !other_operand(dot, part) ||
-          (sums_only && (node_has(dot, joiner->module->batch) ||
-                         dot->region != joint->whole->region || dot->chunk != joint->whole->chunk)))
+          (sums_only &&
+           (node_has(dot, joiner->module->batch) || dot->region != concatenation->whole->region ||
+            dot->chunk != concatenation->whole->chunk)))
         continue;
       Builder builder = builder_at(joiner->module, dot);
-      dot->operands[dot->operands[1] == part] =
-          build_part(&builder, joint->whole, seams->windows[i], &seams->own[i], part->type);
+      dot->operands[dot->operands[1] == part] = build_part(
+          &builder, concatenation->whole, boundaries->windows[i], &boundaries->own[i], part->type);
     }
   }
 }
@@ -250,10 +259,11 @@ static void drop_term(Joiner *joiner, bool *dropped, const Node *term) {
 
 // A factor that must be stored anyway is copied into the whole. That may cost no more than the
 // terms did.
-static bool factors_are_cheap(const Joiner *joiner, const Joint *factors, const Node *term) {
+static bool factors_are_cheap(const Joiner *joiner, const Concatenation *factors,
+                              const Node *term) {
   const Mesh *mesh = &joiner->module->mesh;
   int64_t copied = 0;
-  for (int i = 0; i < factors->seams->count; i++) {
+  for (int i = 0; i < factors->boundaries->count; i++) {
     const Node *factor = factors->parts[i];
     const NodeList *users = &joiner->users[factor->id];
     bool is_stored = !is_generated(factor) || can_be_view(factor);
@@ -264,74 +274,76 @@ static bool factors_are_cheap(const Joiner *joiner, const Joint *factors, const 
         return false;
     copied += is_stored ? type_elements(mesh, factor->type) : 0;
   }
-  return copied / factors->seams->count <= type_elements(mesh, term->type);
+  return copied / factors->boundaries->count <= type_elements(mesh, term->type);
 }
 
 // Finds the terms of the leader's total that sum over each part's own dimensions, and their
 // factors.
-static bool find_terms(const Joiner *joiner, const Joint *weights, const Node *leader, Node **terms,
-                       Joint *factors) {
-  const Seams *seams = weights->seams;
+static bool find_terms(const Joiner *joiner, const Concatenation *weights, const Node *leader,
+                       Node **terms, Concatenation *factors) {
+  const Boundaries *boundaries = weights->boundaries;
   const Node *total = total_of(joiner, leader);
-  for (int i = 0; i < seams->count; i++) {
+  for (int i = 0; i < boundaries->count; i++) {
     const NodeList *users = &joiner->users[weights->parts[i]->id];
     for (int j = 0; j < users->count && !terms[i]; j++) {
       Node *dot = users->items[j];
       Node *factor = is_open_matmul(joiner, dot) ? other_operand(dot, weights->parts[i]) : NULL;
       if (factor && factor->id < joiner->old_count &&
-          shape_same_set(&dot->attr->over, &seams->own[i]) && total_of(joiner, dot) == total) {
+          shape_same_set(&dot->attr->over, &boundaries->own[i]) && total_of(joiner, dot) == total) {
         terms[i] = dot;
         factors->parts[i] = factor;
       }
     }
-    if (!terms[i] || !parts_fit(factors->parts[0], seams->own, factors->parts[i], &seams->own[i]))
+    if (!terms[i] ||
+        !parts_fit(factors->parts[0], boundaries->own, factors->parts[i], &boundaries->own[i]))
       return false;
   }
-  return all_fit(joiner, seams, terms) && factors_are_cheap(joiner, factors, leader);
+  return all_fit(joiner, boundaries, terms) && factors_are_cheap(joiner, factors, leader);
 }
 
-static void join_sums(Joiner *joiner, const Joint *weights, bool *dropped) {
-  const Seams *seams = weights->seams;
+static void fuse_summed_matmuls(Joiner *joiner, const Concatenation *weights, bool *dropped) {
+  const Boundaries *boundaries = weights->boundaries;
   const NodeList *leaders = &joiner->users[weights->parts[0]->id];
   for (int first = 0; first < leaders->count; first++) {
     Node *terms[MOST_PARTS] = {0};
-    Joint factors = {.seams = seams};
+    Concatenation factors = {.boundaries = boundaries};
     if (leaders->items[first]->region != REGION_BACKWARD ||
         !is_open_matmul(joiner, leaders->items[first]) ||
         !find_terms(joiner, weights, leaders->items[first], terms, &factors))
       continue;
-    joint_concatenate(joiner, &factors, terms[0]);
-    Node *joined = build_joined(joiner, seams, terms, (Node *[]){factors.whole, weights->whole});
+    concatenation_build(joiner, &factors, terms[0]);
+    Node *concatenated =
+        build_concatenated(joiner, boundaries, terms, (Node *[]){factors.whole, weights->whole});
     const Node *last = terms[0];
-    for (int i = 0; i < seams->count; i++)
+    for (int i = 0; i < boundaries->count; i++)
       last = terms[i]->id > last->id ? terms[i] : last;
-    for (int i = 0; i < seams->count; i++) {
+    for (int i = 0; i < boundaries->count; i++) {
       if (terms[i] != last)
         drop_term(joiner, dropped, terms[i]);
-      joiner->replacements[terms[i]->id] = joined;
+      joiner->replacements[terms[i]->id] = concatenated;
     }
-    join_fans(joiner, &factors, true);
+    fuse_fans(joiner, &factors, true);
     read_from_whole(joiner, &factors, true);
   }
 }
 
-void join_matmuls(Module *module, Arena *scratch) {
+void fuse_matmuls_horizontally(Module *module, Arena *scratch) {
   Joiner joiner = joiner_start(module, scratch);
-  bool *is_joined = ARENA_ARRAY(scratch, bool, joiner.old_count);
+  bool *is_concatenated = ARENA_ARRAY(scratch, bool, joiner.old_count);
   bool *dropped = ARENA_ARRAY(scratch, bool, joiner.old_count);
-  JointList joints = {0};
+  ConcatenationList concatenations = {0};
   for (int id = 0; id < joiner.old_count; id++) {
     const Node *x = module->nodes.items[id];
     for (int i = 0; x->region == REGION_FORWARD && i < joiner.users[id].count; i++) {
-      Joint *joint = gather_weights(&joiner, is_joined, x, i);
-      if (joint)
-        LIST_PUSH(scratch, joints, joint);
+      Concatenation *concatenation = gather_weights(&joiner, is_concatenated, x, i);
+      if (concatenation)
+        LIST_PUSH(scratch, concatenations, concatenation);
     }
   }
-  for (int i = 0; i < joints.count; i++) {
-    join_fans(&joiner, joints.items[i], false);
-    join_sums(&joiner, joints.items[i], dropped);
-    read_from_whole(&joiner, joints.items[i], false);
+  for (int i = 0; i < concatenations.count; i++) {
+    fuse_fans(&joiner, concatenations.items[i], false);
+    fuse_summed_matmuls(&joiner, concatenations.items[i], dropped);
+    read_from_whole(&joiner, concatenations.items[i], false);
   }
   joiner_finish(&joiner);
 }

@@ -60,7 +60,7 @@ static void print_cuda(const Members *members, const Kernel *functions, int coun
     points += nest_points(members[i].nest, 0, members[i].nest->loop_count) * members[i].count;
     arguments += members[i].nest->parameters.count * members[i].count;
   }
-  kernel->threads = BUNDLE_THREADS;
+  kernel->threads = MULTI_TENSOR_THREADS;
   fprintf(out, "// Several kernels, over %" PRId64 " points in all.\n", points);
   fprintf(out,
           "extern \"C\" __global__ void __launch_bounds__(%d) %s(\n"
@@ -82,7 +82,7 @@ static void print_cuda(const Members *members, const Kernel *functions, int coun
   kernel->cuda_source = close_text(out, &text, arena);
 }
 
-void bundle_print(const Members *members, int count, Kernel *kernel, Arena *arena) {
+void multi_tensor_print(const Members *members, int count, Kernel *kernel, Arena *arena) {
   Arena scratch = {0};
   Kernel *functions = ARENA_ARRAY(&scratch, Kernel, count);
   for (int i = 0; i < count; i++) {

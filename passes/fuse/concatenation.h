@@ -1,6 +1,6 @@
 // Values that lie side by side along one new dimension, and the rewriting that makes them so.
-#ifndef MLC_PASSES_FUSE_JOINT_H
-#define MLC_PASSES_FUSE_JOINT_H
+#ifndef MLC_PASSES_FUSE_CONCATENATION_H
+#define MLC_PASSES_FUSE_CONCATENATION_H
 
 #include "passes/fuse/fuse.h"
 
@@ -13,13 +13,13 @@ typedef struct {
   Dim *dim;
   Shape own[MOST_PARTS];
   Window windows[MOST_PARTS];
-} Seams;
+} Boundaries;
 
 typedef struct {
-  const Seams *seams;
+  const Boundaries *boundaries;
   Node *parts[MOST_PARTS];
   Node *whole;
-} Joint;
+} Concatenation;
 
 // New nodes wait at the end of the list until joiner_finish puts each before its first user.
 typedef struct {
@@ -39,13 +39,14 @@ bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_
 // Whether they are of one turn, with few matmuls between.
 bool are_near(const Joiner *joiner, const Node *a, const Node *b);
 // Whether each of the nodes fits the first, and is near it.
-bool all_fit(const Joiner *joiner, const Seams *seams, Node *const *nodes);
+bool all_fit(const Joiner *joiner, const Boundaries *boundaries, Node *const *nodes);
 
 // Chooses `dim` and `windows`.
-void seams_measure(Module *module, Seams *seams, Node *const *parts);
+void boundaries_measure(Module *module, Boundaries *boundaries, Node *const *parts);
 // Makes `whole`, which belongs with `place`.
-void joint_concatenate(Joiner *joiner, Joint *joint, const Node *place);
+void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Node *place);
 // One node like the first of `parts`, which does the work of them all on these operands.
-Node *build_joined(Joiner *joiner, const Seams *seams, Node *const *parts, Node *const *operands);
+Node *build_concatenated(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
+                         Node *const *operands);
 
 #endif

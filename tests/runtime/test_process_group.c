@@ -47,16 +47,16 @@ static void run_ranks(int ranks, Part *part) {
 }
 
 static bool exchange_all(Member *member) {
-  const Team *team = &member->team;
-  float reports[2] = {team->rank == 0 ? -1.5F : 0, team->rank == team->size - 1 ? 3.25F : 0};
-  team_merge(team, reports, sizeof reports);
+  const ProcessGroup *world = &member->world;
+  float reports[2] = {world->rank == 0 ? -1.5F : 0, world->rank == world->size - 1 ? 3.25F : 0};
+  process_group_merge(world, reports, sizeof reports);
   stop_catch_signals();
-  if (team->rank == 2)
+  if (world->rank == 2)
     raise(SIGTERM);
-  bool stops = stop_agree(team) && stop_signal() == SIGTERM;
+  bool stops = stop_agree(world) && stop_signal() == SIGTERM;
   Failure failure = {0};
-  claims_check(team, &(MlcStage){0}, &(DeviceInfo){0}, &failure);
-  return ranks_agree(team, &failure) && stops && reports[0] == -1.5F && reports[1] == 3.25F;
+  claims_check(world, &(MlcStage){0}, &(DeviceInfo){0}, &failure);
+  return ranks_agree(world, &failure) && stops && reports[0] == -1.5F && reports[1] == 3.25F;
 }
 
 static uint64_t *received;
@@ -64,9 +64,9 @@ static uint64_t *received;
 static bool count_received(Member *member) {
   bool ok = exchange_all(member);
   struct tcp_info info = {0};
-  getsockopt(member->links.to[0].sockets[CHANNEL_TEAM], IPPROTO_TCP, TCP_INFO, &info,
+  getsockopt(member->links.to[0].sockets[CHANNEL_PROCESS_GROUP], IPPROTO_TCP, TCP_INFO, &info,
              &(socklen_t){sizeof info});
-  if (member->team.rank == 1)
+  if (member->world.rank == 1)
     *received = info.tcpi_bytes_received;
   return ok;
 }
@@ -83,9 +83,9 @@ static void what_a_rank_receives_does_not_grow_with_the_ranks(void **state) {
 
 static bool fail_on_two_ranks(Member *member) {
   Failure failure = {0};
-  if (member->team.rank % 2)
-    failure_set(&failure, "rank %d failed", member->team.rank);
-  return !ranks_agree(&member->team, &failure) && strcmp(failure.message, "rank 1 failed") == 0;
+  if (member->world.rank % 2)
+    failure_set(&failure, "rank %d failed", member->world.rank);
+  return !ranks_agree(&member->world, &failure) && strcmp(failure.message, "rank 1 failed") == 0;
 }
 
 static void all_get_the_message_of_the_first_that_failed(void **state) {
@@ -94,14 +94,14 @@ static void all_get_the_message_of_the_first_that_failed(void **state) {
 }
 
 static bool claim_memory(Member *member) {
-  const Team *team = &member->team;
+  const ProcessGroup *world = &member->world;
   MlcStage stage = {.arena_bytes = (int64_t)(1024 - 16) * MIB};
-  DeviceInfo info = {.free_bytes = (int64_t)(team->rank == 2 ? 3 : 4) << 30,
+  DeviceInfo info = {.free_bytes = (int64_t)(world->rank == 2 ? 3 : 4) << 30,
                      .is_host_memory = true};
   Failure failure = {0};
-  claims_check(team, &stage, &info, &failure);
-  return team->rank == 2 ? strstr(failure.message, "need 4.00 GiB of memory, and 3.00") != NULL
-                         : !has_failed(&failure);
+  claims_check(world, &stage, &info, &failure);
+  return world->rank == 2 ? strstr(failure.message, "need 4.00 GiB of memory, and 3.00") != NULL
+                          : !has_failed(&failure);
 }
 
 static void the_ranks_of_a_machine_share_its_memory(void **state) {
@@ -110,11 +110,11 @@ static void the_ranks_of_a_machine_share_its_memory(void **state) {
 }
 
 static bool wait_for_a_late_rank(Member *member) {
-  if (member->team.rank == 2) {
+  if (member->world.rank == 2) {
     host_sleep(0.05);
     write_file("arrived", "", 0);
   }
-  team_barrier(&member->team);
+  process_group_barrier(&member->world);
   return access("arrived", F_OK) == 0;
 }
 

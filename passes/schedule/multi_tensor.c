@@ -11,19 +11,20 @@ static bool is_all_nests(const Module *module, const Task *task) {
 }
 
 // In `last_read` and `last_write`, a buffer has the number of the latest bundle to use it.
-static bool depends_on_bundle(const Scheduler *scheduler, const AccessList *accesses, int bundle) {
+static bool depends_on_multi_tensor(const Scheduler *scheduler, const AccessList *accesses,
+                                    int multi_tensor) {
   for (int i = 0; i < accesses->count; i++) {
     const Access *access = &accesses->items[i];
     // Updates that share a buffer have a part of it each.
     bool is_apart = access->writes && access->value->op == OP_UPDATE;
-    if ((scheduler->last_write[access->owner->id] == bundle && !is_apart) ||
-        (scheduler->last_read[access->owner->id] == bundle && access->writes))
+    if ((scheduler->last_write[access->owner->id] == multi_tensor && !is_apart) ||
+        (scheduler->last_read[access->owner->id] == multi_tensor && access->writes))
       return true;
   }
   return false;
 }
 
-static void bundle_phase(Scheduler *scheduler, TaskList *tasks, int64_t workspace) {
+static void multi_tensor_phase(Scheduler *scheduler, TaskList *tasks, int64_t workspace) {
   Module *module = scheduler->module;
   const TaskList all = *tasks;
   int64_t used = 0; // of the workspace, in which each kernel gets a place of its own
@@ -35,7 +36,7 @@ static void bundle_phase(Scheduler *scheduler, TaskList *tasks, int64_t workspac
     int64_t bytes =
         is_all_nests(module, task) ? kernel_workspace_bytes(module, task->nodes.items[0]->id) : 0;
     if (last && is_all_nests(module, last) && is_all_nests(module, task) &&
-        used + bytes <= workspace && !depends_on_bundle(scheduler, &accesses, tasks->count)) {
+        used + bytes <= workspace && !depends_on_multi_tensor(scheduler, &accesses, tasks->count)) {
       LIST_PUSH(&module->arena, last->nodes, task->nodes.items[0]);
       used += bytes;
     } else {
@@ -51,12 +52,12 @@ static void bundle_phase(Scheduler *scheduler, TaskList *tasks, int64_t workspac
   forget_accesses(scheduler, tasks);
 }
 
-void make_bundles(Scheduler *scheduler, Stage *stage, int number) {
+void make_multi_tensor_kernels(Scheduler *scheduler, Stage *stage, int number) {
   const Module *module = scheduler->module;
   if (module->options.offload & (1U << OFFLOAD_OPTIMIZER | 1U << OFFLOAD_PARAMS))
     return; // tensors come from the host one by one
   const int64_t workspace = stage_workspace_bytes(module, number);
   const Phase phases[] = {PHASE_WEIGHT_CACHE, PHASE_PROLOGUE, PHASE_EPILOGUE};
   for (int i = 0; i < COUNT_OF(phases); i++)
-    bundle_phase(scheduler, &stage->phases[phases[i]], workspace);
+    multi_tensor_phase(scheduler, &stage->phases[phases[i]], workspace);
 }

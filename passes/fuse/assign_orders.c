@@ -77,7 +77,7 @@ static void require_innermost(Settler *settler, Node *user, int operand, const S
 }
 
 // Tries each choice of which of a, b and c stay as they are, and takes the one that moves least.
-static void settle_dot(Settler *settler, Node *dot) {
+static void assign_dot(Settler *settler, Node *dot) {
   node_set_shape(dot, *settler->preferred[dot->id]);
   settler->storage[dot->id] = dense_storage(settler->mesh, dot);
   const Node *nodes[] = {dot->operands[0], dot->operands[1], dot};
@@ -87,18 +87,18 @@ static void settle_dot(Settler *settler, Node *dot) {
   for (unsigned changed = 0; changed < 8 && least_bytes != 0; changed++) {
     Shape shapes[3];
     Strided layouts[3];
-    bool settled[3], possible = true, swapped;
+    bool assigned[3], possible = true, swapped;
     double bytes = 0;
     for (int i = 0; i < 3; i++) {
       shapes[i] = nodes[i]->type->shape;
-      settled[i] = !(changed >> i & 1);
-      possible &= !settled[i] || nodes[i]->op != OP_CONST;
-      bytes += settled[i] ? 0 : (double)type_bytes(settler->mesh, nodes[i]->type);
+      assigned[i] = !(changed >> i & 1);
+      possible &= !assigned[i] || nodes[i]->op != OP_CONST;
+      bytes += assigned[i] ? 0 : (double)type_bytes(settler->mesh, nodes[i]->type);
     }
-    arrange_dot(settler->module, shapes, settled);
+    arrange_dot(settler->module, shapes, assigned);
     for (int i = 0; i < 3; i++)
       layouts[i] =
-          settled[i] ? strided(settler, nodes[i]) : dense_in(settler, nodes[i], &shapes[i]);
+          assigned[i] ? strided(settler, nodes[i]) : dense_in(settler, nodes[i], &shapes[i]);
     if (!possible || (least_bytes >= 0 && bytes >= least_bytes) ||
         !strided_matmul(&layouts[0], &layouts[1], &layouts[2], &(Matmul){0}, &swapped))
       continue;
@@ -113,7 +113,7 @@ static void settle_dot(Settler *settler, Node *dot) {
   node_set_shape(dot, best[2]);
 }
 
-static void settle_attention(Settler *settler, Node *node) {
+static void assign_attention(Settler *settler, Node *node) {
   enum { Q, K, V, OUTPUT, LSE, OUTPUT_GRADIENT };
   AttentionDims dims = attention_dims(node);
   Shape depth = shape_common(&node->operands[Q]->type->shape, &dims.depth);
@@ -144,7 +144,7 @@ static bool may_overwrite(const Settler *settler, const Node *node, const Node *
          !can_be_view(value) && (value->region == node->region || value->op == OP_ACCUMULATE);
 }
 
-static void settle_communication(Settler *settler, Node *node) {
+static void assign_communication(Settler *settler, Node *node) {
   Node *value = node->operands[0];
   Shape order = arrange_collective(settler->module, node, &value->type->shape);
   node_set_shape(node, order);
@@ -201,7 +201,7 @@ static Shape generated_order(const Settler *settler, const Node *node) {
   return shape_union(&outermost, &node->type->shape);
 }
 
-void settle_orders(Module *module, const Shape *const *preferred, Arena *scratch) {
+void assign_orders(Module *module, const Shape *const *preferred, Arena *scratch) {
   Settler settler = {.module = module,
                      .mesh = &module->mesh,
                      .preferred = preferred,
@@ -217,10 +217,10 @@ void settle_orders(Module *module, const Shape *const *preferred, Arena *scratch
     Node *node = nodes.items[i];
     switch (node_class(node)) {
     case CLASS_LEAF: break;
-    case CLASS_DOT: settle_dot(&settler, node); break;
-    case CLASS_ATTENTION: settle_attention(&settler, node); break;
+    case CLASS_DOT: assign_dot(&settler, node); break;
+    case CLASS_ATTENTION: assign_attention(&settler, node); break;
     case CLASS_COLLECTIVE:
-    case CLASS_TRANSFER: settle_communication(&settler, node); break;
+    case CLASS_TRANSFER: assign_communication(&settler, node); break;
     default: node_set_shape(node, generated_order(&settler, node)); break;
     }
     settler.storage[node->id] =

@@ -22,22 +22,22 @@ typedef struct {
   // By id:
   Origin *origins;
   Node **updates;
-  NodeList *carried; // by the parameter's: the values, or flattened parts, that follow from it
+  NodeList *cached; // by the parameter's: the values, or flattened parts, that follow from it
   bool *moves;
   Node *const *adding;
-} Carrier;
+} Cacher;
 
-static Origin find_origin(const Carrier *carrier, Node *node) {
+static Origin find_origin(const Cacher *cacher, Node *node) {
   if (node->op == OP_CONST || node->op == OP_IOTA)
     return (Origin){1, NULL};
-  if (node->op == OP_PARAM && carrier->updates[node->id])
+  if (node->op == OP_PARAM && cacher->updates[node->id])
     return (Origin){1, node};
   if (node->region != REGION_PROLOGUE || node_class(node) != CLASS_POINTWISE ||
       node->op == OP_MATERIALIZE || can_be_view(node))
     return (Origin){0};
   Origin origin = {1, NULL};
   for (int i = 0; i < node->operand_count; i++) {
-    Origin part = carrier->origins[node->operands[i]->id];
+    Origin part = cacher->origins[node->operands[i]->id];
     if (!part.nodes || (part.parameter && origin.parameter && part.parameter != origin.parameter))
       return (Origin){0};
     origin.nodes += part.nodes;
@@ -51,27 +51,27 @@ static Origin find_origin(const Carrier *carrier, Node *node) {
 
 // Whether a task reads the value as it is. What the prologue gathers is needed only until then, and
 // would take more memory if it lasted.
-static bool is_stored(const Carrier *carrier, const Node *node) {
-  const NodeList *users = &carrier->users[node->id];
+static bool is_stored(const Cacher *cacher, const Node *node) {
+  const NodeList *users = &cacher->users[node->id];
   for (int i = 0; i < users->count; i++) {
     const Node *user = users->items[i];
     if (user->op == OP_ALL_GATHER && user->region == REGION_PROLOGUE)
       continue;
-    if (!is_generated(user) || carrier->adding[user->id] ||
-        (can_be_view(user) && user->op != OP_NARROW && is_stored(carrier, user)))
+    if (!is_generated(user) || cacher->adding[user->id] ||
+        (can_be_view(user) && user->op != OP_NARROW && is_stored(cacher, user)))
       return true;
   }
   return false;
 }
 
-static bool is_carried(const Carrier *carrier, const Node *node) {
+static bool is_cached(const Cacher *cacher, const Node *node) {
   if (node->region != REGION_PROLOGUE || !dtype_is_half(node->type->dtype))
     return false;
   if (node->op != OP_CONCAT)
-    return carrier->origins[node->id].parameter && is_stored(carrier, node);
+    return cacher->origins[node->id].parameter && is_stored(cacher, node);
   for (int i = 0; i < node->operand_count; i++)
     if (node->operands[i]->op != OP_FLATTEN ||
-        !carrier->origins[node->operands[i]->operands[0]->id].parameter)
+        !cacher->origins[node->operands[i]->operands[0]->id].parameter)
       return false;
   return true;
 }
@@ -88,25 +88,25 @@ static bool *find_needed_late(const Module *module, Arena *scratch) {
   return needed;
 }
 
-static void choose_carried(Carrier *carrier) {
-  const NodeList *nodes = &carrier->module->nodes;
-  const bool *needed_late = find_needed_late(carrier->module, carrier->scratch);
+static void choose_cached(Cacher *cacher) {
+  const NodeList *nodes = &cacher->module->nodes;
+  const bool *needed_late = find_needed_late(cacher->module, cacher->scratch);
   for (int id = 0; id < nodes->count; id++)
     if (nodes->items[id]->op == OP_UPDATE)
-      carrier->updates[nodes->items[id]->operands[0]->id] = nodes->items[id];
+      cacher->updates[nodes->items[id]->operands[0]->id] = nodes->items[id];
   for (int id = 0; id < nodes->count; id++) {
     Node *node = nodes->items[id];
-    carrier->origins[id] = find_origin(carrier, node);
-    if (needed_late[id] || !is_carried(carrier, node))
+    cacher->origins[id] = find_origin(cacher, node);
+    if (needed_late[id] || !is_cached(cacher, node))
       continue;
-    carrier->moves[id] = true;
+    cacher->moves[id] = true;
     if (node->op != OP_CONCAT)
-      LIST_PUSH(carrier->scratch, carrier->carried[carrier->origins[id].parameter->id], node);
+      LIST_PUSH(cacher->scratch, cacher->cached[cacher->origins[id].parameter->id], node);
     for (int i = 0; node->op == OP_CONCAT && i < node->operand_count; i++) {
       Node *part = node->operands[i];
-      carrier->moves[part->id] = true;
-      LIST_PUSH(carrier->scratch,
-                carrier->carried[carrier->origins[part->operands[0]->id].parameter->id], part);
+      cacher->moves[part->id] = true;
+      LIST_PUSH(cacher->scratch,
+                cacher->cached[cacher->origins[part->operands[0]->id].parameter->id], part);
     }
   }
 }
@@ -123,41 +123,41 @@ static Node *repeat(Module *module, Node *node, Region region, Node *new_value) 
   return copy;
 }
 
-static void append_update(const Carrier *carrier, Node *carried, const Node *parameter_update) {
-  Builder builder = builder_at(carrier->module, parameter_update);
-  Node *value = carried->op == OP_FLATTEN ? carried->operands[0] : carried, *target = carried;
+static void append_update(const Cacher *cacher, Node *cached, const Node *parameter_update) {
+  Builder builder = builder_at(cacher->module, parameter_update);
+  Node *value = cached->op == OP_FLATTEN ? cached->operands[0] : cached, *target = cached;
   builder.name = value->name;
-  if (carried->op == OP_FLATTEN)
-    target = build_part(&builder, carrier->users[carried->id].items[0], carried->type->window,
-                        &carried->attr->over, value->type);
-  value = repeat(carrier->module, value, REGION_EPILOGUE, parameter_update->operands[1]);
+  if (cached->op == OP_FLATTEN)
+    target = build_part(&builder, cacher->users[cached->id].items[0], cached->type->window,
+                        &cached->attr->over, value->type);
+  value = repeat(cacher->module, value, REGION_EPILOGUE, parameter_update->operands[1]);
   build(&builder, OP_UPDATE, 2, (Node *[]){target, value}, NULL)->type = target->type;
 }
 
-void carry_copies(Module *module, Arena *scratch) {
+void cache_half_weights(Module *module, Arena *scratch) {
   if (module->options.schedule == SCHEDULE_2BW)
     return; // its prologue also chooses between two versions, and may run before the update
   const int count = module->id_limit;
-  Carrier carrier = {module,
-                     scratch,
-                     module_users(module, scratch),
-                     ARENA_ARRAY(scratch, Origin, count),
-                     ARENA_ARRAY(scratch, Node *, count),
-                     ARENA_ARRAY(scratch, NodeList, count),
-                     ARENA_ARRAY(scratch, bool, count),
-                     NULL};
-  carrier.adding = find_adding_matmuls(module, carrier.users, scratch);
-  choose_carried(&carrier);
+  Cacher cacher = {module,
+                   scratch,
+                   module_users(module, scratch),
+                   ARENA_ARRAY(scratch, Origin, count),
+                   ARENA_ARRAY(scratch, Node *, count),
+                   ARENA_ARRAY(scratch, NodeList, count),
+                   ARENA_ARRAY(scratch, bool, count),
+                   NULL};
+  cacher.adding = find_adding_matmuls(module, cacher.users, scratch);
+  choose_cached(&cacher);
   NodeList nodes = module_take_nodes(module);
   for (int id = 0; id < nodes.count; id++) {
     Node *node = nodes.items[id];
-    for (int i = 0; carrier.moves[id] && node->op != OP_CONCAT && i < node->operand_count; i++)
+    for (int i = 0; cacher.moves[id] && node->op != OP_CONCAT && i < node->operand_count; i++)
       node->operands[i] = repeat(module, node->operands[i], REGION_WEIGHT_CACHE, NULL);
-    node->region = carrier.moves[id] ? REGION_WEIGHT_CACHE : node->region;
-    const NodeList *carried =
-        node->op == OP_UPDATE ? &carrier.carried[node->operands[0]->id] : &(NodeList){0};
-    for (int i = 0; i < carried->count; i++)
-      append_update(&carrier, carried->items[i], node);
+    node->region = cacher.moves[id] ? REGION_WEIGHT_CACHE : node->region;
+    const NodeList *cached =
+        node->op == OP_UPDATE ? &cacher.cached[node->operands[0]->id] : &(NodeList){0};
+    for (int i = 0; i < cached->count; i++)
+      append_update(&cacher, cached->items[i], node);
     module_append(module, node);
   }
   module_finish(module);

@@ -1,6 +1,6 @@
 // What a rank is doing, kept where another thread can read it while the rank itself is stuck.
-#ifndef MLC_RUNTIME_WHEREABOUTS_H
-#define MLC_RUNTIME_WHEREABOUTS_H
+#ifndef MLC_RUNTIME_SUPPORT_WATCHDOG_STATE_H
+#define MLC_RUNTIME_SUPPORT_WATCHDOG_STATE_H
 
 #include "runtime/mlc_program.h"
 
@@ -33,17 +33,17 @@ typedef struct {
   // collective, and 0 as it leaves it.
   const volatile uint32_t *marks;
   int task_count;
-} Whereabouts;
+} WatchdogState;
 
 // A rank that has no others has no whereabouts, so these four accept NULL.
-void whereabouts_enter(Whereabouts *whereabouts, Activity activity, int64_t step);
-void whereabouts_wait(Whereabouts *whereabouts, int wait);
-void whereabouts_go_on(Whereabouts *whereabouts);
+void watchdog_enter(WatchdogState *watchdog, Activity activity, int64_t step);
+void watchdog_wait(WatchdogState *watchdog, int wait);
+void watchdog_resume(WatchdogState *watchdog);
 // `marks` has a word for each stream. Pass NULL before freeing it.
-void whereabouts_follow(Whereabouts *whereabouts, const volatile uint32_t *marks, int task_count);
+void watchdog_follow(WatchdogState *watchdog, const volatile uint32_t *marks, int task_count);
 
 // The mark for a task. `serial` counts up, and tells one run of the task from the next.
-uint32_t whereabouts_mark(int task, int task_count, uint64_t serial);
-Sighting whereabouts_look(Whereabouts *whereabouts);
+uint32_t watchdog_mark(int task, int task_count, uint64_t serial);
+Sighting watchdog_look(WatchdogState *watchdog);
 
 #endif

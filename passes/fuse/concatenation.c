@@ -1,4 +1,4 @@
-#include "passes/fuse/joint.h"
+#include "passes/fuse/concatenation.h"
 
 #include <inttypes.h>
 
@@ -65,72 +65,77 @@ bool are_near(const Joiner *joiner, const Node *a, const Node *b) {
          between < MOST_HEAVY_BETWEEN;
 }
 
-bool all_fit(const Joiner *joiner, const Seams *seams, Node *const *nodes) {
-  for (int i = 0; i < seams->count; i++)
+bool all_fit(const Joiner *joiner, const Boundaries *boundaries, Node *const *nodes) {
+  for (int i = 0; i < boundaries->count; i++)
     if (!nodes[i] || !are_near(joiner, nodes[0], nodes[i]) ||
-        !parts_fit(nodes[0], &seams->own[0], nodes[i], &seams->own[i]))
+        !parts_fit(nodes[0], &boundaries->own[0], nodes[i], &boundaries->own[i]))
       return false;
   return true;
 }
 
-void seams_measure(Module *module, Seams *seams, Node *const *parts) {
+void boundaries_measure(Module *module, Boundaries *boundaries, Node *const *parts) {
   int64_t length = 0;
   AxisSet axes = 0;
-  for (int i = 0; i < seams->count; i++) {
-    seams->windows[i] = (Window){.start = length, .length = 1};
-    for (int j = 0; j < seams->own[i].rank; j++) {
-      seams->windows[i].length *= type_extent(&module->mesh, parts[i]->type, seams->own[i].dims[j]);
-      axes |= type_axes_splitting(parts[i]->type, seams->own[i].dims[j]);
+  for (int i = 0; i < boundaries->count; i++) {
+    boundaries->windows[i] = (Window){.start = length, .length = 1};
+    for (int j = 0; j < boundaries->own[i].rank; j++) {
+      boundaries->windows[i].length *=
+          type_extent(&module->mesh, parts[i]->type, boundaries->own[i].dims[j]);
+      axes |= type_axes_splitting(parts[i]->type, boundaries->own[i].dims[j]);
     }
-    length += seams->windows[i].length;
+    length += boundaries->windows[i].length;
   }
   // No model can write such a name.
   int64_t size = length * mesh_ranks(&module->mesh, axes);
   const char *name = arena_printf(&module->arena, "joined%" PRId64 "'", size);
-  seams->dim = module_find_dim(module, name);
-  if (!seams->dim || seams->dim->padded != size || seams->dim->size != size || seams->dim->dealt)
-    seams->dim = module_add_dim(module, name, size);
-  for (int i = 0; i < seams->count; i++)
-    seams->windows[i].dim = seams->dim;
+  boundaries->dim = module_find_dim(module, name);
+  if (!boundaries->dim || boundaries->dim->padded != size || boundaries->dim->size != size ||
+      boundaries->dim->striped)
+    boundaries->dim = module_add_dim(module, name, size);
+  for (int i = 0; i < boundaries->count; i++)
+    boundaries->windows[i].dim = boundaries->dim;
 }
 
-void joint_concatenate(Joiner *joiner, Joint *joint, const Node *place) {
-  const Seams *seams = joint->seams;
+void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Node *place) {
+  const Boundaries *boundaries = concatenation->boundaries;
   Node *flat[MOST_PARTS];
   Builder builder = builder_at(joiner->module, place);
-  for (int i = 0; i < seams->count; i++) {
-    flat[i] = build(&builder, OP_FLATTEN, 1, &joint->parts[i],
-                    &(Attributes){.over = seams->own[i], .dim = seams->dim});
-    Type passed = type_passed_on(joint->parts[i]->type);
-    node_set_type(flat[i], type_flattened(&passed, &seams->own[i], seams->dim));
-    node_set_window(flat[i], seams->windows[i]);
+  for (int i = 0; i < boundaries->count; i++) {
+    flat[i] = build(&builder, OP_FLATTEN, 1, &concatenation->parts[i],
+                    &(Attributes){.over = boundaries->own[i], .dim = boundaries->dim});
+    Type passed = type_passed_on(concatenation->parts[i]->type);
+    node_set_type(flat[i], type_flattened(&passed, &boundaries->own[i], boundaries->dim));
+    node_set_window(flat[i], boundaries->windows[i]);
   }
-  joint->whole = build(&builder, OP_CONCAT, seams->count, flat, &(Attributes){.dim = seams->dim});
-  joint->whole->type = flat[0]->type;
-  node_set_window(joint->whole, (Window){0});
+  concatenation->whole =
+      build(&builder, OP_CONCAT, boundaries->count, flat, &(Attributes){.dim = boundaries->dim});
+  concatenation->whole->type = flat[0]->type;
+  node_set_window(concatenation->whole, (Window){0});
 }
 
-Node *build_joined(Joiner *joiner, const Seams *seams, Node *const *parts, Node *const *operands) {
-  Node *joined = node_copy(joiner->module, parts[0]);
-  Shape flat = shape_of(seams->dim);
-  for (int i = 0; i < joined->operand_count; i++)
-    joined->operands[i] = operands[i];
-  node_set_type(joined, type_flattened(joined->type, &seams->own[0], seams->dim));
-  Attributes attr = *joined->attr;
-  attr.over = shape_replace(&attr.over, &seams->own[0], &flat);
-  node_set_attributes(joined, attr);
-  module_append(joiner->module, joined);
-  return joined;
+Node *build_concatenated(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
+                         Node *const *operands) {
+  Node *concatenated = node_copy(joiner->module, parts[0]);
+  Shape flat = shape_of(boundaries->dim);
+  for (int i = 0; i < concatenated->operand_count; i++)
+    concatenated->operands[i] = operands[i];
+  node_set_type(concatenated,
+                type_flattened(concatenated->type, &boundaries->own[0], boundaries->dim));
+  Attributes attr = *concatenated->attr;
+  attr.over = shape_replace(&attr.over, &boundaries->own[0], &flat);
+  node_set_attributes(concatenated, attr);
+  module_append(joiner->module, concatenated);
+  return concatenated;
 }
 
-Node *build_part(Builder *builder, Node *joined, Window window, const Shape *over,
+Node *build_part(Builder *builder, Node *concatenated, Window window, const Shape *over,
                  const Type *like) {
-  Node *narrow = build(builder, OP_NARROW, 1, &joined, &(Attributes){.dim = window.dim});
-  node_set_type(narrow, type_passed_on(joined->type));
+  Node *narrow = build(builder, OP_NARROW, 1, &concatenated, &(Attributes){.dim = window.dim});
+  node_set_type(narrow, type_passed_on(concatenated->type));
   node_set_window(narrow, window);
   Node *part =
       build(builder, OP_UNFLATTEN, 1, &narrow, &(Attributes){.over = *over, .dim = window.dim});
   node_set_type(part, type_passed_on(like));
-  node_set_shape(part, unflattened_order(part, &joined->type->shape));
+  node_set_shape(part, unflattened_order(part, &concatenated->type->shape));
   return part;
 }

@@ -41,7 +41,7 @@ typedef struct {
 
 typedef struct {
   const Module *module;
-  const Spectator *spectator;
+  const Visitor *visitor;
   Rank *ranks;
   GroupList *groups;      // by stage, or NULL
   LIST(int) newly_posted; // stages whose run has yet to look for its partners
@@ -83,7 +83,7 @@ static void end_run(Game *game, int stage) {
 
 // Works up to the next run, and posts all of it.
 static void advance(Game *game, int stage) {
-  const Spectator *spectator = game->spectator;
+  const Visitor *visitor = game->visitor;
   Rank *rank = &game->ranks[stage];
   end_run(game, stage);
   while (rank->action < rank->actions.count) {
@@ -97,15 +97,15 @@ static void advance(Game *game, int stage) {
     const Leg *leg = &legs->items[rank->leg];
     if (leg->after_work && rank->run.count)
       break;
-    if (spectator && leg->after_work)
-      spectator->work(spectator->context, stage, action, leg->first, leg->end);
+    if (visitor && leg->after_work)
+      visitor->work(visitor->context, stage, action, leg->first, leg->end);
     if (leg->transfer)
       LIST_PUSH(&game->arena, rank->run, (Posting){leg, action, 0});
     rank->leg++;
   }
   rank->unmet = rank->run.count;
-  if (spectator && rank->unmet)
-    spectator->post(spectator->context, stage);
+  if (visitor && rank->unmet)
+    visitor->post(visitor->context, stage);
   if (rank->unmet)
     LIST_PUSH(&game->arena, game->newly_posted, stage);
 }
@@ -146,9 +146,9 @@ static bool meet_sends(Game *game, int from, int to) {
       describe(game, to, receive, names);
       return false;
     }
-    if (game->spectator)
-      game->spectator->meet(game->spectator->context, from, to, send->action.phase, send->leg->end,
-                            follows);
+    if (game->visitor)
+      game->visitor->meet(game->visitor->context, from, to, send->action.phase, send->leg->end,
+                          follows);
     follows = true;
     send->round = receive->round = (int)greatest(sender->round, receiver->round);
     sender->unmet--;
@@ -204,8 +204,8 @@ static bool simulate(Game game, unsigned due) {
   for (int stage = 0; stage < module->plan->stage_count; stage++) {
     Rank *rank = &game.ranks[stage];
     const Stage *plan = &module->plan->stages[stage];
-    rank->actions = game.spectator || game.groups ? due_actions(plan, due, &game.arena)
-                                                  : stage_run(module, plan, &game.arena);
+    rank->actions = game.visitor || game.groups ? due_actions(plan, due, &game.arena)
+                                                : stage_run(module, plan, &game.arena);
     rank->legs = arena_alloc(&game.arena, sizeof *rank->legs * (size_t)plan->phase_count);
     for (Phase phase = 0; phase < plan->phase_count; phase++)
       for (ActionPosition position = 0; position < ACTION_POSITIONS; position++)
@@ -220,8 +220,8 @@ static bool simulate(Game game, unsigned due) {
   return sound;
 }
 
-bool plan_play(const Module *module, const Spectator *spectator, FILE *errors) {
-  return simulate((Game){.module = module, .spectator = spectator, .errors = errors}, TIMING_AHEAD);
+bool plan_simulate(const Module *module, const Visitor *visitor, FILE *errors) {
+  return simulate((Game){.module = module, .visitor = visitor, .errors = errors}, TIMING_AHEAD);
 }
 
 const GroupList *plan_groups(const Module *module, unsigned due, Arena *arena) {

@@ -1,0 +1,50 @@
+// A rank's notes on itself, and how they are read together with its device's marks.
+#include "runtime/support/watchdog_state.h"
+
+void watchdog_enter(WatchdogState *watchdog, Activity activity, int64_t step) {
+  if (!watchdog)
+    return;
+  pthread_mutex_lock(&watchdog->lock);
+  watchdog->host.activity = activity;
+  watchdog->host.step = step;
+  pthread_mutex_unlock(&watchdog->lock);
+}
+
+void watchdog_wait(WatchdogState *watchdog, int wait) {
+  if (!watchdog)
+    return;
+  pthread_mutex_lock(&watchdog->lock);
+  watchdog->host.wait = wait;
+  watchdog->host.moves++;
+  pthread_mutex_unlock(&watchdog->lock);
+}
+
+void watchdog_resume(WatchdogState *watchdog) {
+  watchdog_wait(watchdog, WAIT_NONE);
+}
+
+void watchdog_follow(WatchdogState *watchdog, const volatile uint32_t *marks, int task_count) {
+  if (!watchdog)
+    return;
+  pthread_mutex_lock(&watchdog->lock);
+  watchdog->marks = marks;
+  watchdog->task_count = task_count;
+  pthread_mutex_unlock(&watchdog->lock);
+}
+
+uint32_t watchdog_mark(int task, int task_count, uint64_t serial) {
+  return 1 + task + (uint32_t)(serial % (UINT32_MAX / task_count)) * task_count;
+}
+
+Sighting watchdog_look(WatchdogState *watchdog) {
+  pthread_mutex_lock(&watchdog->lock);
+  Sighting sighting = watchdog->host;
+  for (int stream = 0; watchdog->marks && stream < MLC_STREAMS; stream++) {
+    uint32_t mark = watchdog->marks[stream];
+    sighting.moves += (uint64_t)mark << 32;
+    if (mark && sighting.wait == WAIT_NONE)
+      sighting.wait = (int32_t)((mark - 1) % watchdog->task_count);
+  }
+  pthread_mutex_unlock(&watchdog->lock);
+  return sighting;
+}
