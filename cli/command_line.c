@@ -315,9 +315,9 @@ static bool set_ir(Parser *parser) {
 
 static bool set_pass(Parser *parser) {
   WordList names = {0};
-  for (int i = 0; i < pipeline_length; i++)
-    if (find_pass(pipeline[i].name, FORM_ELABORATED) == &pipeline[i])
-      LIST_PUSH(parser->arena, names, pipeline[i].name);
+  for (int i = 0; i < pass_count; i++)
+    if (find_pass(pass_table[i].name, FORM_ELABORATED) == &pass_table[i])
+      LIST_PUSH(parser->arena, names, pass_table[i].name);
   for (int i = 0; i < entry_pass_count; i++)
     LIST_PUSH(parser->arena, names, entry_passes[i].name);
   parser->option = "--pass";

@@ -46,8 +46,8 @@ static void print_help(const Command *command) {
   if (command->bit != FOR_OPT)
     return;
   puts("\nThe passes, as the compiler runs them:");
-  for (int i = 0; i < pipeline_length; i++)
-    printf("  %-11s %s\n", pipeline[i].name, pipeline[i].summary);
+  for (int i = 0; i < pass_count; i++)
+    printf("  %-11s %s\n", pass_table[i].name, pass_table[i].summary);
   for (int i = 0; i < entry_pass_count; i++)
     printf("  %-11s %s\n", entry_passes[i].name, entry_passes[i].summary);
 }

@@ -37,15 +37,15 @@ void output_free(Output *output) {
 }
 
 static const char *dumped_pass(int number) {
-  return number ? pipeline[number - 1].name : "elaborate";
+  return number ? pass_table[number - 1].name : "elaborate";
 }
 
 // A step has the number of the pass before it, and a letter: 12-compress, 12a-half_tables, 13-fuse.
 const char *dump_file_name(int number, Arena *arena) {
   int passes = 0, steps = 0;
   for (int i = 0; i < number; i++) {
-    passes += !pipeline[i].step;
-    steps = pipeline[i].step ? steps + 1 : 0;
+    passes += !pass_table[i].step;
+    steps = pass_table[i].step ? steps + 1 : 0;
   }
   const char letter[] = {(char)(steps ? 'a' + steps - 1 : 0), 0};
   return arena_printf(arena, "ir/%02d%s-%s.ir", passes, letter, dumped_pass(number));
@@ -161,7 +161,7 @@ static bool stage_all(Writer *writer, const Output *output, const Runtime *runti
 // A dump of an earlier compile would pass for this one's. One is known by its name and its heading.
 static void remove_earlier_dumps(const Writer *writer) {
   bool removed = false;
-  for (int number = 0; number <= pipeline_length; number++) {
+  for (int number = 0; number <= pass_count; number++) {
     const char *name = dump_file_name(number, writer->arena);
     const char *pass = dump_pass_name(file_head(writer, name), writer->arena);
     if (pass && strcmp(pass, dumped_pass(number)) == 0 &&

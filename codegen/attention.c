@@ -80,7 +80,7 @@ static void find_operands(Problem *problem, const Module *module, const Storage 
   for (int i = first; i < end; i++) {
     const Node *node = module->nodes.items[i];
     assert(node_class(node) == CLASS_ATTENTION && problem->backward == attention_is_backward(node));
-    for (int j = 0, reals = attention_real_operands(node); j < node->operand_count; j++)
+    for (int j = 0, reals = attention_valid_operands(node); j < node->operand_count; j++)
       problem->operands[j < reals ? j : QUERY_SEGMENTS + j - reals].node = node->operands[j];
     Role role =
         problem->backward ? DQ + (node->op - OP_ATTENTION_DQ) : OUTPUT + (node->op - OP_ATTENTION);
@@ -109,11 +109,11 @@ static Problem describe(const Module *module, const Storage *storage, int first,
       .queries = type_extent(mesh, node->operands[0]->type, attention->positions),
       .stride = type_stride(mesh, node->operands[0]->type, attention->positions),
       .keys = type_extent(mesh, node->operands[1]->type, attention->keys),
-      .real_keys = attention->keys->size,
+      .valid_keys = attention->keys->size,
       .scale = (float)attention->scale,
       .softcap = (float)attention->softcap,
   };
-  assert(problem.keys >= problem.real_keys);
+  assert(problem.keys >= problem.valid_keys);
   int64_t farthest = attention->positions->padded + attention->keys->padded;
   problem.windowed = attention->window > 0 && attention->window <= farthest;
   problem.before = problem.windowed ? attention->window - 1 : farthest;
@@ -140,9 +140,9 @@ static const char *element_of(const Operand *operand) {
   return element_type(operand->node->type->dtype);
 }
 
-static void print_real(FILE *out, float real) {
-  if (real - real == 0)
-    fprintf(out, "%#.9gF", real);
+static void print_valid(FILE *out, float valid) {
+  if (valid - valid == 0)
+    fprintf(out, "%#.9gF", valid);
   else
     fputs("NAN", out);
 }
@@ -162,7 +162,7 @@ static void print_c_heads(FILE *out, const Problem *problem, int argument) {
     fprintf(out, "%s%" PRId64, i ? ", " : ", .extents = {", problem->heads[i].extent);
   for (int i = 0; i < problem->rank; i++) {
     const HeadDim *head = &problem->heads[i];
-    fprintf(out, "%s%" PRId64, i ? ", " : "}, .real = {", head->size ? head->size : head->extent);
+    fprintf(out, "%s%" PRId64, i ? ", " : "}, .valid = {", head->size ? head->size : head->extent);
     if (head->size)
       fprintf(out, " - arguments[%d].number", argument++);
   }
@@ -195,16 +195,16 @@ static void print_c(FILE *out, const Problem *problem, Kernel *kernel) {
   print_c_heads(out, problem, argument + 1);
   fprintf(out,
           "      .queries = %" PRId64 ", .positions = %" PRId64 ", .keys = %" PRId64
-          ", .real_keys = %" PRId64 ",\n"
+          ", .valid_keys = %" PRId64 ",\n"
           "      .start = arguments[%d].number, .stride = %" PRId64 ", .before = %" PRId64
           ", .after = %" PRId64 ",\n"
           "      .depth = %" PRId64 ", .value = %" PRId64 ", .scale = ",
-          problem->queries, problem->positions, problem->keys, problem->real_keys, argument,
+          problem->queries, problem->positions, problem->keys, problem->valid_keys, argument,
           problem->stride, problem->before, problem->after, depth, value);
-  print_real(out, problem->scale);
+  print_valid(out, problem->scale);
   if (problem->softcap > 0) {
     fputs(", .softcap = ", out);
-    print_real(out, problem->softcap);
+    print_valid(out, problem->softcap);
   }
   if (held)
     fprintf(out, ", .held_keys = %" PRId64 "%s", held, one_pass ? ", .one_pass = true" : "");
@@ -242,7 +242,7 @@ static void print_cuda_operand(FILE *out, const Problem *problem, Role role) {
   fputs("}; }", out);
 }
 
-static void print_cuda_real_queries(FILE *out, const Problem *problem) {
+static void print_cuda_valid_queries(FILE *out, const Problem *problem) {
   fputs(",\n      [=](int head) { return ", out);
   for (int i = 0; i < problem->rank; i++)
     if (problem->heads[i].size) {
@@ -291,13 +291,13 @@ void attention_print_cuda_launch(FILE *out, const Problem *problem, const MlcLau
           "%s) {\n  const AttentionShape<%d, %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
           ", %" PRId64 ", %s, %s, %s> shape = {start, ",
           has_workspace ? ", char *workspace" : "", cuda_rows(problem), problem->queries,
-          problem->keys, problem->real_keys, problem->group, problem->stride, before,
+          problem->keys, problem->valid_keys, problem->group, problem->stride, before,
           problem->causal ? "0" : before, problem->softcap > 0 ? "true" : "false");
-  print_real(out, problem->scale);
+  print_valid(out, problem->scale);
   fputs(", ", out);
-  print_real(out, problem->softcap);
+  print_valid(out, problem->softcap);
   fprintf(out, "};\n  %s(\n      shape", function);
-  print_cuda_real_queries(out, problem);
+  print_cuda_valid_queries(out, problem);
   for (Role role = 0; role < ROLES; role++)
     if (roles & ROLE_BIT(role))
       print_cuda_operand(out, problem, role);

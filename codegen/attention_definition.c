@@ -43,7 +43,7 @@ void attention_print_definition(FILE *out, const Problem *problem, Kernel *kerne
           "     .start_argument = %d, .stride = %" PRId64 ", .before = %" PRId64
           ", .after = %" PRId64 ", .scale = %#.9gF, .softcap = %#.9gF,\n",
           problem->backward ? "true" : "false", problem->queries, problem->positions,
-          problem->real_keys, problem->operands[Q].size, problem->operands[V].size, start_argument,
+          problem->valid_keys, problem->operands[Q].size, problem->operands[V].size, start_argument,
           problem->stride, problem->before, problem->after, problem->scale, problem->softcap);
   print_heads(out, problem, start_argument);
   fputs("     .operands = { // argument, dtype; strides of the row and the heads\n", out);

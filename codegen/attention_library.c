@@ -84,7 +84,7 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
   const Node *q = problem->operands[Q].node;
   const int64_t window = node->attr->attention.window;
   // A query that sees no key would give NaN.
-  bool all_see_keys = !window || problem->positions - window < problem->real_keys;
+  bool all_see_keys = !window || problem->positions - window < problem->valid_keys;
   if (!attention_may_use_library(mesh, node) || !all_see_keys || !isfinite(problem->scale) ||
       (problem->backward &&
        (attention_is_repeated(mesh, node) || attention_window_is_shifted(mesh, node))))
@@ -93,7 +93,7 @@ const MlcAttention *attention_for_library(const Problem *problem, const Mesh *me
       .backward = problem->backward,
       .dtype = q->type->dtype,
       .queries = problem->queries,
-      .keys = problem->real_keys,
+      .keys = problem->valid_keys,
       .depth = problem->operands[Q].size,
       .value = problem->operands[V].size,
       .stride = problem->stride,

@@ -34,7 +34,7 @@ typedef struct {
   Operand operands[ROLES];
   int rank;
   HeadDim heads[MAX_RANK]; // the shared ones first
-  int64_t groups, group, positions, queries, stride, keys, real_keys, before, after;
+  int64_t groups, group, positions, queries, stride, keys, valid_keys, before, after;
   float scale, softcap;
   Launch launch; // the operands, the first query's position, then the heads' starts
 } Problem;

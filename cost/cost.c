@@ -59,13 +59,13 @@ static double ranks_per_device(const Module *module) {
 static double flop_seconds(const Module *module, const Node *node) {
   const Cluster *cluster = cluster_of(module);
   DType dtype = node->operands[0]->type->dtype;
-  bool narrow = dtype_is(dtype, ON_TENSOR_CORES);
+  bool half = dtype_is(dtype, ON_TENSOR_CORES);
   // A CPU widens the products of f16. It attends as fast in any format, and is measured in bf16.
   if (cluster->ranks_share_device)
-    narrow = node->op != OP_DOT || dtype == DTYPE_BF16;
+    half = node->op != OP_DOT || dtype == DTYPE_BF16;
   else if (node->op == OP_DOT && module->options.precision == PRECISION_TF32)
     return 1 / fmax(tf32_share * cluster->flops_16_bit, cluster->flops_32_bit);
-  return ranks_per_device(module) / (narrow ? cluster->flops_16_bit : cluster->flops_32_bit);
+  return ranks_per_device(module) / (half ? cluster->flops_16_bit : cluster->flops_32_bit);
 }
 
 // Each short side costs its share of loading and storing tiles, and the last wave of tiles is half
@@ -100,7 +100,7 @@ static bool library_attends(const Module *module, const Node *node) {
   enum { WIDEST_BEFORE_HOPPER = 128 };
   const Mesh *mesh = &module->mesh;
   const Node *q = node->operands[0];
-  const bool segmented = node->operand_count > attention_real_operands(node);
+  const bool segmented = node->operand_count > attention_valid_operands(node);
   if (!attention_may_use_library(mesh, node))
     return false;
   if (segmented && type_extent(mesh, q->type, node->attr->attention.positions) % 4 &&

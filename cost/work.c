@@ -6,8 +6,8 @@ static double extents(const Mesh *mesh, const Type *type, const Shape *dims) {
   double product = 1;
   for (int i = 0; i < dims->rank; i++) {
     Dim *dim = dims->dims[i];
-    product *= (double)(type->window.dim == dim ? type->window.length : type_span(type, dim));
-    for (Axis axis = 0; axis < AXIS_COUNT && type->window.dim != dim; axis++)
+    product *= (double)(type->tile.dim == dim ? type->tile.length : type_span(type, dim));
+    for (Axis axis = 0; axis < AXIS_COUNT && type->tile.dim != dim; axis++)
       if (type->on[axis].dim == dim)
         product /= mesh->size[axis] * (axis == AXIS_MICRO && type->half ? 2 : 1);
   }
@@ -20,7 +20,7 @@ MatmulSize matmul_size(const Mesh *mesh, const Node *dot) {
   Shape columns = shape_minus(&dot->type->shape, &a->shape);
   MatmulSize size = {.m = extents(mesh, dot->type, &rows),
                      .n = extents(mesh, dot->type, &columns),
-                     .k = extents(mesh, a->window.dim ? a : dot->type, &dot->attr->over)};
+                     .k = extents(mesh, a->tile.dim ? a : dot->type, &dot->attr->over)};
   size.batch = (double)type_elements(mesh, dot->type) / size.m / size.n;
   return size;
 }

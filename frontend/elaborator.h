@@ -23,7 +23,7 @@ typedef enum {
   VALUE_NONE, // from a function that ends without `return`
   VALUE_BOOLEAN,
   VALUE_INTEGER,
-  VALUE_REAL,
+  VALUE_FLOAT,
   VALUE_STRING,
   VALUE_DIMS, // a dimension is a group of one
   VALUE_TENSOR,
@@ -144,7 +144,7 @@ typedef struct {
 
 Value boolean_value(bool truth, Span span);
 Value integer_value(int64_t integer, Span span);
-Value real_value(double real, Span span);
+Value float_value(double real, Span span);
 Value dims_value(Elaborator *e, const Shape *dims, Span span);
 // Wraps a node, after checking every node built since the last call against the limits.
 Value tensor_value(Elaborator *e, Node *node, Span span);
@@ -164,7 +164,7 @@ Node *as_node(Elaborator *e, Value value, DType at_least);
 Node *as_test(Elaborator *e, Value value, const char *what);
 // Real and with exactly the dimensions of `target`, a parameter or state.
 Node *as_contents(Elaborator *e, Value value, const Node *target, const char *what);
-double as_real(Elaborator *e, Value value, const char *what);
+double as_float(Elaborator *e, Value value, const char *what);
 int64_t as_whole(Elaborator *e, Value value, const char *what);
 int64_t as_count(Elaborator *e, Value value, const char *what); // from 1, and fits 32 bits
 bool as_boolean(Elaborator *e, Value value, const char *what);

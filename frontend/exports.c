@@ -54,7 +54,7 @@ static const char *json_text(Elaborator *e, Value value) {
     return json_string_text(e, value.string);
   if (value.kind == VALUE_BOOLEAN)
     return value.integer ? "true" : "false";
-  double number = as_real(e, value, "a value of the config");
+  double number = as_float(e, value, "a value of the config");
   if (!isfinite(number))
     FAIL(e, value.span, "a value of the config must be finite");
   const char *text = arena_printf(e->arena, "%.15g", number);

@@ -45,7 +45,7 @@ static Value evaluate_operator(Elaborator *e, const Expr *expr) {
 static Value evaluate_kind(Elaborator *e, const Expr *expr) {
   switch (expr->kind) {
   case EXPR_INTEGER: return integer_value(expr->integer, expr->span);
-  case EXPR_REAL: return real_value(expr->real, expr->span);
+  case EXPR_FLOAT: return float_value(expr->real, expr->span);
   case EXPR_STRING: return (Value){.kind = VALUE_STRING, .string = expr->string};
   case EXPR_NAME: return look_up(e, expr->name);
   case EXPR_GROUP: return evaluate_group(e, expr);

@@ -15,14 +15,14 @@ static ObjectiveTerm masked_mean(Elaborator *e, Value x, Value mask, Span span) 
          "a mask may depend on inputs alone, but this one depends on %s\n"
          "to weigh elements by a computed test, use select(test, x, 0) as the value",
          origins & FROM_PARAMETER ? "a parameter" : "dropout");
-  Node *kept = apply_pointwise(e, OP_SELECT, (Value[]){mask, x, real_value(0, span)}, span).node;
+  Node *kept = apply_pointwise(e, OP_SELECT, (Value[]){mask, x, float_value(0, span)}, span).node;
   Value total = tensor_value(e, sum_all(e, kept), span);
 
   Value count = tensor_value(e, sum_all(e, as_node(e, mask, DTYPE_F32)), span);
   Shape unmasked = shape_minus(&kept->type->shape, &test->type->shape);
   if (unmasked.rank)
     count = apply_binary(e, OP_MUL, count, integer_value(shape_elements(&unmasked), span), span);
-  Value divisor = apply_binary(e, OP_MAXIMUM, count, real_value(1, span), span);
+  Value divisor = apply_binary(e, OP_MAXIMUM, count, float_value(1, span), span);
   return (ObjectiveTerm){apply_binary(e, OP_DIV, total, divisor, span).node, total.node,
                          count.node};
 }

@@ -149,7 +149,7 @@ expr:
   variable
 | string
 | INTEGER                       { $$ = EXPR(.kind = EXPR_INTEGER, .integer = $1); }
-| REAL                          { $$ = EXPR(.kind = EXPR_REAL, .real = $1); }
+| REAL                          { $$ = EXPR(.kind = EXPR_FLOAT, .real = $1); }
 | '(' members ')'               { $$ = $2.count == 1 ? $2.items[0].value
                                                      : EXPR(.kind = EXPR_GROUP, .items = $2); }
 | NAME '(' arguments ')' label  { $$ = EXPR(.kind = EXPR_CALL, .name = $1, .items = $3, .label = $5); }

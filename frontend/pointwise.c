@@ -61,16 +61,16 @@ static Value fold_integers(Elaborator *e, Op op, int64_t a, int64_t b, Span span
   return integer_value(result, span);
 }
 
-static Value fold_reals(Elaborator *e, Op op, double a, double b, Span span) {
+static Value fold_floats(Elaborator *e, Op op, double a, double b, Span span) {
   double result = scalar_apply(op, DTYPE_F32, (double[]){a, b});
   if (op_table[op].takes == TAKES_NUMBERS_TO_BOOLEAN)
     return boolean_value(result != 0, span);
   if (op == OP_FLOOR || op == OP_CEIL)
-    return integer_value(as_whole(e, real_value(result, span), "the result"), span);
+    return integer_value(as_whole(e, float_value(result, span), "the result"), span);
   if (isnan(result))
     FAIL(e, span, "%s(%g%s) is not a number", op_table[op].name, a,
          op_table[op].min_operands == 2 ? arena_printf(e->arena, ", %g", b) : "");
-  return real_value(result, span);
+  return float_value(result, span);
 }
 
 static Value fold(Elaborator *e, Op op, const Value *operands, DType dtype, Span span) {
@@ -80,11 +80,11 @@ static Value fold(Elaborator *e, Op op, const Value *operands, DType dtype, Span
   if (op == OP_SELECT) {
     Value chosen = operands[first.integer ? 1 : 2];
     if (dtype == DTYPE_F32)
-      return real_value(as_real(e, chosen, "this"), span);
+      return float_value(as_float(e, chosen, "this"), span);
     return dtype == DTYPE_I32 ? integer_value(chosen.integer, span) : chosen;
   }
   if (dtype == DTYPE_F32)
-    return fold_reals(e, op, as_real(e, first, "this"), as_real(e, last, "this"), span);
+    return fold_floats(e, op, as_float(e, first, "this"), as_float(e, last, "this"), span);
   return fold_integers(e, op, first.integer, last.integer, span);
 }
 
@@ -113,7 +113,7 @@ Value apply_pointwise(Elaborator *e, Op op, const Value *operands, Span span) {
   }
   // A tensor may be divided by 0 on the side that a select leaves.
   bool divides = op == OP_FLOOR_DIV || op == OP_MOD || (op == OP_DIV && known);
-  if (divides && numeric[1].kind != VALUE_TENSOR && as_real(e, numeric[1], "this") == 0)
+  if (divides && numeric[1].kind != VALUE_TENSOR && as_float(e, numeric[1], "this") == 0)
     FAIL(e, span, "division by zero");
   if (known)
     return fold(e, op, numeric, dtype, span);

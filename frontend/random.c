@@ -34,11 +34,11 @@ static Value draw_initial(Elaborator *e, const BuiltinCall *call) {
 // Box and Muller's transform. 1 - u is never 0, so its logarithm is finite.
 Value builtin_normal(Elaborator *e, const BuiltinCall *call) {
   Span span = call->span;
-  Value radius = apply_binary(e, OP_SUB, real_value(1, span), draw_initial(e, call), span);
+  Value radius = apply_binary(e, OP_SUB, float_value(1, span), draw_initial(e, call), span);
   radius = apply_pointwise(e, OP_LOG, &radius, span);
-  radius = apply_binary(e, OP_MUL, real_value(-2, span), radius, span);
+  radius = apply_binary(e, OP_MUL, float_value(-2, span), radius, span);
   radius = apply_pointwise(e, OP_SQRT, &radius, span);
-  Value angle = apply_binary(e, OP_MUL, real_value(2 * M_PI, span), draw_initial(e, call), span);
+  Value angle = apply_binary(e, OP_MUL, float_value(2 * M_PI, span), draw_initial(e, call), span);
   Value unit = apply_binary(e, OP_MUL, radius, apply_pointwise(e, OP_COS, &angle, span), span);
   return apply_binary(e, OP_MUL, unit, call->arguments[0], span);
 }
@@ -63,7 +63,7 @@ Value builtin_dropout(Elaborator *e, const BuiltinCall *call) {
   Span span = call->span;
   require_model_mode(e, span, "'dropout'");
   Value x = as_numeric(e, call->arguments[0]);
-  double p = as_real(e, call->arguments[1], "'p'");
+  double p = as_float(e, call->arguments[1], "'p'");
   if (!(p >= 0 && p < 1))
     FAIL(e, call->arguments[1].span, "'p' must be at least 0 and below 1, but is %g", p);
   if (e->frame.copies)
@@ -78,13 +78,13 @@ Value builtin_dropout(Elaborator *e, const BuiltinCall *call) {
   for (int i = 0; i < dims.rank; i++)
     shape_add(&attributes.over, dims.dims[i]);
   Value draw = tensor_value(e, build(&e->builder, OP_RANDOM, 1, &e->step, &attributes), span);
-  Value kept = apply_binary(e, OP_LE, real_value(p, span), draw, span);
+  Value kept = apply_binary(e, OP_LE, float_value(p, span), draw, span);
   Node *mode = build_leaf(&e->builder, OP_TRAINS, DTYPE_BOOL, &(Shape){0}, NULL);
   kept.node =
       build_select(&e->builder, mode, kept.node, build_constant(&e->builder, DTYPE_BOOL, 1));
   Value trains = tensor_value(e, mode, span);
   Value gain = apply_pointwise(
-      e, OP_SELECT, (Value[]){trains, real_value(1 / (1 - p), span), real_value(1, span)}, span);
+      e, OP_SELECT, (Value[]){trains, float_value(1 / (1 - p), span), float_value(1, span)}, span);
   Value scaled = apply_binary(e, OP_MUL, x, gain, span);
-  return apply_pointwise(e, OP_SELECT, (Value[]){kept, scaled, real_value(0, span)}, span);
+  return apply_pointwise(e, OP_SELECT, (Value[]){kept, scaled, float_value(0, span)}, span);
 }

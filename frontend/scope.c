@@ -108,7 +108,7 @@ static Value look_up_predefined(Elaborator *e, Name name) {
   if (strcmp(text, "true") == 0 || strcmp(text, "false") == 0)
     return boolean_value(strcmp(text, "true") == 0, name.span);
   if (strcmp(text, "pi") == 0)
-    return real_value(M_PI, name.span);
+    return float_value(M_PI, name.span);
   if (strcmp(text, "step") == 0) {
     if (e->mode != MODE_SCHEDULE && e->mode != MODE_OPTIMIZER)
       FAIL(e, name.span, "'step' is known only in 'lr_schedule' and in the optimizer");

@@ -51,7 +51,7 @@ typedef LIST(Item) Items;
 
 typedef enum {
   EXPR_INTEGER,
-  EXPR_REAL,
+  EXPR_FLOAT,
   EXPR_STRING,
   EXPR_NAME,
   EXPR_GROUP,    // items

@@ -186,7 +186,7 @@ static Attention attention_options(Elaborator *e, const BuiltinCall *call) {
   if (attention.window >= attention.positions->size && attention.window >= attention.keys->size)
     attention.window = 0;
   if (is_given(arguments[SOFTCAP]))
-    attention.softcap = as_real(e, arguments[SOFTCAP], "'softcap'");
+    attention.softcap = as_float(e, arguments[SOFTCAP], "'softcap'");
   // Within these bounds, float32 holds its products with the scale too.
   if (attention.softcap != 0 && !(attention.softcap >= 1e-9 && attention.softcap <= 1e9))
     FAIL(e, arguments[SOFTCAP].span,

@@ -7,7 +7,7 @@
 
 static double read_magnitude(Elaborator *e, const Definition *setting, const char *what) {
   Value value = global_value(e, setting);
-  double number = as_real(e, value, what);
+  double number = as_float(e, value, what);
   if (!(number >= 0 && number <= FLT_MAX))
     FAIL(e, value.span, "%s must be a finite number of at least 0, but is %g", what, number);
   return number;
@@ -28,7 +28,7 @@ void read_settings(Elaborator *e) {
 static void elaborate_lr(Elaborator *e) {
   const Definition *peak = e->program->settings[SETTING_LR];
   const Definition *schedule = e->program->settings[SETTING_LR_SCHEDULE];
-  Value lr = real_value(read_magnitude(e, peak, "'lr'"), peak->value->span);
+  Value lr = float_value(read_magnitude(e, peak, "'lr'"), peak->value->span);
   e->mode = MODE_SCHEDULE;
   e->builder.name = "lr";
   locate(e, peak->name.span);

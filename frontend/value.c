@@ -13,8 +13,8 @@ Value integer_value(int64_t integer, Span span) {
   return (Value){.kind = VALUE_INTEGER, .integer = integer, .span = span};
 }
 
-Value real_value(double real, Span span) {
-  return (Value){.kind = VALUE_REAL, .real = real, .span = span};
+Value float_value(double real, Span span) {
+  return (Value){.kind = VALUE_FLOAT, .real = real, .span = span};
 }
 
 Value dims_value(Elaborator *e, const Shape *dims, Span span) {
@@ -80,7 +80,7 @@ const char *describe(Elaborator *e, Value value) {
   case VALUE_NONE: return "nothing: its function ended without 'return'";
   case VALUE_BOOLEAN: return value.integer ? "true" : "false";
   case VALUE_INTEGER: return arena_printf(e->arena, "%" PRId64, value.integer);
-  case VALUE_REAL: return arena_printf(e->arena, "%.15g", value.real);
+  case VALUE_FLOAT: return arena_printf(e->arena, "%.15g", value.real);
   case VALUE_STRING: return arena_printf(e->arena, "the string \"%s\"", value.string);
   case VALUE_DIMS:
     return arena_printf(e->arena, value.dims->rank == 1 ? "the dimension '%s'" : "the group (%s)",
@@ -131,7 +131,7 @@ Node *as_node(Elaborator *e, Value value, DType at_least) {
   if (value.kind == VALUE_TENSOR)
     return build_cast(&e->builder, value.node, dtype);
 
-  double number = as_real(e, value, "this");
+  double number = as_float(e, value, "this");
   if (dtype == DTYPE_I32 && (number < INT32_MIN || number > INT32_MAX))
     FAIL(e, value.span,
          "%s does not fit the 32-bit integers of a running model\n"
@@ -172,14 +172,14 @@ static Value as_number(Elaborator *e, Value value, const char *what) {
   return as_numeric(e, value);
 }
 
-double as_real(Elaborator *e, Value value, const char *what) {
+double as_float(Elaborator *e, Value value, const char *what) {
   value = as_number(e, value, what);
-  return value.kind == VALUE_REAL ? value.real : (double)value.integer;
+  return value.kind == VALUE_FLOAT ? value.real : (double)value.integer;
 }
 
 int64_t as_whole(Elaborator *e, Value value, const char *what) {
   value = as_number(e, value, what);
-  if (value.kind != VALUE_REAL)
+  if (value.kind != VALUE_FLOAT)
     return value.integer;
   if (value.real != floor(value.real))
     mismatch(e, value, what, "a whole number", "");
@@ -190,7 +190,7 @@ int64_t as_whole(Elaborator *e, Value value, const char *what) {
 
 int64_t as_count(Elaborator *e, Value value, const char *what) {
   value = as_number(e, value, what);
-  double number = as_real(e, value, what);
+  double number = as_float(e, value, what);
   if (number < 1 || number != floor(number))
     mismatch(e, value, what, "a positive whole number", "");
   if (number > INT32_MAX)

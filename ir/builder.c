@@ -53,7 +53,7 @@ Node *build_constant(Builder *builder, DType dtype, double number) {
   return build_leaf(builder, OP_CONST, dtype, &(Shape){0}, &(Attributes){.number = number});
 }
 
-Node *build_real(Builder *builder, double number) {
+Node *build_valid(Builder *builder, double number) {
   return build_constant(builder, DTYPE_F32, number);
 }
 
@@ -126,7 +126,7 @@ Node *build_cumsum(Builder *builder, Node *x, Dim *dim, bool reverse) {
 // `dim` itself, or the first of its stand-ins that `taken` lacks.
 static Dim *free_dim(const Builder *builder, Dim *dim, const Shape *taken) {
   while (shape_has(taken, dim))
-    dim = module_stand_in(builder->module, dim);
+    dim = module_dim_alias(builder->module, dim);
   return dim;
 }
 

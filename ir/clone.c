@@ -23,7 +23,7 @@ static void move_type(Node *node) {
   move_shape(node->module, &type.shape);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     move_dim(node->module, &type.on[axis].dim);
-  move_dim(node->module, &type.window.dim);
+  move_dim(node->module, &type.tile.dim);
   node_set_type(node, type);
 }
 
@@ -107,10 +107,10 @@ Module *module_clone(const Module *module) {
     twin->padded = dim->padded;
     twin->overhang = dim->overhang;
     twin->striped = dim->striped;
-    twin->stand_in = dim->stand_in;
+    twin->alias = dim->alias;
   }
   for (int i = 0; i < copy->dims.count; i++)
-    move_dim(copy, &copy->dims.items[i]->stand_in);
+    move_dim(copy, &copy->dims.items[i]->alias);
   for (int i = 0; i < module->nodes.count; i++)
     module_append(copy, node_copy(copy, module->nodes.items[i]));
   Arena scratch = {0};

@@ -50,9 +50,9 @@ const char *module_intern_text(Module *module, const char *text) {
 void node_set_type(Node *node, Type type) {
   Key key;
   key.count = 0;
-  add_word(&key, dim_number(type.window.dim) << 32 | type.dtype << 8 | type.half);
-  add_word(&key, (uint64_t)type.window.start);
-  add_word(&key, (uint64_t)type.window.length);
+  add_word(&key, dim_number(type.tile.dim) << 32 | type.dtype << 8 | type.half);
+  add_word(&key, (uint64_t)type.tile.start);
+  add_word(&key, (uint64_t)type.tile.length);
   add_shape(&key, &type.shape);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
     Placement on = type.on[axis];
@@ -106,8 +106,8 @@ void node_set_placement(Node *node, Axis axis, Placement placement) {
   node_set_type(node, type);
 }
 
-void node_set_window(Node *node, Window window) {
+void node_set_tile(Node *node, Tile window) {
   Type type = *node->type;
-  type.window = window;
+  type.tile = window;
   node_set_type(node, type);
 }

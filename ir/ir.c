@@ -63,10 +63,10 @@ Dim *module_add_dim(Module *module, const char *name, int64_t size) {
   return dim;
 }
 
-Dim *module_stand_in(Module *module, Dim *dim) {
-  if (!dim->stand_in)
-    dim->stand_in = module_add_dim(module, dim->name, dim->size);
-  return dim->stand_in;
+Dim *module_dim_alias(Module *module, Dim *dim) {
+  if (!dim->alias)
+    dim->alias = module_add_dim(module, dim->name, dim->size);
+  return dim->alias;
 }
 
 Node *node_new(Module *module, Op op, int operand_count) {
@@ -251,6 +251,6 @@ bool attention_is_backward(const Node *node) {
   return node->op >= OP_ATTENTION_DQ;
 }
 
-int attention_real_operands(const Node *node) {
+int attention_valid_operands(const Node *node) {
   return op_table[node->op].min_operands;
 }

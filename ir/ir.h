@@ -190,7 +190,7 @@ Dim *module_add_dim(Module *module, const char *name, int64_t size);
 Dim *module_find_dim(const Module *module, const char *name);
 // A second dimension of the same size that no model can name, the same at every call. It plays the
 // second role where one operation would use a dimension twice.
-Dim *module_stand_in(Module *module, Dim *dim);
+Dim *module_dim_alias(Module *module, Dim *dim);
 
 // A node with no type or attributes, with a fresh id and room for its operands, or a copy with
 // operands of its own. Neither is in the list until it is appended.
@@ -204,7 +204,7 @@ void node_set_type(Node *node, Type type);
 void node_set_dtype(Node *node, DType dtype);
 void node_set_shape(Node *node, Shape shape);
 void node_set_placement(Node *node, Axis axis, Placement placement);
-void node_set_window(Node *node, Window window);
+void node_set_tile(Node *node, Tile window);
 void node_set_attributes(Node *node, Attributes attr);
 // The module's one copy of `text`, or NULL for NULL.
 const char *module_intern_text(Module *module, const char *text);
@@ -288,7 +288,7 @@ typedef struct {
 AttentionDims attention_dims(const Node *node);
 bool attention_is_backward(const Node *node);
 // How many operands stand before the two of the segments, which an attention need not have.
-int attention_real_operands(const Node *node);
+int attention_valid_operands(const Node *node);
 
 // Works out the dimensions (in no fixed order) and the kind of number that a node must have, from
 // its operands and attributes. Reals come out as float32. Returns what is wrong, or NULL.

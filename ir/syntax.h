@@ -17,7 +17,7 @@ void print_type(const Type *type, FILE *out);
 // In double quotes, with every byte that is not printable ASCII escaped.
 void print_string(const char *text, FILE *out);
 // The shortest text that reads back as the same bits, with a point or an exponent if it is finite.
-const char *real_text(double number, Arena *arena);
+const char *float_text(double number, Arena *arena);
 
 // Reads a line at a time. Each function first skips blanks, but never a line's end. Whatever finds
 // something wrong says so, with file, line and column, and jumps to `failure`: so allocate from the
@@ -50,7 +50,7 @@ const char *read_string(Reader *reader);
 int read_choice(Reader *reader, const char *const *names, int count);
 int64_t read_integer(Reader *reader, int64_t lowest, int64_t highest);
 uint64_t read_unsigned(Reader *reader);
-double read_real(Reader *reader);
+double read_float(Reader *reader);
 // The "%name" of a node that has been read, or a constant.
 Node *read_value(Reader *reader);
 

@@ -143,7 +143,7 @@ Type type_flattened(const Type *type, const Shape *over, Dim *dim) {
   Type flat = *type;
   Shape added = shape_of(dim);
   flat.shape = shape_replace(&type->shape, over, &added);
-  flat.window = (Window){0};
+  flat.tile = (Tile){0};
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (shape_has(over, flat.on[axis].dim))
       flat.on[axis].dim = dim;
@@ -171,8 +171,8 @@ bool type_halves(const Type *type, const Dim *dim) {
 }
 
 int64_t type_extent(const Mesh *mesh, const Type *type, const Dim *dim) {
-  if (type->window.dim == dim)
-    return type->window.length;
+  if (type->tile.dim == dim)
+    return type->tile.length;
   int64_t extent = type_span(type, dim);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (type->on[axis].kind == PLACE_SPLIT && type->on[axis].dim == dim)
@@ -188,7 +188,7 @@ int type_stride(const Mesh *mesh, const Type *type, const Dim *dim) {
 
 Position type_start(const Mesh *mesh, const Type *type, const Dim *dim) {
   int stride = type_stride(mesh, type, dim);
-  Position start = {.base = type->window.dim == dim ? type->window.start * stride : 0};
+  Position start = {.base = type->tile.dim == dim ? type->tile.start * stride : 0};
   AxisSet axes = type_axes_splitting(type, dim);
   if (stride > 1) {
     start.step[AXIS_CP] = 1;

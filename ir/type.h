@@ -22,7 +22,7 @@ typedef struct Dim {
   // More padding, which only values that are split along it on ZERO_AXES have. It lets ZeRO share
   // out a dimension that no activation is split along, and leaves the activations as they are.
   int64_t overhang;
-  struct Dim *stand_in; // see module_stand_in
+  struct Dim *alias; // see module_dim_alias
   // The ranks of `cp` take its positions in turn, and not in blocks, so that under a causal mask
   // all of them have the same work.
   bool striped;
@@ -112,7 +112,7 @@ static inline bool placement_equal(Placement a, Placement b) {
 typedef struct {
   Dim *dim;
   int64_t start, length;
-} Window;
+} Tile;
 
 // From `pair` on, a turn of a loop may take two microbatches. The microbatch axis then counts
 // turns, and a value that belongs to one of the two has half of what that axis gives a turn.
@@ -123,7 +123,7 @@ typedef struct {
   Half half;
   Shape shape;
   Placement on[AXIS_COUNT]; // replicated on every axis of size 1, the microbatch axis aside
-  Window window;
+  Tile tile;
 } Type;
 
 // base + the sum of step[axis] * coordinate[axis]: a number that each rank works out at run time.

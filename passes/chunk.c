@@ -12,7 +12,7 @@
 #include "ir/layout.h"
 #include "passes/passes.h"
 
-enum { MAX_WINDOWS = 64, LEAST_GROWTH = 4, LEAST_WINDOW_BYTES = 32 << 20, BUDGET_SHARE = 16 };
+enum { MAX_TILES = 64, LEAST_GROWTH = 4, LEAST_TILE_BYTES = 32 << 20, BUDGET_SHARE = 16 };
 enum { QUICK_ROWS = 8192, LEAST_QUICK_DEPTH = 512, SPARE_SHARE = 64 };
 
 typedef struct {
@@ -29,21 +29,21 @@ typedef struct {
 // How many windows the matmul deserves. Each one reads and writes the weight's whole gradient, so
 // a window is no smaller than that, unless memory is short. Where it is plentiful, a window has
 // enough rows for its matmuls to run at full speed. Shallow matmuls wait for memory anyway.
-static int64_t windows_wanted(const Module *module, const Node *dot, const Node *rows,
-                              const Node *weights) {
+static int64_t tiles_wanted(const Module *module, const Node *dot, const Node *rows,
+                            const Node *weights) {
   const Mesh *mesh = &module->mesh;
   if (type_elements(mesh, dot->type) / LEAST_GROWTH < type_elements(mesh, rows->type))
     return 1;
-  double window = fmax(4.0 * (double)type_elements(mesh, weights->type), LEAST_WINDOW_BYTES);
-  window = fmin(window, (double)module->options.memory / BUDGET_SHARE);
+  double tile = fmax(4.0 * (double)type_elements(mesh, weights->type), LEAST_TILE_BYTES);
+  tile = fmin(tile, (double)module->options.memory / BUDGET_SHARE);
   const double bytes = ldexp((double)type_bytes(mesh, dot->type), module->options.halvings);
   const MatmulSize size = matmul_size(mesh, dot);
   const double row_count = (double)type_elements(mesh, rows->type) / size.k;
   const double roomy = fmax(ldexp(row_count, module->options.halvings) / QUICK_ROWS,
                             bytes * SPARE_SHARE / (double)module->options.memory);
   const double most =
-      size.k < LEAST_QUICK_DEPTH ? MAX_WINDOWS : fmin(fmax(ceil(roomy), 2), MAX_WINDOWS);
-  return (int64_t)fmin(floor(bytes / window) + 1, most);
+      size.k < LEAST_QUICK_DEPTH ? MAX_TILES : fmin(fmax(ceil(roomy), 2), MAX_TILES);
+  return (int64_t)fmin(floor(bytes / tile) + 1, most);
 }
 
 // Enters the node in a set, and says whether it is new there.
@@ -131,7 +131,7 @@ static bool close_group(Group *group, const NodeList *core) {
       group->inside[i] |= group->inside[group->users[i].items[j]->id];
     if (is_transfer && (group->inside[i] || node->region == REGION_FORWARD))
       return false;
-    if (group->inside[i] && node->type->window.dim)
+    if (group->inside[i] && node->type->tile.dim)
       return false;
   }
   for (int i = 0; i <= last; i++)
@@ -157,8 +157,8 @@ static bool keeps_matmul_inside(const Group *group, const Node *dot) {
   return 2 * leaving <= (double)type_elements(mesh, dot->type);
 }
 
-static bool can_take_windows(const Group *group, const Node *node, const Dim *dim,
-                             AxisSet splitting) {
+static bool can_take_tiles(const Group *group, const Node *node, const Dim *dim,
+                           AxisSet splitting) {
   if (node_class(node) == CLASS_ATTENTION || !node_can_split(node, dim) || node->attr->dim == dim ||
       shape_has(&node->attr->onto, dim))
     return false;
@@ -178,15 +178,15 @@ static bool can_take_windows(const Group *group, const Node *node, const Dim *di
 }
 
 // The batch if it is long enough, since its windows are contiguous; else the longest dimension.
-static bool choose_dim(Group *group, const Node *dot, const Shape *rows, int64_t windows) {
+static bool choose_dim(Group *group, const Node *dot, const Shape *rows, int64_t tiles) {
   for (int i = 0; i < rows->rank; i++) {
     Dim *dim = rows->dims[i];
     bool possible = true;
     for (int j = 0; j < group->members.count; j++)
-      possible &= can_take_windows(group, group->members.items[j], dim,
-                                   type_axes_splitting(dot->type, dim));
+      possible &=
+          can_take_tiles(group, group->members.items[j], dim, type_axes_splitting(dot->type, dim));
     int64_t extent = type_extent(&group->module->mesh, dot->type, dim);
-    bool is_ideal = dim == group->module->batch && extent >= windows;
+    bool is_ideal = dim == group->module->batch && extent >= tiles;
     if (possible && (is_ideal || extent > group->extent)) {
       group->dim = dim;
       group->extent = extent;
@@ -194,7 +194,7 @@ static bool choose_dim(Group *group, const Node *dot, const Shape *rows, int64_t
         break;
     }
   }
-  group->length = (group->extent + windows - 1) / windows;
+  group->length = (group->extent + tiles - 1) / tiles;
   if (group->length > 8)
     group->length = (group->length + 7) / 8 * 8;
   return group->length < group->extent;
@@ -222,17 +222,16 @@ typedef struct {
   Node **whole;     // by id: what stands for a node once the windows are done
 } Unrolling;
 
-static Node *window_of(Group *group, Unrolling *unrolling, Node *value, Window window,
-                       Builder *builder) {
+static Node *tile_of(Group *group, Unrolling *unrolling, Node *value, Tile tile, Builder *builder) {
   if (!group->inside[value->id])
     value = outside_value(group, value, group->members.items[group->members.count - 1]);
-  if (!node_has(value, window.dim))
+  if (!node_has(value, tile.dim))
     return value;
   Node **piece = &unrolling->piece[value->id];
-  if (!*piece || (*piece)->type->window.start != window.start) {
-    *piece = build(builder, OP_NARROW, 1, &value, &(Attributes){.dim = window.dim});
+  if (!*piece || (*piece)->type->tile.start != tile.start) {
+    *piece = build(builder, OP_NARROW, 1, &value, &(Attributes){.dim = tile.dim});
     node_set_type(*piece, type_passed_on(value->type));
-    node_set_window(*piece, window);
+    node_set_tile(*piece, tile);
   }
   return *piece;
 }
@@ -266,17 +265,17 @@ static void add_to_total(Group *group, Unrolling *unrolling, const Node *member,
   }
 }
 
-static void emit_window(Group *group, Unrolling *unrolling, Window window, Region region) {
+static void emit_tile(Group *group, Unrolling *unrolling, Tile tile, Region region) {
   for (int i = 0; i < group->members.count; i++) {
     const Node *member = group->members.items[i];
     Node *piece = node_copy(group->module, member);
     piece->region = region;
     Builder builder = builder_at(group->module, piece);
     for (int j = 0; j < member->operand_count; j++)
-      piece->operands[j] = window_of(group, unrolling, member->operands[j], window, &builder);
+      piece->operands[j] = tile_of(group, unrolling, member->operands[j], tile, &builder);
     module_append(group->module, piece);
-    if (node_has(member, window.dim)) {
-      node_set_window(piece, window);
+    if (node_has(member, tile.dim)) {
+      node_set_tile(piece, tile);
       unrolling->piece[member->id] = piece;
       LIST_PUSH(group->scratch, unrolling->pieces[member->id], piece);
     } else {
@@ -288,8 +287,8 @@ static void emit_window(Group *group, Unrolling *unrolling, Window window, Regio
 static void emit_group(Group *group, Unrolling *unrolling, Region region) {
   for (int64_t start = 0; start < group->extent; start += group->length) {
     int64_t left = group->extent - start;
-    Window window = {group->dim, start, left < group->length ? left : group->length};
-    emit_window(group, unrolling, window, region);
+    Tile tile = {group->dim, start, left < group->length ? left : group->length};
+    emit_tile(group, unrolling, tile, region);
   }
   for (int i = 0; i < group->members.count; i++) {
     const Node *member = group->members.items[i];
@@ -329,20 +328,20 @@ static void unroll(Group *group) {
   module_finish(module);
 }
 
-static bool try_to_chunk(Module *module, const NodeList *users, Node *dot) {
+static bool try_to_tile(Module *module, const NodeList *users, Node *dot) {
   bool rows_first = node_has(dot->operands[0], module->batch);
   const Node *rows = dot->operands[!rows_first], *weights = dot->operands[rows_first];
   Shape wide = shape_minus(&dot->type->shape, &rows->type->shape);
   Shape row_dims = shape_minus(&dot->type->shape, &weights->type->shape);
-  int64_t windows = windows_wanted(module, dot, rows, weights);
-  if (windows == 1 || !node_has(dot, module->batch))
+  int64_t tiles = tiles_wanted(module, dot, rows, weights);
+  if (tiles == 1 || !node_has(dot, module->batch))
     return false;
   Arena scratch = {0};
   Group group = {.module = module, .scratch = &scratch, .users = users};
   Table in_core = {.arena = &scratch};
   NodeList core = find_core(&group, dot, &wide, &in_core);
   bool possible = !has_matmul_between(&group, &core, &in_core) && close_group(&group, &core) &&
-                  choose_dim(&group, dot, &row_dims, windows) && keeps_matmul_inside(&group, dot);
+                  choose_dim(&group, dot, &row_dims, tiles) && keeps_matmul_inside(&group, dot);
   if (possible)
     unroll(&group);
   arena_free(&scratch);
@@ -350,14 +349,14 @@ static bool try_to_chunk(Module *module, const NodeList *users, Node *dot) {
 }
 
 // Each change renumbers the nodes, so the search starts again.
-static bool chunk_one(Module *module) {
+static bool tile_one(Module *module) {
   Arena scratch = {0};
   const NodeList *users = module_users(module, &scratch);
   bool changed = false;
   for (int i = module->nodes.count - 1; i >= 0 && !changed; i--) {
     Node *node = module->nodes.items[i];
-    changed = node->op == OP_DOT && node->region == REGION_FORWARD && !node->type->window.dim &&
-              try_to_chunk(module, users, node);
+    changed = node->op == OP_DOT && node->region == REGION_FORWARD && !node->type->tile.dim &&
+              try_to_tile(module, users, node);
   }
   arena_free(&scratch);
   return changed;
@@ -365,7 +364,7 @@ static bool chunk_one(Module *module) {
 
 bool pass_chunk(Module *module, FILE *errors) {
   (void)errors;
-  while (chunk_one(module))
+  while (tile_one(module))
     continue;
   return true;
 }

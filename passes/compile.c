@@ -20,7 +20,7 @@ static bool offloads(const Options *options) {
 }
 
 // clang-format off
-const Pass pipeline[] = {
+const Pass pass_table[] = {
   {"simplify", FORM_ELABORATED, "folds, merges and drops values", .run = pass_simplify},
   {"autodiff", FORM_ELABORATED, "adds the gradients, their norm and clipping", .run = pass_autodiff},
   {"simplify", FORM_DIFFERENTIATED, "tidies the backward pass", .run = pass_simplify},
@@ -35,7 +35,7 @@ const Pass pipeline[] = {
   {"checkpoint", FORM_LOCAL, "chooses what the backward pass recomputes", .run = pass_checkpoint},
   {"compress", FORM_LOCAL, "shrinks what waits for the backward pass", .run = pass_compress,
    .is_asked_for = compresses},
-  {"half_tables", FORM_LOCAL, "gathers lookup tables in 16 bits", .step = narrow_gathered_tables},
+  {"half_tables", FORM_LOCAL, "gathers lookup tables in 16 bits", .step = gather_tables_in_half},
   {"gather_once", FORM_LOCAL, "reuses the last forward all-gather", .step = gather_once_at_turnaround},
   {"horizontal", FORM_LOCAL, "merges matmuls that share an input", .step = fuse_matmuls_horizontally},
   {"chain_sums", FORM_LOCAL, "reorders sums of matmuls", .step = chain_sums},
@@ -50,7 +50,7 @@ const Pass pipeline[] = {
   {"memory", FORM_SCHEDULED, "places every buffer in the arena", .run = pass_memory},
 };
 // clang-format on
-const int pipeline_length = COUNT_OF(pipeline);
+const int pass_count = COUNT_OF(pass_table);
 const Pass entry_passes[] = {
     {"evaluation", FORM_LOCAL, "in place of training: keeps the forward pass, without dropout",
      .is_entry = true},
@@ -62,9 +62,9 @@ const Pass *find_pass(const char *name, Form form) {
     if (strcmp(entry_passes[i].name, name) == 0)
       return &entry_passes[i];
   const Pass *found = NULL;
-  for (int i = 0; i < pipeline_length; i++)
-    if (strcmp(pipeline[i].name, name) == 0 && (!found || pipeline[i].needs == form))
-      found = &pipeline[i];
+  for (int i = 0; i < pass_count; i++)
+    if (strcmp(pass_table[i].name, name) == 0 && (!found || pass_table[i].needs == form))
+      found = &pass_table[i];
   return found;
 }
 
@@ -96,7 +96,7 @@ bool run_pass(const Pass *pass, Module *module, FILE *errors) {
 
 bool run_named_pass(const char *name, const char *after, Module *module, FILE *errors) {
   const Pass *last = find_pass(name, module->form), *pass = last;
-  while (last->run && last->needs == module->form && pass != pipeline && pass[-1].step &&
+  while (last->run && last->needs == module->form && pass != pass_table && pass[-1].step &&
          !(after && strcmp(pass[-1].name, after) == 0))
     pass--;
   while (pass <= last && run_pass(pass, module, errors))
@@ -120,13 +120,13 @@ static bool compile_other_entries(const Module *module, int first, bool verifies
   const NameList names = module_other_entries(module, &scratch);
   bool ok = true;
   for (int entry = 0; entry < names.count && ok; entry++, next = &(*next)->next_entry) {
-    Pass extract = pipeline[first];
+    Pass extract = pass_table[first];
     extract.name = names.items[entry];
     Module *whole = module_clone(module);
     ok = run_pass(&extract, whole, errors);
     *next = compacted(whole);
-    for (int i = first + 1; i < pipeline_length && ok; i++)
-      ok = run_row(&pipeline[i], *next, verifies_steps || !pipeline[i].step, errors);
+    for (int i = first + 1; i < pass_count && ok; i++)
+      ok = run_row(&pass_table[i], *next, verifies_steps || !pass_table[i].step, errors);
   }
   arena_free(&scratch);
   return ok;
@@ -137,12 +137,12 @@ Module *compile_exactly(const Module *elaborated, const Options *options, Observ
   Module *module = module_clone(elaborated), *others = NULL;
   module_set_options(module, options);
   bool ok = !observer || observer(context, "elaborate", module);
-  for (int i = module->drafted; i < pipeline_length && ok; i++) {
-    if (pipeline[i].run == pass_schedule)
+  for (int i = module->drafted; i < pass_count && ok; i++) {
+    if (pass_table[i].run == pass_schedule)
       module = compacted(module);
-    ok = (!pipeline[i].is_entry || compile_other_entries(module, i, observer, &others, errors)) &&
-         run_row(&pipeline[i], module, observer || !pipeline[i].step, errors) &&
-         (!observer || observer(context, pipeline[i].name, module));
+    ok = (!pass_table[i].is_entry || compile_other_entries(module, i, observer, &others, errors)) &&
+         run_row(&pass_table[i], module, observer || !pass_table[i].step, errors) &&
+         (!observer || observer(context, pass_table[i].name, module));
   }
   module->next_entry = others;
   for (Module *entry = others; entry && ok; entry = entry->next_entry)
@@ -157,9 +157,9 @@ Module *compile_draft(const Module *start, const Options *options, const char *u
                       FILE *errors) {
   Module *module = module_clone(start);
   module_set_options(module, options);
-  while (module->drafted < pipeline_length &&
-         !(until && strcmp(pipeline[module->drafted].name, until) == 0)) {
-    if (!run_pass(&pipeline[module->drafted++], module, errors)) {
+  while (module->drafted < pass_count &&
+         !(until && strcmp(pass_table[module->drafted].name, until) == 0)) {
+    if (!run_pass(&pass_table[module->drafted++], module, errors)) {
       module_free(module);
       return NULL;
     }

@@ -18,8 +18,8 @@ typedef struct {
   bool (*is_asked_for)(const Options *options); // NULL for a pass that always runs
 } Pass;
 
-extern const Pass pipeline[];
-extern const int pipeline_length;
+extern const Pass pass_table[];
+extern const int pass_count;
 // What `mlc opt` can run in place of `training`: a row for each other entry point of the language.
 extern const Pass entry_passes[];
 extern const int entry_pass_count;

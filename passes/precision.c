@@ -18,61 +18,61 @@ typedef struct {
   bool *learned;  // by id: depends on a parameter, other than a frozen float32 one
   bool *updating; // by id: depends on a gradient
   Node **casts;   // by id: the value's one narrow copy
-} Narrowing;
+} HalfCaster;
 
 // A narrow parameter does not make an activation narrow.
-static bool any_operand_is_narrow(const Module *module, const Node *node) {
+static bool any_operand_is_half(const Module *module, const Node *node) {
   for (int i = 0; i < node->operand_count; i++)
     if (dtype_is_half(node->operands[i]->type->dtype) && node_has(node->operands[i], module->batch))
       return true;
   return false;
 }
 
-static bool lookup_is_narrow(const Narrowing *narrowing, const Node *take) {
+static bool lookup_is_half(const HalfCaster *caster, const Node *take) {
   const Node *table = take->operands[0];
-  if (!node_has(table, narrowing->module->batch))
-    return narrowing->learned[table->id];
+  if (!node_has(table, caster->module->batch))
+    return caster->learned[table->id];
   // One element out of each row, such as the target's logit, is a statistic of that row.
   return dtype_is_half(table->type->dtype) && take->type->shape.rank >= table->type->shape.rank;
 }
 
-static bool result_is_narrow(const Narrowing *narrowing, const Node *node) {
-  if (!dtype_is_floating(node->type->dtype) || !node_has(node, narrowing->module->batch))
+static bool result_is_half(const HalfCaster *caster, const Node *node) {
+  if (!dtype_is_floating(node->type->dtype) || !node_has(node, caster->module->batch))
     return false;
   switch (node_class(node)) {
   case CLASS_DOT: return node->type->shape.rank > 1; // one number for each example is a statistic
   case CLASS_ATTENTION: return node->op != OP_ATTENTION_LSE;
   case CLASS_POINTWISE:
-  case CLASS_MOVE: return any_operand_is_narrow(narrowing->module, node);
-  default: return node->op == OP_TAKE && lookup_is_narrow(narrowing, node);
+  case CLASS_MOVE: return any_operand_is_half(caster->module, node);
+  default: return node->op == OP_TAKE && lookup_is_half(caster, node);
   }
 }
 
-static bool needs_narrow_operands(const Module *module, const Node *node) {
+static bool needs_half_operands(const Module *module, const Node *node) {
   return node_is_heavy(node) &&
          (node_has(node->operands[0], module->batch) || node_has(node->operands[1], module->batch));
 }
 
 // In float32 these would miss the tensor cores. No loss scale guards them, so fp16 will not do.
-static bool multiplies_matrices_in_optimizer(const Narrowing *narrowing, const Node *node) {
-  return narrowing->dtype == DTYPE_BF16 && node->op == OP_DOT && narrowing->updating[node->id] &&
+static bool multiplies_matrices_in_optimizer(const HalfCaster *caster, const Node *node) {
+  return caster->dtype == DTYPE_BF16 && node->op == OP_DOT && caster->updating[node->id] &&
          !shape_includes(&node->operands[0]->type->shape, &node->type->shape) &&
          !shape_includes(&node->operands[1]->type->shape, &node->type->shape);
 }
 
-static void narrow_operands(Narrowing *narrowing, Node *node) {
-  Module *module = narrowing->module;
+static void operands_to_half(HalfCaster *caster, Node *node) {
+  Module *module = caster->module;
   for (int i = 0; i < node->operand_count; i++) {
     Node *operand = node->operands[i];
     if (i == LSE_OPERAND || operand->type->dtype != DTYPE_F32)
       continue;
-    if (!narrowing->casts[operand->id]) {
+    if (!caster->casts[operand->id]) {
       Builder builder = builder_at(module, node);
       builder.name =
-          arena_printf(&module->arena, "%s.%s", operand->name, dtype_names[narrowing->dtype]);
-      narrowing->casts[operand->id] = build_cast(&builder, operand, narrowing->dtype);
+          arena_printf(&module->arena, "%s.%s", operand->name, dtype_names[caster->dtype]);
+      caster->casts[operand->id] = build_cast(&builder, operand, caster->dtype);
     }
-    node->operands[i] = narrowing->casts[operand->id];
+    node->operands[i] = caster->casts[operand->id];
   }
 }
 
@@ -104,7 +104,7 @@ static const bool *find_multiplied(const Module *module, Arena *scratch) {
     const Node *node = module->nodes.items[i];
     for (int j = 0; node->region == REGION_FORWARD && j < node->operand_count; j++)
       multiplied[node->operands[j]->id] |=
-          needs_narrow_operands(module, node) ||
+          needs_half_operands(module, node) ||
           (multiplied[node->id] && hands_on(module, node, node->operands[j]));
   }
   return multiplied;
@@ -112,7 +112,7 @@ static const bool *find_multiplied(const Module *module, Arena *scratch) {
 
 // The parts of a narrow parameter are narrow with it. A product of weights alone stays float32, and
 // so must its operands.
-static void narrow_frozen_parameters(Module *module, Arena *scratch) {
+static void frozen_parameters_to_half(Module *module, Arena *scratch) {
   const bool *trained = find_trained(module, scratch);
   const bool *multiplied = find_multiplied(module, scratch);
   NodeList nodes = module_take_nodes(module);
@@ -126,7 +126,7 @@ static void narrow_frozen_parameters(Module *module, Arena *scratch) {
     }
     if (node->op == OP_SLICE || node->op == OP_RENAME || node->op == OP_TAKE)
       node_set_dtype(node, node->operands[0]->type->dtype);
-    bool is_wide = node_is_heavy(node) && !needs_narrow_operands(module, node);
+    bool is_wide = node_is_heavy(node) && !needs_half_operands(module, node);
     for (int j = 0; is_wide && j < node->operand_count; j++) {
       Builder builder = builder_at(module, node);
       if (dtype_is_half(node->operands[j]->type->dtype))
@@ -142,26 +142,25 @@ bool pass_precision(Module *module, FILE *errors) {
   if (precision_dtype(module->options.precision) == DTYPE_F32)
     return true;
   Arena scratch = {0};
-  narrow_frozen_parameters(module, &scratch);
-  Narrowing narrowing = {module, precision_dtype(module->options.precision),
-                         ARENA_ARRAY(&scratch, bool, module->id_limit),
-                         ARENA_ARRAY(&scratch, bool, module->id_limit),
-                         ARENA_ARRAY(&scratch, Node *, module->id_limit)};
+  frozen_parameters_to_half(module, &scratch);
+  HalfCaster caster = {module, precision_dtype(module->options.precision),
+                       ARENA_ARRAY(&scratch, bool, module->id_limit),
+                       ARENA_ARRAY(&scratch, bool, module->id_limit),
+                       ARENA_ARRAY(&scratch, Node *, module->id_limit)};
   const bool *trained = find_trained(module, &scratch);
   NodeList nodes = module_take_nodes(module);
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
-    narrowing.learned[node->id] =
-        node->op == OP_PARAM && (trained[node->id] || node_is_frozen(node));
-    narrowing.updating[node->id] = node->op == OP_GRADIENT;
+    caster.learned[node->id] = node->op == OP_PARAM && (trained[node->id] || node_is_frozen(node));
+    caster.updating[node->id] = node->op == OP_GRADIENT;
     for (int j = 0; j < node->operand_count; j++) {
-      narrowing.learned[node->id] |= narrowing.learned[node->operands[j]->id];
-      narrowing.updating[node->id] |= narrowing.updating[node->operands[j]->id];
+      caster.learned[node->id] |= caster.learned[node->operands[j]->id];
+      caster.updating[node->id] |= caster.updating[node->operands[j]->id];
     }
-    if (needs_narrow_operands(module, node) || multiplies_matrices_in_optimizer(&narrowing, node))
-      narrow_operands(&narrowing, node);
-    if (result_is_narrow(&narrowing, node))
-      node_set_dtype(node, narrowing.dtype);
+    if (needs_half_operands(module, node) || multiplies_matrices_in_optimizer(&caster, node))
+      operands_to_half(&caster, node);
+    if (result_is_half(&caster, node))
+      node_set_dtype(node, caster.dtype);
     module_append(module, node);
   }
   module_finish(module);

@@ -6,7 +6,7 @@
 #include "ir/ir.h"
 
 enum {
-  CHUNK = 32,        // entries that one thread goes through in order
+  SCAN_BLOCK = 32,   // entries that one thread goes through in order
   SORTED_RUN = 1024, // keys that one block sorts by itself
   MERGED_PIECE = 4,  // entries that one thread of a GPU merges
   MOST_LEVELS = 8,
@@ -37,13 +37,13 @@ typedef struct {
 } Levels;
 
 typedef enum {
-  METHOD_IN_ORDER, // scatter_add, cumsum: one thread goes along each short column
-  METHOD_DISTINCT, // scatter_add: the index is an iota, so each element has a place to itself
-  METHOD_CHUNKS,   // cumsum: levels
-  METHOD_SEGMENTS, // scatter_add: a sort of the indices, then levels
-  METHOD_RANKS,    // top_k: each element of a short row counts those that beat it
-  METHOD_PICKS,    // top_k: a launch for each of a few picks
-  METHOD_SORT,     // top_k
+  METHOD_IN_ORDER,    // scatter_add, cumsum: one thread goes along each short column
+  METHOD_DISTINCT,    // scatter_add: the index is an iota, so each element has a place to itself
+  METHOD_SCAN_BLOCKS, // cumsum: levels
+  METHOD_SEGMENTS,    // scatter_add: a sort of the indices, then levels
+  METHOD_RANKS,       // top_k: each element of a short row counts those that beat it
+  METHOD_PICKS,       // top_k: a launch for each of a few picks
+  METHOD_SORT,        // top_k
 } IndexedMethod;
 
 typedef struct {

@@ -161,7 +161,7 @@ static bool parse_checkpoint(const char *value, int64_t *checkpoint, Failure *fa
 }
 
 // Reads a number that is neither negative nor infinite, and moves past it.
-static bool take_real(const char **text, double *number) {
+static bool take_float(const char **text, double *number) {
   const char *start = *text;
   char *end = NULL;
   *number = strtod(start, &end);
@@ -169,10 +169,10 @@ static bool take_real(const char **text, double *number) {
   return end > start && isfinite(*number) && *number >= 0;
 }
 
-static bool parse_real(Option option, const char *value, bool may_be_zero, double *number,
-                       Failure *failure) {
+static bool parse_float(Option option, const char *value, bool may_be_zero, double *number,
+                        Failure *failure) {
   const char *rest = value;
-  return (take_real(&rest, number) && !*rest && (may_be_zero || *number > 0)) ||
+  return (take_float(&rest, number) && !*rest && (may_be_zero || *number > 0)) ||
          FAIL(failure, "%s takes a number %s 0, not '%s'", table[option].name,
               may_be_zero ? "of at least" : "above", value);
 }
@@ -183,7 +183,7 @@ static bool parse_mix(TrainerOptions *options, const char *value, Failure *failu
   options->mix = allocate_zeroed(strlen(value), sizeof *options->mix);
   for (const char *rest = value;; rest++) {
     double weight = 0;
-    if (!take_real(&rest, &weight) || weight == 0 || (*rest && *rest != ','))
+    if (!take_float(&rest, &weight) || weight == 0 || (*rest && *rest != ','))
       return FAIL(failure, "--mix takes numbers above 0 with commas between, as in 3,1, not '%s'",
                   value);
     options->mix[options->mix_count++] = weight;
@@ -218,8 +218,9 @@ static bool apply_value(TrainerOptions *options, Option option, const char *valu
   case OPTION_EVAL_DATA: options->eval_data[options->eval_data_count++] = value; return true;
   case OPTION_EVAL_EVERY: return parse_interval(option, value, &options->eval_every, failure);
   case OPTION_SAVE_EVERY: return parse_interval(option, value, &options->save_every, failure);
-  case OPTION_SAVE_MINUTES: return parse_real(option, value, true, &options->save_minutes, failure);
-  case OPTION_EPOCHS: return parse_real(option, value, false, &options->epochs, failure);
+  case OPTION_SAVE_MINUTES:
+    return parse_float(option, value, true, &options->save_minutes, failure);
+  case OPTION_EPOCHS: return parse_float(option, value, false, &options->epochs, failure);
   case OPTION_MIX: return parse_mix(options, value, failure);
   case OPTION_DATA_IGNORE: return parse_once(option, value, &options->data_ignore, failure);
   case OPTION_PATIENCE: return parse_count(option, value, 1, &options->patience, failure);

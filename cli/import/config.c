@@ -80,7 +80,7 @@ int64_t config_integer(Config *config, const char *key, int64_t fallback, int64_
   return fallback;
 }
 
-double config_real(Config *config, const char *key, double fallback, double least, double most) {
+double config_float(Config *config, const char *key, double fallback, double least, double most) {
   const json_t *value = find_value(config, key);
   double number = json_number_value(value);
   if (json_is_number(value) && number >= least && number <= most)

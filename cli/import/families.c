@@ -38,8 +38,8 @@ void describe_embeddings(Template *model, const char *table, bool tied) {
 }
 
 void describe_dropout(Config *config, const char *key, double fallback, Template *model) {
-  double rate = config_real(config, key, fallback, 0, 1);
+  double rate = config_float(config, key, fallback, 0, 1);
   if (rate > 0)
-    template_set_real(model, key, rate);
+    template_set_float(model, key, rate);
   template_set_if(model, "dropout", rate > 0);
 }

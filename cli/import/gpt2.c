@@ -50,7 +50,7 @@ void describe_gpt2(Config *config, Template *model) {
   describe_dropout(config, "embd_pdrop", 0.1, model);
   describe_dropout(config, "resid_pdrop", 0.1, model);
   describe_dropout(config, "attn_pdrop", 0.1, model);
-  template_set_if(model, "attention_dropout", config_real(config, "attn_pdrop", 0.1, 0, 1) > 0);
-  template_set_real(model, "eps", config_real(config, "layer_norm_epsilon", 1e-5, 0, 1));
+  template_set_if(model, "attention_dropout", config_float(config, "attn_pdrop", 0.1, 0, 1) > 0);
+  template_set_float(model, "eps", config_float(config, "layer_norm_epsilon", 1e-5, 0, 1));
   describe_embeddings(model, "wte.weight", config_flag(config, "tie_word_embeddings", true));
 }

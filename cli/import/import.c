@@ -51,7 +51,7 @@ static void describe_model(Config *config, Template *model) {
   }
   refuse_variants(config);
   template_set(model, "family", model_types[family]);
-  template_set_real(model, "init_std", config_real(config, "initializer_range", 0.02, 0, 1e3));
+  template_set_float(model, "init_std", config_float(config, "initializer_range", 0.02, 0, 1e3));
   if (family == FAMILY_GPT2)
     describe_gpt2(config, model);
   else

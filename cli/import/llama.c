@@ -78,10 +78,10 @@ static const char *rope_key(Config *config, const char *section, const char *nam
 
 static double rope_factor(Config *config, const char *section, const char *name, Template *model) {
   const char *key = arena_printf(config->arena, "%s.%s", section, name);
-  double factor = config_real(config, key, 0, 1e-6, 1e6);
+  double factor = config_float(config, key, 0, 1e-6, 1e6);
   if (factor == 0)
     config_refuse(config, key, "this kind of rotary scaling needs it");
-  template_set_real(model, name, factor);
+  template_set_float(model, name, factor);
   return factor;
 }
 
@@ -108,15 +108,15 @@ static void describe_frequencies(Config *config, int64_t positions, Template *mo
       config_has(config, arena_printf(config->arena, "%s.sliding_attention", section)))
     config_refuse(config, section, "mlc imports one rotary setting for all layers");
   const char *partial = rope_key(config, section, "partial_rotary_factor");
-  if (config_real(config, partial, 1, 0, 1) != 1)
+  if (config_float(config, partial, 1, 0, 1) != 1)
     config_refuse(config, partial, "mlc imports only models that rotate the whole head");
 
   const char *kind_key = arena_printf(config->arena, "%s.rope_type", section);
   if (!config_find(config, kind_key))
     kind_key = arena_printf(config->arena, "%s.type", section);
   int kind = config_choice(config, kind_key, PLAIN, kinds, COUNT_OF(kinds));
-  double theta = config_real(config, rope_key(config, section, "rope_theta"), 10000, 1, 1e30);
-  template_set_real(model, "theta", theta);
+  double theta = config_float(config, rope_key(config, section, "rope_theta"), 10000, 1, 1e30);
+  template_set_float(model, "theta", theta);
   template_set(model, "rope_type", kinds[kind]);
   template_set_if(model, "linear_scaling", kind == LINEAR);
   template_set_if(model, "llama3_scaling", kind == LLAMA3);
@@ -196,7 +196,7 @@ void describe_llama(Config *config, Family family, Template *model) {
   template_set_integer(
       model, "hidden",
       config_integer(config, "intermediate_size", defaults->hidden, 1, MOST_WIDTH));
-  template_set_real(model, "eps", config_real(config, "rms_norm_eps", 1e-6, 0, 1));
+  template_set_float(model, "eps", config_float(config, "rms_norm_eps", 1e-6, 0, 1));
   describe_context(model, positions);
   describe_vocabulary(config, defaults, model);
   describe_heads(config, defaults, embed, model);

@@ -23,7 +23,7 @@ void template_set_integer(Template *template, const char *name, int64_t value) {
   template_set(template, name, arena_printf(template->arena, "%" PRId64, value));
 }
 
-void template_set_real(Template *template, const char *name, double value) {
+void template_set_float(Template *template, const char *name, double value) {
   // From 9 digits up: a whole number beyond 32 bits gets an exponent, and so stays a real.
   int digits = 9;
   const char *text;

@@ -29,7 +29,7 @@ void template_set_if(Template *template, const char *name, bool condition);
 void template_set_flag(Template *template, const char *name, bool value);
 void template_set_integer(Template *template, const char *name, int64_t value);
 // With no digit lost.
-void template_set_real(Template *template, const char *name, double value);
+void template_set_float(Template *template, const char *name, double value);
 
 void template_print(const Template *template, FILE *out);
 

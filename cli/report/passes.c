@@ -178,7 +178,7 @@ static bool list_pass(void *context, const char *pass, const Module *module) {
   // clang-format off
   json_array_append_new(folder.listing->passes, json_pack("{ss ss si si so}",
       "name", pass,
-      "summary", number ? pipeline[number - 1].summary : "turns the model into a graph",
+      "summary", number ? pass_table[number - 1].summary : "turns the model into a graph",
       "values", folder.values,
       "left_out", folder.left_out,
       "rows", rows_json(&folder)));

@@ -17,10 +17,10 @@ typedef struct {
 static Point loop_along(Lowering *lowering, const Scan *scan, int level, Point point) {
   const int64_t entries = scan->levels.entries[level];
   const bool is_last = level + 1 == scan->levels.count;
-  const Index *index = add_loop(lowering, is_last ? entries : CHUNK);
+  const Index *index = add_loop(lowering, is_last ? entries : SCAN_BLOCK);
   if (!is_last)
-    index = index_add(lowering, index, point.at[shape_find(&point.shape, scan->dim)], CHUNK);
-  if (!is_last && entries % CHUNK) {
+    index = index_add(lowering, index, point.at[shape_find(&point.shape, scan->dim)], SCAN_BLOCK);
+  if (!is_last && entries % SCAN_BLOCK) {
     lowering->name = "entry";
     Value *number = value_position(lowering, index);
     LIST_PUSH(lowering->arena, lowering->in_body,
@@ -41,7 +41,7 @@ static Value *running_sum(Lowering *lowering, const Scan *scan, int level, const
 }
 
 // A thread for each column, and for each chunk of the level if it has more than one.
-static Point loop_over_chunks(Lowering *lowering, const Scan *scan, int level) {
+static Point loop_over_scan_blocks(Lowering *lowering, const Scan *scan, int level) {
   Point point = {0};
   if (level + 1 == scan->levels.count)
     point = loop_around(lowering, scan->kernel, scan->node, scan->dim);
@@ -53,20 +53,20 @@ static Point loop_over_chunks(Lowering *lowering, const Scan *scan, int level) {
 
 static void lower_way_up(const Scan *scan, int level) {
   Lowering lowering = lowering_start(scan->kernel, NEST_COLUMN, "cumsum_up");
-  const Point chunk = loop_over_chunks(&lowering, scan, level);
-  const Point entry = loop_along(&lowering, scan, level, chunk);
+  const Point scan_block = loop_over_scan_blocks(&lowering, scan, level);
+  const Point entry = loop_along(&lowering, scan, level, scan_block);
   Value *sum = running_sum(&lowering, scan, level, &entry);
   LIST_PUSH(lowering.arena, lowering.in_after,
-            array_store(&lowering, &scan->sums[level + 1], &chunk, sum));
+            array_store(&lowering, &scan->sums[level + 1], &scan_block, sum));
   add_launch(scan->kernel, &lowering);
 }
 
-static Value *sum_before(Lowering *lowering, const Scan *scan, int level, Point chunk) {
+static Value *sum_before(Lowering *lowering, const Scan *scan, int level, Point scan_block) {
   lowering->name = "chunk";
-  Value *number = value_position(lowering, chunk.at[shape_find(&chunk.shape, scan->dim)]);
+  Value *number = value_position(lowering, scan_block.at[shape_find(&scan_block.shape, scan->dim)]);
   Value *before = with_integer(lowering, OP_MAXIMUM, with_integer(lowering, OP_SUB, number, 1), 0);
-  point_set(&chunk, scan->dim, index_of_value(lowering, before));
-  Value *sum = array_load(lowering, &scan->sums[level + 1], &chunk);
+  point_set(&scan_block, scan->dim, index_of_value(lowering, before));
+  Value *sum = array_load(lowering, &scan->sums[level + 1], &scan_block);
   lowering->name = "before";
   return value_select(lowering, with_integer(lowering, OP_NE, number, 0), sum,
                       value_constant(lowering, sum->dtype, 0));
@@ -74,11 +74,11 @@ static Value *sum_before(Lowering *lowering, const Scan *scan, int level, Point 
 
 static void lower_way_down(const Scan *scan, int level) {
   Lowering lowering = lowering_start(scan->kernel, NEST_COLUMN, level ? "cumsum_down" : "cumsum");
-  const Point chunk = loop_over_chunks(&lowering, scan, level);
-  const Point entry = loop_along(&lowering, scan, level, chunk);
+  const Point scan_block = loop_over_scan_blocks(&lowering, scan, level);
+  const Point entry = loop_along(&lowering, scan, level, scan_block);
   Value *sum = running_sum(&lowering, scan, level, &entry);
   if (level + 1 < scan->levels.count)
-    sum = value_binary(&lowering, OP_ADD, sum, sum_before(&lowering, scan, level, chunk));
+    sum = value_binary(&lowering, OP_ADD, sum, sum_before(&lowering, scan, level, scan_block));
   LIST_PUSH(lowering.arena, lowering.in_body,
             level ? array_store(&lowering, &scan->sums[level], &entry, sum)
                   : store_node(&lowering, scan->node, &entry, sum));

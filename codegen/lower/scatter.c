@@ -102,7 +102,7 @@ static Entry entry_at(Lowering *lowering, const Scatter *scatter, int level, Poi
   Entry entry = {.point = point, .exists = value_binary(lowering, OP_EQ, near, number)};
   point_set(&entry.point, scatter->dim, index);
   for (int i = 0; i < level; i++)
-    index = index_add(lowering, index_constant(lowering, 0), index, CHUNK);
+    index = index_add(lowering, index_constant(lowering, 0), index, SCAN_BLOCK);
   point_set(&point, scatter->dim, index);
   entry.key = load_entry(lowering, &scatter->sorted, &point, ENTRY_KEY);
   return entry;
@@ -153,7 +153,7 @@ static const Index *loop_over_level(Lowering *lowering, const Scatter *scatter, 
 // that is given.
 static Value *sum_segment(Lowering *lowering, const Scatter *scatter, int level, const Entry *own,
                           const Index *first, Value *end) {
-  const Index *step = add_loop(lowering, least(CHUNK, scatter->levels.entries[level]));
+  const Index *step = add_loop(lowering, least(SCAN_BLOCK, scatter->levels.entries[level]));
   lowering->name = "entry";
   Value *number = value_position(lowering, index_add(lowering, first, step, 1));
   const Entry entry = entry_at(lowering, scatter, level, own->point, number);
@@ -177,7 +177,7 @@ static void lower_way_up(const Scatter *scatter, int level) {
   const Index *number = loop_over_level(&lowering, scatter, level, &point);
   const Entry own = entry_at(&lowering, scatter, level, point, value_position(&lowering, number));
   guard_all(&lowering, has_row(&lowering, &own));
-  const Index *first = index_add(&lowering, index_constant(&lowering, 0), number, CHUNK);
+  const Index *first = index_add(&lowering, index_constant(&lowering, 0), number, SCAN_BLOCK);
   Value *sum = sum_segment(&lowering, scatter, level - 1, &own, first, NULL);
   LIST_PUSH(lowering.arena, lowering.in_after,
             array_store(&lowering, &scatter->sums[level], &point, sum));
@@ -211,11 +211,12 @@ static void lower_way_down(const Scatter *scatter, int level) {
     sum = sum_segment(&lowering, scatter, level, &own, first, NULL);
   } else {
     lowering.name = "chunk";
-    Value *chunk = with_integer(&lowering, OP_FLOOR_DIV,
-                                with_integer(&lowering, OP_ADD, number, CHUNK - 1), CHUNK);
+    Value *scan_block =
+        with_integer(&lowering, OP_FLOOR_DIV,
+                     with_integer(&lowering, OP_ADD, number, SCAN_BLOCK - 1), SCAN_BLOCK);
     sum = sum_segment(&lowering, scatter, level, &own, first,
-                      with_integer(&lowering, OP_MUL, chunk, CHUNK));
-    const Entry above = entry_at(&lowering, scatter, level + 1, point, chunk);
+                      with_integer(&lowering, OP_MUL, scan_block, SCAN_BLOCK));
+    const Entry above = entry_at(&lowering, scatter, level + 1, point, scan_block);
     Value *goes_on = is_in_segment(&lowering, &above, own.key);
     Value *rest =
         value_select(&lowering, goes_on, entry_value(&lowering, scatter, level + 1, &above),

@@ -16,11 +16,11 @@ typedef struct {
 } AttentionTensor;
 
 typedef struct {
-  // A head is a point of the shared dimensions and then of the group's. `real` of each one's
+  // A head is a point of the shared dimensions and then of the group's. `valid` of each one's
   // `extents` positions are not padding.
   int rank;
-  i64 extents[ATTENTION_MAX_RANK], real[ATTENTION_MAX_RANK], group;
-  i64 queries, keys, real_keys, depth, value;
+  i64 extents[ATTENTION_MAX_RANK], valid[ATTENTION_MAX_RANK], group;
+  i64 queries, keys, valid_keys, depth, value;
   // Query i stands at start + i * stride, and is padding from `positions` on. It sees the keys of
   // its segment, from `before` before it to `after` after it.
   i64 start, stride, positions, before, after;
@@ -45,10 +45,10 @@ INLINE AttentionRange attention_run(i64 begin, i64 length, i64 limit) {
 }
 
 // The queries of the block from `first` that are not padding.
-static AttentionRange attention_real_queries(const Attention *a, i64 head, i64 first) {
+static AttentionRange attention_valid_queries(const Attention *a, i64 head, i64 first) {
   i64 limit = attention_clamp((a->positions - a->start + a->stride - 1) / a->stride, 0, a->queries);
   for (int i = a->rank - 1; i >= 0; head /= a->extents[i--])
-    if (head % a->extents[i] >= a->real[i])
+    if (head % a->extents[i] >= a->valid[i])
       limit = 0;
   return attention_run(first, ATTENTION_BLOCK, limit);
 }
@@ -244,10 +244,10 @@ static void attention_scale_rows(float *restrict tile, const float *by, i64 rows
 
 static void attention_forward_block(const Attention *a, i64 head, i64 first) {
   const AttentionTiles t = attention_tiles(a);
-  const AttentionRange queries = attention_real_queries(a, head, first);
+  const AttentionRange queries = attention_valid_queries(a, head, first);
   const AttentionSegments segments = attention_segments(a, head, queries);
   const AttentionRange keys =
-      attention_seen(a, &segments, queries, (AttentionRange){0, a->real_keys});
+      attention_seen(a, &segments, queries, (AttentionRange){0, a->valid_keys});
   _Alignas(64) float slopes[ATTENTION_BLOCK * ATTENTION_STRIP];
   _Alignas(64) float scores[ATTENTION_BLOCK * ATTENTION_STRIP], shrink[ATTENTION_BLOCK];
   _Alignas(64) float highest[ATTENTION_BLOCK], total[ATTENTION_BLOCK] = {0};
@@ -320,7 +320,7 @@ static void attention_delta(const Attention *a, const AttentionTiles *t, i64 hea
 static void attention_backward_block(const Attention *a, i64 head, i64 first, AttentionRange held,
                                      bool for_queries, bool for_keys) {
   const AttentionTiles t = attention_tiles(a);
-  const AttentionRange queries = attention_real_queries(a, head, first);
+  const AttentionRange queries = attention_valid_queries(a, head, first);
   const AttentionSegments segments = attention_segments(a, head, queries);
   const AttentionRange keys = attention_seen(a, &segments, queries, held);
   const bool for_dk = for_keys && a->dk.data, for_dv = for_keys && a->dv.data;
@@ -376,7 +376,7 @@ static void attention_backward_block(const Attention *a, i64 head, i64 first, At
 static void attention_query_gradient(const Attention *a, i64 head, i64 first, bool for_keys) {
   const AttentionTiles t = attention_tiles(a);
   attention_zero(t.dq, ATTENTION_BLOCK * t.depth_width);
-  attention_backward_block(a, head, first, (AttentionRange){0, a->real_keys}, true, for_keys);
+  attention_backward_block(a, head, first, (AttentionRange){0, a->valid_keys}, true, for_keys);
   attention_store(a, &a->dq, head, attention_run(first, ATTENTION_BLOCK, a->queries), a->depth,
                   t.depth_width, t.dq);
 }
@@ -384,14 +384,14 @@ static void attention_query_gradient(const Attention *a, i64 head, i64 first, bo
 // Finds and stores dk and dv for one run of held keys, which meet all the queries of their group.
 static void attention_key_gradients(const Attention *a, i64 first_head, i64 first_key) {
   const AttentionTiles t = attention_tiles(a);
-  const AttentionRange real = attention_run(first_key, a->held_keys, a->real_keys);
+  const AttentionRange valid = attention_run(first_key, a->held_keys, a->valid_keys);
   attention_zero(t.dk, a->held_keys * (t.depth_width + t.value_width));
   for (i64 head = first_head; head < first_head + a->group; head++)
     for (i64 first = 0; first < a->queries; first += ATTENTION_BLOCK)
       if (a->one_pass)
         attention_query_gradient(a, head, first, true);
       else
-        attention_backward_block(a, head, first, real, false, true);
+        attention_backward_block(a, head, first, valid, false, true);
   const AttentionRange stored = attention_run(first_key, a->held_keys, a->keys);
   attention_store(a, &a->dk, first_head, stored, a->depth, t.depth_width, t.dk);
   attention_store(a, &a->dv, first_head, stored, a->value, t.value_width, t.dv);

@@ -26,11 +26,11 @@ constexpr i64 ANY_DISTANCE = 1LL << 40;
 
 // A tile has 16 R rows. Query i stands at start + i * STRIDE, and sees the keys of its segment from
 // BEFORE before it to AFTER after it.
-template <int R, int QUERIES, int KEYS, int REAL_KEYS, int GROUP, int STRIDE, i64 BEFORE, i64 AFTER,
-          bool CAPPED>
+template <int R, int QUERIES, int KEYS, int VALID_KEYS, int GROUP, int STRIDE, i64 BEFORE,
+          i64 AFTER, bool CAPPED>
 struct AttentionShape {
   static constexpr int rows = R, tile = 16 * R, group = GROUP, stride = STRIDE;
-  static constexpr int queries = QUERIES, keys = KEYS, real_keys = REAL_KEYS;
+  static constexpr int queries = QUERIES, keys = KEYS, valid_keys = VALID_KEYS;
   static constexpr int query_tiles = (QUERIES - 1) / tile + 1, key_tiles = (KEYS - 1) / tile + 1;
   static constexpr i64 before = BEFORE, after = AFTER;
   static constexpr bool capped = CAPPED;
@@ -38,14 +38,14 @@ struct AttentionShape {
   float scale, softcap;
   __device__ bool is_near(int query, int key) const {
     i64 ahead = key - (start + query * STRIDE);
-    return key < REAL_KEYS && ahead >= -BEFORE && ahead <= AFTER;
+    return key < VALID_KEYS && ahead >= -BEFORE && ahead <= AFTER;
   }
   // The queries [first, end) see no keys outside [first_key(first), end_key(first, end)).
   __device__ int first_key(int first) const {
-    return attention_clamp(start + first * STRIDE - BEFORE, 0, REAL_KEYS);
+    return attention_clamp(start + first * STRIDE - BEFORE, 0, VALID_KEYS);
   }
   __device__ int end_key(int first, int end) const {
-    return end > first ? attention_clamp(start + (end - 1) * STRIDE + AFTER + 1, 0, REAL_KEYS) : 0;
+    return end > first ? attention_clamp(start + (end - 1) * STRIDE + AFTER + 1, 0, VALID_KEYS) : 0;
   }
   // How many queries stand before `position`, up to `most`.
   __device__ int queries_before(i64 position, int most = QUERIES) const {
@@ -88,15 +88,15 @@ INLINE float attention_widen(f16 x) {
   return f16_to_f32(x);
 }
 
-INLINE void attention_narrow(float &to, float x) {
+INLINE void attention_to_half(float &to, float x) {
   to = x;
 }
 
-INLINE void attention_narrow(bf16 &to, float x) {
+INLINE void attention_to_half(bf16 &to, float x) {
   to = f32_to_bf16(x);
 }
 
-INLINE void attention_narrow(f16 &to, float x) {
+INLINE void attention_to_half(f16 &to, float x) {
   to = f32_to_f16(x);
 }
 
@@ -116,7 +116,7 @@ INLINE bool attention_mask(u32 &seen, Shape shape, A query_segments, B key_segme
     bool sees = query < end && shape.is_near(query, other);
     if constexpr (A::wanted)
       sees &= *query_segments.at(min(query, end - 1), 0) ==
-              *key_segments.at(min(other, Shape::real_keys - 1), 0);
+              *key_segments.at(min(other, Shape::valid_keys - 1), 0);
     seen |= (u32)sees << i;
   }
   if constexpr (A::wanted)
@@ -234,7 +234,7 @@ INLINE void attention_store(AttentionMatrix<T, SIZE, STRIDE, PACK> to,
     Pack<T, pack> narrow;
     UNROLL
     for (int lane = 0; lane < pack; lane++)
-      attention_narrow(narrow.at[lane], sums.at[i / columns][run][i % 4 + lane]);
+      attention_to_half(narrow.at[lane], sums.at[i / columns][run][i % 4 + lane]);
     if (row < end && column < SIZE)
       store_pack(to.at(row, column), narrow);
   }
@@ -243,11 +243,11 @@ INLINE void attention_store(AttentionMatrix<T, SIZE, STRIDE, PACK> to,
 // How many blocks share out the columns of results of these sizes.
 template <int A, int B = 1> constexpr int attention_slices = ((A > B ? A : B) + 127) / 128;
 
-// A matrix argument maps a head to its matrix, and `real_queries` to how many of its rows are not
+// A matrix argument maps a head to its matrix, and `valid_queries` to how many of its rows are not
 // padding. The grid is [head][tile][slice], with the late tiles first: they see the most keys.
-template <typename Shape, typename Real, typename Q, typename K, typename V, typename O, typename L,
-          typename A, typename B>
-INLINE void attention_forward(Shape shape, Real real_queries, Q q, K k, V v, O output, L lse,
+template <typename Shape, typename Valid, typename Q, typename K, typename V, typename O,
+          typename L, typename A, typename B>
+INLINE void attention_forward(Shape shape, Valid valid_queries, Q q, K k, V v, O output, L lse,
                               A query_segments, B key_segments) {
   using Output = decltype(output(0));
   constexpr int R = Shape::rows, slices = attention_slices<Output::size>;
@@ -256,7 +256,7 @@ INLINE void attention_forward(Shape shape, Real real_queries, Q q, K k, V v, O o
   const int head = blockIdx.x / slices / Shape::query_tiles, column = blockIdx.x % slices * 128;
   const int first =
       (Shape::query_tiles - 1 - blockIdx.x / slices % Shape::query_tiles) * Shape::tile;
-  const int end = attention_clamp(real_queries(head), first, first + Shape::tile);
+  const int end = attention_clamp(valid_queries(head), first, first + Shape::tile);
   const int key_begin = shape.first_key(first), key_end = shape.end_key(first, end);
 
   AttentionSums<R, Output::size> sums = {};
@@ -302,7 +302,7 @@ INLINE void attention_forward(Shape shape, Real real_queries, Q q, K k, V v, O o
     if constexpr (decltype(lse(0))::wanted) {
       const int row = first + R * y + i;
       if (x == 0 && column == 0 && row < Shape::queries)
-        attention_narrow(*lse(head).at(row, 0), sum == 0 ? 0 : highest[i] + logf(sum));
+        attention_to_half(*lse(head).at(row, 0), sum == 0 ? 0 : highest[i] + logf(sum));
     }
   }
   if constexpr (Output::wanted)
@@ -364,10 +364,10 @@ INLINE void attention_query_gradient(Shape shape, AttentionShared<Shape::tile> &
 }
 
 // dk and dv for one tile of keys, summed over the group of heads from `first_head`.
-template <typename Shape, typename Real, typename Q, typename K, typename V, typename O, typename L,
-          typename G, typename DK, typename DV, typename A, typename B>
+template <typename Shape, typename Valid, typename Q, typename K, typename V, typename O,
+          typename L, typename G, typename DK, typename DV, typename A, typename B>
 INLINE void attention_key_gradients(Shape shape, AttentionShared<Shape::tile> &shared,
-                                    int first_head, int key, int column, Real real_queries, Q q,
+                                    int first_head, int key, int column, Valid valid_queries, Q q,
                                     K k, V v, O output, L lse, G d_output, DK dk, DV dv,
                                     A query_segments, B key_segments) {
   constexpr int R = Shape::rows;
@@ -376,9 +376,9 @@ INLINE void attention_key_gradients(Shape shape, AttentionShared<Shape::tile> &s
   AttentionSums<R, DV::size> dv_sums = {};
 #pragma unroll 1
   for (int head = first_head; head < first_head + Shape::group; head++) {
-    const int real = real_queries(head);
-    const int begin = shape.queries_before(key - Shape::after, real);
-    const int end = shape.queries_before(key + Shape::tile + Shape::before, real);
+    const int valid = valid_queries(head);
+    const int begin = shape.queries_before(key - Shape::after, valid);
+    const int end = shape.queries_before(key + Shape::tile + Shape::before, valid);
     for (int first = begin; first < end; first += Shape::tile) {
       u32 seen;
       if (!attention_mask<true>(seen, shape, query_segments(head), key_segments(head), first, end,
@@ -386,7 +386,7 @@ INLINE void attention_key_gradients(Shape shape, AttentionShared<Shape::tile> &s
         continue;
       float weights[R][R], slopes[R][R];
       attention_stage_statistics(shared, output(head), lse(head), d_output(head), first, end);
-      attention_scores(weights, shared, k, key, Shape::real_keys, q(head), first, end);
+      attention_scores(weights, shared, k, key, Shape::valid_keys, q(head), first, end);
       UNROLL
       for (int i = 0; i < R * R; i++) {
         const float score = shape.score(weights[i / R][i % R]);
@@ -397,7 +397,7 @@ INLINE void attention_key_gradients(Shape shape, AttentionShared<Shape::tile> &s
         attention_add(dv_sums, shared, weights, d_output(head), first, end, column);
       if constexpr (DK::wanted) {
         float gradient[R][R];
-        attention_scores(gradient, shared, v, key, Shape::real_keys, d_output(head), first, end);
+        attention_scores(gradient, shared, v, key, Shape::valid_keys, d_output(head), first, end);
         UNROLL
         for (int i = 0; i < R * R; i++)
           weights[i / R][i % R] *=
@@ -414,9 +414,9 @@ INLINE void attention_key_gradients(Shape shape, AttentionShared<Shape::tile> &s
 
 // Each group has blocks [tile][slice] for dk and dv, and then [head][tile][slice] for dq. Both
 // kinds work the weights out, so that no two blocks add to one result.
-template <typename Shape, typename Real, typename Q, typename K, typename V, typename O, typename L,
-          typename G, typename DQ, typename DK, typename DV, typename A, typename B>
-INLINE void attention_backward(Shape shape, Real real_queries, Q q, K k, V v, O output, L lse,
+template <typename Shape, typename Valid, typename Q, typename K, typename V, typename O,
+          typename L, typename G, typename DQ, typename DK, typename DV, typename A, typename B>
+INLINE void attention_backward(Shape shape, Valid valid_queries, Q q, K k, V v, O output, L lse,
                                G d_output, DQ dq, DK dk, DV dv, A query_segments, B key_segments) {
   using Dq = decltype(dq(0));
   using Dk = decltype(dk(0));
@@ -430,7 +430,7 @@ INLINE void attention_backward(Shape shape, Real real_queries, Q q, K k, V v, O 
   if constexpr (key_blocks > 0)
     if (block < key_blocks)
       attention_key_gradients(shape, shared, first_head, block / key_slices * Shape::tile,
-                              block % key_slices * 128, real_queries, q, k(first_head),
+                              block % key_slices * 128, valid_queries, q, k(first_head),
                               v(first_head), output, lse, d_output, dk(first_head), dv(first_head),
                               query_segments, key_segments);
   if constexpr (Dq::wanted)
@@ -438,7 +438,7 @@ INLINE void attention_backward(Shape shape, Real real_queries, Q q, K k, V v, O 
       const int tile = (block - key_blocks) / query_slices;
       const int head = first_head + tile / Shape::query_tiles;
       const int first = (Shape::query_tiles - 1 - tile % Shape::query_tiles) * Shape::tile;
-      const int end = attention_clamp(real_queries(head), first, first + Shape::tile);
+      const int end = attention_clamp(valid_queries(head), first, first + Shape::tile);
       attention_query_gradient(shape, shared, first, end, (block - key_blocks) % query_slices * 128,
                                q(head), k(head), v(head), output(head), lse(head), d_output(head),
                                dq(head), query_segments(head), key_segments(head));

@@ -105,21 +105,21 @@ INLINE void follow_maximum(Scores &scores, float factor, float (&highest)[ROWS],
   sums.each([&](float &sum, int i, int) { sum *= shrink[i]; });
 }
 
-template <typename Tiles, typename Shape, typename Real, typename Q, typename K, typename V,
+template <typename Tiles, typename Shape, typename Valid, typename Q, typename K, typename V,
           typename O, typename L, typename A, typename B, typename W>
-INLINE void forward(Shape shape, Real real_queries, Q q, K k, V v, O output, L lse,
+INLINE void forward(Shape shape, Valid valid_queries, Q q, K k, V v, O output, L lse,
                     A query_segments, B key_segments, W workspace) {
   constexpr int threads = Tiles::threads, rows = Tiles::Scores::rows;
   constexpr int depth = decltype(q(0))::size, value = decltype(output(0))::size;
   using Shared = Buffers<Tiles, depth, 0, depth, value>;
   const int head = Tiles::template head<Shape::queries>();
-  const auto mask = mask_of<Tiles, false>(shape, real_queries(head), query_segments(head),
+  const auto mask = mask_of<Tiles, false>(shape, valid_queries(head), query_segments(head),
                                           key_segments(head), workspace(head));
   const auto load = [&](int key, int stage) {
-    Shared::depth(stage).template load<threads>(k(head), key, Shape::real_keys);
-    Shared::value(stage).template load<threads>(v(head), key, Shape::real_keys);
+    Shared::depth(stage).template load<threads>(k(head), key, Shape::valid_keys);
+    Shared::value(stage).template load<threads>(v(head), key, Shape::valid_keys);
   };
-  Shared::row_depth().template load<threads>(q(head), mask.first, mask.real_queries);
+  Shared::row_depth().template load<threads>(q(head), mask.first, mask.valid_queries);
   const int first_key = mask.start(load);
   await_copies();
 
@@ -150,8 +150,8 @@ INLINE void forward(Shape shape, Real real_queries, Q q, K k, V v, O output, L l
     const int query = mask.first + Tiles::band_start() + lane_row() + 8 * i;
     if constexpr (decltype(lse(0))::wanted)
       if (lane_column() == 0 && Tiles::is_first_slice() && query < Shape::queries)
-        attention_narrow(*lse(head).at(query, 0),
-                         sum == 0 ? 0 : (highest[i] + __log2f(sum)) * LN_2);
+        attention_to_half(*lse(head).at(query, 0),
+                          sum == 0 ? 0 : (highest[i] + __log2f(sum)) * LN_2);
     total[i] = sum == 0 ? 0 : quick::reciprocal(sum);
   }
   if constexpr (value > 0) {
@@ -183,24 +183,24 @@ template <typename O, typename G> INLINE float delta_of(O output, G d_output, in
 
 // Leaves each query's lse to base 2 and its negated delta in the workspace, for key_gradients. Then
 // finds dq, if that is wanted.
-template <typename Tiles, typename Shape, typename Real, typename Q, typename K, typename V,
+template <typename Tiles, typename Shape, typename Valid, typename Q, typename K, typename V,
           typename O, typename L, typename G, typename DQ, typename A, typename B, typename W>
-INLINE void query_gradient(Shape shape, Real real_queries, Q q, K k, V v, O output, L lse,
+INLINE void query_gradient(Shape shape, Valid valid_queries, Q q, K k, V v, O output, L lse,
                            G d_output, DQ dq, A query_segments, B key_segments, W workspace) {
   constexpr int threads = Tiles::threads, rows = Tiles::Scores::rows;
   constexpr int depth = decltype(dq(0))::size, value = depth ? decltype(v(0))::size : 0;
   using Shared = Buffers<Tiles, depth, value, depth, value>;
   const int head = Tiles::template head<Shape::queries>();
-  const auto mask = mask_of<Tiles, false>(shape, real_queries(head), query_segments(head),
+  const auto mask = mask_of<Tiles, false>(shape, valid_queries(head), query_segments(head),
                                           key_segments(head), workspace(head));
   const auto load = [&](int key, int stage) {
-    Shared::depth(stage).template load<threads>(k(head), key, Shape::real_keys);
-    Shared::value(stage).template load<threads>(v(head), key, Shape::real_keys);
+    Shared::depth(stage).template load<threads>(k(head), key, Shape::valid_keys);
+    Shared::value(stage).template load<threads>(v(head), key, Shape::valid_keys);
   };
   int first_key = 0;
   if constexpr (depth > 0) {
-    Shared::row_depth().template load<threads>(q(head), mask.first, mask.real_queries);
-    Shared::row_value().template load<threads>(d_output(head), mask.first, mask.real_queries);
+    Shared::row_depth().template load<threads>(q(head), mask.first, mask.valid_queries);
+    Shared::row_value().template load<threads>(d_output(head), mask.first, mask.valid_queries);
     first_key = mask.start(load);
   }
 
@@ -209,8 +209,8 @@ INLINE void query_gradient(Shape shape, Real real_queries, Q q, K k, V v, O outp
   UNROLL
   for (int i = 0; i < rows; i++) {
     const int query = row + 8 * i;
-    row_lse[i] = query < mask.real_queries ? attention_widen(*lse(head).at(query, 0)) * LOG2_E : 0;
-    less_delta[i] = -delta_of(output(head), d_output(head), query, mask.real_queries);
+    row_lse[i] = query < mask.valid_queries ? attention_widen(*lse(head).at(query, 0)) * LOG2_E : 0;
+    less_delta[i] = -delta_of(output(head), d_output(head), query, mask.valid_queries);
   }
   UNROLL
   for (int i = 0; i < rows; i++)
@@ -242,9 +242,10 @@ INLINE void query_gradient(Shape shape, Real real_queries, Q q, K k, V v, O outp
 
 // dk and dv, summed over a group of heads. Here the scores have a row for each key. If SPLIT, each
 // head has blocks of its own, which leave their terms in the workspace.
-template <typename Tiles, bool SPLIT = false, typename Shape, typename Real, typename Q, typename K,
-          typename V, typename G, typename DK, typename DV, typename A, typename B, typename W>
-INLINE void key_gradients(Shape shape, Real real_queries, Q q, K k, V v, G d_output, DK dk, DV dv,
+template <typename Tiles, bool SPLIT = false, typename Shape, typename Valid, typename Q,
+          typename K, typename V, typename G, typename DK, typename DV, typename A, typename B,
+          typename W>
+INLINE void key_gradients(Shape shape, Valid valid_queries, Q q, K k, V v, G d_output, DK dk, DV dv,
                           A query_segments, B key_segments, W workspace) {
   constexpr int threads = Tiles::threads, step = Tiles::step, heads = SPLIT ? 1 : Shape::group;
   constexpr int depth = decltype(q(0))::size, value = decltype(v(0))::size;
@@ -253,18 +254,18 @@ INLINE void key_gradients(Shape shape, Real real_queries, Q q, K k, V v, G d_out
   using Shared = Buffers<Tiles, depth, row_value, depth, value, 2 * step * sizeof(float)>;
   const int first_head = Tiles::template head<Shape::keys>() * heads;
   const int first = Tiles::template first_row<Shape::keys, true>();
-  Shared::row_depth().template load<threads>(k(first_head), first, Shape::real_keys);
-  Shared::row_value().template load<threads>(v(first_head), first, Shape::real_keys);
+  Shared::row_depth().template load<threads>(k(first_head), first, Shape::valid_keys);
+  Shared::row_value().template load<threads>(v(first_head), first, Shape::valid_keys);
 
   typename Tiles::template Result<dk_size> dk_sums = {};
   typename Tiles::template Result<dv_size> dv_sums = {};
 #pragma unroll 1
   for (int head = first_head; head < first_head + heads; head++) {
-    const auto mask = mask_of<Tiles, true>(shape, real_queries(head), query_segments(head),
+    const auto mask = mask_of<Tiles, true>(shape, valid_queries(head), query_segments(head),
                                            key_segments(head), workspace(head));
     const auto load = [&](int query, int stage) {
-      Shared::depth(stage).template load<threads>(q(head), query, mask.real_queries);
-      Shared::value(stage).template load<threads>(d_output(head), query, mask.real_queries);
+      Shared::depth(stage).template load<threads>(q(head), query, mask.valid_queries);
+      Shared::value(stage).template load<threads>(d_output(head), query, mask.valid_queries);
       const int own = query + threadIdx.x * 4 % step;
       if (threadIdx.x * 4 < 2 * step)
         ptx::cp_async<16>(Shared::extra(stage) + 16 * threadIdx.x,
@@ -327,14 +328,14 @@ INLINE void add_up_four(Matrix to, int first_head, int first, W workspace) {
     UNROLL
     for (int i = 0; i < 4; i++)
       if (first + i < count)
-        attention_narrow(*to.at((first + i) / Matrix::size, (first + i) % Matrix::size), sums[i]);
+        attention_to_half(*to.at((first + i) / Matrix::size, (first + i) % Matrix::size), sums[i]);
   }
 }
 
 // The launch that adds up those terms.
-template <int THREADS, typename Shape, typename Real, typename DK, typename DV, typename A,
+template <int THREADS, typename Shape, typename Valid, typename DK, typename DV, typename A,
           typename B, typename W>
-INLINE void add_up_groups(Shape, Real, DK dk, DV dv, A query_segments, B, W workspace) {
+INLINE void add_up_groups(Shape, Valid, DK dk, DV dv, A query_segments, B, W workspace) {
   using Own = Scratch<Shape, decltype(query_segments(0))::wanted>;
   constexpr int dk_size = decltype(dk(0))::size, dv_size = decltype(dv(0))::size;
   constexpr int blocks =

@@ -91,8 +91,8 @@ template <typename Segments> INLINE SegmentRange range_of(Segments segments, int
 }
 
 // The launch that finds those ranges, with a thread for each.
-template <int THREADS, typename Shape, typename Real, typename A, typename B, typename W>
-INLINE void find_segment_ranges(Shape, Real real_queries, A query_segments, B key_segments,
+template <int THREADS, typename Shape, typename Valid, typename A, typename B, typename W>
+INLINE void find_segment_ranges(Shape, Valid valid_queries, A query_segments, B key_segments,
                                 W workspace) {
   using Own = Scratch<Shape, true>;
   constexpr int blocks = (Own::ranges - 1) / THREADS + 1;
@@ -100,8 +100,8 @@ INLINE void find_segment_ranges(Shape, Real real_queries, A query_segments, B ke
   if (index < Own::ranges)
     Own{workspace(head)}.segment_ranges(false)[index] =
         index < Own::query_ranges
-            ? range_of(query_segments(head), 16 * index, real_queries(head))
-            : range_of(key_segments(head), 16 * (index - Own::query_ranges), Shape::real_keys);
+            ? range_of(query_segments(head), 16 * index, valid_queries(head))
+            : range_of(key_segments(head), 16 * (index - Own::query_ranges), Shape::valid_keys);
 }
 
 // What some rows see: no column outside [begin, end), and as far as positions go, all of them see
@@ -115,7 +115,7 @@ struct Reach {
 template <typename Tiles, bool ROWS_ARE_KEYS, typename Shape, typename A, typename B> struct Mask {
   static constexpr int step = Tiles::step;
   Shape shape;
-  int first, real_queries;
+  int first, valid_queries;
   A query_segments;
   B key_segments;
   Scratch<Shape, A::wanted> scratch;
@@ -138,8 +138,8 @@ template <typename Tiles, bool ROWS_ARE_KEYS, typename Shape, typename A, typena
     return behind == ANY_DISTANCE ? 0 : first_at(row, (int)-behind);
   }
   __device__ int end_column(int row) const {
-    const int real = ROWS_ARE_KEYS ? real_queries : Shape::real_keys;
-    return ahead == ANY_DISTANCE ? real : min(first_at(row, (int)(ahead + 1)), real);
+    const int valid = ROWS_ARE_KEYS ? valid_queries : Shape::valid_keys;
+    return ahead == ANY_DISTANCE ? valid : min(first_at(row, (int)(ahead + 1)), valid);
   }
   __device__ int segment(bool of_key, int position) const {
     return of_key ? *key_segments.at(min(position, Shape::keys - 1), 0)
@@ -153,7 +153,7 @@ template <typename Tiles, bool ROWS_ARE_KEYS, typename Shape, typename A, typena
     return range;
   }
   template <int COUNT> __device__ Reach reach(int row) const {
-    const int last = min(row + COUNT, ROWS_ARE_KEYS ? Shape::real_keys : real_queries) - 1;
+    const int last = min(row + COUNT, ROWS_ARE_KEYS ? Shape::valid_keys : valid_queries) - 1;
     const int begin = first_column(row), end = end_column(last);
     return {begin, last >= row && end > begin ? end : 0, first_column(last), end_column(row),
             segment_range<COUNT>(ROWS_ARE_KEYS, row)};
@@ -183,7 +183,7 @@ template <typename Tiles, bool ROWS_ARE_KEYS, typename Shape, typename A, typena
   __device__ __forceinline__ void apply(typename Tiles::Scores &scores, int column) const {
     const int row = first + Tiles::band_start() + lane_row(), own = column + lane_column();
     constexpr bool has_begin = behind != ANY_DISTANCE;
-    constexpr bool has_end = ahead != ANY_DISTANCE || (!ROWS_ARE_KEYS && Shape::real_keys % step);
+    constexpr bool has_end = ahead != ANY_DISTANCE || (!ROWS_ARE_KEYS && Shape::valid_keys % step);
     if ((has_begin && column < warp.common_begin) || (has_end && column + step > warp.common_end))
       scores.each([&](float &score, int i, int j) {
         const int begin = first_column(row + 8 * i) - own, end = end_column(row + 8 * i) - own;
@@ -230,11 +230,11 @@ template <typename Tiles, bool ROWS_ARE_KEYS, typename Shape, typename A, typena
 
 template <typename Tiles, bool ROWS_ARE_KEYS, typename Shape, typename A, typename B>
 INLINE Mask<Tiles, ROWS_ARE_KEYS, Shape, A, B>
-mask_of(Shape shape, int real_queries, A query_segments, B key_segments, char *workspace) {
+mask_of(Shape shape, int valid_queries, A query_segments, B key_segments, char *workspace) {
   constexpr int rows = ROWS_ARE_KEYS ? Shape::keys : Shape::queries;
-  return {shape,        Tiles::template first_row<rows, ROWS_ARE_KEYS>(),
-          real_queries, query_segments,
-          key_segments, {workspace}};
+  return {shape,         Tiles::template first_row<rows, ROWS_ARE_KEYS>(),
+          valid_queries, query_segments,
+          key_segments,  {workspace}};
 }
 
 } // namespace tensor_core

@@ -78,8 +78,8 @@ template <typename T> INLINE u32 round_pair(float low, float high) {
   return pair;
 #else
   T pair[2];
-  attention_narrow(pair[0], low);
-  attention_narrow(pair[1], high);
+  attention_to_half(pair[0], low);
+  attention_to_half(pair[1], high);
   return (u32)pair[1] << 16 | (u32)pair[0];
 #endif
 }
@@ -300,7 +300,7 @@ INLINE void store(Matrix to, int first, int end, Sums<ROWS, COLUMNS> &sums, int 
   } else {
     sums.each([&](float sum, int i, int j) {
       if (row + 8 * i < end - first && column + sums.column(j) < SIZE)
-        attention_narrow(*to.at(first + row + 8 * i, column + sums.column(j)), sum);
+        attention_to_half(*to.at(first + row + 8 * i, column + sums.column(j)), sum);
     });
   }
 }

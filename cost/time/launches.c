@@ -85,7 +85,7 @@ static int add_levels(const Levels *levels, Launches *launches, int next) {
   for (int level = 1; level < levels->count; level++) {
     const double entries = (double)levels->entries[level];
     const LaunchWork work = {0, 2 * entries * (double)levels->columns * WORD_BYTES,
-                             waiting(fmin(entries, CHUNK), cache_trip_seconds)};
+                             waiting(fmin(entries, SCAN_BLOCK), cache_trip_seconds)};
     add_to(launches, next++, work);
     if (level + 1 < levels->count)
       add_to(launches, next++, work);
@@ -101,7 +101,7 @@ static void add_indexed(const Module *module, const Node *node, int first, doubl
   const double length = (double)plan.levels.entries[0];
   const double elements = length * (double)plan.levels.columns;
   const double read = bytes_read(module, first, node->id + 1, elements);
-  const double chunk = waiting(CHUNK, memory_trip_seconds);
+  const double chunk = waiting(SCAN_BLOCK, memory_trip_seconds);
   LaunchWork last = {.arithmetic = arithmetic};
   if (plan.in_order_on_cpu && on_a_cpu(module)) {
     add_to(launches, 0, last);
@@ -115,9 +115,9 @@ static void add_indexed(const Module *module, const Node *node, int first, doubl
   next = add_levels(&plan.levels, launches, next);
   switch (plan.method) {
   case METHOD_IN_ORDER: last.serial_seconds = waiting(length, memory_trip_seconds); break;
-  case METHOD_CHUNKS:
+  case METHOD_SCAN_BLOCKS:
   case METHOD_SEGMENTS: {
-    const double again = plan.method == METHOD_CHUNKS ? 1 : 1.0 / CHUNK;
+    const double again = plan.method == METHOD_SCAN_BLOCKS ? 1 : 1.0 / SCAN_BLOCK;
     add_to(launches, next, (LaunchWork){again * arithmetic, again * read, chunk});
     last.serial_seconds = chunk;
     break;

@@ -117,7 +117,7 @@ static Positions common_positions(Positions a, Positions b) {
   return coarse;
 }
 
-static void paste(Block *to, const Block *from, Op op, bool real_only) {
+static void paste(Block *to, const Block *from, Op op, bool valid_only) {
   Nest nest = {.loops = {{1, 1, 1}}, .op = op, .dtype = to->dtype};
   int level = 0;
   int64_t to_offset = 0, from_offset = 0;
@@ -132,7 +132,7 @@ static void paste(Block *to, const Block *from, Op op, bool real_only) {
     }
     loop.to_stride = stride_of(to, i) * (shared.spacing / to->spacing[i]);
     to_offset += (shared.first - to->start[i]) / to->spacing[i] * stride_of(to, i);
-    int64_t end = real_only ? least(shared.end, to->shape.dims[i]->size) : shared.end;
+    int64_t end = valid_only ? least(shared.end, to->shape.dims[i]->size) : shared.end;
     if (end <= shared.first)
       return;
     loop.count = divide_up(end - shared.first, shared.spacing);
@@ -152,6 +152,6 @@ void block_paste(Block *to, const Block *from, Op op) {
   paste(to, from, op, false);
 }
 
-void block_paste_real(Block *to, const Block *from, Op op) {
+void block_paste_valid(Block *to, const Block *from, Op op) {
   paste(to, from, op, true);
 }

@@ -33,7 +33,7 @@ void block_fill(Block *block, double number);
 // repeated along the dimensions that it lacks, and has no others.
 void block_paste(Block *to, const Block *from, Op op);
 // The same, but padding is left alone.
-void block_paste_real(Block *to, const Block *from, Op op);
+void block_paste_valid(Block *to, const Block *from, Op op);
 
 // Like calloc without the zeroes: running out of memory ends the process.
 void *allocate_items(int64_t count, size_t item_bytes) __attribute__((returns_nonnull));

@@ -128,7 +128,7 @@ static void set_everywhere(Interpreter *self, const Node *node, double number) {
   Block scalar = {.dtype = node->type->dtype, .data = &number};
   Value *value = &self->values[node->id];
   for (int64_t i = 0; i < value->count; i++)
-    block_paste_real(&value->blocks[i], &scalar, OP_COPY);
+    block_paste_valid(&value->blocks[i], &scalar, OP_COPY);
 }
 
 static void run_leaf(Interpreter *self, const Node *node) {

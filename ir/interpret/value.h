@@ -13,7 +13,7 @@ typedef struct {
 } Value;
 
 // The axes that the module's form gives an effect, of those that have more than one point.
-AxisSet real_axes(const Module *module);
+AxisSet valid_axes(const Module *module);
 AxisSet axes_placed(const Module *module, const Type *type, PlacementKind kind);
 
 // Computes any node but a leaf or a sink. `values` is by id.

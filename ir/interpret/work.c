@@ -208,12 +208,12 @@ static void run_reduce(Work *work) {
   const double *in = work_operand(work, 0, &order);
   double *out = work_result(work, &kept, reduction_identity(reduction, dtype));
   int64_t rows = work_count(work, &kept), length = work_count(work, &node->attr->over);
-  bool adds_reals = reduction == REDUCE_SUM && dtype_is_floating(dtype);
+  bool adds_floats = reduction == REDUCE_SUM && dtype_is_floating(dtype);
   Op op = reduction_op(reduction);
   for (int64_t row = 0; row < rows; row++, in += length) {
     double total = out[row];
     for (int64_t i = 0; i < length; i++)
-      total = adds_reals ? total + in[i] : scalar_apply(op, dtype, (double[]){total, in[i]});
+      total = adds_floats ? total + in[i] : scalar_apply(op, dtype, (double[]){total, in[i]});
     out[row] = total;
   }
 }

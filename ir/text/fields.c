@@ -164,12 +164,12 @@ static void print_attention(const Node *node, FILE *out) {
   Arena scratch = {0};
   print_dim(" positions ", attention->positions, out);
   print_dim(" keys ", attention->keys, out);
-  fprintf(out, " scale %s%s", real_text(attention->scale, &scratch),
+  fprintf(out, " scale %s%s", float_text(attention->scale, &scratch),
           attention->causal ? " causal" : "");
   if (attention->window)
     fprintf(out, " window %" PRId64, attention->window);
   if (attention->softcap != 0)
-    fprintf(out, " softcap %s", real_text(attention->softcap, &scratch));
+    fprintf(out, " softcap %s", float_text(attention->softcap, &scratch));
   arena_free(&scratch);
 }
 
@@ -180,12 +180,12 @@ static void read_attention(Reader *reader, Attributes *attr) {
   read_token(reader, "keys");
   attention->keys = read_dim(reader);
   read_token(reader, "scale");
-  attention->scale = read_real(reader);
+  attention->scale = read_float(reader);
   attention->causal = read_if(reader, "causal");
   if (read_if(reader, "window"))
     attention->window = read_integer(reader, 0, INT64_MAX);
   if (read_if(reader, "softcap"))
-    attention->softcap = read_real(reader);
+    attention->softcap = read_float(reader);
 }
 
 static void print_stored(const Node *node, FILE *out) {
@@ -287,9 +287,9 @@ void print_type(const Type *type, FILE *out) {
     const Dim *dim = type->shape.dims[i];
     print_dim(i ? ", " : "", dim, out);
     print_axes(type_axes_splitting(type, dim), out);
-    if (type->window.dim == dim)
-      fprintf(out, "{%" PRId64 ":%" PRId64 "}", type->window.start,
-              type->window.start + type->window.length);
+    if (type->tile.dim == dim)
+      fprintf(out, "{%" PRId64 ":%" PRId64 "}", type->tile.start,
+              type->tile.start + type->tile.length);
   }
   fputc(']', out);
   print_partials(type, out);
@@ -307,7 +307,7 @@ static void place_on(Reader *reader, Type *type, AxisSet axes, Placement placeme
   }
 }
 
-static void read_window(Reader *reader, Dim *dim, Window *window) {
+static void read_window(Reader *reader, Dim *dim, Tile *window) {
   if (window->dim)
     reader_fail(reader, "a type has at most one window");
   window->dim = dim;
@@ -337,7 +337,7 @@ Type read_type(Reader *reader) {
     Dim *dim = read_dim_into(reader, &type.shape);
     place_on(reader, &type, read_axes(reader), (Placement){.kind = PLACE_SPLIT, .dim = dim});
     if (read_if(reader, "{"))
-      read_window(reader, dim, &type.window);
+      read_window(reader, dim, &type.tile);
   }
   if (read_if(reader, "partial")) {
     do

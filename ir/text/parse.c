@@ -29,7 +29,7 @@ static void read_train(Reader *reader, Module *module) {
   if (read_if(reader, "seed"))
     module->seed = read_unsigned(reader);
   if (read_if(reader, "clip"))
-    module->clip = read_real(reader);
+    module->clip = read_float(reader);
   read_line_end(reader);
 }
 
@@ -89,7 +89,7 @@ static void read_cluster(Reader *reader, Cluster *cluster) {
   snprintf(cluster->name, sizeof cluster->name, "%s", name);
   for (int i = 0; i < cluster_field_count; i++) {
     const ClusterField *field = &cluster_fields[i];
-    if (read_if(reader, field->name) && !cluster_set(cluster, field, read_real(reader)))
+    if (read_if(reader, field->name) && !cluster_set(cluster, field, read_float(reader)))
       reader_fail(reader, "'%s' must be from %g to %g", field->name, field->least, field->most);
   }
   read_line_end(reader);
@@ -146,9 +146,9 @@ static void read_dimensions(Reader *reader) {
     read_line_end(reader);
   }
   while (read_if(reader, "stand_in")) {
-    Dim *stand_in = read_dim(reader);
+    Dim *alias = read_dim(reader);
     read_token(reader, "for");
-    read_dim(reader)->stand_in = stand_in;
+    read_dim(reader)->alias = alias;
     read_line_end(reader);
   }
 }

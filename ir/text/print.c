@@ -13,7 +13,7 @@ static void print_cluster(const Cluster *cluster, Arena *scratch, FILE *out) {
     const ClusterField *field = &cluster_fields[i];
     double value = cluster_get(cluster, field);
     if (!preset || value != cluster_get(preset, field))
-      fields = arena_printf(scratch, "%s %s %s", fields, field->name, real_text(value, scratch));
+      fields = arena_printf(scratch, "%s %s %s", fields, field->name, float_text(value, scratch));
   }
   if (preset != cluster_presets || *fields)
     fprintf(out, "\ncluster %s%s", string_text(cluster->name, scratch), fields);
@@ -25,7 +25,7 @@ static void print_settings(const Module *module, Arena *scratch, FILE *out) {
   print_name(module->name, out);
   fprintf(out, " form %s\n", form_names[module->form]);
   fprintf(out, "train steps %" PRId64 " seed %" PRIu64 " clip %s\n", module->steps, module->seed,
-          real_text(module->clip, scratch));
+          float_text(module->clip, scratch));
   fprintf(out, "options dp %d tp %d pp %d cp %d ep %d zero %d microbatch %" PRId64, options->dp,
           options->tp, options->pp, options->cp, options->ep, options->zero, options->microbatch);
   fprintf(out, " schedule %s precision %s recompute %s memory %s%" PRId64,
@@ -69,10 +69,10 @@ static void print_dimensions(const Module *module, FILE *out) {
   }
   for (int i = 0; i < module->dims.count; i++) {
     const Dim *dim = module->dims.items[i];
-    if (!dim->stand_in)
+    if (!dim->alias)
       continue;
     fputs("stand_in ", out);
-    print_name(dim->stand_in->name, out);
+    print_name(dim->alias->name, out);
     fputs(" for ", out);
     print_name(dim->name, out);
     fputc('\n', out);

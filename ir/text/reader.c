@@ -164,17 +164,17 @@ uint64_t read_unsigned(Reader *reader) {
   return value;
 }
 
-static bool real_follows(Reader *reader) {
+static bool float_follows(Reader *reader) {
   char next = reader_peek(reader);
   return is_digit(next) || next == '-' || token_follows(reader, "inf") ||
          token_follows(reader, "nan");
 }
 
-double read_real(Reader *reader) {
+double read_float(Reader *reader) {
   start_word(reader);
   char *end;
   double value = strtod(reader->at, &end);
-  if (!real_follows(reader) || end == reader->at)
+  if (!float_follows(reader) || end == reader->at)
     reader_fail(reader, "expected a number");
   reader->at = end;
   return value;
@@ -206,7 +206,7 @@ bool value_follows(Reader *reader) {
   for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++)
     if (token_follows(reader, dtype_names[dtype]))
       return true;
-  return reader_peek(reader) == '%' || real_follows(reader) || token_follows(reader, "true") ||
+  return reader_peek(reader) == '%' || float_follows(reader) || token_follows(reader, "true") ||
          token_follows(reader, "false");
 }
 
@@ -240,14 +240,14 @@ Node *read_value(Reader *reader) {
   bool truth = read_if(reader, "true");
   if (truth || read_if(reader, "false"))
     return intern_constant(reader, DTYPE_BOOL, truth);
-  if (real_follows(reader)) {
-    double number = read_real(reader);
+  if (float_follows(reader)) {
+    double number = read_float(reader);
     bool whole = reader->last + strspn(reader->last, "-0123456789") >= reader->at;
     return intern_constant(reader, whole ? DTYPE_I32 : DTYPE_F32, number);
   }
   DType dtype = read_choice(reader, dtype_names, DTYPE_COUNT);
   read_token(reader, "(");
-  double number = read_real(reader);
+  double number = read_float(reader);
   read_token(reader, ")");
   return intern_constant(reader, dtype, number);
 }

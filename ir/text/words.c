@@ -55,7 +55,7 @@ void print_name(const char *name, FILE *out) {
     print_string(name, out);
 }
 
-const char *real_text(double number, Arena *arena) {
+const char *float_text(double number, Arena *arena) {
   if (isnan(number))
     return "nan";
   if (isinf(number))
@@ -75,12 +75,12 @@ static const char *constant_text(const Node *node, Arena *arena) {
   double number = node->attr->number;
   DType dtype = node->type->dtype;
   if (dtype == DTYPE_F32)
-    return real_text(number, arena);
+    return float_text(number, arena);
   if (dtype == DTYPE_BOOL && (number == 0 || number == 1))
     return number == 0 ? "false" : "true";
   if (dtype == DTYPE_I32 && number == floor(number) && number >= INT32_MIN && number <= INT32_MAX)
     return arena_printf(arena, "%" PRId64, (int64_t)number);
-  return arena_printf(arena, "%s(%s)", dtype_names[dtype], real_text(number, arena));
+  return arena_printf(arena, "%s(%s)", dtype_names[dtype], float_text(number, arena));
 }
 
 // The second node of a name is %name~2. Nodes with no name are %1, %2 and so on.

@@ -135,8 +135,8 @@ static bool check_nesting(Checker *checker, Axis axis, Placement changed) {
   if (staying >> axis)
     return reject(checker, "%s cannot change along %s while an inner axis splits that dimension",
                   axis_names[axis], changed.dim->name);
-  if (before->window.dim == changed.dim ||
-      (node->op != OP_NARROW && node->type->window.dim == changed.dim))
+  if (before->tile.dim == changed.dim ||
+      (node->op != OP_NARROW && node->type->tile.dim == changed.dim))
     return reject(checker, "a window of %s cannot be split or gathered along it",
                   changed.dim->name);
   return true;
@@ -204,64 +204,64 @@ static bool check_padding(Checker *checker) {
 }
 
 // The type's window along `dim`, which may be all that a rank holds.
-static Window window_along(const Checker *checker, const Type *type, Dim *dim) {
-  if (type->window.dim == dim)
-    return type->window;
-  return (Window){dim, 0, type_extent(&checker->module->mesh, type, dim)};
+static Tile tile_along(const Checker *checker, const Type *type, Dim *dim) {
+  if (type->tile.dim == dim)
+    return type->tile;
+  return (Tile){dim, 0, type_extent(&checker->module->mesh, type, dim)};
 }
 
 static bool check_concat(Checker *checker) {
   const Node *node = checker->node;
   assert(node->attr->dim); // check_operation has seen to it
-  Window whole = window_along(checker, node->type, node->attr->dim);
+  Tile whole = tile_along(checker, node->type, node->attr->dim);
   int64_t next = whole.start;
   for (int i = 0; i < node->operand_count; i++) {
     const Node *operand = node->operands[i];
-    Window part = window_along(checker, operand->type, whole.dim);
+    Tile part = tile_along(checker, operand->type, whole.dim);
     if (!shape_same_set(&operand->type->shape, &node->type->shape) || part.start != next ||
-        (operand->type->window.dim && operand->type->window.dim != whole.dim))
+        (operand->type->tile.dim && operand->type->tile.dim != whole.dim))
       return reject(checker, "expected %s to be the window of %s from %" PRId64,
                     name_of(checker, operand), whole.dim->name, next);
     next += part.length;
   }
   return (next == whole.start + whole.length &&
-          (!node->type->window.dim || node->type->window.dim == whole.dim)) ||
+          (!node->type->tile.dim || node->type->tile.dim == whole.dim)) ||
          reject(checker, "its operands do not fill it");
 }
 
-static bool check_narrowed_window(Checker *checker) {
+static bool check_narrowed_tile(Checker *checker) {
   const Node *node = checker->node;
-  Window from = node->operands[0]->type->window;
-  Window to = window_along(checker, node->type, node->attr->dim);
+  Tile from = node->operands[0]->type->tile;
+  Tile to = tile_along(checker, node->type, node->attr->dim);
   if (from.dim && (from.dim != to.dim || to.start < from.start ||
                    to.start + to.length > from.start + from.length))
     return reject(checker, "its window is not inside its operand's");
   return true;
 }
 
-static bool same_window(Window a, Window b) {
+static bool same_tile(Tile a, Tile b) {
   return a.dim == b.dim && (!a.dim || (a.start == b.start && a.length == b.length));
 }
 
 // A node works on one window, its own or one that it reduces. Whatever has that dimension has it.
-static bool check_shared_window(Checker *checker) {
+static bool check_shared_tile(Checker *checker) {
   const Node *node = checker->node;
-  Window window = node->type->window;
-  for (int i = 0; !window.dim && i < node->operand_count; i++) {
-    window = node->operands[i]->type->window;
-    if (window.dim && node_has(node, window.dim))
-      return reject(checker, "it needs all of %s, but %s is a window", window.dim->name,
+  Tile tile = node->type->tile;
+  for (int i = 0; !tile.dim && i < node->operand_count; i++) {
+    tile = node->operands[i]->type->tile;
+    if (tile.dim && node_has(node, tile.dim))
+      return reject(checker, "it needs all of %s, but %s is a window", tile.dim->name,
                     name_of(checker, node->operands[i]));
   }
-  if (!window.dim)
+  if (!tile.dim)
     return true;
-  if (!node_can_split(node, window.dim))
+  if (!node_can_split(node, tile.dim))
     return reject(checker, "'%s' cannot work on a window of %s", op_table[node->op].name,
-                  window.dim->name);
+                  tile.dim->name);
   for (int i = 0; i < node->operand_count; i++) {
-    Window required = window;
-    required.dim = placement_required(node, placement_when_split(node, window.dim), i).dim;
-    if (!same_window(node->operands[i]->type->window, required))
+    Tile required = tile;
+    required.dim = placement_required(node, placement_when_split(node, tile.dim), i).dim;
+    if (!same_tile(node->operands[i]->type->tile, required))
       return reject(checker, "%s has a different window", name_of(checker, node->operands[i]));
   }
   return true;
@@ -280,7 +280,7 @@ static bool check_flattening(Checker *checker) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (!placement_equal(expected.on[axis], flat->on[axis]))
       return reject(checker, "on %s it must be placed as its operand is", axis_names[axis]);
-  if (spread->window.dim || flat->window.dim != node->attr->dim ||
+  if (spread->tile.dim || flat->tile.dim != node->attr->dim ||
       type_elements(mesh, spread) != type_elements(mesh, flat))
     return reject(checker, "its window of %s must be as long as what it stands for",
                   node->attr->dim->name);
@@ -291,25 +291,25 @@ static bool check_flattening(Checker *checker) {
          reject(checker, "it must have one user, a concat along %s", node->attr->dim->name);
 }
 
-static bool check_windows(Checker *checker) {
+static bool check_tiles(Checker *checker) {
   const Node *node = checker->node;
-  Window window = node->type->window;
-  if (window.dim) {
+  Tile tile = node->type->tile;
+  if (tile.dim) {
     Type whole = *node->type;
-    whole.window = (Window){0};
+    whole.tile = (Tile){0};
     if (checker->module->form < FORM_LOCAL || node_lasts(node))
       return reject(checker, "it cannot have a window");
-    if (!node_has(node, window.dim) || window.start < 0 || window.length < 1 ||
-        window.start + window.length > type_extent(&checker->module->mesh, &whole, window.dim))
+    if (!node_has(node, tile.dim) || tile.start < 0 || tile.length < 1 ||
+        tile.start + tile.length > type_extent(&checker->module->mesh, &whole, tile.dim))
       return reject(checker, "its window is not inside a rank's part");
   }
   if (flattens(node))
     return check_flattening(checker);
   if (node->op == OP_CONCAT)
     return check_concat(checker);
-  if (node->op == OP_NARROW && window.dim == node->attr->dim)
-    return check_narrowed_window(checker);
-  return check_shared_window(checker);
+  if (node->op == OP_NARROW && tile.dim == node->attr->dim)
+    return check_narrowed_tile(checker);
+  return check_shared_tile(checker);
 }
 
 static bool check_copies(Checker *checker, bool writes) {
@@ -349,5 +349,5 @@ bool check_layout(Checker *checker) {
       return false;
   }
   return (form < FORM_LOCAL || (check_padding(checker) && check_copies(checker, writes))) &&
-         check_half(checker) && check_windows(checker);
+         check_half(checker) && check_tiles(checker);
 }

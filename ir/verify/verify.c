@@ -67,7 +67,7 @@ static bool check_dimensions(Checker *checker) {
     if (dim->size < 1 || dim->padded < dim->size)
       return reject(checker, "%s has size %" PRId64 ", padded to %" PRId64, dim->name, dim->size,
                     dim->padded);
-    if (dim->stand_in && (dim->stand_in->id <= dim->id || dim->stand_in->size != dim->size))
+    if (dim->alias && (dim->alias->id <= dim->id || dim->alias->size != dim->size))
       return reject(checker, "the stand-in for %s must be a later dimension of its size",
                     dim->name);
   }

@@ -23,7 +23,7 @@ static Node *build_counter(Module *module, const char *label) {
 }
 
 static Node *with_number(Builder *builder, Op op, Node *x, double number) {
-  return build_binary(builder, op, x, build_real(builder, number));
+  return build_binary(builder, op, x, build_valid(builder, number));
 }
 
 LossScale loss_scale_begin(Module *module) {
@@ -32,7 +32,7 @@ LossScale loss_scale_begin(Module *module) {
   Builder builder = scale_builder(module);
   Node *doublings = build_counter(module, "@loss_scale.doublings");
   Node *power = with_number(&builder, OP_ADD, doublings, FIRST_POWER);
-  return (LossScale){doublings, build_binary(&builder, OP_POW, build_real(&builder, 2), power)};
+  return (LossScale){doublings, build_binary(&builder, OP_POW, build_valid(&builder, 2), power)};
 }
 
 // Appends the node. Returns what it would be had the skipped steps never been counted, or NULL if
@@ -64,11 +64,11 @@ static void append_guarded(Module *module, Node *update, Node *const *unskipped,
 
 static void adjust_factor(Module *module, LossScale scale, Node *skips, Node *finite) {
   Builder builder = scale_builder(module);
-  Node *streak = build_counter(module, "@loss_scale.streak"), *zero = build_real(&builder, 0);
+  Node *streak = build_counter(module, "@loss_scale.streak"), *zero = build_valid(&builder, 0);
   Node *longer = with_number(&builder, OP_ADD, streak, 1);
   Node *too_short = with_number(&builder, OP_LT, longer, STEPS_TO_DOUBLE);
-  Node *growth = build_select(&builder, too_short, zero, build_real(&builder, 1));
-  Node *change = build_select(&builder, finite, growth, build_real(&builder, -1));
+  Node *growth = build_select(&builder, too_short, zero, build_valid(&builder, 1));
+  Node *change = build_select(&builder, finite, growth, build_valid(&builder, -1));
   Node *doublings = build_binary(&builder, OP_ADD, scale.doublings, change);
   doublings = with_number(&builder, OP_MINIMUM, doublings, GREATEST_POWER - FIRST_POWER);
   doublings = with_number(&builder, OP_MAXIMUM, doublings, LEAST_POWER - FIRST_POWER);

@@ -101,7 +101,7 @@ static Placement split_along(Dim *dim) {
 }
 
 // A back end has to keep NaN in a maximum or minimum of reals, and does that in an all-reduce.
-static bool is_real_extreme(const Type *type) {
+static bool is_float_extreme(const Type *type) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (type->on[axis].kind == PLACE_PARTIAL && type->on[axis].reduction != REDUCE_SUM)
       return dtype_is_floating(type->dtype);
@@ -112,7 +112,7 @@ static void finish_partials(Conversion *conversion) {
   const Shape *shape = &conversion->target.shape;
   AxisSet open = type_axes_placed(conversion->value->type, PLACE_PARTIAL) &
                  ~type_axes_placed(&conversion->target, PLACE_PARTIAL);
-  for (int i = 0; i < shape->rank && !is_real_extreme(conversion->value->type); i++) {
+  for (int i = 0; i < shape->rank && !is_float_extreme(conversion->value->type); i++) {
     AxisSet axes = open & type_axes_splitting(&conversion->target, shape->dims[i]);
     if (can_scatter(conversion, axes, shape->dims[i])) {
       apply_along(conversion, OP_REDUCE_SCATTER, axes, shape->dims[i], split_along(shape->dims[i]));

@@ -46,17 +46,17 @@ static Shape combined_dims(Comm *comm, const Node *node, int operand) {
   return combined;
 }
 
-static Node *build_is_real(Builder *builder, const Node *value, Dim *dim) {
+static Node *build_is_valid(Builder *builder, const Node *value, Dim *dim) {
   Node *position = build_iota(builder, dim);
   Node *size = build_constant(builder, DTYPE_I32, (double)dim->size);
-  Node *is_real = build_binary(builder, OP_LT, position, size);
+  Node *is_valid = build_binary(builder, OP_LT, position, size);
   AxisSet axes = type_axes_splitting(value->type, dim);
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (axes & AXIS_BIT(axis))
       node_set_placement(position, axis, value->type->on[axis]);
-  is_real->type = position->type;
-  node_set_dtype(is_real, DTYPE_BOOL);
-  return is_real;
+  is_valid->type = position->type;
+  node_set_dtype(is_valid, DTYPE_BOOL);
+  return is_valid;
 }
 
 static Node *mask(Comm *comm, Node *value, Dim *dim, const Node *user) {
@@ -66,8 +66,8 @@ static Node *mask(Comm *comm, Node *value, Dim *dim, const Node *user) {
   int key[] = {value->id, OP_SELECT, (identity > 0) - (identity < 0), dim->id, builder.region};
   Node **made = (Node **)table_slot(&comm->made, key, sizeof key);
   if (!*made) {
-    Node *is_real = build_is_real(&builder, value, dim);
-    *made = build_select(&builder, is_real, value, build_constant(&builder, kind, identity));
+    Node *is_valid = build_is_valid(&builder, value, dim);
+    *made = build_select(&builder, is_valid, value, build_constant(&builder, kind, identity));
     node_set_type(*made, type_passed_on(value->type));
   }
   return *made;

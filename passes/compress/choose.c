@@ -25,7 +25,7 @@ static bool *find_inner(const Module *module, Arena *arena) {
   bool *inner = ARENA_ARRAY(arena, bool, module->id_limit);
   for (int i = module->nodes.count - 1; i >= 0; i--) {
     const Node *node = module->nodes.items[i];
-    bool was_forward = node->region == REGION_FORWARD || node->recomputed || node->type->window.dim;
+    bool was_forward = node->region == REGION_FORWARD || node->recomputed || node->type->tile.dim;
     for (int j = 0; was_forward && j < node->operand_count; j++)
       inner[node->operands[j]->id] |= inner[i] || node_is_heavy(node) || node->op == OP_SEND;
   }

@@ -62,7 +62,7 @@ static Shape choose_row(const Module *module, const Node *value) {
 // The largest finite magnitude in each row, padding aside.
 static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
   Node *size = unary_like(builder, OP_ABS, value);
-  Node *counts = binary_like(builder, OP_LT, size, build_real(builder, INFINITY));
+  Node *counts = binary_like(builder, OP_LT, size, build_valid(builder, INFINITY));
   for (int i = 0; i < row->rank; i++) {
     Dim *dim = row->dims[i];
     if (dim->padded == dim->size)
@@ -71,7 +71,7 @@ static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
     Node *limit = build_constant(builder, DTYPE_I32, (double)dim->size);
     counts = binary_like(builder, OP_AND, counts, binary_like(builder, OP_LT, position, limit));
   }
-  size = laid_out_like(value, build_select(builder, counts, size, build_real(builder, 0)));
+  size = laid_out_like(value, build_select(builder, counts, size, build_valid(builder, 0)));
   Node *largest = laid_out_like(value, build_reduce(builder, OP_MAX, size, row));
   AxisSet open = 0;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
@@ -91,11 +91,11 @@ static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
 static Node *build_scale(Builder *builder, Node *largest) {
   enum { GREATEST_POWER = 126 };
   Node *power = unary_like(builder, OP_LOG, largest);
-  power = binary_like(builder, OP_MUL, power, build_real(builder, M_LOG2E));
+  power = binary_like(builder, OP_MUL, power, build_valid(builder, M_LOG2E));
   power = unary_like(builder, OP_CEIL, power);
-  power = binary_like(builder, OP_MAXIMUM, power, build_real(builder, -GREATEST_POWER));
-  power = binary_like(builder, OP_MINIMUM, power, build_real(builder, GREATEST_POWER));
-  return laid_out_like(power, build_binary(builder, OP_POW, build_real(builder, 2), power));
+  power = binary_like(builder, OP_MAXIMUM, power, build_valid(builder, -GREATEST_POWER));
+  power = binary_like(builder, OP_MINIMUM, power, build_valid(builder, GREATEST_POWER));
+  return laid_out_like(power, build_binary(builder, OP_POW, build_valid(builder, 2), power));
 }
 
 static Packed pack_activation(Module *module, Node *value) {
@@ -106,7 +106,7 @@ static Packed pack_activation(Module *module, Node *value) {
   builder.name = arena_printf(&module->arena, "%s.scale", value->name);
   Node *scale = build_scale(&builder, build_largest(&builder, value, &row));
   Node *inverse =
-      laid_out_like(scale, build_binary(&builder, OP_DIV, build_real(&builder, 1), scale));
+      laid_out_like(scale, build_binary(&builder, OP_DIV, build_valid(&builder, 1), scale));
   builder.name = arena_printf(&module->arena, "%s.q8", value->name);
   Node *small = unary_like(&builder, OP_MATERIALIZE, binary_like(&builder, OP_MUL, value, inverse));
   node_set_dtype(small, DTYPE_Q8);
@@ -128,7 +128,7 @@ static bool waits_whole(const Module *module, const Node *node, const NodeList *
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     waits &= node->type->on[axis].kind != PLACE_PARTIAL;
   return waits && node->region == REGION_FORWARD && node_has(node, module->batch) &&
-         !node->type->window.dim;
+         !node->type->tile.dim;
 }
 
 static Node *restore(Compression *compression, const Node *value, const Node *user) {

@@ -55,7 +55,7 @@ bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_
     if (!placement_equal(one.on[axis], other.on[axis]))
       return false;
   return one.dtype == other.dtype && shape_same_set(&one.shape, &other.shape) &&
-         !a->type->window.dim && !b->type->window.dim;
+         !a->type->tile.dim && !b->type->tile.dim;
 }
 
 bool are_near(const Joiner *joiner, const Node *a, const Node *b) {
@@ -77,13 +77,13 @@ void boundaries_measure(Module *module, Boundaries *boundaries, Node *const *par
   int64_t length = 0;
   AxisSet axes = 0;
   for (int i = 0; i < boundaries->count; i++) {
-    boundaries->windows[i] = (Window){.start = length, .length = 1};
+    boundaries->tiles[i] = (Tile){.start = length, .length = 1};
     for (int j = 0; j < boundaries->own[i].rank; j++) {
-      boundaries->windows[i].length *=
+      boundaries->tiles[i].length *=
           type_extent(&module->mesh, parts[i]->type, boundaries->own[i].dims[j]);
       axes |= type_axes_splitting(parts[i]->type, boundaries->own[i].dims[j]);
     }
-    length += boundaries->windows[i].length;
+    length += boundaries->tiles[i].length;
   }
   // No model can write such a name.
   int64_t size = length * mesh_ranks(&module->mesh, axes);
@@ -93,7 +93,7 @@ void boundaries_measure(Module *module, Boundaries *boundaries, Node *const *par
       boundaries->dim->striped)
     boundaries->dim = module_add_dim(module, name, size);
   for (int i = 0; i < boundaries->count; i++)
-    boundaries->windows[i].dim = boundaries->dim;
+    boundaries->tiles[i].dim = boundaries->dim;
 }
 
 void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Node *place) {
@@ -105,12 +105,12 @@ void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Nod
                     &(Attributes){.over = boundaries->own[i], .dim = boundaries->dim});
     Type passed = type_passed_on(concatenation->parts[i]->type);
     node_set_type(flat[i], type_flattened(&passed, &boundaries->own[i], boundaries->dim));
-    node_set_window(flat[i], boundaries->windows[i]);
+    node_set_tile(flat[i], boundaries->tiles[i]);
   }
   concatenation->whole =
       build(&builder, OP_CONCAT, boundaries->count, flat, &(Attributes){.dim = boundaries->dim});
   concatenation->whole->type = flat[0]->type;
-  node_set_window(concatenation->whole, (Window){0});
+  node_set_tile(concatenation->whole, (Tile){0});
 }
 
 Node *build_concatenated(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
@@ -128,13 +128,13 @@ Node *build_concatenated(Joiner *joiner, const Boundaries *boundaries, Node *con
   return concatenated;
 }
 
-Node *build_part(Builder *builder, Node *concatenated, Window window, const Shape *over,
+Node *build_part(Builder *builder, Node *concatenated, Tile tile, const Shape *over,
                  const Type *like) {
-  Node *narrow = build(builder, OP_NARROW, 1, &concatenated, &(Attributes){.dim = window.dim});
+  Node *narrow = build(builder, OP_NARROW, 1, &concatenated, &(Attributes){.dim = tile.dim});
   node_set_type(narrow, type_passed_on(concatenated->type));
-  node_set_window(narrow, window);
+  node_set_tile(narrow, tile);
   Node *part =
-      build(builder, OP_UNFLATTEN, 1, &narrow, &(Attributes){.over = *over, .dim = window.dim});
+      build(builder, OP_UNFLATTEN, 1, &narrow, &(Attributes){.over = *over, .dim = tile.dim});
   node_set_type(part, type_passed_on(like));
   node_set_shape(part, unflattened_order(part, &concatenated->type->shape));
   return part;

@@ -12,7 +12,7 @@ typedef struct {
   int count;
   Dim *dim;
   Shape own[MOST_PARTS];
-  Window windows[MOST_PARTS];
+  Tile tiles[MOST_PARTS];
 } Boundaries;
 
 typedef struct {
@@ -41,7 +41,7 @@ bool are_near(const Joiner *joiner, const Node *a, const Node *b);
 // Whether each of the nodes fits the first, and is near it.
 bool all_fit(const Joiner *joiner, const Boundaries *boundaries, Node *const *nodes);
 
-// Chooses `dim` and `windows`.
+// Chooses `dim` and `tiles`.
 void boundaries_measure(Module *module, Boundaries *boundaries, Node *const *parts);
 // Makes `whole`, which belongs with `place`.
 void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Node *place);

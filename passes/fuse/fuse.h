@@ -14,7 +14,7 @@ bool can_be_view(const Node *node);
 Node *cast_in_prologue(Module *module, Node *weights, DType dtype);
 
 // Gathers the tables of 16-bit lookups in 16 bits.
-void narrow_gathered_tables(Module *module, Arena *scratch);
+void gather_tables_in_half(Module *module, Arena *scratch);
 
 // Under ZeRO 3, has the forward turn gather the weights with which the backward turn starts.
 void gather_once_at_turnaround(Module *module, Arena *scratch);
@@ -27,7 +27,7 @@ void fuse_matmuls_horizontally(Module *module, Arena *scratch);
 void chain_sums(Module *module, Arena *scratch);
 
 // The window of a joined value, spread over the dimensions `over`, with the layout of `like`.
-Node *build_part(Builder *builder, Node *concatenated, Window window, const Shape *over,
+Node *build_part(Builder *builder, Node *concatenated, Tile tile, const Shape *over,
                  const Type *like);
 
 // Reorders those of the shapes of a, b and c = dot(a, b) that are not `assigned`, to suit the

@@ -112,13 +112,13 @@ static void replace_with_parts(Joiner *joiner, const Boundaries *boundaries, Nod
                                Node *concatenated) {
   int64_t kept = 0, all = 0;
   for (int i = 0; i < boundaries->count; i++) {
-    all += boundaries->windows[i].length;
-    kept += is_kept(joiner, parts[i]) ? boundaries->windows[i].length : 0;
+    all += boundaries->tiles[i].length;
+    kept += is_kept(joiner, parts[i]) ? boundaries->tiles[i].length : 0;
   }
   for (int i = 0; i < boundaries->count; i++) {
     Builder builder = builder_at(joiner->module, parts[i]);
     builder.region = concatenated->op == OP_ACCUMULATE ? REGION_EPILOGUE : builder.region;
-    Node *part = build_part(&builder, concatenated, boundaries->windows[i], &boundaries->own[i],
+    Node *part = build_part(&builder, concatenated, boundaries->tiles[i], &boundaries->own[i],
                             parts[i]->type);
     if (2 * kept <= all && is_kept(joiner, parts[i])) {
       part = build_unary(&builder, OP_COPY, part);
@@ -226,7 +226,7 @@ static void read_from_whole(Joiner *joiner, const Concatenation *concatenation, 
         continue;
       Builder builder = builder_at(joiner->module, dot);
       dot->operands[dot->operands[1] == part] = build_part(
-          &builder, concatenation->whole, boundaries->windows[i], &boundaries->own[i], part->type);
+          &builder, concatenation->whole, boundaries->tiles[i], &boundaries->own[i], part->type);
     }
   }
 }

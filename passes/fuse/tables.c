@@ -40,7 +40,7 @@ static Node *find_copy(const NodeList *users, const Node *table, DType dtype) {
   return copy;
 }
 
-static void narrow_gather(Module *module, const NodeList *users, Node *gather, DType dtype) {
+static void gather_in_half(Module *module, const NodeList *users, Node *gather, DType dtype) {
   Node *table = gather->operands[0], *copy = find_copy(users, table, dtype);
   Node *whole = find_user(users, copy, OP_ALL_GATHER, dtype);
   if (whole && type_same_layout(whole->type, gather->type)) {
@@ -53,14 +53,14 @@ static void narrow_gather(Module *module, const NodeList *users, Node *gather, D
   node_set_dtype(gather, dtype);
 }
 
-void narrow_gathered_tables(Module *module, Arena *scratch) {
+void gather_tables_in_half(Module *module, Arena *scratch) {
   const NodeList *users = module_users(module, scratch);
   NodeList nodes = module_take_nodes(module);
   for (int id = 0; id < nodes.count; id++) {
     Node *node = nodes.items[id];
     if (node->op == OP_ALL_GATHER && node->type->dtype == DTYPE_F32 &&
         node->operands[0]->region <= REGION_PROLOGUE && dtype_needed(users, node) != DTYPE_F32)
-      narrow_gather(module, users, node, dtype_needed(users, node));
+      gather_in_half(module, users, node, dtype_needed(users, node));
     module_append(module, node);
   }
   module_finish(module);

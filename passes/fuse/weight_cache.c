@@ -128,7 +128,7 @@ static void append_update(const Cacher *cacher, Node *cached, const Node *parame
   Node *value = cached->op == OP_FLATTEN ? cached->operands[0] : cached, *target = cached;
   builder.name = value->name;
   if (cached->op == OP_FLATTEN)
-    target = build_part(&builder, cacher->users[cached->id].items[0], cached->type->window,
+    target = build_part(&builder, cacher->users[cached->id].items[0], cached->type->tile,
                         &cached->attr->over, value->type);
   value = repeat(cacher->module, value, REGION_EPILOGUE, parameter_update->operands[1]);
   build(&builder, OP_UPDATE, 2, (Node *[]){target, value}, NULL)->type = target->type;

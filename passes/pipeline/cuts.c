@@ -47,21 +47,21 @@ static CutList list_gaps(const Module *module, const NodeList *forward, Arena *s
   return gaps;
 }
 
-static CutList narrowest_between_matmuls(const NodeList *forward, const CutList *gaps,
-                                         Arena *scratch) {
+static CutList thinnest_between_matmuls(const NodeList *forward, const CutList *gaps,
+                                        Arena *scratch) {
   CutList cuts = {0};
   LIST_PUSH(scratch, cuts, gaps->items[0]);
-  const Cut *narrowest = NULL;
+  const Cut *thinnest = NULL;
   bool after_matmul = false;
   for (int i = 0; i < gaps->count - 1; i++) {
     const Cut *gap = &gaps->items[i];
-    if (after_matmul && (!narrowest || gap->send_seconds < narrowest->send_seconds))
-      narrowest = gap;
+    if (after_matmul && (!thinnest || gap->send_seconds < thinnest->send_seconds))
+      thinnest = gap;
     if (!node_is_heavy(forward->items[gap->before]))
       continue;
-    if (narrowest)
-      LIST_PUSH(scratch, cuts, *narrowest);
-    narrowest = NULL;
+    if (thinnest)
+      LIST_PUSH(scratch, cuts, *thinnest);
+    thinnest = NULL;
     after_matmul = true;
   }
   LIST_PUSH(scratch, cuts, gaps->items[gaps->count - 1]);
@@ -136,7 +136,7 @@ void cut_into_stages(const Module *module, const NodeList *forward) {
     return;
   Arena scratch = {0};
   CutList gaps = list_gaps(module, forward, &scratch);
-  CutList cuts = narrowest_between_matmuls(forward, &gaps, &scratch);
+  CutList cuts = thinnest_between_matmuls(forward, &gaps, &scratch);
   int stages = module->options.pp * module->options.chunks;
   if (cuts.count - 1 < stages)
     cuts = gaps;

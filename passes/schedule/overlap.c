@@ -88,7 +88,7 @@ static int next_conflict(Scheduler *scheduler, const TaskList *tasks, int index,
 static bool can_be_put_off(Scheduler *scheduler, const Task *task) {
   AccessList accesses = scheduled_accesses(scheduler, task);
   for (const Access *access = accesses.items; access < accesses.items + accesses.count; access++)
-    if ((access->writes && access->owner->op != OP_ACCUMULATE) || access->owner->type->window.dim)
+    if ((access->writes && access->owner->op != OP_ACCUMULATE) || access->owner->type->tile.dim)
       return false;
   return task->kind == TASK_KERNEL;
 }

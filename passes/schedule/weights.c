@@ -49,9 +49,9 @@ static bool is_heavy(const Candidate *candidate) {
 }
 
 // Windows exist so that their whole is never held.
-static bool reads_a_window(const Candidate *candidate) {
+static bool reads_a_tile(const Candidate *candidate) {
   for (int i = 0; i < candidate->accesses.count; i++)
-    if (candidate->accesses.items[i].owner->type->window.dim)
+    if (candidate->accesses.items[i].owner->type->tile.dim)
       return true;
   return false;
 }
@@ -61,7 +61,7 @@ static void find_what_stays(Knowledge *known, Candidate *candidates, int count) 
   for (int i = count - 1; i >= 0; i--) {
     Candidate *candidate = &candidates[i];
     bool feeds_heavy = any_has(known, candidate, true, FEEDS_HEAVY);
-    candidate->stays = task_is_transfer(candidate->task) || reads_a_window(candidate) ||
+    candidate->stays = task_is_transfer(candidate->task) || reads_a_tile(candidate) ||
                        any_has(known, candidate, true, URGENT) ||
                        any_has(known, candidate, false, OVERWRITTEN) ||
                        (feeds_heavy && is_heavy(candidate));

@@ -28,11 +28,11 @@ static void plan_sort(IndexedPlan *plan, int64_t rows, int64_t length, int64_t k
   plan->sort = sort;
 }
 
-static void plan_levels(IndexedPlan *plan, bool in_chunks, int64_t columns, int64_t length) {
+static void plan_levels(IndexedPlan *plan, bool in_scan_blocks, int64_t columns, int64_t length) {
   Levels *levels = &plan->levels;
   *levels = (Levels){.count = 1, .columns = columns, .entries = {length}};
-  for (; in_chunks && length > CHUNK; levels->count++) {
-    levels->entries[levels->count] = length = divide_up(length, CHUNK);
+  for (; in_scan_blocks && length > SCAN_BLOCK; levels->count++) {
+    levels->entries[levels->count] = length = divide_up(length, SCAN_BLOCK);
     levels->offsets[levels->count] = reserve(plan, columns * length * SUM_BYTES);
   }
 }
@@ -51,7 +51,8 @@ static IndexedPlan plan_scatter(const Mesh *mesh, const Node *node) {
       type_extent(mesh, x, index->attr->dim) == length)
     return (IndexedPlan){.method = METHOD_DISTINCT,
                          .levels = {.count = 1, .columns = type_elements(mesh, x), .entries = {1}}};
-  const bool sorts = length > CHUNK && length <= INT32_MAX - 2 * CHUNK; // positions have 32 bits
+  const bool sorts =
+      length > SCAN_BLOCK && length <= INT32_MAX - 2 * SCAN_BLOCK; // positions have 32 bits
   IndexedPlan plan = {.method = sorts ? METHOD_SEGMENTS : METHOD_IN_ORDER};
   if (sorts)
     plan_sort(&plan, rows, length, length);
@@ -61,12 +62,12 @@ static IndexedPlan plan_scatter(const Mesh *mesh, const Node *node) {
 
 // Chunks read the operand twice, which does not pay for a few of them.
 static IndexedPlan plan_cumsum(const Mesh *mesh, const Node *node) {
-  enum { LONGEST_IN_ORDER = 4 * CHUNK, CPU_COLUMNS = 512 };
+  enum { LONGEST_IN_ORDER = 4 * SCAN_BLOCK, CPU_COLUMNS = 512 };
   const int64_t length = type_extent(mesh, node->type, node->attr->dim);
-  const bool in_chunks = length > LONGEST_IN_ORDER && length <= INT32_MAX - CHUNK;
-  IndexedPlan plan = {.method = in_chunks ? METHOD_CHUNKS : METHOD_IN_ORDER};
-  plan_levels(&plan, in_chunks, type_elements(mesh, node->type) / length, length);
-  plan.in_order_on_cpu = in_chunks && plan.levels.columns >= CPU_COLUMNS;
+  const bool in_scan_blocks = length > LONGEST_IN_ORDER && length <= INT32_MAX - SCAN_BLOCK;
+  IndexedPlan plan = {.method = in_scan_blocks ? METHOD_SCAN_BLOCKS : METHOD_IN_ORDER};
+  plan_levels(&plan, in_scan_blocks, type_elements(mesh, node->type) / length, length);
+  plan.in_order_on_cpu = in_scan_blocks && plan.levels.columns >= CPU_COLUMNS;
   return plan;
 }
 

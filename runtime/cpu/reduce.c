@@ -33,7 +33,7 @@ static void store(const Tile *tile, DType dtype, void *result, int64_t first, in
   }
 }
 
-static void fold_reals(float *total, const float *next, MlcReduction reduction, int count) {
+static void fold_floats(float *total, const float *next, MlcReduction reduction, int count) {
   if (reduction == MLC_SUM) {
 #pragma omp simd
     for (int i = 0; i < count; i++)
@@ -62,7 +62,7 @@ void reduce_parts(DType dtype, MlcReduction reduction, const void *const *parts,
     for (int part = 1; part < part_count; part++) {
       load(&next, dtype, parts[part], first, length);
       if (dtype == DTYPE_F32 || dtype_is_half(dtype))
-        fold_reals(total.reals, next.reals, reduction, length);
+        fold_floats(total.reals, next.reals, reduction, length);
       else
         fold_integers(total.integers, next.integers, reduction, length);
     }

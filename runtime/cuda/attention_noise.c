@@ -50,12 +50,12 @@ static View view_of(const MlcAttentionDefinition *of, MlcAttentionRole role, int
 
 NoisyAttention attention_on_noise(const MlcAttentionDefinition *of, const int64_t *arguments) {
   NoisyAttention attention = {of, .start = arguments[of->start_argument - 1]};
-  attention.real_queries =
+  attention.valid_queries =
       least(of->queries, divide_up(greatest(0, of->positions - attention.start), of->stride));
   for (int i = 0; i < of->rank; i++) {
     const MlcHeadDim *dim = &of->heads[i];
     const int64_t first = dim->start_argument ? arguments[dim->start_argument - 1] : 0;
-    attention.real_heads[i] = least(dim->extent, greatest(0, dim->size - first));
+    attention.valid_heads[i] = least(dim->extent, greatest(0, dim->size - first));
   }
   for (MlcAttentionRole role = 0; role < MLC_ATTENTION_ROLES; role++)
     if (of->operands[role].argument)
@@ -69,12 +69,12 @@ bool attention_writes(const NoisyAttention *attention, MlcAttentionRole role) {
                                      : role == MLC_ATTENTION_OUTPUT || role == MLC_ATTENTION_LSE);
 }
 
-View attention_real_part(const NoisyAttention *attention, MlcAttentionRole role) {
+View attention_valid_part(const NoisyAttention *attention, MlcAttentionRole role) {
   const int rank = attention->of->rank;
   View view = attention->views[role];
   if (!runs_along_keys(role)) {
-    memcpy(view.size, attention->real_heads, rank * sizeof *view.size);
-    view.size[rank] = attention->real_queries;
+    memcpy(view.size, attention->valid_heads, rank * sizeof *view.size);
+    view.size[rank] = attention->valid_queries;
   }
   return view;
 }

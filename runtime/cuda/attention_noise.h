@@ -15,7 +15,7 @@ typedef struct {
 typedef struct {
   const MlcAttentionDefinition *of;
   int64_t start;
-  int64_t real_queries, real_heads[MLC_MOST_HEAD_DIMS]; // the rest is padding
+  int64_t valid_queries, valid_heads[MLC_MOST_HEAD_DIMS]; // the rest is padding
   // [heads..., row, column], with all queries and heads. A role that the kernel lacks has rank 0.
   View views[MLC_ATTENTION_ROLES];
 } NoisyAttention;
@@ -24,7 +24,7 @@ typedef struct {
 NoisyAttention attention_on_noise(const MlcAttentionDefinition *of, const int64_t *arguments);
 bool attention_writes(const NoisyAttention *attention, MlcAttentionRole role);
 // A role's view, without padding.
-View attention_real_part(const NoisyAttention *attention, MlcAttentionRole role);
+View attention_valid_part(const NoisyAttention *attention, MlcAttentionRole role);
 // The number of the document that holds a position.
 int32_t attention_segment(const NoisyAttention *attention, const Head *head, int64_t position);
 // It counts on zeros in the padding of the output's gradient, as a step has.

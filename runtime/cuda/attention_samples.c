@@ -138,7 +138,7 @@ static void meet(const MlcAttentionDefinition *of, Row *query, Row *key, bool fo
 // Lets every row of the other side, in the head at hand, meet the sampled ones that it may.
 static void sweep(Reference *reference, bool samples_queries) {
   const MlcAttentionDefinition *of = reference->attention->of;
-  const int64_t rows = samples_queries ? of->keys : reference->attention->real_queries;
+  const int64_t rows = samples_queries ? of->keys : reference->attention->valid_queries;
   Row *other = &reference->other;
   for (int64_t number = 0; number < rows; number++) {
     place(reference, !samples_queries, number, other);
@@ -192,12 +192,12 @@ static void add_forward_samples(const Reference *reference, const Row *query) {
 static int64_t count_heads(const NoisyAttention *attention, int first, int end) {
   int64_t count = 1;
   for (int i = first; i < end; i++)
-    count *= attention->real_heads[i];
+    count *= attention->valid_heads[i];
   return count;
 }
 
 static void go_to_head(Reference *reference, int first, int end, int64_t number) {
-  const int64_t *sizes = reference->attention->real_heads;
+  const int64_t *sizes = reference->attention->valid_heads;
   for (int i = end - 1; i >= first; number /= sizes[i--])
     reference->head.at[i] = number % sizes[i];
 }
@@ -207,7 +207,7 @@ static void sample_head(Reference *reference, bool of_queries) {
   const MlcAttentionDefinition *of = attention->of;
   int64_t rows[ROWS_SAMPLED];
   reference->count =
-      pick_positions(of_queries ? attention->real_queries : of->keys, ROWS_SAMPLED, rows);
+      pick_positions(of_queries ? attention->valid_queries : of->keys, ROWS_SAMPLED, rows);
   for (int i = 0; i < reference->count; i++) {
     reference->sampled[i] = row_make(of);
     place(reference, of_queries, rows[i], &reference->sampled[i]);

@@ -53,7 +53,7 @@ static bool write_segments(const AttentionTrial *trial, MlcAttentionRole role) {
 
 // cuDNN knows of no padding, and would add what lies there to dk and dv.
 static bool clear_padding(const AttentionTrial *trial, MlcAttentionRole role) {
-  const View *whole = &trial->noisy.views[role], real = attention_real_part(&trial->noisy, role);
+  const View *whole = &trial->noisy.views[role], real = attention_valid_part(&trial->noisy, role);
   bool ok = true;
   for (int i = 0; i < whole->rank && ok; i++) {
     View padding = *whole;
@@ -75,7 +75,7 @@ static bool prepare(void *context, Expectation *expectation) {
                    0xff, stage->workspace_bytes, device->streams[MLC_STREAM_COMPUTE]);
   for (MlcAttentionRole role = 0; role < MLC_ATTENTION_ROLES && ok; role++) {
     if (attention_writes(noisy, role))
-      expectation->results[expectation->result_count++] = attention_real_part(noisy, role);
+      expectation->results[expectation->result_count++] = attention_valid_part(noisy, role);
     else if (noisy->views[role].rank)
       ok = role > MLC_ATTENTION_DV ? write_segments(trial, role)
                                    : trial_fill(device, &noisy->views[role]);

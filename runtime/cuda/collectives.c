@@ -15,7 +15,7 @@ static const ncclRedOp_t reductions[] = {
 
 extern const char interleave_text[], ordered_bits_text[];
 
-static bool finds_real_extremes(const MlcTask *task) {
+static bool finds_float_extremes(const MlcTask *task) {
   return task->kind == MLC_TASK_ALL_REDUCE && task->dtype == DTYPE_F32 &&
          task->reduction != MLC_SUM;
 }
@@ -28,7 +28,7 @@ bool collectives_load(Device *device) {
       ok = module_load(device, "interleave.cu", interleave_text, &device->interleaving) &&
            DRIVER(device, cuModuleGetFunction, &device->interleave, device->interleaving,
                   "interleave");
-    if (ok && finds_real_extremes(&stage->tasks[i]) && !device->ordering)
+    if (ok && finds_float_extremes(&stage->tasks[i]) && !device->ordering)
       ok = module_load(device, "ordered_bits.cu", ordered_bits_text, &device->ordering) &&
            DRIVER(device, cuModuleGetFunction, &device->order_bits, device->ordering, "order_bits");
   }
@@ -149,7 +149,7 @@ static bool call_nccl(Device *device, const MlcTask *task, int ranks, void *sour
   CUstream stream = device->streams[stream_of(task)];
   ncclDataType_t type = types[task->dtype];
   ncclRedOp_t reduction = reductions[task->reduction];
-  if (finds_real_extremes(task))
+  if (finds_float_extremes(task))
     return all_reduce_extremes(device, task, source, destination);
   switch (task->kind) {
   case MLC_TASK_ALL_GATHER:

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-enum { WINDOW_ELEMENTS = 1 << 20 };
+enum { IO_BUFFER_ELEMENTS = 1 << 20 };
 
 // Elements [begin, end) of the part.
 typedef struct {
@@ -14,25 +14,25 @@ typedef struct {
   int64_t begin, end;
   float *floats;
   unsigned char *narrow; // room for the same in 16 bits
-} Window;
+} IoBuffer;
 
-static Window window_make(const Rank *rank, const MlcTensor *tensor) {
+static IoBuffer io_buffer_make(const Rank *rank, const MlcTensor *tensor) {
   Slice slice = {.dims = tensor->dims, .rank = tensor->rank, .place = rank->place};
-  int64_t count = least(slice_elements(&slice), WINDOW_ELEMENTS);
-  return (Window){.slice = slice,
-                  .floats = allocate_zeroed(count, sizeof(float)),
-                  .narrow = allocate_zeroed(count, sizeof(uint16_t))};
+  int64_t count = least(slice_elements(&slice), IO_BUFFER_ELEMENTS);
+  return (IoBuffer){.slice = slice,
+                    .floats = allocate_zeroed(count, sizeof(float)),
+                    .narrow = allocate_zeroed(count, sizeof(uint16_t))};
 }
 
-static void window_free(Window *window) {
-  free(window->floats);
-  free(window->narrow);
+static void io_buffer_free(IoBuffer *io_buffer) {
+  free(io_buffer->floats);
+  free(io_buffer->narrow);
 }
 
-static bool window_advance(Window *window) {
-  window->begin = window->end;
-  window->end = least(window->begin + WINDOW_ELEMENTS, slice_elements(&window->slice));
-  return window->begin < window->end;
+static bool io_buffer_advance(IoBuffer *io_buffer) {
+  io_buffer->begin = io_buffer->end;
+  io_buffer->end = least(io_buffer->begin + IO_BUFFER_ELEMENTS, slice_elements(&io_buffer->slice));
+  return io_buffer->begin < io_buffer->end;
 }
 
 bool part_is_split_on(const MlcTensor *tensor, int axis) {
@@ -50,66 +50,69 @@ bool part_is_first_copy(const MlcTensor *tensor, const Place *place) {
 }
 
 // `count` of the window's floats as `element`. NULL if one is too large for it.
-static const void *narrowed(const Window *window, int64_t first, int64_t count, DType element) {
-  const float *floats = window->floats + (first - window->begin);
+static const void *narrowed(const IoBuffer *io_buffer, int64_t first, int64_t count,
+                            DType element) {
+  const float *floats = io_buffer->floats + (first - io_buffer->begin);
   if (element == DTYPE_F32)
     return floats;
-  return elements_from_floats(element, floats, count, window->narrow) ? window->narrow : NULL;
+  return elements_from_floats(element, floats, count, io_buffer->narrow) ? io_buffer->narrow : NULL;
 }
 
 // Between steps the streams are idle, so what is on the host is simply read and written.
-static char *window_address(const Rank *rank, const MlcTensor *tensor, const Window *window) {
+static char *io_buffer_address(const Rank *rank, const MlcTensor *tensor,
+                               const IoBuffer *io_buffer) {
   return (tensor->on_host ? rank->host : rank->arena) + tensor->offset +
-         window->begin * dtype_bytes(tensor->dtype);
+         io_buffer->begin * dtype_bytes(tensor->dtype);
 }
 
-static bool upload(const Rank *rank, const MlcTensor *tensor, const Window *window,
+static bool upload(const Rank *rank, const MlcTensor *tensor, const IoBuffer *io_buffer,
                    const void *data) {
-  int64_t bytes = (window->end - window->begin) * dtype_bytes(tensor->dtype);
-  char *address = window_address(rank, tensor, window);
+  int64_t bytes = (io_buffer->end - io_buffer->begin) * dtype_bytes(tensor->dtype);
+  char *address = io_buffer_address(rank, tensor, io_buffer);
   if (tensor->on_host)
     memcpy(address, data, bytes);
   return tensor->on_host || rank->job->backend->upload(rank->device, address, data, bytes);
 }
 
-static bool download(const Rank *rank, const MlcTensor *tensor, const Window *window) {
-  int64_t bytes = dtype_bytes(tensor->dtype), count = window->end - window->begin;
-  bool is_narrow = tensor->dtype != DTYPE_F32;
-  void *data = is_narrow ? (void *)window->narrow : window->floats;
-  const char *address = window_address(rank, tensor, window);
+static bool download(const Rank *rank, const MlcTensor *tensor, const IoBuffer *io_buffer) {
+  int64_t bytes = dtype_bytes(tensor->dtype), count = io_buffer->end - io_buffer->begin;
+  bool is_half = tensor->dtype != DTYPE_F32;
+  void *data = is_half ? (void *)io_buffer->narrow : io_buffer->floats;
+  const char *address = io_buffer_address(rank, tensor, io_buffer);
   if (tensor->on_host)
     memcpy(data, address, count * bytes);
   else if (!rank->job->backend->download(rank->device, data, address, count * bytes))
     return false;
-  if (is_narrow)
-    elements_to_floats(tensor->dtype, window->narrow, 0, count, window->floats);
+  if (is_half)
+    elements_to_floats(tensor->dtype, io_buffer->narrow, 0, count, io_buffer->floats);
   return true;
 }
 
-static bool load_window(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
-                        const StoredTensor *stored, PartReader *read, const void *context,
-                        const Window *window) {
-  int64_t count = window->end - window->begin;
-  memset(window->floats, 0, count * sizeof *window->floats);
-  for (SliceRun run = {.local = window->begin}; slice_next_run(&window->slice, window->end, &run);)
-    read(context, run.whole, run.count, window->floats + (run.local - window->begin));
+static bool load_io_buffer(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
+                           const StoredTensor *stored, PartReader *read, const void *context,
+                           const IoBuffer *io_buffer) {
+  int64_t count = io_buffer->end - io_buffer->begin;
+  memset(io_buffer->floats, 0, count * sizeof *io_buffer->floats);
+  for (SliceRun run = {.local = io_buffer->begin};
+       slice_next_run(&io_buffer->slice, io_buffer->end, &run);)
+    read(context, run.whole, run.count, io_buffer->floats + (run.local - io_buffer->begin));
   file_release_pages(&file->file);
-  const void *data = narrowed(window, window->begin, count, tensor->dtype);
+  const void *data = narrowed(io_buffer, io_buffer->begin, count, tensor->dtype);
   if (!data)
     return FAIL(rank->failure,
                 "%s: tensor '%s' has a number too large for %s, in which the model keeps it; "
                 "compile with another --precision",
                 file->path, stored->name, dtype_table[tensor->dtype].file_name);
-  return upload(rank, tensor, window, data);
+  return upload(rank, tensor, io_buffer, data);
 }
 
 bool part_load_through(const Rank *rank, const MlcTensor *tensor, const Safetensors *file,
                        const StoredTensor *stored, PartReader *read, const void *context) {
-  Window window = window_make(rank, tensor);
+  IoBuffer io_buffer = io_buffer_make(rank, tensor);
   bool ok = true;
-  while (ok && window_advance(&window))
-    ok = load_window(rank, tensor, file, stored, read, context, &window);
-  window_free(&window);
+  while (ok && io_buffer_advance(&io_buffer))
+    ok = load_io_buffer(rank, tensor, file, stored, read, context, &io_buffer);
+  io_buffer_free(&io_buffer);
   return ok;
 }
 
@@ -129,11 +132,11 @@ bool part_load(const Rank *rank, const MlcTensor *tensor, const Safetensors *fil
                            &(Elements){stored->element, file->file.bytes + stored->begin});
 }
 
-static bool visit_window(const Rank *rank, const MlcTensor *tensor, const Window *window,
-                         DType element, PartVisitor *visitor, void *context) {
-  for (SliceRun run = {.local = window->begin};
-       slice_next_run(&window->slice, window->end, &run);) {
-    PartRun part = {run.whole, run.count, narrowed(window, run.local, run.count, element)};
+static bool visit_io_buffer(const Rank *rank, const MlcTensor *tensor, const IoBuffer *io_buffer,
+                            DType element, PartVisitor *visitor, void *context) {
+  for (SliceRun run = {.local = io_buffer->begin};
+       slice_next_run(&io_buffer->slice, io_buffer->end, &run);) {
+    PartRun part = {run.whole, run.count, narrowed(io_buffer, run.local, run.count, element)};
     if (!part.data)
       return FAIL(rank->failure, "'%s' has a number too large for %s; choose a wider type",
                   tensor->name, dtype_table[element].file_name);
@@ -145,12 +148,12 @@ static bool visit_window(const Rank *rank, const MlcTensor *tensor, const Window
 
 bool part_visit(const Rank *rank, const MlcTensor *tensor, DType element, PartVisitor *visitor,
                 void *context) {
-  Window window = window_make(rank, tensor);
+  IoBuffer io_buffer = io_buffer_make(rank, tensor);
   bool ok = true;
-  while (ok && window_advance(&window))
-    ok = download(rank, tensor, &window) &&
-         visit_window(rank, tensor, &window, element, visitor, context);
-  window_free(&window);
+  while (ok && io_buffer_advance(&io_buffer))
+    ok = download(rank, tensor, &io_buffer) &&
+         visit_io_buffer(rank, tensor, &io_buffer, element, visitor, context);
+  io_buffer_free(&io_buffer);
   return ok;
 }
 

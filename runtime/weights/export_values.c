@@ -236,17 +236,17 @@ static bool write_floats(const Output *output, int64_t first, const float *float
     if (!isfinite(floats[i]))
       return FAIL(failure, "cannot export to %s: '%s' has a number that is not finite",
                   writer->plan->destination, output->name);
-  bool is_narrow = output->element != DTYPE_F32;
-  if (is_narrow && !elements_from_floats(output->element, floats, count, writer->narrow))
+  bool is_half = output->element != DTYPE_F32;
+  if (is_half && !elements_from_floats(output->element, floats, count, writer->narrow))
     return FAIL(failure, "'%s' has a number too large for %s; choose a wider type", output->name,
                 dtype_table[output->element].file_name);
   uint16_t *rounded = writer->narrow;
-  for (int64_t i = 0; is_narrow && output->is_stochastic && i < count; i++)
+  for (int64_t i = 0; is_half && output->is_stochastic && i < count; i++)
     rounded[i] = round_stochastically(output, first + i, floats[i], rounded[i]);
   int64_t bytes = dtype_bytes(output->element);
   return file_write_at(output->descriptor, writer->plan->destination,
                        output->offset + first * bytes,
-                       is_narrow ? (const void *)writer->narrow : floats, count * bytes, failure);
+                       is_half ? (const void *)writer->narrow : floats, count * bytes, failure);
 }
 
 static bool write_run(void *output, const PartRun *run, Failure *failure) {

@@ -86,7 +86,7 @@ static bool smaller_tiles_may_fit(const Module *module) {
   int64_t excess = fullest_rank_bytes(module) - module->options.memory;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
-    if (node->op == OP_DOT && node->type->window.dim &&
+    if (node->op == OP_DOT && node->type->tile.dim &&
         type_bytes(&module->mesh, node->type) > excess / TILES_AT_ONCE)
       return true;
   }

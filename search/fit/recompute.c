@@ -72,8 +72,8 @@ static Module *better_plan(Module *best, Module *challenger) {
   return wins ? challenger : best;
 }
 
-static Module *narrow_brackets(const Module *elaborated, const Module *plain, Module *best,
-                               FILE *errors) {
+static Module *tighten_brackets(const Module *elaborated, const Module *plain, Module *best,
+                                FILE *errors) {
   Arena scratch = {0};
   Options options = plain->options;
   Bracket *brackets = ARENA_ARRAY(&scratch, Bracket, options.pp);
@@ -128,7 +128,7 @@ Module *recompute_to_fit(const Module *elaborated, Module *plain, FILE *errors) 
     return NULL;
   }
   if (plan_fits(best) && !fits_device(plain))
-    best = narrow_brackets(elaborated, plain, best, errors);
+    best = tighten_brackets(elaborated, plain, best, errors);
   options.recompute = RECOMPUTE_SELECTIVE;
   best = better_plan(best, compile_exactly(elaborated, &options, NULL, NULL, errors));
   return better_plan(best, plain);

@@ -84,7 +84,7 @@ static double matmul_efficiency(Module *module) {
   return efficiency;
 }
 
-static void narrow_matmuls_are_less_efficient(void **state) {
+static void thin_matmuls_are_less_efficient(void **state) {
   (void)state;
   Options options = default_options();
   double wide = matmul_efficiency(PROBE(options, "seq=16384", "heads=256", "hidden=16384"));
@@ -293,7 +293,7 @@ static void measuring_finds_the_cluster_that_gave_the_times(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_collective_pays_for_the_links_that_it_crosses),
-      cmocka_unit_test(narrow_matmuls_are_less_efficient),
+      cmocka_unit_test(thin_matmuls_are_less_efficient),
       cmocka_unit_test(attention_takes_the_time_of_the_kernel_that_will_run),
       cmocka_unit_test(too_few_blocks_of_attention_leave_a_gpu_idle),
       cmocka_unit_test(dependent_trips_take_time_however_few_the_bytes),

@@ -34,11 +34,11 @@ static Counts count_addends(const Fused *fused, Region region) {
   return counts;
 }
 
-static void assert_only_logits_have_windows(const Module *module) {
+static void assert_only_logits_have_tiles(const Module *module) {
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
-    assert_false(node->region == REGION_FORWARD && node->type->window.dim &&
-                 !strchr(node->type->window.dim->name, '\''));
+    assert_false(node->region == REGION_FORWARD && node->type->tile.dim &&
+                 !strchr(node->type->tile.dim->name, '\''));
   }
 }
 
@@ -52,7 +52,7 @@ static void each_adapter_is_added_by_its_frozen_matmul(void **state) {
   assert_int_equal(forward.addends, 3 * 7);
   assert_int_equal(backward.addends, 3 * 7 - 3);
   assert_int_equal(forward.on_short_sums + backward.on_short_sums, 0);
-  assert_only_logits_have_windows(fused.module);
+  assert_only_logits_have_tiles(fused.module);
   fused_free(&fused);
 }
 
@@ -67,7 +67,7 @@ static void a_branch_adds_its_bias_and_the_residual_stream(void **state) {
 static void a_matmul_that_is_needed_whole_is_not_cut(void **state) {
   (void)state;
   Fused fused = fuse_in_bf16("gated_conv", "layers=2 seq=4096 embed=1024 batch=8");
-  assert_only_logits_have_windows(fused.module);
+  assert_only_logits_have_tiles(fused.module);
   fused_free(&fused);
 }
 

@@ -127,19 +127,19 @@ static void softmax_loss_and_gradient_take_one_pass(void **state) {
     Fused fused = fuse_model(i ? "llama" : "gpt2", "layers=1 batch=16", options);
     const Module *module = fused.module;
     const Dim *vocab = module_find_dim(module, "vocab");
-    int windows = 0, passes = 0, stored = 0, kernel = 0;
+    int tiles = 0, passes = 0, stored = 0, kernel = 0;
     for (int id = 0; id < module->nodes.count; id++) {
       const Node *node = module->nodes.items[id];
       if (!node_has(node, vocab) || !node_has(node, module->batch))
         continue;
-      windows += node->op == OP_DOT;
+      tiles += node->op == OP_DOT;
       passes += node->op != OP_DOT && node->kernel != kernel;
       stored += node->op != OP_DOT && fused.storage[id].owner;
       kernel = node->kernel;
     }
-    assert_true(windows > 1);
-    assert_int_equal(passes, windows);
-    assert_int_equal(stored, windows);
+    assert_true(tiles > 1);
+    assert_int_equal(passes, tiles);
+    assert_int_equal(stored, tiles);
     fused_free(&fused);
   }
 }

@@ -123,7 +123,7 @@ static void top_k_by_rank_and_by_pick(void **state) {
         "}" TRAIN);
 }
 
-static void sorts_and_chunks(void **state) {
+static void sorts_and_scan_blocks(void **state) {
   (void)state;
   check("../tests/kernel_check/indexed");
 }
@@ -164,7 +164,7 @@ static void gpt2_in_bf16(void **state) {
            PRECISION_BF16);
 }
 
-static void llama_in_windows(void **state) {
+static void llama_in_tiles(void **state) {
   (void)state;
   Options options = plain_options();
   options.memory = 64 << 10;
@@ -189,12 +189,12 @@ int main(void) {
       cmocka_unit_test(moves),
       cmocka_unit_test(lookups_and_scans),
       cmocka_unit_test(top_k_by_rank_and_by_pick),
-      cmocka_unit_test(sorts_and_chunks),
+      cmocka_unit_test(sorts_and_scan_blocks),
       cmocka_unit_test(matmuls_of_any_dimensions),
       cmocka_unit_test(updates_in_place),
       cmocka_unit_test(factored_optimizer),
       cmocka_unit_test(gpt2_in_bf16),
-      cmocka_unit_test(llama_in_windows),
+      cmocka_unit_test(llama_in_tiles),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

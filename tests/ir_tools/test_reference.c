@@ -31,8 +31,8 @@ static const char transformer[] =
 
 static Module *compile_through(const Module *elaborated, const char *last) {
   Module *module = module_clone(elaborated);
-  for (int i = 0; !i || strcmp(pipeline[i - 1].name, last) != 0; i++)
-    assert_true(run_pass(&pipeline[i], module, stderr));
+  for (int i = 0; !i || strcmp(pass_table[i - 1].name, last) != 0; i++)
+    assert_true(run_pass(&pass_table[i], module, stderr));
   return module;
 }
 

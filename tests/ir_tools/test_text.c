@@ -21,7 +21,7 @@ static void test_sample_prints_as_written(void **state) {
   Arena arena = {0};
   Module *module = parse_valid(sample_text);
   assert_string_equal(printed(module, &arena), sample_text);
-  assert_ptr_equal(module_find_dim(module, "k")->stand_in, module_find_dim(module, "k'"));
+  assert_ptr_equal(module_find_dim(module, "k")->alias, module_find_dim(module, "k'"));
   assert_int_equal(module->seed, UINT64_MAX);
   assert_int_equal(module->nodes.items[0]->op, OP_CONST);
   module_free(module);

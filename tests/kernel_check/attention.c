@@ -17,7 +17,7 @@ static bool advance(const Trial *trial, const int *order, int *at) {
   return false;
 }
 
-static bool is_real(const Trial *trial, const int *order, const int *at) {
+static bool is_valid(const Trial *trial, const int *order, const int *at) {
   for (; *order != DIMS; order++)
     if (trial_position(trial, *order, at) >= trial->of->size[*order])
       return false;
@@ -57,7 +57,7 @@ static void fill(Trial *trial, Arena *arena) {
     int at[DIMS] = {0};
     do {
       int64_t index = trial_index(trial, role, at);
-      if (node_of(trial, role)->op == OP_INPUT && is_real(trial, orders[role], at))
+      if (node_of(trial, role)->op == OP_INPUT && is_valid(trial, orders[role], at))
         set(trial, role, index, input_at(trial, role, at));
     } while (advance(trial, orders[role], at));
   }
@@ -120,7 +120,7 @@ static void set_expected(Trial *trial, Role role) {
   int at[DIMS] = {0};
   do {
     int64_t index = trial_index(trial, role, at);
-    set(trial, role, index, is_real(trial, order, at) ? trial->expected[role][index] : NAN);
+    set(trial, role, index, is_valid(trial, order, at) ? trial->expected[role][index] : NAN);
   } while (advance(trial, order, at));
 }
 
@@ -130,7 +130,7 @@ static bool agrees(const Trial *trial, Role role) {
   int at[DIMS] = {0};
   do {
     int64_t index = trial_index(trial, role, at);
-    if (!is_real(trial, order, at))
+    if (!is_valid(trial, order, at))
       continue;
     double difference = fabs(get(trial, role, index) - trial->expected[role][index]);
     error = difference > error || isnan(difference) ? difference : error;
@@ -181,7 +181,7 @@ bool check_attention(const Target *target, int seed) {
     fill(trial, &arena);
     int at[DIMS] = {0};
     do
-      if (is_real(trial, orders[LSE], at))
+      if (is_valid(trial, orders[LSE], at))
         expect_row(trial, at);
     while (advance(trial, orders[LSE], at));
     bool right = launch_and_compare(trial, rig, &trial->forward, OUTPUT, LSE, &arena);

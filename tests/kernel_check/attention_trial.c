@@ -53,7 +53,7 @@ static void add_node(Trial *trial, Role role) {
   if (c->striped && node_has(node, trial->dims[POSITIONS]))
     node_set_placement(node, AXIS_CP, (Placement){PLACE_SPLIT, .dim = trial->dims[POSITIONS]});
   if (c->skipped && node_has(node, trial->dims[POSITIONS]))
-    node_set_window(node, (Window){trial->dims[POSITIONS], c->skipped, trial->extent[POSITIONS]});
+    node_set_tile(node, (Tile){trial->dims[POSITIONS], c->skipped, trial->extent[POSITIONS]});
   module_append(trial->module, node);
 
   Storage *storage = &trial->storage[role];

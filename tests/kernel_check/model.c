@@ -159,7 +159,7 @@ static bool check_kernel(Check *check, Rig *rig, const LaunchList *launches, int
 
 static bool is_whole(const Module *module) {
   for (int i = 0; i < module->nodes.count; i++)
-    if ((module->nodes.items[i]->op == OP_DOT && module->nodes.items[i]->type->window.dim) ||
+    if ((module->nodes.items[i]->op == OP_DOT && module->nodes.items[i]->type->tile.dim) ||
         module->nodes.items[i]->stage)
       return false;
   return mesh_ranks(&module->mesh, AXIS_BIT(AXIS_COUNT) - 1) == 1;

@@ -4,10 +4,10 @@
 // In the order of Count in attention_tiles.c.
 template <typename Tiles, bool ROWS_ARE_KEYS, typename Shape, typename Real, typename A, typename B,
           typename W>
-INLINE void count_tiles(int *count, Shape shape, Real real_queries, A query_segments,
+INLINE void count_tiles(int *count, Shape shape, Real valid_queries, A query_segments,
                         B key_segments, W workspace) {
   const auto mask = tensor_core::mask_of<Tiles, ROWS_ARE_KEYS>(
-      shape, real_queries(0), query_segments(0), key_segments(0), workspace(0));
+      shape, valid_queries(0), query_segments(0), key_segments(0), workspace(0));
   int loaded = 0, computed = 0;
   const auto load = [&](int, int) { loaded++; };
   mask.walk(mask.start(load), load, [&](int, int) { computed++; });
@@ -23,9 +23,9 @@ INLINE void count_tiles(int *count, Shape shape, Real real_queries, A query_segm
 // Drops the matrices, which come before the segments.
 template <typename Tiles, bool ROWS_ARE_KEYS, typename Shape, typename Real, typename Matrix,
           typename A, typename B, typename C, typename... Rest>
-INLINE void count_tiles(int *count, Shape shape, Real real_queries, Matrix, A a, B b, C c,
+INLINE void count_tiles(int *count, Shape shape, Real valid_queries, Matrix, A a, B b, C c,
                         Rest... rest) {
-  count_tiles<Tiles, ROWS_ARE_KEYS>(count, shape, real_queries, a, b, c, rest...);
+  count_tiles<Tiles, ROWS_ARE_KEYS>(count, shape, valid_queries, a, b, c, rest...);
 }
 
 // The counts of a pass go to the start of one of its results.

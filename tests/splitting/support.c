@@ -27,7 +27,7 @@ Module *elaborate(const char *model, const char *defines, Options options) {
 
 Module *lower(const char *model, const char *defines, Options options, const char *last_pass) {
   Module *module = elaborate(model, defines, options);
-  for (const Pass *pass = pipeline;; pass++) {
+  for (const Pass *pass = pass_table;; pass++) {
     assert_true(run_pass(pass, module, stderr));
     if (strcmp(pass->name, last_pass ? last_pass : "compress") == 0)
       break;

@@ -13,7 +13,7 @@ static int64_t largest_with_batch(const Module *module) {
   return largest;
 }
 
-static void windows_give_the_same_numbers(void **state) {
+static void tiles_give_the_same_numbers(void **state) {
   (void)state;
   const char *defines = SMALL_GPT2 "vocab=301 batch=6";
   static const int layouts[][4] = {{1, 1, 1, 6}, {1, 1, 1, 1}, {2, 3, 1, 2}, {1, 2, 2, 1}};
@@ -30,7 +30,7 @@ static void windows_give_the_same_numbers(void **state) {
   }
 }
 
-static void only_a_window_of_the_logits_exists(void **state) {
+static void only_a_tile_of_the_logits_exists(void **state) {
   (void)state;
   for (int tp = 1; tp <= 2; tp++) {
     Options options = ranks(1, tp, 1);
@@ -75,8 +75,8 @@ static void full_recomputation_keeps_only_boundaries(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(windows_give_the_same_numbers),
-      cmocka_unit_test(only_a_window_of_the_logits_exists),
+      cmocka_unit_test(tiles_give_the_same_numbers),
+      cmocka_unit_test(only_a_tile_of_the_logits_exists),
       cmocka_unit_test(a_layer_keeps_sixteen_streams),
       cmocka_unit_test(full_recomputation_keeps_only_boundaries),
   };

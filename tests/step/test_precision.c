@@ -4,7 +4,7 @@
 #include "passes/passes.h"
 #include "tests/step/support.h"
 
-static Module *narrowed(Module *module, Precision precision) {
+static Module *in_half(Module *module, Precision precision) {
   module->options.precision = precision;
   differentiate(module);
   apply(pass_precision, module);
@@ -17,24 +17,24 @@ static bool is_weight_cast(const Node *node) {
 
 static void check_node(const Module *module, const Node *node) {
   OpClass op_class = node_class(node);
-  bool narrow = node->type->dtype == DTYPE_BF16;
+  bool half = node->type->dtype == DTYPE_BF16;
   if (!node_has(node, module->batch))
-    assert_int_equal(narrow, is_weight_cast(node));
+    assert_int_equal(half, is_weight_cast(node));
   else if (op_class == CLASS_REDUCE || node->op == OP_ATTENTION_LSE || node->op == OP_SCATTER_ADD)
-    assert_false(narrow);
+    assert_false(half);
   else if (op_class == CLASS_DOT || op_class == CLASS_ATTENTION)
-    assert_true(narrow);
+    assert_true(half);
   for (int i = 0; (op_class == CLASS_DOT || op_class == CLASS_ATTENTION) && i < node->operand_count;
        i++)
     assert_int_equal(node->operands[i]->type->dtype,
                      node->operands[i]->op == OP_ATTENTION_LSE ? DTYPE_F32 : DTYPE_BF16);
 }
 
-static void matmuls_are_narrow_and_sums_and_weights_are_not(void **state) {
+static void matmuls_are_half_and_sums_and_weights_are_not(void **state) {
   (void)state;
   static const char *const examples[] = {"gpt2", "llama", "moe"};
   for (int i = 0; i < COUNT_OF(examples); i++) {
-    Module *module = narrowed(example_model(examples[i]), PRECISION_BF16);
+    Module *module = in_half(example_model(examples[i]), PRECISION_BF16);
     for (int j = 0; j < module->nodes.count; j++)
       check_node(module, module->nodes.items[j]);
     module_free(module);
@@ -44,7 +44,7 @@ static void matmuls_are_narrow_and_sums_and_weights_are_not(void **state) {
 // So every activation, the residual stream and its gradient included, is bf16 already.
 static void a_transformer_casts_each_matrix_once_and_nothing_else(void **state) {
   (void)state;
-  Module *module = narrowed(example_model("gpt2"), PRECISION_BF16);
+  Module *module = in_half(example_model("gpt2"), PRECISION_BF16);
   int casts = 0;
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
@@ -78,7 +78,7 @@ static void dtypes_follow_where_a_value_comes_from(void **state) {
                        "param u: [m, p] = 1 param w: [n, p] = 1 let h = dot(y, u, m)\n"
                        "loss l = tanh(%s) + sum(h, p)";
     Module *module = small_model(arena_printf(&arena, body, cases[i].expression), NULL);
-    narrowed(module, PRECISION_BF16);
+    in_half(module, PRECISION_BF16);
     assert_int_equal(count_in_region(module, OP_TANH, REGION_FORWARD), 1);
     for (int j = 0; j < module->nodes.count; j++) {
       const Node *node = module->nodes.items[j];
@@ -90,14 +90,14 @@ static void dtypes_follow_where_a_value_comes_from(void **state) {
   }
 }
 
-static void frozen_parameters_are_narrow_and_have_no_copy(void **state) {
+static void frozen_parameters_are_half_and_have_no_copy(void **state) {
   (void)state;
   Module *module = small_model("input x: [n] param w: [n, p] = 1 param pair: [m, n, p] = 1\n"
                                "param rate: [n] = 1\n"
                                "loss l = sum(tanh(x * rate), n) + dot(x, pair[m = 1], n) +\n"
                                "         dot(rate, w, n)",
                                "trainable=\"w\"");
-  narrowed(module, PRECISION_BF16);
+  in_half(module, PRECISION_BF16);
   for (int i = 0; i < module->nodes.count; i++) {
     const Node *node = module->nodes.items[i];
     if (node->op == OP_PARAM)
@@ -111,7 +111,7 @@ static void frozen_parameters_are_narrow_and_have_no_copy(void **state) {
   module_free(module);
 }
 
-static void a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it(void **state) {
+static void a_frozen_parameter_is_half_only_if_a_matmul_reads_it(void **state) {
   (void)state;
   static const struct {
     const char *expression;
@@ -132,7 +132,7 @@ static void a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it(void **state)
                        "loss l = tanh(%s) + w";
     Module *module =
         small_model(arena_printf(&arena, body, cases[i].expression), "trainable=\"w\"");
-    narrowed(module, PRECISION_BF16);
+    in_half(module, PRECISION_BF16);
     for (int j = 0; j < module->nodes.count; j++) {
       const Node *node = module->nodes.items[j];
       bool reads_f = node->op == OP_TAKE || (node->op == OP_PARAM && *node->attr->label == 'f');
@@ -144,9 +144,9 @@ static void a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it(void **state)
   }
 }
 
-static void nothing_is_narrow_under_fp32(void **state) {
+static void nothing_is_half_under_fp32(void **state) {
   (void)state;
-  Module *module = narrowed(example_model("llama"), PRECISION_FP32);
+  Module *module = in_half(example_model("llama"), PRECISION_FP32);
   for (int i = 0; i < module->nodes.count; i++)
     assert_int_not_equal(module->nodes.items[i]->type->dtype, DTYPE_BF16);
   module_free(module);
@@ -154,12 +154,12 @@ static void nothing_is_narrow_under_fp32(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(matmuls_are_narrow_and_sums_and_weights_are_not),
+      cmocka_unit_test(matmuls_are_half_and_sums_and_weights_are_not),
       cmocka_unit_test(a_transformer_casts_each_matrix_once_and_nothing_else),
       cmocka_unit_test(dtypes_follow_where_a_value_comes_from),
-      cmocka_unit_test(frozen_parameters_are_narrow_and_have_no_copy),
-      cmocka_unit_test(a_frozen_parameter_is_narrow_only_if_a_matmul_reads_it),
-      cmocka_unit_test(nothing_is_narrow_under_fp32),
+      cmocka_unit_test(frozen_parameters_are_half_and_have_no_copy),
+      cmocka_unit_test(a_frozen_parameter_is_half_only_if_a_matmul_reads_it),
+      cmocka_unit_test(nothing_is_half_under_fp32),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

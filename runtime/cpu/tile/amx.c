@@ -148,7 +148,7 @@ INLINE void store_rows(const Tile *tile, Lines to, int64_t column, const Vector 
       _mm512_mask_storeu_epi16(line, first_lanes(to.length),
                                (__m512i)_mm512_cvtne2ps_pbh(pair[1], pair[0]));
     else
-      narrow_floats(line, (const float *)pair, to.dtype, to.length);
+      floats_to_half(line, (const float *)pair, to.dtype, to.length);
   }
 }
 

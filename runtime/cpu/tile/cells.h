@@ -27,8 +27,8 @@ INLINE void widen_padded(float *to, const void *from, DType dtype, int64_t count
     widen_edge(to, from, dtype, count, width);
 }
 
-INLINE void narrow_floats(void *restrict to, const float *restrict from, DType dtype,
-                          int64_t count) {
+INLINE void floats_to_half(void *restrict to, const float *restrict from, DType dtype,
+                           int64_t count) {
   if (dtype == DTYPE_F32)
     copy(to, from, count);
   else
@@ -82,7 +82,7 @@ INLINE Vector add_matmuls(Vector sums, const float *a, Vector b) {
 
 INLINE void narrow(void *restrict to, const Vector *restrict from, DType dtype, int64_t count) {
   if (dtype != DTYPE_BF16) {
-    narrow_floats(to, (const float *)from, dtype, count);
+    floats_to_half(to, (const float *)from, dtype, count);
     return;
   }
   UNROLL
@@ -109,7 +109,7 @@ INLINE Vector add_matmuls(Vector sums, const float *a, Vector b) {
 }
 
 INLINE void narrow(void *restrict to, const Vector *restrict from, DType dtype, int64_t count) {
-  narrow_floats(to, (const float *)from, dtype, count);
+  floats_to_half(to, (const float *)from, dtype, count);
 }
 #endif
 

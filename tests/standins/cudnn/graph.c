@@ -89,7 +89,7 @@ static bool suits_flash_kernels(const Tensor *tensor) {
   const int64_t *sizes = tensor->sizes, *strides = tensor->strides;
   if (tensor->is_virtual || tensor->by_value || tensor->type == CUDNN_DATA_INT32)
     return true;
-  if (!is_narrow(tensor))
+  if (!is_half(tensor))
     return strides[3] == 1 && strides[2] == sizes[3] && strides[1] == sizes[2] * strides[2] &&
            strides[0] == sizes[1] * strides[1];
   const int inner = strides[3] == 1 ? 3 : 2;
@@ -109,7 +109,7 @@ bool graph_has_engine(const Graph *graph, bool is_named) {
   for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++)
     if (step->kind == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) {
       matmuls++;
-      suits &= is_narrow(&graph->tensors[step->operands[1]]);
+      suits &= is_half(&graph->tensors[step->operands[1]]);
     }
   for (int i = 0; i < graph->tensor_count; i++)
     suits &= suits_flash_kernels(&graph->tensors[i]);

@@ -41,7 +41,7 @@ static inline int element_bytes(const Tensor *tensor) {
   return tensor->type == CUDNN_DATA_FLOAT || tensor->type == CUDNN_DATA_INT32 ? 4 : 2;
 }
 
-static inline bool is_narrow(const Tensor *tensor) {
+static inline bool is_half(const Tensor *tensor) {
   return tensor->type == CUDNN_DATA_BFLOAT16 || tensor->type == CUDNN_DATA_HALF;
 }
 
