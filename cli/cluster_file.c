@@ -93,7 +93,7 @@ static bool read_fields(ClusterFile *file, bool has_base) {
     if (value &&
         !(json_is_number(value) && cluster_set(file->cluster, field, json_number_value(value))))
       ok = complain("%s: '%s' must be a %snumber from %g to %g (%s), not %s%s", file->path,
-                    field->name, field->whole ? "whole " : "", field->least, field->most,
+                    field->name, field->whole ? "whole " : "", field->minimum, field->maximum,
                     field->unit, shown(file, value),
                     json_is_string(value) ? "; write a number with no quotes and no unit" : "");
   }

@@ -25,13 +25,13 @@ typedef struct {
   WordList *files; // where operands go, after an option that takes several
 } Parser;
 
-static bool read_count(const Parser *parser, int64_t most, int64_t *count) {
+static bool read_count(const Parser *parser, int64_t maximum, int64_t *count) {
   const char *value = parser->value;
   errno = 0;
   *count = strtoll(value, NULL, 10);
-  if (value[strspn(value, "0123456789")] || errno || *count < 1 || *count > most)
-    return complain("%s takes a whole number from 1 to %" PRId64 ", not '%s'", parser->option, most,
-                    value);
+  if (value[strspn(value, "0123456789")] || errno || *count < 1 || *count > maximum)
+    return complain("%s takes a whole number from 1 to %" PRId64 ", not '%s'", parser->option,
+                    maximum, value);
   return true;
 }
 
@@ -228,8 +228,8 @@ static bool set_host_memory(Parser *parser) {
   const ClusterField *field = cluster_field("host_memory");
   return read_size(parser, &line->host_memory) &&
          (cluster_set(&line->options.cluster, field, (double)line->host_memory) ||
-          complain("--host-memory takes from %.0f MB to %.0f TB, not '%s'", field->least / 1e6,
-                   field->most / 1e12, parser->value));
+          complain("--host-memory takes from %.0f MB to %.0f TB, not '%s'", field->minimum / 1e6,
+                   field->maximum / 1e12, parser->value));
 }
 
 static bool set_cluster(Parser *parser) {
@@ -262,8 +262,8 @@ static bool set_task(Parser *parser) {
 }
 
 static bool set_lora(Parser *parser) {
-  enum { MOST_RANK = 1 << 16 };
-  return read_count(parser, MOST_RANK, &parser->line->lora);
+  enum { MAX_ADAPTER_RANK = 1 << 16 };
+  return read_count(parser, MAX_ADAPTER_RANK, &parser->line->lora);
 }
 
 static bool set_seq(Parser *parser) {

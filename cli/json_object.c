@@ -7,7 +7,7 @@
 #include "cli/messages.h"
 #include "support/file_text.h"
 
-enum { MOST_JSON_MIB = 4 };
+enum { MAX_JSON_MIB = 4 };
 
 // What usually lies behind a syntax error at this token, as a note.
 static const char *likely_cause(const json_error_t *error) {
@@ -44,9 +44,9 @@ static json_t *parse_object(const char *text, size_t length, const char *path, s
 
 json_t *read_json_object(FILE *file, const char *path, size_t flags) {
   size_t length;
-  char *text = read_file_text(file, (size_t)MOST_JSON_MIB << 20, &length);
+  char *text = read_file_text(file, (size_t)MAX_JSON_MIB << 20, &length);
   if (!text && errno == EFBIG)
-    complain("%s is larger than %d MiB; is it the right file?", path, MOST_JSON_MIB);
+    complain("%s is larger than %d MiB; is it the right file?", path, MAX_JSON_MIB);
   else if (!text)
     complain("cannot read %s: %s", path, strerror(errno));
   json_t *root = text ? parse_object(text, length, path, flags) : NULL;

@@ -8,7 +8,7 @@
 #include "plan/module.h"
 #include "support/file_text.h"
 
-enum { MOST_DUMP_MIB = 1024 };
+enum { MAX_DUMP_MIB = 1024 };
 
 static bool check_shard_names(const Module *module, const char *list) {
   Arena scratch = {0};
@@ -56,9 +56,9 @@ static char *read_text(const char *path) {
     return NULL;
   }
   size_t length;
-  char *text = read_file_text(file, (size_t)MOST_DUMP_MIB << 20, &length);
+  char *text = read_file_text(file, (size_t)MAX_DUMP_MIB << 20, &length);
   if (!text && errno == EFBIG) {
-    complain("%s is larger than %d MiB; dump a model of fewer layers", path, MOST_DUMP_MIB);
+    complain("%s is larger than %d MiB; dump a model of fewer layers", path, MAX_DUMP_MIB);
     return NULL;
   }
   const char *problem = !text                   ? strerror(errno)

@@ -117,18 +117,18 @@ static void say_nothing_fits(Answer *answer) {
     print_bytes(stderr, (int64_t)smallest->options.cluster.host_memory);
   }
   fprintf(stderr, " for each rank: %s\n", candidate_flags(answer, smallest, &search->arena));
-  if (search->least_host_memory) {
+  if (search->min_host_memory) {
     fputs("  it fits with ", stderr);
-    print_bytes(stderr, search->least_host_memory);
+    print_bytes(stderr, search->min_host_memory);
     fputs(" of host memory for each rank, where there is ", stderr);
     print_bytes(stderr, (int64_t)smallest->options.cluster.host_memory);
     fprintf(stderr, ": %s\n", candidate_flags(answer, &search->on_larger_host, &search->arena));
   }
   if (search->fewest_gpus)
     fprintf(stderr, "  %sthe fewest that would do is --gpus %d: %s\n",
-            search->least_host_memory ? "without that, " : "", search->fewest_gpus,
+            search->min_host_memory ? "without that, " : "", search->fewest_gpus,
             candidate_flags(answer, &search->on_fewest_gpus, &search->arena));
-  else if (!search->least_host_memory)
+  else if (!search->min_host_memory)
     fprintf(stderr,
             "  no number of GPUs that was tried would do; %sraise --memory, or shrink the model\n",
             answer->line->pins ? "leave out a pin, " : "");

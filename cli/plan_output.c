@@ -125,7 +125,7 @@ void answer_print_json(const Answer *answer, FILE *out) {
     json_array_append_new(estimates, candidate_json(answer, rows.items[i], &arena));
   if (search->fewest_gpus)
     fewest = json_integer(search->fewest_gpus);
-  json_t *host = search->least_host_memory ? json_integer(search->least_host_memory) : NULL;
+  json_t *host = search->min_host_memory ? json_integer(search->min_host_memory) : NULL;
   int compiled = count_compiled(search);
   // clang-format off
   json_t *all = json_pack("{si so so so? so? s{si si sI}}",

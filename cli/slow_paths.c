@@ -9,9 +9,9 @@
 enum { PACK = 8, WIDEST_HEAD = 512, SMALLEST_KERNEL = 1 << 20 };
 
 // A line is named if it loses this share of a step, and this long.
-static const double least_share = 0.02, least_seconds = 0.25e-3;
+static const double min_share = 0.02, min_seconds = 0.25e-3;
 // A step of more operations takes CPUs so long that it is surely meant for GPUs.
-static const double most_cpu_flops = 1e13;
+static const double max_cpu_flops = 1e13;
 // Rough: by these factors, misaligned matmuls and kernels of single elements are slower.
 static const double misaligned_slowdown = 3, single_slowdown = 2;
 
@@ -187,7 +187,7 @@ static double step_flops(const Module *module) {
 
 void warn_of_slow_paths(const Module *module, Target target, FILE *out) {
   if (target == TARGET_CPU || on_a_cpu(module) ||
-      (target == TARGET_UNKNOWN && step_flops(module) < most_cpu_flops))
+      (target == TARGET_UNKNOWN && step_flops(module) < max_cpu_flops))
     return;
   Review review = {.module = module};
   review.storage = module_storage(module, &review.arena);
@@ -197,7 +197,7 @@ void warn_of_slow_paths(const Module *module, Target target, FILE *out) {
   for (int i = 0; i < review.lines.count; i++) {
     const Line *line = review.lines.items[i];
     const double lost = line->seconds / module->options.pp;
-    if (lost >= least_seconds && lost >= least_share * step)
+    if (lost >= min_seconds && lost >= min_share * step)
       fprintf(out, "%s:%d: warning: on a GPU, %s\n", line->source.file, line->source.line,
               line->worst.advice);
   }

@@ -265,7 +265,7 @@ static int64_t cuda_blocks(const Problem *problem, int tile) {
 
 // Of a tile of the plain kernels, for each thread.
 static int cuda_rows(const Problem *problem) {
-  int64_t longest = greatest(problem->queries, problem->keys);
+  int64_t longest = max(problem->queries, problem->keys);
   return longest > 32 ? 4 : longest > 16 ? 2 : 1;
 }
 

@@ -7,7 +7,7 @@
 #include "codegen/attention_problem.h"
 #include "codegen/host/printer.h"
 
-_Static_assert((int)MAX_RANK == MLC_MOST_HEAD_DIMS, "every dimension may be one of the heads'");
+_Static_assert((int)MAX_RANK == MLC_MAX_HEAD_DIMS, "every dimension may be one of the heads'");
 
 static void print_heads(FILE *out, const Problem *problem, int last_argument) {
   fprintf(out, "     .rank = %d, .shared_rank = %d", problem->rank, attention_shared_rank(problem));

@@ -9,7 +9,7 @@
 
 // sm_86 and sm_89 allow a block the least shared memory. The rest of a thread's 255 registers hold
 // addresses, and operands on their way; more of them in a busy kernel.
-enum { MOST_SHARED_BYTES = 99 << 10, MOST_REGISTERS = 192, BUSY_REGISTERS = 176 };
+enum { MAX_SHARED_BYTES = 99 << 10, MAX_REGISTERS = 192, BUSY_REGISTERS = 176 };
 enum { SECTION_BYTES = 16 << 20, RANGE_THREADS = 128, SUM_THREADS = 256 };
 
 typedef enum { FORWARD, QUERY_GRADIENT, KEY_GRADIENTS } Pass;
@@ -53,8 +53,8 @@ static int64_t row_bytes(const int64_t sizes[2]) {
 static int shared_bytes(const Work *work, const Tiling *tiling) {
   const int64_t rows = (int64_t)tiling->bands * tiling->band;
   const int64_t column = row_bytes(work->column_sizes) + (work->pass == KEY_GRADIENTS ? 8 : 0);
-  return (int)greatest(rows * row_bytes(work->row_sizes) + column * tiling->step * tiling->stages,
-                       rows * row_bytes(work->result_sizes));
+  return (int)max(rows * row_bytes(work->row_sizes) + column * tiling->step * tiling->stages,
+                  rows * row_bytes(work->result_sizes));
 }
 
 static int64_t registers(const Work *work, const Tiling *tiling) {
@@ -62,7 +62,7 @@ static int64_t registers(const Work *work, const Tiling *tiling) {
   int64_t words = work->pass == FORWARD ? tiling->step * 3 / 2 : tiling->step * 2;
   for (int i = 0; i < 2; i++) {
     const int64_t size = work->result_sizes[i];
-    words += least(round_to(size, 16), round_to(divide_up(size, tiling->slices), 64));
+    words += min(round_to(size, 16), round_to(divide_up(size, tiling->slices), 64));
     words += tiling->held ? round_to(work->row_sizes[i], 16) / 2 : 0;
   }
   return words * tiling->band / 32;
@@ -78,7 +78,7 @@ static bool is_busy(const Problem *problem, const Work *work) {
 }
 
 static Tiling choose_tiling(const Problem *problem, const Work *work) {
-  const int most_registers = is_busy(problem, work) ? BUSY_REGISTERS : MOST_REGISTERS;
+  const int max_registers = is_busy(problem, work) ? BUSY_REGISTERS : MAX_REGISTERS;
   for (int i = 0;; i++) {
     assert(i < COUNT_OF(tilings));
     Tiling tiling = tilings[i];
@@ -88,8 +88,8 @@ static Tiling choose_tiling(const Problem *problem, const Work *work) {
       tiling.bands /= 2;
     while (tiling.step > 16 && tiling.step / 2 >= work->columns)
       tiling.step /= 2;
-    if (shared_bytes(work, &tiling) <= MOST_SHARED_BYTES &&
-        registers(work, &tiling) <= most_registers)
+    if (shared_bytes(work, &tiling) <= MAX_SHARED_BYTES &&
+        registers(work, &tiling) <= max_registers)
       return tiling;
   }
 }
@@ -121,10 +121,10 @@ static Work work_of(const Problem *problem, Pass pass) {
 
 // How many heads take turns in the grid: as many as have their columns' operands in L2 together.
 static int64_t section_heads(const Problem *problem, const Work *work) {
-  const int64_t bytes = greatest(1, work->columns * row_bytes(work->column_sizes));
+  const int64_t bytes = max(1, work->columns * row_bytes(work->column_sizes));
   int64_t heads = work->pass == KEY_GRADIENTS ? SECTION_BYTES / bytes / work->iterations
-                                              : greatest(1, SECTION_BYTES / bytes) * problem->group;
-  heads = greatest(1, least(heads, work->heads));
+                                              : max(1, SECTION_BYTES / bytes) * problem->group;
+  heads = max(1, min(heads, work->heads));
   while (work->heads % heads)
     heads--;
   return heads;
@@ -132,7 +132,7 @@ static int64_t section_heads(const Problem *problem, const Work *work) {
 
 static void add_launch(FILE *out, const Problem *problem, Kernel *kernel, MlcLaunch launch,
                        const char *function, unsigned roles) {
-  assert(kernel->tensor_core_count < MLC_MOST_LAUNCHES);
+  assert(kernel->tensor_core_count < MLC_MAX_LAUNCHES);
   kernel->tensor_core[kernel->tensor_core_count++] = launch;
   fputc('\n', out);
   attention_print_cuda_launch(out, problem, &launch, function,
@@ -177,7 +177,7 @@ static void add_segment_ranges(FILE *out, const Problem *problem, Kernel *kernel
 }
 
 static void add_group_sums(FILE *out, const Problem *problem, Kernel *kernel) {
-  const int64_t widest = greatest(problem->operands[DK].size, problem->operands[DV].size);
+  const int64_t widest = max(problem->operands[DK].size, problem->operands[DV].size);
   const int64_t blocks = divide_up(problem->keys * widest, 4 * (int64_t)SUM_THREADS);
   char function[64];
   snprintf(function, sizeof function, "tensor_core::add_up_groups<%d>", SUM_THREADS);

@@ -105,8 +105,8 @@ static void print_piece(Printer *printer, const char *name, const char *number, 
   const char *type = printer->integer;
   line(printer, "const %s %s_start = %s * %" PRId64 ";", type, name, number, length);
   if (extent % length)
-    line(printer, "const %s %s_end = least(%s_start + %" PRId64 ", %" PRId64 ");", type, name, name,
-         length, extent);
+    line(printer, "const %s %s_end = min_i64(%s_start + %" PRId64 ", %" PRId64 ");", type, name,
+         name, length, extent);
   else
     line(printer, "const %s %s_end = %s_start + %" PRId64 ";", type, name, name, length);
 }
@@ -224,7 +224,7 @@ static void print_sweep(Printer *printer, int sweep) {
       snprintf(end, sizeof end, "%" PRId64, last->extent);
     line(printer, "for (%s block = %s; block < %s; block += %d) {", printer->integer,
          last->run ? "part_start" : "0", end, SUMMED_BLOCK);
-    line(printer, "const %s block_end = least(block + %d, %s);", printer->integer, SUMMED_BLOCK,
+    line(printer, "const %s block_end = min_i64(block + %d, %s);", printer->integer, SUMMED_BLOCK,
          end);
   }
   for (int i = 0; (value = next_reduce(body, &i));)
@@ -305,7 +305,7 @@ static int64_t open_rows(Printer *printer) {
     line(printer, "for (i64 row = begin; row < end; row++) {");
   else
     line(printer,
-         "for (i64 row = begin * %" PRId64 "; row < least(end * %" PRId64 ", %" PRId64
+         "for (i64 row = begin * %" PRId64 "; row < min_i64(end * %" PRId64 ", %" PRId64
          "); row++) {",
          rows_per_item, rows_per_item, rows);
   int64_t below = rows;
@@ -355,7 +355,7 @@ void nest_print_c(const Nest *launch, Kernel *kernel, Arena *arena) {
     int64_t extent = nest->loops[printer.lane].extent;
     int64_t tile = nest->kind == NEST_MAP ? MAP_TILE : COLUMN_TILE;
     if (nest->kind == NEST_COLUMN &&
-        nest_points(nest, 0, printer.lane) * greatest(extent / WIDE_COLUMN_TILE, 1) >= ENOUGH_ROWS)
+        nest_points(nest, 0, printer.lane) * max(extent / WIDE_COLUMN_TILE, 1) >= ENOUGH_ROWS)
       tile = WIDE_COLUMN_TILE;
     printer.tile = extent < 2 * tile ? extent : tile;
     printer.tiles = divide_up(extent, printer.tile);

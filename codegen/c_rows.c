@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 // The arrays lie on a thread's stack, and should stay in its second cache.
-enum { MOST_KEPT_ELEMENTS = 32768 };
+enum { MAX_KEPT_ELEMENTS = 32768 };
 
 typedef struct {
   const Nest *nest;
@@ -97,7 +97,7 @@ KeptRows keep_rows(const Nest *nest, Arena *arena) {
       lane,
       .first_sweep = ARENA_ARRAY(arena, int, count),
       .is_expensive = ARENA_ARRAY(arena, bool, count),
-      .room = is_one_run ? MOST_KEPT_ELEMENTS : 0,
+      .room = is_one_run ? MAX_KEPT_ELEMENTS : 0,
       .rows = {ARENA_ARRAY(arena, int, count), ARENA_ARRAY(arena, ValueList, nest->sweeps.count)}};
   for (int id = 0; id < count; id++)
     keeper.rows.kept_from[id] = -1;

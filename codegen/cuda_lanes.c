@@ -6,7 +6,7 @@
 
 #include "support/numbers.h"
 
-enum { PACK_BYTES = 16, MOST_LANES = 8 };
+enum { PACK_BYTES = 16, MAX_LANES = 8 };
 
 void cuda_line(CudaPrinter *printer, const char *format, ...) {
   va_list arguments;
@@ -99,7 +99,7 @@ static void choose_tile(CudaPrinter *printer) {
     for (int loop = 0; value->kind == VALUE_LOAD && loop < printer->loop; loop++) {
       CudaPrinter tiled = *printer;
       tiled.across = loop;
-      tiled.layers = (int)least(MOST_LANES, PACK_BYTES / dtype_bytes(value->parameter->dtype));
+      tiled.layers = (int)min(MAX_LANES, PACK_BYTES / dtype_bytes(value->parameter->dtype));
       if (nest->loops[loop].extent % tiled.layers == 0 && is_transposed(&tiled, value)) {
         *printer = tiled;
         return;
@@ -146,7 +146,7 @@ CudaPrinter cuda_printer(const Nest *nest, FILE *out, Arena *arena) {
       .arena = arena,
       .nest = nest,
       .loop = (nest->kind == NEST_ROW ? nest->loop_count : nest->outer_count) - 1,
-      .lanes = MOST_LANES,
+      .lanes = MAX_LANES,
       .across = -1,
       .kept = ARENA_ARRAY(arena, bool, nest->values.count),
       .loaded = ARENA_ARRAY(arena, bool, nest->values.count),

@@ -19,10 +19,10 @@ enum {
   BUSY_THREADS = 65536, // about enough to fill a GPU
 };
 
-// The least power of two that reaches `count`, or else `most`.
-static int threads_for(int64_t count, int most) {
+// The least power of two that reaches `count`, or else `maximum`.
+static int threads_for(int64_t count, int maximum) {
   int threads = 1;
-  while (threads < count && threads < most)
+  while (threads < count && threads < maximum)
     threads *= 2;
   return threads;
 }
@@ -250,7 +250,7 @@ static void cache_row(CudaPrinter *printer, const ValueList *repeated, int64_t s
   for (int i = 0; i < repeated->count; i++) {
     const Value *value = repeated->items[i];
     const int pack_bytes = printer->lanes * dtype_bytes(value->parameter->dtype);
-    const int packs = (int)least(steps, (CACHED_BYTES - kernel->shared_bytes) / pack_bytes);
+    const int packs = (int)min(steps, (CACHED_BYTES - kernel->shared_bytes) / pack_bytes);
     if (!packs || !(value->loops & outer_loops))
       continue;
     printer->cached[value->id] = packs;
@@ -308,7 +308,7 @@ static bool open_part(CudaPrinter *printer, Kernel *kernel, int row_threads) {
   const int64_t points = nest_points(nest, 0, nest->outer_count);
   const int64_t length = nest_points(nest, nest->outer_count, nest->loop_count);
   const int row_bytes = (int)length * count_column_sums(nest) * (int)sizeof(float);
-  int rows = (int)least(BLOCK / row_threads, ROWS_IN_PART_MULTIPLE);
+  int rows = (int)min(BLOCK / row_threads, ROWS_IN_PART_MULTIPLE);
   while (rows * row_bytes > CACHED_BYTES)
     rows /= 2;
   kernel->threads = rows * row_threads;
@@ -357,7 +357,7 @@ static void print_row(CudaPrinter *printer, Kernel *kernel) {
   if (steps > (int64_t)WARP * ITERATIONS_WANTED)
     row_threads = threads_for(divide_up(steps, ITERATIONS_WANTED), BLOCK);
   if (nest->rows_in_part)
-    row_threads = (int)greatest(row_threads, WARP);
+    row_threads = (int)max(row_threads, WARP);
   int rows = threads_for(steps_within(printer, 0, nest->outer_count), BLOCK / row_threads);
   rows = row_threads > WARP ? 1 : rows * row_threads < WARP ? WARP / row_threads : rows;
   const ValueList repeated = find_repeated_loads(printer);

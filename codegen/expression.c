@@ -106,8 +106,8 @@ static Binding binding_of(const Value *value) {
   return is_operator(value) ? operator_binding(value->op) : BINDS_WHOLE;
 }
 
-static void print_bound(FILE *out, const Nest *nest, const Value *value, Binding least) {
-  bool enclose = binding_of(value) < least;
+static void print_bound(FILE *out, const Nest *nest, const Value *value, Binding minimum) {
+  bool enclose = binding_of(value) < minimum;
   fputs(enclose ? "(" : "", out);
   print_use(out, nest, value);
   fputs(enclose ? ")" : "", out);

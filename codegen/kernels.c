@@ -8,7 +8,7 @@
 #include "plan/plan.h"
 
 // A GPU kernel's parameters may take 32,764 bytes.
-enum { MOST_ARGUMENTS = 4095 };
+enum { MAX_ARGUMENTS = 4095 };
 
 typedef struct {
   KernelSet set;
@@ -175,7 +175,7 @@ static void add_task_of_several(Generator *generator, const Module *module, cons
       if (wave >= lowered[i].count)
         continue;
       Nest *nest = lowered[i].items[wave];
-      if (arguments + nest->parameters.count > MOST_ARGUMENTS) {
+      if (arguments + nest->parameters.count > MAX_ARGUMENTS) {
         add_multi_tensor(generator, &nests, launches, scratch);
         nests.count = arguments = 0;
       }

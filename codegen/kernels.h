@@ -30,7 +30,7 @@ typedef struct {
   bool is_attention;             // needs the fixed text of attention
   const MlcAttention *attention; // NULL unless a library may run in its place
   int tensor_core_count;         // as in MlcKernel
-  MlcLaunch tensor_core[MLC_MOST_LAUNCHES];
+  MlcLaunch tensor_core[MLC_MAX_LAUNCHES];
   const char *definition; // MlcKernel's, as an expression in C; empty or NULL for none
 } Kernel;
 

@@ -12,7 +12,7 @@ static const char *const order_names[] = {
 
 static const char *runs_text(const Sort *sort, int64_t span, Arena *arena) {
   return arena_printf(arena, "{%" PRId64 ", %" PRId64 ", %" PRId64 "}", sort->length, span,
-                      least(span, sort->kept));
+                      min(span, sort->kept));
 }
 
 static void print_first(const SortPass *pass, Kernel *kernel, Arena *arena) {
@@ -26,12 +26,12 @@ static void print_first(const SortPass *pass, Kernel *kernel, Arena *arena) {
       "void %s(const MlcValue *arguments, i64 begin, i64 end) {\n"
       "  const Runs out = %s;\n"
       "  u64 scratch[%d];\n"
-      "  for (i64 run = begin * %d; run < least(end * %d, %" PRId64 "); run++)\n"
+      "  for (i64 run = begin * %d; run < min_i64(end * %d, %" PRId64 "); run++)\n"
       "    sort_run(arguments[0].pointer, %s, arguments[1].pointer, out, run, scratch);\n"
       "}\n",
       kernel->name, out, 2 * span, runs_per_item, runs_per_item, runs, order);
 
-  const int slots = (int)greatest(span, FEWEST_SLOTS);
+  const int slots = (int)max(span, FEWEST_SLOTS);
   kernel->threads = slots / 2;
   kernel->blocks = divide_up(runs, slots / span);
   kernel->cuda_source =
@@ -48,7 +48,7 @@ static void print_first(const SortPass *pass, Kernel *kernel, Arena *arena) {
 static void print_merge(const SortPass *pass, Kernel *kernel, Arena *arena) {
   const Sort *sort = &pass->sort;
   const int64_t runs = sort->rows * divide_up(sort->length, pass->span);
-  const int64_t kept = least(pass->span, sort->kept);
+  const int64_t kept = min(pass->span, sort->kept);
   const char *both =
       arena_printf(arena, "const Runs in = %s, out = %s;", runs_text(sort, pass->span / 2, arena),
                    runs_text(sort, pass->span, arena));

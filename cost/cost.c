@@ -261,7 +261,7 @@ double link_seconds_per_byte(const Module *module, AxisSet axes) {
 double transfer_seconds(const Module *module, int from, int to, double bytes) {
   const Cluster *cluster = cluster_of(module);
   int64_t ranks = stage_ranks(&module->options), in_node = (int64_t)cluster->gpus_per_node;
-  if (least(from, to) * ranks / in_node == ((greatest(from, to) + 1) * ranks - 1) / in_node)
+  if (min(from, to) * ranks / in_node == ((max(from, to) + 1) * ranks - 1) / in_node)
     return cluster->node_latency + bytes / cluster->node_bandwidth;
   return cluster->network_latency + bytes / cluster->network_bandwidth;
 }
@@ -274,6 +274,6 @@ double repetition_seconds(const Module *module, const Node *node) {
   const Mesh *mesh = &module->mesh;
   if (node_class(node) != CLASS_COLLECTIVE)
     return node_is_elementwise(node) ? 0 : node_seconds(module, node, 1);
-  int64_t bytes = greatest(type_bytes(mesh, node->type), type_bytes(mesh, node->operands[0]->type));
+  int64_t bytes = max(type_bytes(mesh, node->type), type_bytes(mesh, node->operands[0]->type));
   return collective_seconds(module, node->op, node->attr->axes, (double)bytes);
 }

@@ -8,13 +8,12 @@
 #include "support/numbers.h"
 
 static void extend_life(Lifetime *life, int first, int last, int64_t bytes) {
-  *life = (Lifetime){life->bytes ? life->first : first, (int)greatest(life->last, last),
-                     .bytes = bytes};
+  *life = (Lifetime){life->bytes ? life->first : first, (int)max(life->last, last), .bytes = bytes};
 }
 
 // The most that the staging buffers of weights, gradients and state hold at once.
 static int64_t staged_state_bytes(const Module *module, const Stage *stage, Arena *arena) {
-  int64_t most = 0;
+  int64_t maximum = 0;
   for (Phase phase = 0; stage->host_bytes && phase < stage->phase_count; phase++) {
     const TaskList *tasks = &stage->phases[phase];
     const int *endings = find_endings(stage, tasks, arena);
@@ -27,9 +26,9 @@ static int64_t staged_state_bytes(const Module *module, const Stage *stage, Aren
           extend_life(life, i, endings[i], slot_bytes(module, owner));
       }
     }
-    most = greatest(most, fullest_moment(lives, stage->buffers.count, tasks->count + 1, arena));
+    maximum = max(maximum, fullest_moment(lives, stage->buffers.count, tasks->count + 1, arena));
   }
-  return most;
+  return maximum;
 }
 
 // The most that a turn holds at once of weights that ZeRO has gathered, and of gradients on their
@@ -43,7 +42,7 @@ static int64_t gathered_state_bytes(const Module *module, const Stage *stage,
         (node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER))
       numbers[storage[node->op == OP_ALL_GATHER ? i : node->operands[0]->id].owner->id] = ++count;
   }
-  int64_t most = 0;
+  int64_t maximum = 0;
   for (Phase phase = 0; count && phase < stage->phase_count; phase++) {
     const TaskList *tasks = &stage->phases[phase];
     const int *endings = find_endings(stage, tasks, arena);
@@ -55,9 +54,9 @@ static int64_t gathered_state_bytes(const Module *module, const Stage *stage,
           extend_life(&lives[numbers[accesses.items[j].owner->id] - 1], i, endings[i],
                       slot_bytes(module, accesses.items[j].owner));
     }
-    most = greatest(most, fullest_moment(lives, count, tasks->count + 1, arena));
+    maximum = max(maximum, fullest_moment(lives, count, tasks->count + 1, arena));
   }
-  return most;
+  return maximum;
 }
 
 static int fullest_stage(const Module *module) {
@@ -76,11 +75,11 @@ int64_t fullest_rank_bytes(const Module *module) {
   return module->plan->stages[fullest_stage(module)].arena_bytes;
 }
 
-int64_t most_host_bytes(const Module *module) {
-  int64_t most = 0;
+int64_t max_host_bytes(const Module *module) {
+  int64_t maximum = 0;
   for (int s = 0; s < module->plan->stage_count; s++)
-    most = greatest(most, module->plan->stages[s].host_bytes);
-  return most;
+    maximum = max(maximum, module->plan->stages[s].host_bytes);
+  return maximum;
 }
 
 MemoryUse fullest_rank_memory(const Module *module) {
@@ -94,7 +93,7 @@ MemoryUse stage_memory(const Module *module, int number) {
   const bool *persistent = find_persistent(module, storage, &arena);
   const bool *is_weight = find_weights(module, &arena);
   MemoryUse use = {.peak = stage->arena_bytes, .workspace = stage->workspace_bytes};
-  use.host = most_host_bytes(module);
+  use.host = max_host_bytes(module);
   for (int i = 0; i < stage->buffers.count; i++) {
     const Node *owner = stage->buffers.items[i].owner;
     int64_t *kind = NULL;
@@ -110,9 +109,9 @@ MemoryUse stage_memory(const Module *module, int number) {
   }
   use.activations = use.peak - add_bytes(add_bytes(use.parameters, use.gradients),
                                          add_bytes(use.optimizer, use.workspace));
-  int64_t passing = least(add_bytes(staged_state_bytes(module, stage, &arena),
-                                    gathered_state_bytes(module, stage, storage, &arena)),
-                          use.activations);
+  int64_t passing = min(add_bytes(staged_state_bytes(module, stage, &arena),
+                                  gathered_state_bytes(module, stage, storage, &arena)),
+                        use.activations);
   use.activations -= passing;
   use.workspace += passing;
   arena_free(&arena);

@@ -40,7 +40,7 @@ typedef struct {
 MemoryUse stage_memory(const Module *module, int number);
 MemoryUse fullest_rank_memory(const Module *module);
 int64_t fullest_rank_bytes(const Module *module); // its `peak` alone, at no cost
-int64_t most_host_bytes(const Module *module);    // its `host`
+int64_t max_host_bytes(const Module *module);     // its `host`
 int count_step_microbatches(const Module *module);
 StepTime predict_step(const Module *module);
 // The predicted time of what the backward pass computes again, as a share of the forward pass's.

@@ -10,7 +10,7 @@ enum {
   COMMUNICATOR_BYTES = 768 * MIB,
   PEER_BYTES = 448 * MIB, // for sends and receives
   PCIE_DIVISOR = 4,
-  MOST_STAGES_MET = 3, // the two neighbours, and one that shares a weight
+  MAX_STAGES_MET = 3, // the two neighbours, and one that shares a weight
 };
 
 static const double fastest_pcie = 64e9;
@@ -24,7 +24,7 @@ _Static_assert(AXIS_COUNT <= 6, "a set of axes is a bit of 64");
 
 // Among `count` ranks that are `stride` apart. All those on other nodes share one pool of buffers.
 static int64_t count_peers(const Cluster *cluster, int64_t count, int64_t stride) {
-  int64_t in_node = least(greatest((int64_t)cluster->gpus_per_node / stride, 1), count);
+  int64_t in_node = min(max((int64_t)cluster->gpus_per_node / stride, 1), count);
   return in_node - 1 + (count > in_node);
 }
 
@@ -43,7 +43,7 @@ static int64_t reserve_for(const Options *options, const Mesh *mesh, Traffic tra
   if (total_ranks(options) == 1)
     return CONTEXT_BYTES + LIBRARY_BYTES;
   int64_t communicators = 1;
-  int64_t peers = least(count_peers(cluster, options->pp, stage_ranks(options)), MOST_STAGES_MET);
+  int64_t peers = min(count_peers(cluster, options->pp, stage_ranks(options)), MAX_STAGES_MET);
   for (AxisSet axes = 1; axes < AXIS_BIT(AXIS_COUNT); axes++) {
     int ranks = traffic.collectives >> axes & 1 ? mesh_ranks(mesh, axes) : 1;
     communicators += ranks > 1 && ranks < total_ranks(options);
@@ -75,7 +75,7 @@ int64_t module_reserve(const Module *module) {
 // A device too small for its reserve keeps half of its budget, and the trainer finds out the rest.
 static int64_t budget_beside(const Cluster *cluster, int64_t reserve) {
   int64_t whole = (int64_t)cluster->memory, excess = reserve - (int64_t)cluster->headroom;
-  return excess > 0 ? greatest((whole - excess) / MIB * MIB, whole / 2) : whole;
+  return excess > 0 ? max((whole - excess) / MIB * MIB, whole / 2) : whole;
 }
 
 void estimate_budget(Options *options) {

@@ -7,7 +7,7 @@
 #include "frontend/checksums.h"
 #include "support/globs.h"
 
-enum { MOST_PRIMES = 32 };
+enum { MAX_PRIMES = 32 };
 
 static Value builtin_pointwise(Elaborator *e, const BuiltinCall *call) {
   return apply_pointwise(e, call->builtin->op, call->arguments, call->span);
@@ -17,7 +17,7 @@ static Value builtin_twin(Elaborator *e, const BuiltinCall *call) {
   Shape dims = as_dims(e, call->arguments[0], "'d'");
   for (int i = 0; i < dims.rank; i++) {
     const Dim *dim = dims.dims[i];
-    if (strlen(dim->name) - strcspn(dim->name, "'") > MOST_PRIMES)
+    if (strlen(dim->name) - strcspn(dim->name, "'") > MAX_PRIMES)
       FAIL(e, call->span, "too many twins of twins\ndeclare the dimensions with 'dim'");
     void **twin = table_slot(&e->twins, &dim->id, sizeof dim->id);
     if (!*twin)

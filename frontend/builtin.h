@@ -4,7 +4,7 @@
 
 #include "frontend/elaborator.h"
 
-enum { MOST_BUILTIN_FORMALS = 11 };
+enum { MAX_BUILTIN_FORMALS = 11 };
 
 typedef struct Builtin Builtin;
 
@@ -19,7 +19,7 @@ typedef struct {
 struct Builtin {
   const char *name;
   Value (*apply)(Elaborator *e, const BuiltinCall *call);
-  const char *formals[MOST_BUILTIN_FORMALS];
+  const char *formals[MAX_BUILTIN_FORMALS];
   int optional;  // how many of the last formals may be left out
   bool variadic; // takes any number of further arguments
   Op op;

@@ -23,12 +23,12 @@ static bool is_optional(const Callee *callee, int place) {
 
 // A note that shows how the function is called.
 static const char *signature(Elaborator *e, const Callee *callee) {
-  enum { MOST_SHOWN = 20 };
+  enum { MAX_SHOWN = 20 };
   const char *text = "";
-  for (int i = 0; i < callee->formal_count && i < MOST_SHOWN; i++)
+  for (int i = 0; i < callee->formal_count && i < MAX_SHOWN; i++)
     text = arena_printf(e->arena, "%s%s%s%s", text, i ? ", " : "", formal_name(callee, i),
                         is_optional(callee, i) ? " = ..." : "");
-  bool more = callee->formal_count > MOST_SHOWN || (callee->builtin && callee->builtin->variadic);
+  bool more = callee->formal_count > MAX_SHOWN || (callee->builtin && callee->builtin->variadic);
   return arena_printf(e->arena, "\nit is %s(%s%s)", callee->name, text, more ? ", ..." : "");
 }
 
@@ -63,7 +63,7 @@ static Callee find_callee(Elaborator *e, Name name) {
       callee.builtin = &builtins[i];
   if (!callee.builtin)
     fail_unknown_function(e, name);
-  while (callee.formal_count < MOST_BUILTIN_FORMALS && callee.builtin->formals[callee.formal_count])
+  while (callee.formal_count < MAX_BUILTIN_FORMALS && callee.builtin->formals[callee.formal_count])
     callee.formal_count++;
   return callee;
 }

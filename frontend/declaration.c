@@ -18,8 +18,8 @@ void require_model_mode(Elaborator *e, Span span, const char *what) {
 }
 
 static Shape evaluate_shape(Elaborator *e, const Statement *statement, Stored *stored) {
-  if (statement->shape.count > MOST_DIMS)
-    FAIL(e, statement->name.span, "too many dimensions: a shape may have %d", MOST_DIMS);
+  if (statement->shape.count > MAX_DIMS)
+    FAIL(e, statement->name.span, "too many dimensions: a shape may have %d", MAX_DIMS);
   Shape shape = {0};
   *stored = (Stored){.axis_count = statement->shape.count};
   for (int axis = 0; axis < stored->axis_count; axis++) {

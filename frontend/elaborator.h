@@ -10,11 +10,11 @@
 
 // The limits end a runaway model within seconds. docs/limits.md lists them.
 enum {
-  MOST_DIMS = MAX_RANK - 2, // the passes need room for dimensions of their own
-  MOST_ELEMENTS_LOG2 = 50,
-  MOST_NODES = 1000000,
-  MOST_WORK = 20000000, // expressions, statements and turns of loops
-  MOST_MEMORY_MIB = 1280,
+  MAX_DIMS = MAX_RANK - 2, // the passes need room for dimensions of their own
+  MAX_ELEMENTS_LOG2 = 50,
+  MAX_NODES = 1000000,
+  MAX_WORK = 20000000, // expressions, statements and turns of loops
+  MAX_MEMORY_MIB = 1280,
   DEEPEST_NESTING = 2500, // of expressions, blocks and calls together: this bounds the C stack
   LONGEST_LABEL = 1000,
 };

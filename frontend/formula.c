@@ -2,7 +2,7 @@
 // works out when it writes a file. So an export adds nothing to the step, or to its memory.
 #include "frontend/elaborator.h"
 
-enum { MOST_FORMULA_NODES = 1000 };
+enum { MAX_FORMULA_NODES = 1000 };
 
 // Where a dimension stands: at a loop's position, or with no loop at `index`.
 typedef struct Cursor {
@@ -25,11 +25,11 @@ static int translate(Translation *t, const Node *node, const Cursor *cursor);
 static void require_room(const Translation *t, bool has_room) {
   if (!has_room)
     FAIL(t->e, t->span, "this export is too long\nit may have %d operations over %d dimensions",
-         MOST_FORMULA_NODES, MOST_FORMULA_LOOPS);
+         MAX_FORMULA_NODES, MAX_FORMULA_LOOPS);
 }
 
 static int add_node(Translation *t, FormulaNode node) {
-  require_room(t, t->formula->nodes.count < MOST_FORMULA_NODES);
+  require_room(t, t->formula->nodes.count < MAX_FORMULA_NODES);
   LIST_PUSH(&t->e->module->arena, t->formula->nodes, node);
   return t->formula->nodes.count - 1;
 }
@@ -46,7 +46,7 @@ static const Cursor *push_cursor(Translation *t, Cursor cursor) {
 
 static const Cursor *open_loops(Translation *t, const Shape *dims, const Cursor *cursor) {
   for (int i = 0; i < dims->rank; i++) {
-    require_room(t, t->formula->loop_count < MOST_FORMULA_LOOPS);
+    require_room(t, t->formula->loop_count < MAX_FORMULA_LOOPS);
     t->formula->sizes[t->formula->loop_count] = dims->dims[i]->size;
     cursor = push_cursor(t, (Cursor){dims->dims[i], t->formula->loop_count++, .outer = cursor});
   }

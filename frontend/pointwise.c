@@ -7,7 +7,7 @@
 #include "frontend/elaborator.h"
 #include "ir/scalar.h"
 
-enum { MOST_OPERANDS = 3 };
+enum { MAX_OPERANDS = 3 };
 
 // The narrowest format that an operation computes in.
 static DType narrowest_dtype(Op op) {
@@ -100,8 +100,8 @@ Value apply_pointwise(Elaborator *e, Op op, const Value *operands, Span span) {
   }
 
   int count = op_table[op].min_operands;
-  Value numeric[MOST_OPERANDS] = {0};
-  Node *nodes[MOST_OPERANDS] = {0};
+  Value numeric[MAX_OPERANDS] = {0};
+  Node *nodes[MAX_OPERANDS] = {0};
   DType dtype = narrowest_dtype(op);
   bool known = true;
   for (int i = 0; i < count; i++) {
@@ -128,5 +128,5 @@ Value apply_pointwise(Elaborator *e, Op op, const Value *operands, Span span) {
 }
 
 Value apply_binary(Elaborator *e, Op op, Value a, Value b, Span span) {
-  return apply_pointwise(e, op, (Value[MOST_OPERANDS]){a, b}, span);
+  return apply_pointwise(e, op, (Value[MAX_OPERANDS]){a, b}, span);
 }

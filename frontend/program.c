@@ -9,7 +9,7 @@
 
 extern const char prelude_text[];
 
-enum { MOST_FILES = 256, MOST_TEXT_MIB = 8 };
+enum { MAX_FILES = 256, MAX_TEXT_MIB = 8 };
 
 static const struct {
   const char *name;
@@ -30,7 +30,7 @@ typedef struct {
   const char *real_path; // NULL for text that came from no file
   int number;
   bool loaded;
-  bool imports[MOST_FILES]; // directly or not, by number
+  bool imports[MAX_FILES]; // directly or not, by number
   Definitions definitions;
 } Unit;
 
@@ -46,12 +46,12 @@ typedef struct {
 
 static const char *read_text(Loader *loader, const char *path, Span asked_at, size_t *length) {
   FILE *file = fopen(path, "rb");
-  size_t left = ((size_t)MOST_TEXT_MIB << 20) - loader->bytes_read;
+  size_t left = ((size_t)MAX_TEXT_MIB << 20) - loader->bytes_read;
   char *text = file ? read_file_text(file, left, length) : NULL;
   if (!text && errno == EFBIG)
     fail(loader->diagnostics, asked_at,
          "with '%s', the model has more than %d MiB of text\nis it the right file?", path,
-         MOST_TEXT_MIB);
+         MAX_TEXT_MIB);
   if (!text)
     fail(loader->diagnostics, asked_at, "cannot read '%s': %s", path, strerror(errno));
   const char *kept = arena_strndup(loader->arena, text, *length);
@@ -101,8 +101,8 @@ static const Unit *load_unit(Loader *loader, const char *path, const char *text,
            known->source.path);
     return known;
   }
-  if (loader->units.count == MOST_FILES)
-    fail(loader->diagnostics, asked_at, "a model may have at most %d files", MOST_FILES);
+  if (loader->units.count == MAX_FILES)
+    fail(loader->diagnostics, asked_at, "a model may have at most %d files", MAX_FILES);
   unit->number = loader->units.count;
   LIST_PUSH(loader->arena, loader->units, unit);
 
@@ -117,7 +117,7 @@ static const Unit *load_unit(Loader *loader, const char *path, const char *text,
     const char *imported_path = path_beside(loader->arena, path, definition->value->string);
     const Unit *imported = load_unit(loader, imported_path, NULL, definition->value);
     unit->imports[imported->number] = true;
-    for (int other = 0; other < MOST_FILES; other++)
+    for (int other = 0; other < MAX_FILES; other++)
       unit->imports[other] |= imported->imports[other];
   }
   unit->loaded = true;

@@ -7,7 +7,7 @@
 
 void spend(Elaborator *e, int64_t work, Span span) {
   e->work += work;
-  if (e->work > MOST_WORK || (e->arena->bytes + e->module->arena.bytes) >> 20 > MOST_MEMORY_MIB)
+  if (e->work > MAX_WORK || (e->arena->bytes + e->module->arena.bytes) >> 20 > MAX_MEMORY_MIB)
     FAIL(e, span,
          "the model is too large to unroll\n"
          "look for a loop or a recursion that runs longer than was meant");

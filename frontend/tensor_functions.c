@@ -265,11 +265,11 @@ Value builtin_attention(Elaborator *e, const BuiltinCall *call) {
 
   Shape all = shape_union(&q->type->shape, &k->type->shape);
   all = shape_union(&all, &v->type->shape);
-  if (all.overflowed || all.rank > MOST_DIMS)
+  if (all.overflowed || all.rank > MAX_DIMS)
     FAIL(e, call->span,
          "'q', 'k' and 'v' have too many dimensions between them\n"
          "the most is %d, counting the batch",
-         MOST_DIMS);
+         MAX_DIMS);
   Node *segments = segments_argument(e, call, q, &depth, &attention);
   Node *output = build_attention(&e->builder, q, k, v, segments, &depth, attention);
   return tensor_value(e, output, call->span);

@@ -24,22 +24,22 @@ Value dims_value(Elaborator *e, const Shape *dims, Span span) {
 }
 
 static void check_size(Elaborator *e, const Shape *shape, Span span) {
-  if (shape->overflowed || shape->rank > MOST_DIMS)
+  if (shape->overflowed || shape->rank > MAX_DIMS)
     FAIL(e, span, "this tensor has too many dimensions\nthe most is %d, counting the batch",
-         MOST_DIMS);
-  if (shape_elements(shape) > INT64_C(1) << MOST_ELEMENTS_LOG2)
-    FAIL(e, span, "this tensor has more than 2^%d elements\nit is %s%s", MOST_ELEMENTS_LOG2,
+         MAX_DIMS);
+  if (shape_elements(shape) > INT64_C(1) << MAX_ELEMENTS_LOG2)
+    FAIL(e, span, "this tensor has more than 2^%d elements\nit is %s%s", MAX_ELEMENTS_LOG2,
          describe_shape(e, shape),
          shape_has(shape, e->module->batch) ? " for each example of the batch" : "");
 }
 
 Value tensor_value(Elaborator *e, Node *node, Span span) {
   const NodeList *nodes = &e->module->nodes;
-  if (nodes->count > MOST_NODES)
+  if (nodes->count > MAX_NODES)
     FAIL(e, span,
          "the model unrolls to more than %d operations\n"
          "look for a loop or a recursion that runs longer than was meant",
-         MOST_NODES);
+         MAX_NODES);
   while (e->origins.count < nodes->count) {
     const Node *fresh = nodes->items[e->origins.count];
     check_size(e, &fresh->type->shape, span);
@@ -217,8 +217,8 @@ void append_dims(Elaborator *e, Shape *group, Value dims, const char *what) {
   if (dims.kind != VALUE_DIMS)
     mismatch(e, dims, what, "a dimension or a group",
              dims.kind == VALUE_INTEGER ? "\ndimensions have names: declare one with 'dim'" : "");
-  if (group->rank + dims.dims->rank > MOST_DIMS)
-    FAIL(e, dims.span, "too many dimensions: a group or a shape may have %d", MOST_DIMS);
+  if (group->rank + dims.dims->rank > MAX_DIMS)
+    FAIL(e, dims.span, "too many dimensions: a group or a shape may have %d", MAX_DIMS);
   for (int i = 0; i < dims.dims->rank; i++)
     group->dims[group->rank++] = dims.dims->dims[i];
 }

@@ -47,7 +47,8 @@ double cluster_get(const Cluster *cluster, const ClusterField *field) {
 }
 
 bool cluster_set(Cluster *cluster, const ClusterField *field, double value) {
-  if (!(value >= field->least && value <= field->most) || (field->whole && value != floor(value)))
+  if (!(value >= field->minimum && value <= field->maximum) ||
+      (field->whole && value != floor(value)))
     return false;
   *(double *)((char *)cluster + field->offset) = value;
   return true;

@@ -28,7 +28,7 @@ typedef struct {
 typedef struct {
   const char *name;
   size_t offset;
-  double least, most; // beyond these, a value is taken for a mistake
+  double minimum, maximum; // beyond these, a value is taken for a mistake
   bool whole;
   const char *unit;
   double usual; // for a file that leaves it out; 0 if it must not

@@ -8,7 +8,7 @@
 #include "ir/ops.h"
 #include "support/arena.h"
 
-enum { MOST_FORMULA_LOOPS = 24 };
+enum { MAX_FORMULA_LOOPS = 24 };
 
 // An operation of a formula. Renames, slices and broadcasts have become `base` and `strides`.
 typedef struct {
@@ -18,14 +18,14 @@ typedef struct {
   double number;
   const char *label;
   // For OP_PARAM the element, and for OP_IOTA the value: base + the sum of stride * loop's position
-  int64_t base, strides[MOST_FORMULA_LOOPS];
+  int64_t base, strides[MAX_FORMULA_LOOPS];
 } FormulaNode;
 
 // A tree, operands first. The first `rank` loops run over the result, in stored order.
 typedef struct {
   LIST(FormulaNode) nodes; // none where a parameter is exported as it is
   int rank, loop_count;
-  int64_t sizes[MOST_FORMULA_LOOPS];
+  int64_t sizes[MAX_FORMULA_LOOPS];
 } Formula;
 
 typedef struct {

@@ -4,7 +4,7 @@
 
 #include "ir/scalar.h"
 
-enum { MOST_NODES = 48, POINTS = 16 };
+enum { MAX_NODES = 48, POINTS = 16 };
 
 // A formula of these has no kinks, so it is GELU everywhere if it is at many points.
 static bool is_smooth(const Node *node) {
@@ -34,14 +34,14 @@ const Node *gelu_operand(const Node *y) {
   if (y->op != OP_MUL || !dtype_is_half(y->type->dtype))
     return NULL;
   const Node *x = y;
-  for (int depth = 0; depth < MOST_NODES && is_smooth(x) && !is_matmul(x); depth++)
+  for (int depth = 0; depth < MAX_NODES && is_smooth(x) && !is_matmul(x); depth++)
     x = x->operands[x->operand_count == 2 && x->operands[0]->op == OP_CONST];
   if (!is_matmul(x) || x->type->dtype != y->type->dtype)
     return NULL;
   for (int point = 0; point < POINTS; point++) {
     const double at = 0.7 * point - 5;
     const double gelu = at / 2 * (1 + tanh(sqrt(2 / M_PI) * (at + 0.044715 * at * at * at)));
-    int nodes_left = MOST_NODES;
+    int nodes_left = MAX_NODES;
     if (!(fabs(evaluate(y, x, at, &nodes_left) - gelu) < 1e-6))
       return NULL;
   }

@@ -11,8 +11,8 @@
 #define OPERATOR(id, name, operands, takes, cost, gradient, flags, text, c_operator) \
   ROW(id, name, operands, takes, cost, gradient, flags, CLASS_POINTWISE, operands, \
       .meaning = #text, .symbol = (c_operator))
-#define TENSOR_OP(id, name, operands, takes, cost, gradient, flags, class, most, over, dim, has) \
-  ROW(id, name, operands, takes, cost, gradient, flags, CLASS_##class, most, DIM_##over, DIM_##dim, \
+#define TENSOR_OP(id, name, operands, takes, cost, gradient, flags, class, maximum, over, dim, has) \
+  ROW(id, name, operands, takes, cost, gradient, flags, CLASS_##class, maximum, DIM_##over, DIM_##dim, \
       .attributes = (has) | (DIM_##over ? HAS_OVER : 0) | (DIM_##dim ? HAS_DIM : 0))
 
 const OpInfo op_table[OP_COUNT] = {

@@ -12,8 +12,8 @@
 #include "ir/layout.h"
 #include "passes/passes.h"
 
-enum { MAX_TILES = 64, LEAST_GROWTH = 4, LEAST_TILE_BYTES = 32 << 20, BUDGET_SHARE = 16 };
-enum { QUICK_ROWS = 8192, LEAST_QUICK_DEPTH = 512, SPARE_SHARE = 64 };
+enum { MAX_TILES = 64, MIN_GROWTH = 4, MIN_TILE_BYTES = 32 << 20, BUDGET_SHARE = 16 };
+enum { QUICK_ROWS = 8192, MIN_QUICK_DEPTH = 512, SPARE_SHARE = 64 };
 
 typedef struct {
   Module *module;
@@ -32,18 +32,18 @@ typedef struct {
 static int64_t tiles_wanted(const Module *module, const Node *dot, const Node *rows,
                             const Node *weights) {
   const Mesh *mesh = &module->mesh;
-  if (type_elements(mesh, dot->type) / LEAST_GROWTH < type_elements(mesh, rows->type))
+  if (type_elements(mesh, dot->type) / MIN_GROWTH < type_elements(mesh, rows->type))
     return 1;
-  double tile = fmax(4.0 * (double)type_elements(mesh, weights->type), LEAST_TILE_BYTES);
+  double tile = fmax(4.0 * (double)type_elements(mesh, weights->type), MIN_TILE_BYTES);
   tile = fmin(tile, (double)module->options.memory / BUDGET_SHARE);
   const double bytes = ldexp((double)type_bytes(mesh, dot->type), module->options.halvings);
   const MatmulSize size = matmul_size(mesh, dot);
   const double row_count = (double)type_elements(mesh, rows->type) / size.k;
   const double roomy = fmax(ldexp(row_count, module->options.halvings) / QUICK_ROWS,
                             bytes * SPARE_SHARE / (double)module->options.memory);
-  const double most =
-      size.k < LEAST_QUICK_DEPTH ? MAX_TILES : fmin(fmax(ceil(roomy), 2), MAX_TILES);
-  return (int64_t)fmin(floor(bytes / tile) + 1, most);
+  const double maximum =
+      size.k < MIN_QUICK_DEPTH ? MAX_TILES : fmin(fmax(ceil(roomy), 2), MAX_TILES);
+  return (int64_t)fmin(floor(bytes / tile) + 1, maximum);
 }
 
 // Enters the node in a set, and says whether it is new there.

@@ -41,7 +41,7 @@ static bool check_buffers(Checker *checker, const Stage *stage) {
       return plan_fault(checker, "%s has slots, and is not one microbatch's value",
                         checked_name(checker, owner));
     int64_t end =
-        add_bytes(greatest(buffer->offset, buffer->second_offset), buffer_bytes(module, buffer));
+        add_bytes(max(buffer->offset, buffer->second_offset), buffer_bytes(module, buffer));
     int64_t room = buffer->on_host ? stage->host_bytes : stage->arena_bytes;
     if (placed && ((buffer->offset | buffer->second_offset) % BUFFER_ALIGNMENT || end > room))
       return plan_fault(checker, "%s, at %" PRId64 ", is not aligned or not inside the arena",

@@ -9,7 +9,7 @@ enum {
   SCAN_BLOCK = 32,   // entries that one thread goes through in order
   SORTED_RUN = 1024, // keys that one block sorts by itself
   MERGED_PIECE = 4,  // entries that one thread of a GPU merges
-  MOST_LEVELS = 8,
+  MAX_LEVELS = 8,
 };
 
 // A stable merge sort of each row. Its first launch sorts runs of `first_span` keys, and each later
@@ -32,8 +32,8 @@ int64_t sort_row_entries(const Sort *sort, int64_t span);
 typedef struct {
   int count;
   int64_t columns;
-  int64_t entries[MOST_LEVELS];
-  int64_t offsets[MOST_LEVELS]; // in the workspace
+  int64_t entries[MAX_LEVELS];
+  int64_t offsets[MAX_LEVELS]; // in the workspace
 } Levels;
 
 typedef enum {

@@ -9,7 +9,7 @@ static LiveRange measure(const Stage *stage, const ActionList *run, Phase first,
   for (const Action *action = run->items; action < run->items + run->count; action++) {
     waiting += (action->phase == first) - (action->phase == last);
     int place = phase_place(stage, action->phase);
-    range.slots = (int)greatest(range.slots, waiting);
+    range.slots = (int)max(range.slots, waiting);
     range.interrupted |= waiting > 1 || (waiting && (place < from || place > to));
   }
   return range;
@@ -42,7 +42,7 @@ static void survey_stage(Survey *survey, const Stage *stage) {
         if (!since[*first].slots)
           since[*first] = measure(stage, &run, *first, phase);
         LiveRange *range = &survey->live_ranges[owner->id];
-        range->slots = (int)greatest(range->slots, since[*first].slots);
+        range->slots = (int)max(range->slots, since[*first].slots);
         range->interrupted |= since[*first].interrupted || task_is_transfer(task);
         survey->passed_on[owner->id] |= task->kind == TASK_SEND && owner->op == OP_RECEIVE;
       }

@@ -136,7 +136,7 @@ static int largest_first(const void *left, const void *right) {
   return first_difference(by_bytes(a, b), by_length(a, b), a, b);
 }
 
-static int most_area_first(const void *left, const void *right) {
+static int largest_area_first(const void *left, const void *right) {
   const Lifetime *a = *(Lifetime *const *)left, *b = *(Lifetime *const *)right;
   double area_a = (double)a->bytes * (a->last - a->first + 1);
   double area_b = (double)b->bytes * (b->last - b->first + 1);
@@ -150,17 +150,17 @@ int64_t fullest_moment(const Lifetime *lifetimes, int count, int moment_count, A
     born[lifetimes[i].first] = add_bytes(born[lifetimes[i].first], lifetimes[i].bytes);
     dying[lifetimes[i].last] = add_bytes(dying[lifetimes[i].last], lifetimes[i].bytes);
   }
-  int64_t live = 0, most = 0;
-  for (int moment = 0; moment < moment_count && most < INT64_MAX; moment++) {
+  int64_t live = 0, maximum = 0;
+  for (int moment = 0; moment < moment_count && maximum < INT64_MAX; moment++) {
     live = add_bytes(live, born[moment]);
-    most = live > most ? live : most;
+    maximum = live > maximum ? live : maximum;
     live -= dying[moment];
   }
-  return most;
+  return maximum;
 }
 
 int64_t pack_lifetimes(Lifetime *lifetimes, int count, int moment_count) {
-  static int (*const orders[])(const void *, const void *) = {most_area_first, largest_first,
+  static int (*const orders[])(const void *, const void *) = {largest_area_first, largest_first,
                                                               longest_first};
   Arena arena = {0};
   Lifetime *trial = ARENA_ARRAY(&arena, Lifetime, count);
@@ -169,8 +169,8 @@ int64_t pack_lifetimes(Lifetime *lifetimes, int count, int moment_count) {
     trial[i] = lifetimes[i];
     order[i] = &trial[i];
   }
-  int64_t least = fullest_moment(lifetimes, count, moment_count, &arena), best = INT64_MAX;
-  for (int i = 0; i < COUNT_OF(orders) && best > least; i++) {
+  int64_t minimum = fullest_moment(lifetimes, count, moment_count, &arena), best = INT64_MAX;
+  for (int i = 0; i < COUNT_OF(orders) && best > minimum; i++) {
     qsort(order, (size_t)count, sizeof *order, orders[i]);
     int64_t total = pack_in_order(order, count, moment_count);
     for (int j = 0; total < best && j < count; j++)

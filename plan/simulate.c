@@ -72,8 +72,8 @@ static void end_run(Game *game, int stage) {
   Rank *rank = &game->ranks[stage];
   int first = INT_MAX;
   for (int i = 0; i < rank->run.count; i++) {
-    first = (int)least(first, rank->run.items[i].round);
-    rank->round = (int)greatest(rank->round, rank->run.items[i].round);
+    first = (int)min(first, rank->run.items[i].round);
+    rank->round = (int)max(rank->round, rank->run.items[i].round);
   }
   for (int i = 0; game->groups && i < rank->run.count; i++)
     LIST_PUSH(game->result_arena, game->groups[stage], rank->run.items[i].round - first);
@@ -150,7 +150,7 @@ static bool meet_sends(Game *game, int from, int to) {
       game->visitor->meet(game->visitor->context, from, to, send->action.phase, send->leg->end,
                           follows);
     follows = true;
-    send->round = receive->round = (int)greatest(sender->round, receiver->round);
+    send->round = receive->round = (int)max(sender->round, receiver->round);
     sender->unmet--;
     receiver->unmet--;
   }

@@ -101,7 +101,7 @@ bool attention_is_repeated(const Mesh *mesh, const Node *node);
 bool attention_window_is_shifted(const Mesh *mesh, const Node *node);
 // A kernel of rows may also sum its columns, as a norm's backward pass does for the weights. The
 // rows go in parts, each with sums of its own, which must fit in a GPU's shared memory.
-enum { LONGEST_ROW_WITH_COLUMNS = 8192, MOST_COLUMN_SUMS = 24576, ROWS_IN_PART_MULTIPLE = 8 };
+enum { LONGEST_ROW_WITH_COLUMNS = 8192, MAX_COLUMN_SUMS = 24576, ROWS_IN_PART_MULTIPLE = 8 };
 int64_t rows_in_part(int64_t rows);
 // Whether the node reduces more than one element, and keeps the dimension along memory.
 bool reduces_columns(const Mesh *mesh, const Node *node);

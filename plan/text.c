@@ -24,13 +24,13 @@ static void print_remark(const Module *module, const Task *task, FILE *out) {
     fprintf(out, "  # %s", op_table[task->nodes.items[0]->op].name);
   if (task->kind != TASK_KERNEL)
     return;
-  enum { MOST_SHOWN = 6 };
+  enum { MAX_SHOWN = 6 };
   int first = task->nodes.items[0]->id, count = kernel_end(module, first) - first;
   fputs("  #", out);
-  for (int i = 0; i < count && i < MOST_SHOWN; i++)
+  for (int i = 0; i < count && i < MAX_SHOWN; i++)
     fprintf(out, " %s", op_table[module->nodes.items[first + i]->op].name);
-  if (count > MOST_SHOWN)
-    fprintf(out, " and %d more", count - MOST_SHOWN);
+  if (count > MAX_SHOWN)
+    fprintf(out, " and %d more", count - MAX_SHOWN);
 }
 
 static void print_task(const Module *module, const Task *task, const char *const *names,
@@ -105,8 +105,7 @@ static void print_buffer(const Module *module, const Stage *stage, const Buffer 
 void plan_print(const Module *module, const char *const *names, FILE *out) {
   Arena arena = {0};
   fputs("\nplan\n", out);
-  if (module->options.pp > 1 &&
-      module->mesh.size[AXIS_MICRO] <= most_microbatches(&module->options))
+  if (module->options.pp > 1 && module->mesh.size[AXIS_MICRO] <= max_microbatches(&module->options))
     timetable_print(module, module->plan->runs_ahead && schedule_may_run_ahead(module), out);
   for (int s = 0; s < module->plan->stage_count; s++) {
     const Stage *stage = &module->plan->stages[s];

@@ -24,7 +24,7 @@ bool schedule_may_run_ahead(const Module *module) {
          module->mesh.size[AXIS_MICRO] >= options->pp;
 }
 
-int most_microbatches(const Options *options) {
+int max_microbatches(const Options *options) {
   enum { ACTIONS_IN_CHUNK = PHASE_EPILOGUE - PHASE_FORWARD };
   int actions =
       (1 + ACTIONS_IN_CHUNK * options->chunks) * (options->schedule == SCHEDULE_2BW ? 2 : 1);
@@ -64,8 +64,7 @@ static Timetable new_table(const Module *module, bool runs_ahead, Arena *arena) 
 // Microbatches go through the chunks in groups. A group has one for each stage at the least, so
 // that its first is back at stage 0 by the time that its last has left.
 static int group_count(const Timetable *table) {
-  return table->schedule == SCHEDULE_GPIPE ? 1
-                                           : (int)greatest(table->microbatches / table->stages, 1);
+  return table->schedule == SCHEDULE_GPIPE ? 1 : (int)max(table->microbatches / table->stages, 1);
 }
 
 // The turn of that kind that a stage takes after `taken` others.
@@ -100,7 +99,7 @@ static int warm_up_actions(const Timetable *table, int stage) {
   if (table->schedule == SCHEDULE_GPIPE)
     return actions;
   int64_t group = divide_up(table->microbatches, group_count(table));
-  return (int)least(actions, (table->chunks - 1) * group + later_stages * (1 + in_lockstep(table)));
+  return (int)min(actions, (table->chunks - 1) * group + later_stages * (1 + in_lockstep(table)));
 }
 
 // Under zero-bubble, stage s would idle for s turns at the end, so its weight gradients lag by s.
@@ -140,7 +139,7 @@ static bool set_tick(const Timetable *table, Entry *action, int stage, int free_
   const int *source = start_along(table, action, stage, -1);
   if (source && !*source)
     return false;
-  action->tick = (int)greatest(free_from, source ? *source + ticks_taken(table, action->kind) : 0);
+  action->tick = (int)max(free_from, source ? *source + ticks_taken(table, action->kind) : 0);
   int phase = action->kind == PHASE_FORWARD ? 0 : action->kind == PHASE_BACKWARD ? 1 : 2;
   while (in_lockstep(table) && (action->tick - 1) % ticks_in_round(table) != phase)
     action->tick++;
@@ -159,7 +158,7 @@ static void set_ticks(const Timetable *table, EntryList *lists) {
       for (; next[stage] < lists[stage].count; next[stage]++, moved = true) {
         Entry *action = &lists[stage].items[next[stage]];
         assert(action);
-        if (!set_tick(table, action, stage, (int)greatest(last_end[stage], 1)))
+        if (!set_tick(table, action, stage, (int)max(last_end[stage], 1)))
           break;
         last_end[stage] = action->tick + ticks_taken(table, action->kind);
       }
@@ -226,19 +225,19 @@ int microbatches_between(const Module *module, int stage, int chunk, PhaseKind f
   Arena arena = {0};
   Timetable table = new_table(module, false, &arena);
   EntryList order = order_actions(&table, stage);
-  int now = 0, most = 0;
+  int now = 0, maximum = 0;
   for (const Entry *action = order.items; action < order.items + order.count; action++) {
     if (action->chunk == chunk)
       now += (action->kind == from) - (action->kind == to);
-    most = (int)greatest(most, now);
+    maximum = (int)max(maximum, now);
   }
   arena_free(&arena);
-  return now ? 0 : most;
+  return now ? 0 : maximum;
 }
 
-enum { MOST_TICKS_SHOWN = 96 };
+enum { MAX_TICKS_SHOWN = 96 };
 
-typedef const char *Row[MOST_TICKS_SHOWN];
+typedef const char *Row[MAX_TICKS_SHOWN];
 
 // Returns whether the row was cut short.
 static bool fill_row(const Module *module, const Timetable *table, const EntryList *list, Row row) {
@@ -246,7 +245,7 @@ static bool fill_row(const Module *module, const Timetable *table, const EntryLi
   for (const Entry *action = list->items; action < list->items + list->count; action++) {
     if (phase_is_transfers(action->kind))
       continue;
-    if (action->tick + 1 >= MOST_TICKS_SHOWN)
+    if (action->tick + 1 >= MAX_TICKS_SHOWN)
       return true;
     const char *letter = action->kind == PHASE_FORWARD    ? "F"
                          : action->kind == PHASE_BACKWARD ? "B"
@@ -267,17 +266,17 @@ void timetable_print(const Module *module, bool runs_ahead, FILE *out) {
   Timetable table = new_table(module, runs_ahead, &arena);
   const EntryList *lists = timetable_make(module, runs_ahead, &arena);
   Row *rows = ARENA_ARRAY(&arena, Row, table.stages);
-  int widths[MOST_TICKS_SHOWN] = {0}; // 0 where every stage is idle
+  int widths[MAX_TICKS_SHOWN] = {0}; // 0 where every stage is idle
   bool goes_on = false;
   for (int stage = 0; stage < table.stages; stage++) {
     goes_on |= fill_row(module, &table, &lists[stage], rows[stage]);
-    for (int tick = 0; tick < MOST_TICKS_SHOWN; tick++)
+    for (int tick = 0; tick < MAX_TICKS_SHOWN; tick++)
       if (rows[stage][tick])
-        widths[tick] = (int)greatest(widths[tick], (int64_t)strlen(rows[stage][tick]));
+        widths[tick] = (int)max(widths[tick], (int64_t)strlen(rows[stage][tick]));
   }
   for (int stage = 0; stage < table.stages; stage++) {
     fprintf(out, "# stage %-2d", stage);
-    for (int tick = 0, owed = 0; tick < MOST_TICKS_SHOWN; tick++)
+    for (int tick = 0, owed = 0; tick < MAX_TICKS_SHOWN; tick++)
       if (widths[tick])
         owed += widths[tick] + 1 -
                 fprintf(out, " %*s%s", owed, "", rows[stage][tick] ? rows[stage][tick] : ".");

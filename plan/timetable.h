@@ -40,7 +40,7 @@ typedef LIST(Entry) EntryList;
 bool schedule_may_run_ahead(const Module *module);
 
 // The most microbatches that a step can have, if its timelines are to stay within MAX_ACTIONS.
-int most_microbatches(const Options *options);
+int max_microbatches(const Options *options);
 
 // For about how many microbatches' time each stage idles in a step, if all cost the same.
 double idle_microbatches(const Options *options);

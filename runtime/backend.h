@@ -15,7 +15,7 @@
 #include "runtime/support/grid.h"
 #include "runtime/support/process_group.h"
 
-enum { MOST_GRAPHS = 12 };
+enum { MAX_GRAPHS = 12 };
 
 // Each back end defines it.
 typedef struct Device Device;

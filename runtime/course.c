@@ -30,7 +30,7 @@ bool course_plan(Course *course, const Job *job, int64_t step, int64_t examples,
     return false;
   int64_t end = course->stretched_to ? course->stretched_to : program->steps;
   course->last_step = options->steps == NOT_GIVEN ? end : options->steps;
-  if (course->last_step <= greatest(end, step))
+  if (course->last_step <= max(end, step))
     return true;
   if (course->stretched_to)
     return FAIL(failure,

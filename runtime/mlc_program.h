@@ -156,7 +156,7 @@ typedef struct {
   MlcAttentionTensor tensors[MLC_ATTENTION_ROLES];
 } MlcAttention;
 
-enum { MLC_MOST_HEAD_DIMS = 12 };
+enum { MLC_MAX_HEAD_DIMS = 12 };
 
 // A rank holds `extent` positions. Counting from the number in `start_argument`, or from 0 without
 // one, those at `size` and beyond are padding, which adds nothing to dk and dv.
@@ -169,7 +169,7 @@ typedef struct {
 typedef struct {
   int argument; // as in MlcAttentionTensor
   DType dtype;
-  int64_t row_stride, head_strides[MLC_MOST_HEAD_DIMS];
+  int64_t row_stride, head_strides[MLC_MAX_HEAD_DIMS];
 } MlcAttentionOperand;
 
 // All that an attention kernel computes, so that the trainer can check a faster way to run it.
@@ -182,7 +182,7 @@ typedef struct {
   int64_t stride, before, after;
   float scale, softcap;
   int rank, shared_rank; // keys and values have the first `shared_rank` of the heads' dimensions
-  MlcHeadDim heads[MLC_MOST_HEAD_DIMS];
+  MlcHeadDim heads[MLC_MAX_HEAD_DIMS];
   MlcAttentionOperand operands[MLC_ATTENTION_ROLES];
 } MlcAttentionDefinition;
 
@@ -193,7 +193,7 @@ typedef struct {
   int threads, shared_bytes;
 } MlcLaunch;
 
-enum { MLC_MOST_LAUNCHES = 4 };
+enum { MLC_MAX_LAUNCHES = 4 };
 
 typedef struct {
   const char *name;

@@ -137,14 +137,14 @@ static bool parse_choice(Option option, const char *value, int *index, Failure *
   return FAIL(failure, "%s takes %s, not '%s'", table[option].name, table[option].value, value);
 }
 
-static bool parse_count(Option option, const char *value, int least, int64_t *count,
+static bool parse_count(Option option, const char *value, int minimum, int64_t *count,
                         Failure *failure) {
   char *end = NULL;
   const char *words = strchr(table[option].value, '|'); // that it takes besides
   *count = strtoll(value, &end, 10);
-  if (!isdigit((unsigned char)*value) || *end || *count < least || *count > INT32_MAX)
+  if (!isdigit((unsigned char)*value) || *end || *count < minimum || *count > INT32_MAX)
     return FAIL(failure, "%s takes a whole number from %d to %d%s%s, not '%s'", table[option].name,
-                least, INT32_MAX, words ? " or " : "", words ? words + 1 : "", value);
+                minimum, INT32_MAX, words ? " or " : "", words ? words + 1 : "", value);
   return true;
 }
 

@@ -15,7 +15,7 @@ static void print_first_line(const Rank *rank, const DeviceInfo *info) {
   const Job *job = rank->job;
   int64_t arena_bytes = 0;
   for (int i = 0; i < job->program->stage_count; i++)
-    arena_bytes = greatest(arena_bytes, job->program->stages[i].arena_bytes);
+    arena_bytes = max(arena_bytes, job->program->stages[i].arena_bytes);
   bool fell_back = !job->on_gpu && job->options.device == DEVICE_AUTO;
   printf("%s: device %s (%s%s), %d rank%s, arena %" PRId64 " bytes\n", job->program->name,
          job->on_gpu ? "cuda" : "cpu", fell_back ? "no NVIDIA driver found; " : "",

@@ -15,7 +15,7 @@
 // Copies to and from the host that must end within their microbatch never hide entirely.
 static const double host_copy_slowdown = 1.04;
 // Selective recomputation still saves this share of the activations, or more.
-static const double least_saved_by_selective = 0.2;
+static const double min_saved_by_selective = 0.2;
 
 static bool same_axes(const Options *a, const Options *b) {
   return a->tp == b->tp && a->cp == b->cp && a->ep == b->ep;
@@ -61,9 +61,9 @@ static Options axis_alone(const Options *mesh, Choice axis, int ways) {
 
 // Goes up the powers of two on each axis alone, since one poor sample there rules out many meshes.
 void refine_references(Estimator *estimator, const Options *mesh) {
-  for (int ways = 2; ways < 2 * greatest(mesh->tp, mesh->cp); ways *= 2) {
-    Options steps[] = {axis_alone(mesh, CHOICE_TP, (int)least(ways, mesh->tp)),
-                       axis_alone(mesh, CHOICE_CP, (int)least(ways, mesh->cp))};
+  for (int ways = 2; ways < 2 * max(mesh->tp, mesh->cp); ways *= 2) {
+    Options steps[] = {axis_alone(mesh, CHOICE_TP, (int)min(ways, mesh->tp)),
+                       axis_alone(mesh, CHOICE_CP, (int)min(ways, mesh->cp))};
     for (int i = 0; i < COUNT_OF(steps); i++) {
       if (!has_reference(estimator, &steps[i])) {
         add_reference(estimator, &steps[i]);
@@ -95,7 +95,7 @@ Sample scale_reference(const Estimator *estimator, const Options *options) {
   double hidden = options->overlap == OVERLAP_PAIRS ? known->exposed_seconds : 0;
   double seconds =
       share * (known->microbatch_seconds - hidden) * other_axis_loss(estimator, options, sampled);
-  Sample sample = {fmax(seconds, least_microbatch_seconds(&estimator->sampler, options)),
+  Sample sample = {fmax(seconds, min_microbatch_seconds(&estimator->sampler, options)),
                    .bytes[BYTES_SAVED] = share * known->bytes[BYTES_SAVED]};
   for (BytesKind kind = 0; kind <= BYTES_OPTIMIZER; kind++)
     sample.bytes[kind] = known->bytes[kind] * sampled->tp / options->tp * sampled->ep / options->ep;
@@ -149,9 +149,9 @@ Sample add_memory_savers(Estimator *estimator, const Options *options, Sample sa
   double *bytes = sample.bytes, saved = bytes[BYTES_SAVED];
   if (options->recompute == RECOMPUTE_FULL) {
     sample.microbatch_seconds *= estimator->slowdown[SLOWDOWN_POINTS - 1];
-    saved = least_saved_bytes(estimator, options, saved) / 2;
+    saved = min_saved_bytes(estimator, options, saved) / 2;
   } else if (options->recompute == RECOMPUTE_SELECTIVE) {
-    saved *= least_saved_by_selective;
+    saved *= min_saved_by_selective;
   }
   // The mesh leaves a rank this share of the unsplit model's state.
   double share =
@@ -168,10 +168,10 @@ Bound bound_candidate(const Estimator *estimator, const Options *options, const 
   int microbatches = count_iterations(&estimator->space, options);
   double in_flight = fmin((double)microbatches / options->pp, 1); // in whole models
   double state = state_bytes(sample->bytes) / options->pp, budget = (double)options->memory;
-  double saved = in_flight * sample->bytes[BYTES_SAVED], least_saved = saved;
+  double saved = in_flight * sample->bytes[BYTES_SAVED], min_saved = saved;
   double latency = sample->microbatch_seconds;
   if (options->recompute == RECOMPUTE_AUTO && saved > 0) {
-    least_saved = least_saved_bytes(estimator, options, saved);
+    min_saved = min_saved_bytes(estimator, options, saved);
     latency *= recomputation_slowdown(estimator, (state + saved - budget) / saved);
   }
   double period = latency * fmax(1.0 / options->pp, estimator->profile.largest_work);
@@ -179,6 +179,6 @@ Bound bound_candidate(const Estimator *estimator, const Options *options, const 
       sample->bytes[BYTES_HOST_STATE] / options->pp + in_flight * sample->bytes[BYTES_HOST_SAVED];
   return (Bound){sample->fixed_seconds / options->pp +
                      pipeline_seconds(options, microbatches, period, latency),
-                 (state + least_saved) / budget, (state + saved) / budget,
+                 (state + min_saved) / budget, (state + saved) / budget,
                  host / options->cluster.host_memory};
 }

@@ -45,7 +45,7 @@ Candidate candidate_copy(const Candidate *candidate, Arena *arena) {
 
 void scale_memory(MemoryUse *use, double factor) {
   int64_t peak = (int64_t)fmin((double)use->peak * factor, 0x1p62);
-  use->activations = greatest(use->activations + peak - use->peak, 0);
+  use->activations = max(use->activations + peak - use->peak, 0);
   use->peak = use->parameters + use->gradients + use->optimizer + use->activations + use->workspace;
 }
 

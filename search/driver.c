@@ -199,10 +199,10 @@ static int64_t compilations_left(const Driver *driver) {
   if (driver->goal == GOAL_MEMORY)
     return search->winner ? 0 : MEMORY_COMPILATIONS - driver->corrections.count;
   int64_t affordable =
-      greatest(COMPILING_WORK / driver->estimator->draft->nodes.count, MIN_COMPILATIONS) *
+      max(COMPILING_WORK / driver->estimator->draft->nodes.count, MIN_COMPILATIONS) *
       search_effort(search->gpus);
   if (driver->frontier.persists && !search->winner)
-    affordable = greatest(affordable, PERSISTENT_COMPILATIONS);
+    affordable = max(affordable, PERSISTENT_COMPILATIONS);
   return affordable - driver->compilations;
 }
 

@@ -35,7 +35,7 @@ void add_reference(Estimator *estimator, const Options *mesh) {
   options.recompute = RECOMPUTE_NONE;
   options.microbatch = is_pinned(space->pins, CHOICE_MICROBATCH)
                            ? space->asked.microbatch
-                           : least(space->batch, REFERENCE_MICROBATCH);
+                           : min(space->batch, REFERENCE_MICROBATCH);
   LIST_PUSH(&estimator->sampler.arena, estimator->references,
             (Reference){options, take_sample(&estimator->sampler, &options, false)});
 }
@@ -58,7 +58,7 @@ Options options_to_compile(const Estimator *estimator, const Options *options,
 static int64_t largest_size(DimList list) {
   int64_t size = 1;
   for (int i = 0; i < list.count; i++)
-    size = greatest(size, list.items[i]->size);
+    size = max(size, list.items[i]->size);
   return size;
 }
 
@@ -68,8 +68,8 @@ static bool start_profile(Estimator *estimator, int gpus, FILE *errors) {
   Options options = estimator->space.asked;
   options.tp = options.cp = options.ep = 1;
   options.pp = 2;
-  options.dp = (int)least(divide_up(gpus, options.pp), draft->batch->size);
-  options.microbatch = greatest(PROFILE_MICROBATCH, divide_up(draft->batch->size, MAX_RANKS));
+  options.dp = (int)min(divide_up(gpus, options.pp), draft->batch->size);
+  options.microbatch = max(PROFILE_MICROBATCH, divide_up(draft->batch->size, MAX_RANKS));
   Module *module = compile_draft(draft, &options, "pipeline", errors);
   if (!module)
     return false;
@@ -78,7 +78,7 @@ static bool start_profile(Estimator *estimator, int gpus, FILE *errors) {
   int64_t *ways = estimator->space.max_ways;
   ways[CHOICE_DP] = MAX_RANKS;
   ways[CHOICE_TP] = MAX_TP;
-  ways[CHOICE_PP] = greatest(profile->matmuls, 1);
+  ways[CHOICE_PP] = max(profile->matmuls, 1);
   ways[CHOICE_CP] = largest_size(find_context_dims(module, &profile->arena));
   ways[CHOICE_EP] = largest_size(find_expert_dims(module, &profile->arena));
   return true;
@@ -142,7 +142,7 @@ static double rank_bytes(const Options *options, double example_bytes) {
 
 // Checkpointing at its best (Chen et al. 2016): k segments hold k boundaries and the inside of one,
 // k * boundary + held / k, which is least at 2 * sqrt(held * boundary).
-double least_saved_bytes(const Estimator *estimator, const Options *options, double held) {
+double min_saved_bytes(const Estimator *estimator, const Options *options, double held) {
   return fmin(held, 2 * sqrt(held * rank_bytes(options, estimator->profile.boundary_bytes)));
 }
 
@@ -160,7 +160,7 @@ double state_bytes(const double *bytes) {
 
 // For a stage between the first and the last.
 static double interpolate(const int *ends, int stage, int stages) {
-  return ends[0] + (double)(ends[1] - ends[0]) * stage / (double)greatest(stages - 1, 1);
+  return ends[0] + (double)(ends[1] - ends[0]) * stage / (double)max(stages - 1, 1);
 }
 
 // `auto` recomputes just enough to meet the budget, as far as it can.
@@ -188,7 +188,7 @@ static Load stage_load(const Estimator *estimator, const Options *options, const
   double fixed = load.state + sample->transient_bytes + transfers + waiting;
   load.held = held;
   if (options->recompute == RECOMPUTE_AUTO && fixed + held > budget && held > 0) {
-    double lowest = least_saved_bytes(estimator, options, held);
+    double lowest = min_saved_bytes(estimator, options, held);
     load.held = fmax(budget - fixed - 1, lowest);
     load.slowdown =
         recomputation_slowdown(estimator, lowest < held ? (held - load.held) / (held - lowest) : 0);
@@ -230,7 +230,7 @@ static double exposed_copy_seconds(const Estimator *estimator, const Module *out
   double saved = sample->bytes[BYTES_HOST_SAVED];
   if (options->pp == 1 || saved <= 0)
     return 0;
-  double bytes = saved * fmin(piece->saved, 1.0 / greatest(estimator->profile.matmuls, 1));
+  double bytes = saved * fmin(piece->saved, 1.0 / max(estimator->profile.matmuls, 1));
   if (counts->delayed[0])
     bytes += saved * piece->saved * (1 - gradients_among_operands);
   return host_copy_seconds(outline, bytes);

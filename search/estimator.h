@@ -50,7 +50,7 @@ Module outline_of(const Options *options);
 // Of a sample's bytes, the weights, gradients and optimizer's state on the device.
 double state_bytes(const double *bytes);
 // The least that recomputation leaves of the activations that are `held` for the backward pass.
-double least_saved_bytes(const Estimator *estimator, const Options *options, double held);
+double min_saved_bytes(const Estimator *estimator, const Options *options, double held);
 // The factor on a microbatch's time where that share of what can be freed is recomputed.
 double recomputation_slowdown(const Estimator *estimator, double remat_permille);
 

@@ -192,8 +192,7 @@ static void estimate_schedules(Frontier *frontier, const OptionsList *schedules)
   Estimator *estimator = frontier->estimator;
   // However much the references have taken, most of the work is left for settings.
   if (!frontier->estimates.count && frontier->space.goal == GOAL_SPEED)
-    frontier->work_limit =
-        greatest(frontier->work_limit, estimator->sampler.work + SPEED_WORK * 2 / 3);
+    frontier->work_limit = max(frontier->work_limit, estimator->sampler.work + SPEED_WORK * 2 / 3);
   const Sample *sample = sample_setting(estimator, schedules->items);
   for (int i = 0; i < schedules->count; i++) {
     const Options *options = &schedules->items[i];
@@ -218,7 +217,7 @@ static void open_setting(Frontier *frontier, const Options *setting, double limi
 
 int64_t search_effort(int gpus) {
   enum { GPUS_IN_STEP = 1024, MAX_EFFORT = 3 };
-  return least(divide_up(gpus, GPUS_IN_STEP), MAX_EFFORT);
+  return min(divide_up(gpus, GPUS_IN_STEP), MAX_EFFORT);
 }
 
 void frontier_start(Frontier *frontier, Estimator *estimator, Goal goal, int gpus) {

@@ -237,10 +237,10 @@ static bool add_probes(Sampler *sampler, const Options *options, bool padded, Sa
 
 // The differences between short models may be out by enough to turn a small figure negative.
 static void finish_sample(Sample *sample, const char *tp_list) {
-  static const double least_seconds = 1e-9;
-  sample->microbatch_seconds = fmax(sample->microbatch_seconds, least_seconds);
+  static const double min_seconds = 1e-9;
+  sample->microbatch_seconds = fmax(sample->microbatch_seconds, min_seconds);
   sample->exposed_seconds =
-      fmin(fmax(sample->exposed_seconds, 0), sample->microbatch_seconds - least_seconds);
+      fmin(fmax(sample->exposed_seconds, 0), sample->microbatch_seconds - min_seconds);
   sample->fixed_seconds = fmax(sample->fixed_seconds, 0);
   for (BytesKind kind = 0; kind < BYTES_KINDS; kind++)
     sample->bytes[kind] = fmax(sample->bytes[kind], 0);
@@ -256,7 +256,7 @@ static Key fastest_key(const Options *options) {
   return (Key){{options->tp, options->cp, options->ep, options->microbatch, overlap_of(options)}};
 }
 
-double least_microbatch_seconds(const Sampler *sampler, const Options *options) {
+double min_microbatch_seconds(const Sampler *sampler, const Options *options) {
   Key key = fastest_key(options);
   const Sample *sample = table_find(&sampler->fastest, &key, sizeof key);
   return sample ? sample->microbatch_seconds : 0;

@@ -49,6 +49,6 @@ const Sample *take_sample(Sampler *sampler, const Options *options, bool padded)
 // NULL unless take_sample would find it ready.
 const Sample *known_sample(const Sampler *sampler, const Options *options, bool padded);
 // The shortest microbatch of the samples so far with that tp, cp, ep and microbatch, or 0.
-double least_microbatch_seconds(const Sampler *sampler, const Options *options);
+double min_microbatch_seconds(const Sampler *sampler, const Options *options);
 
 #endif

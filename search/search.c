@@ -45,12 +45,12 @@ static bool is_stalled(double overflow_before, double overflow_now) {
 // Doubles and then bisects, in multiples of what the pins take. More GPUs are not always better,
 // since a prime splits badly, so the rounder numbers below the result are tried too.
 static void find_fewest_gpus(Inquiry *inquiry) {
-  int unit = (int)total_ranks(&inquiry->elaborated->options), most = MAX_RANKS / unit;
+  int unit = (int)total_ranks(&inquiry->elaborated->options), maximum = MAX_RANKS / unit;
   int low = inquiry->search->gpus / unit, high = 1;
   while (high <= low)
     high *= 2;
   enum { PATIENCE = 3 };
-  for (int stalls = 0; high <= most && stalls < PATIENCE; high *= 2) {
+  for (int stalls = 0; high <= maximum && stalls < PATIENCE; high *= 2) {
     double before = inquiry->nearest_overflow;
     if (would_do(inquiry, high * unit) || inquiry->estimator.sampler.failed)
       break;
@@ -76,13 +76,13 @@ static void adopt_plan(Search *search, Search *trial, double host_memory) {
   LIST_PUSH(&search->arena, search->candidates, plan);
   rank_candidates(search);
   search->plan_count = 1;
-  search->least_host_memory = 0;
+  search->min_host_memory = 0;
   search->winner = trial->winner;
   trial->winner = NULL;
 }
 
 // Takes the limit off the host, and then lowers it to just below what the latest plan needed.
-static void find_least_host_memory(Inquiry *inquiry) {
+static void find_min_host_memory(Inquiry *inquiry) {
   enum { MAX_TRIALS = 3 };
   static const double worthwhile_share = 0.95;
   Search *search = inquiry->search;
@@ -91,7 +91,7 @@ static void find_least_host_memory(Inquiry *inquiry) {
     return;
   double *limit = &inquiry->estimator.space.asked.cluster.host_memory;
   const double given = *limit;
-  *limit = cluster_field("host_memory")->most;
+  *limit = cluster_field("host_memory")->maximum;
   for (int i = 0; i < MAX_TRIALS && given < *limit; i++) {
     Search trial = {.gpus = search->gpus};
     find_plans(&trial, &inquiry->estimator, GOAL_MEMORY);
@@ -101,8 +101,8 @@ static void find_least_host_memory(Inquiry *inquiry) {
     } else if (trial.plan_count) {
       Candidate *plan = &search->on_larger_host;
       *plan = candidate_copy(trial.candidates.items, &search->arena);
-      search->least_host_memory = round_size_up(plan->memory.host);
-      plan->options.cluster.host_memory = (double)search->least_host_memory;
+      search->min_host_memory = round_size_up(plan->memory.host);
+      plan->options.cluster.host_memory = (double)search->min_host_memory;
       *limit = worthwhile_share * (double)plan->memory.host;
     }
     search_free(&trial);
@@ -131,7 +131,7 @@ bool search_plans(Search *search, const Module *elaborated, Pins pins, int gpus,
   for (int i = 0; ok && i < estimator->draft->nodes.count; i++)
     search->step_flops += node_flops(&estimator->draft->mesh, estimator->draft->nodes.items[i]);
   if (ok && !search->plan_count)
-    find_least_host_memory(&inquiry);
+    find_min_host_memory(&inquiry);
   if (ok && !search->plan_count)
     find_fewest_gpus(&inquiry);
   ok = ok && !estimator->sampler.failed;

@@ -71,7 +71,7 @@ typedef struct {
   int fewest_gpus;
   Candidate on_fewest_gpus;
   // Likewise the least host memory found to do on these GPUs, for each rank, or 0.
-  int64_t least_host_memory;
+  int64_t min_host_memory;
   Candidate on_larger_host;
 } Search;
 

@@ -162,5 +162,5 @@ int count_iterations(const Space *space, const Options *options) {
 
 bool has_few_enough_microbatches(const Space *space, const Options *options) {
   return count_iterations(space, options) <=
-         least(most_microbatches(options), MAX_MICROBATCHES / microbatches_per_action(options));
+         min(max_microbatches(options), MAX_MICROBATCHES / microbatches_per_action(options));
 }

@@ -4,11 +4,11 @@
 
 #include <stdint.h>
 
-static inline int64_t least(int64_t a, int64_t b) {
+static inline int64_t min(int64_t a, int64_t b) {
   return a < b ? a : b;
 }
 
-static inline int64_t greatest(int64_t a, int64_t b) {
+static inline int64_t max(int64_t a, int64_t b) {
   return a > b ? a : b;
 }
 

@@ -17,10 +17,9 @@ static int edit_distance(const char *a, int a_length, const char *b, int b_lengt
         continue;
       }
       int change = tolower((unsigned char)a[i - 1]) != tolower((unsigned char)b[j - 1]);
-      cost[i][j] =
-          (int)least(cost[i - 1][j - 1] + change, least(cost[i - 1][j], cost[i][j - 1]) + 1);
+      cost[i][j] = (int)min(cost[i - 1][j - 1] + change, min(cost[i - 1][j], cost[i][j - 1]) + 1);
       if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
-        cost[i][j] = (int)least(cost[i][j], cost[i - 2][j - 2] + 1);
+        cost[i][j] = (int)min(cost[i][j], cost[i - 2][j - 2] + 1);
     }
   }
   return cost[a_length][b_length];

@@ -21,7 +21,7 @@
 
 extern const char probe_model[];
 
-enum { NARROWEST = 128, WIDEST = 8192, HEAD = 64, MOST_RANKS = 8, MOST_STEPS = 64, ROUNDS = 5 };
+enum { NARROWEST = 128, WIDEST = 8192, HEAD = 64, MAX_PROBE_RANKS = 8, MAX_STEPS = 64, ROUNDS = 5 };
 enum { MATMULS, CHAIN, ATTENTION, ELEMENTS, DROPOUT, NORMS, WEIGHTS_ONLY }; // `kind` in probe.dsl
 
 // The matmuls grow until a step takes this long, and the other probes are sized after them.
@@ -114,10 +114,10 @@ static int compare_seconds(const void *a, const void *b) {
 // The lower quartile, since whatever else the machine does only adds. 0 after complaining.
 static double read_step_seconds(Bench *bench) {
   FILE *file = fopen(bench_file(bench, "run/metrics.jsonl"), "r");
-  double seconds[MOST_STEPS];
+  double seconds[MAX_STEPS];
   size_t count = 0;
   for (json_t *line;
-       file && count < MOST_STEPS && (line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL));) {
+       file && count < MAX_STEPS && (line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL));) {
     seconds[count++] = json_number_value(json_object_get(line, "seconds"));
     json_decref(line);
   }
@@ -195,8 +195,8 @@ static bool time_probes(Bench *bench) {
   int width = find_width(bench), ranks = bench->ranks;
   if (!width)
     return false;
-  int narrow = (int)greatest(HEAD, width / 8), seq = (int)least(width, 2048);
-  int table = (int)least(width * width / 8, 1 << 18); // by 256 rows: past any cache
+  int narrow = (int)max(HEAD, width / 8), seq = (int)min(width, 2048);
+  int table = (int)min(width * width / 8, 1 << 18); // by 256 rows: past any cache
   Arena *arena = &bench->arena;
   const Probe probes[] = {
       wide_matmuls(width),
@@ -224,7 +224,7 @@ static void describe_cpu(Cluster *cluster, Bench *bench, const Runtime *runtime)
   cluster->gpus_per_node = cores;
   cluster->ranks_share_device = cluster->overlap_cost = 1;
   cluster->wave_elements = 0;
-  bench->ranks = has_mpi(runtime, &bench->arena) ? (int)least(cores, MOST_RANKS) : 1;
+  bench->ranks = has_mpi(runtime, &bench->arena) ? (int)min(cores, MAX_PROBE_RANKS) : 1;
 }
 
 int usable_gpus(const CudaSurvey *survey) {
@@ -276,7 +276,7 @@ bool measure_machine(const Runtime *runtime, const CommandLine *line, Cluster *c
     survey_cuda(runtime, survey, &bench.arena);
   bool on_gpu = survey->gpus > 0, knows_peak = false;
   bench.device = on_gpu ? "cuda" : "cpu";
-  bench.ranks = (int)least(usable_gpus(survey), MOST_RANKS);
+  bench.ranks = (int)min(usable_gpus(survey), MAX_PROBE_RANKS);
   if (on_gpu)
     knows_peak = describe_gpus(cluster, survey, line->cluster);
   else

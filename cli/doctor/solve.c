@@ -8,7 +8,7 @@
 enum { ROUNDS = 16, BISECTIONS = 20 };
 
 // Where other costs seem to explain a whole step, its own field still adds this share to them.
-static const double least_share = 0.05;
+static const double min_share = 0.05;
 static const double smallest_value = 1e-9;
 
 static double predict_with(const Timed *step, Cluster cluster, double value) {
@@ -18,9 +18,9 @@ static double predict_with(const Timed *step, Cluster cluster, double value) {
 }
 
 static double solve_field(const Timed *step, const Cluster *cluster) {
-  double low = fmax(step->field->least, smallest_value), high = step->field->most;
+  double low = fmax(step->field->minimum, smallest_value), high = step->field->maximum;
   double at_low = predict_with(step, *cluster, low), at_high = predict_with(step, *cluster, high);
-  double wanted = fmax(step->seconds, fmin(at_low, at_high) * (1 + least_share));
+  double wanted = fmax(step->seconds, fmin(at_low, at_high) * (1 + min_share));
   for (int i = 0; i < BISECTIONS; i++) {
     double middle = sqrt(low * high);
     *((predict_with(step, *cluster, middle) > wanted) == (at_high > at_low) ? &high : &low) =

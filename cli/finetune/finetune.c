@@ -158,7 +158,7 @@ static int64_t choose_batch(const Finetuning *job) {
   if (!copies || line->pins & MESH_PINS)
     copies = data_ranks(&line->options);
   int64_t each = llround(RECORDS_A_STEP * (double)job->examples / (double)job->records);
-  return least(copies * greatest(each, 1), job->examples);
+  return min(copies * max(each, 1), job->examples);
 }
 
 // The file stays as it is while the run goes on, also under another layout or release.

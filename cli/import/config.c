@@ -9,7 +9,7 @@
 #include "cli/json_object.h"
 #include "cli/messages.h"
 
-enum { MOST_SHOWN = 60 };
+enum { MAX_SHOWN = 60 };
 
 bool config_open(Config *config, const char *folder, Arena *arena) {
   *config = (Config){arena_printf(arena, "%s/config.json", folder), .arena = arena};
@@ -54,8 +54,8 @@ void config_refuse(Config *config, const char *key, const char *format, ...) {
   va_end(arguments);
   char *shown = json_dumps(config_find(config, key),
                            JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
-  complain("%s: '%s' is %.*s%s: %s", config->path, key, MOST_SHOWN, shown ? shown : "missing",
-           shown && strlen(shown) > MOST_SHOWN ? "..." : "", reason);
+  complain("%s: '%s' is %.*s%s: %s", config->path, key, MAX_SHOWN, shown ? shown : "missing",
+           shown && strlen(shown) > MAX_SHOWN ? "..." : "", reason);
   free(shown);
 }
 
@@ -68,25 +68,26 @@ bool config_flag(Config *config, const char *key, bool fallback) {
   return fallback;
 }
 
-int64_t config_integer(Config *config, const char *key, int64_t fallback, int64_t least,
-                       int64_t most) {
+int64_t config_integer(Config *config, const char *key, int64_t fallback, int64_t minimum,
+                       int64_t maximum) {
   const json_t *value = find_value(config, key);
   int64_t number = json_integer_value(value);
-  if (json_is_integer(value) && number >= least && number <= most)
+  if (json_is_integer(value) && number >= minimum && number <= maximum)
     return number;
   if (value)
-    config_refuse(config, key, "it must be a whole number from %" PRId64 " to %" PRId64, least,
-                  most);
+    config_refuse(config, key, "it must be a whole number from %" PRId64 " to %" PRId64, minimum,
+                  maximum);
   return fallback;
 }
 
-double config_float(Config *config, const char *key, double fallback, double least, double most) {
+double config_float(Config *config, const char *key, double fallback, double minimum,
+                    double maximum) {
   const json_t *value = find_value(config, key);
   double number = json_number_value(value);
-  if (json_is_number(value) && number >= least && number <= most)
+  if (json_is_number(value) && number >= minimum && number <= maximum)
     return number;
   if (value)
-    config_refuse(config, key, "it must be a number from %g to %g", least, most);
+    config_refuse(config, key, "it must be a number from %g to %g", minimum, maximum);
   return fallback;
 }
 

@@ -33,9 +33,10 @@ void config_refuse(Config *config, const char *key, const char *format, ...)
 
 // An absent key or a null gives the fallback.
 bool config_flag(Config *config, const char *key, bool fallback);
-int64_t config_integer(Config *config, const char *key, int64_t fallback, int64_t least,
-                       int64_t most);
-double config_float(Config *config, const char *key, double fallback, double least, double most);
+int64_t config_integer(Config *config, const char *key, int64_t fallback, int64_t minimum,
+                       int64_t maximum);
+double config_float(Config *config, const char *key, double fallback, double minimum,
+                    double maximum);
 // A position in `names`.
 int config_choice(Config *config, const char *key, int fallback, const char *const *names,
                   int count);

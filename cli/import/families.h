@@ -9,7 +9,7 @@
 typedef enum { FAMILY_GPT2, FAMILY_LLAMA, FAMILY_MISTRAL, FAMILY_QWEN2, FAMILY_QWEN3 } Family;
 
 // Far beyond any real model, and small enough that no product of them overflows.
-enum { MOST_LAYERS = 4096, MOST_WIDTH = 1 << 20, MOST_WORDS = 1 << 24, MOST_POSITIONS = 1 << 30 };
+enum { MAX_LAYERS = 4096, MAX_WIDTH = 1 << 20, MAX_WORDS = 1 << 24, MAX_POSITIONS = 1 << 30 };
 
 void describe_gpt2(Config *config, Template *model);
 // Llama, and the families that differ from it in a few settings.

@@ -15,17 +15,16 @@ static void describe_sizes(Config *config, Template *model) {
   const char *embed_key = either_key(config, "n_embd", "hidden_size");
   const char *heads_key = either_key(config, "n_head", "num_attention_heads");
   const char *context_key = either_key(config, "n_positions", "max_position_embeddings");
-  int64_t embed = config_integer(config, embed_key, 768, 1, MOST_WIDTH);
-  int64_t heads = config_integer(config, heads_key, 12, 1, MOST_WIDTH);
+  int64_t embed = config_integer(config, embed_key, 768, 1, MAX_WIDTH);
+  int64_t heads = config_integer(config, heads_key, 12, 1, MAX_WIDTH);
   if (embed % heads)
     config_refuse(config, heads_key, "%" PRId64 " heads do not divide '%s', which is %" PRId64,
                   heads, embed_key, embed);
-  describe_context(model, config_integer(config, context_key, 1024, 1, MOST_WORDS));
-  template_set_integer(model, "layers", config_integer(config, layers_key, 12, 1, MOST_LAYERS));
-  template_set_integer(model, "vocab", config_integer(config, "vocab_size", 50257, 1, MOST_WORDS));
+  describe_context(model, config_integer(config, context_key, 1024, 1, MAX_WORDS));
+  template_set_integer(model, "layers", config_integer(config, layers_key, 12, 1, MAX_LAYERS));
+  template_set_integer(model, "vocab", config_integer(config, "vocab_size", 50257, 1, MAX_WORDS));
   template_set_integer(model, "embed", embed);
-  template_set_integer(model, "hidden",
-                       config_integer(config, "n_inner", 4 * embed, 1, MOST_WIDTH));
+  template_set_integer(model, "hidden", config_integer(config, "n_inner", 4 * embed, 1, MAX_WIDTH));
   template_set_integer(model, "heads", heads);
 }
 

@@ -20,17 +20,17 @@ static const Defaults family_defaults[] = {
 
 static void describe_heads(Config *config, const Defaults *defaults, int64_t embed,
                            Template *model) {
-  int64_t heads = config_integer(config, "num_attention_heads", 32, 1, MOST_WIDTH);
+  int64_t heads = config_integer(config, "num_attention_heads", 32, 1, MAX_WIDTH);
   // A null asks for one key head for each query head, whatever the family's default is.
   bool usual = defaults->kv_heads && !config_find(config, "num_key_value_heads");
   int64_t kv_heads = config_integer(config, "num_key_value_heads",
-                                    usual ? defaults->kv_heads : heads, 1, MOST_WIDTH);
+                                    usual ? defaults->kv_heads : heads, 1, MAX_WIDTH);
   if (heads % kv_heads)
     config_refuse(config, "num_key_value_heads",
                   "%" PRId64 " does not divide 'num_attention_heads', which is %" PRId64, kv_heads,
                   heads);
 
-  int64_t head = config_integer(config, "head_dim", defaults->head, 1, MOST_WIDTH / heads);
+  int64_t head = config_integer(config, "head_dim", defaults->head, 1, MAX_WIDTH / heads);
   if (!head && embed % heads)
     config_refuse(config, "num_attention_heads",
                   "%" PRId64 " heads do not divide 'hidden_size', which is %" PRId64
@@ -62,7 +62,7 @@ static void describe_parts(Config *config, Family family, Template *model) {
 }
 
 static void describe_vocabulary(Config *config, const Defaults *defaults, Template *model) {
-  int64_t vocab = config_integer(config, "vocab_size", defaults->vocab, 1, MOST_WORDS);
+  int64_t vocab = config_integer(config, "vocab_size", defaults->vocab, 1, MAX_WORDS);
   template_set_integer(model, "vocab", vocab);
   // PyTorch counts a negative one from the end.
   int64_t pad = config_integer(config, "pad_token_id", vocab, -vocab, vocab - 1);
@@ -95,7 +95,7 @@ static void describe_llama3_scaling(Config *config, const char *section, int64_t
   const char *key = "original_max_position_embeddings";
   key = config_has(config, key) ? key : rope_key(config, section, key);
   template_set_integer(model, "original_context",
-                       config_integer(config, key, positions, 1, MOST_POSITIONS));
+                       config_integer(config, key, positions, 1, MAX_POSITIONS));
 }
 
 static void describe_frequencies(Config *config, int64_t positions, Template *model) {
@@ -132,7 +132,7 @@ static int64_t read_window(Config *config, Family family) {
               (family != FAMILY_LLAMA && config_flag(config, "use_sliding_window", false));
   if (!used || json_is_null(config_find(config, "sliding_window")))
     return 0;
-  return config_integer(config, "sliding_window", 4096, 1, MOST_POSITIONS);
+  return config_integer(config, "sliding_window", 4096, 1, MAX_POSITIONS);
 }
 
 static void find_sliding_layers(Config *config, Family family, int64_t window, int layers,
@@ -140,7 +140,7 @@ static void find_sliding_layers(Config *config, Family family, int64_t window, i
   static const char *const types[] = {"full_attention", "sliding_attention"};
   if (!config_has(config, "layer_types")) {
     int64_t first = window && family != FAMILY_MISTRAL
-                        ? config_integer(config, "max_window_layers", 28, 0, MOST_LAYERS)
+                        ? config_integer(config, "max_window_layers", 28, 0, MAX_LAYERS)
                         : 0;
     for (int i = 0; i < layers; i++)
       slides[i] = window && i >= first;
@@ -187,15 +187,14 @@ static void describe_window(Config *config, Family family, int layers, Template 
 void describe_llama(Config *config, Family family, Template *model) {
   model->text = llama_template;
   const Defaults *defaults = &family_defaults[family];
-  int layers = (int)config_integer(config, "num_hidden_layers", 32, 1, MOST_LAYERS);
-  int64_t embed = config_integer(config, "hidden_size", 4096, 1, MOST_WIDTH);
+  int layers = (int)config_integer(config, "num_hidden_layers", 32, 1, MAX_LAYERS);
+  int64_t embed = config_integer(config, "hidden_size", 4096, 1, MAX_WIDTH);
   int64_t positions =
-      config_integer(config, "max_position_embeddings", defaults->positions, 1, MOST_POSITIONS);
+      config_integer(config, "max_position_embeddings", defaults->positions, 1, MAX_POSITIONS);
   template_set_integer(model, "layers", layers);
   template_set_integer(model, "embed", embed);
-  template_set_integer(
-      model, "hidden",
-      config_integer(config, "intermediate_size", defaults->hidden, 1, MOST_WIDTH));
+  template_set_integer(model, "hidden",
+                       config_integer(config, "intermediate_size", defaults->hidden, 1, MAX_WIDTH));
   template_set_float(model, "eps", config_float(config, "rms_norm_eps", 1e-6, 0, 1));
   describe_context(model, positions);
   describe_vocabulary(config, defaults, model);

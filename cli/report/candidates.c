@@ -46,8 +46,8 @@ json_t *candidates_json(const Answer *answer) {
   if (search->fewest_gpus)
     fewest = json_pack("{si so}", "gpus", search->fewest_gpus, "flags",
                        text_json(candidate_flags(answer, &search->on_fewest_gpus, &arena)));
-  if (search->least_host_memory)
-    host = json_pack("{sI so}", "bytes", (json_int_t)search->least_host_memory, "flags",
+  if (search->min_host_memory)
+    host = json_pack("{sI so}", "bytes", (json_int_t)search->min_host_memory, "flags",
                      text_json(candidate_flags(answer, &search->on_larger_host, &arena)));
   arena_free(&arena);
   // clang-format off

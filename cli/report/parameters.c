@@ -6,7 +6,7 @@
 #include "cli/summary.h"
 #include "ir/syntax.h"
 
-enum { MOST_ROWS = 300 };
+enum { MAX_ROWS = 300 };
 
 typedef struct {
   const Node *first;
@@ -86,7 +86,7 @@ json_t *parameters_json(const Module *module, Files *files) {
   json_t *rows = json_array();
   json_int_t left_out = 0;
   for (int i = 0; i < groups.count; i++) {
-    if (i < MOST_ROWS)
+    if (i < MAX_ROWS)
       json_array_append_new(rows, group_json(module, groups.items[i], files));
     else
       left_out += (json_int_t)json_object_size(groups.items[i]->names);

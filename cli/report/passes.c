@@ -11,10 +11,10 @@
 #include "passes/compile.h"
 
 enum {
-  MOST_ALIKE = 8,   // under one name: more come from a loop that does not name its rounds
-  MOST_ROWS = 4000, // after a pass; beyond them, a line that has none yet still gets a few
+  MAX_ALIKE = 8,   // under one name: more come from a loop that does not name its rounds
+  MAX_ROWS = 4000, // after a pass; beyond them, a line that has none yet still gets a few
   FEWEST_FOR_A_LINE = 8,
-  MOST_ROWS_OF_ANY_KIND = 2 * MOST_ROWS,
+  MAX_ROWS_OF_ANY_KIND = 2 * MAX_ROWS,
 };
 
 typedef struct {
@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
   const char *name;
-  int rows[MOST_ALIKE], row_count, folded;
+  int rows[MAX_ALIKE], row_count, folded;
 } Alike;
 
 // Passes leave most lines as they are, so the page gets each text once.
@@ -44,10 +44,10 @@ typedef struct {
 } Folder;
 
 static Alike *find_alike(Folder *folder, const Node *node) {
-  enum { OPERANDS = 2, MOST_WORDS = 16 + OPERANDS + MAX_RANK + 2 * AXIS_COUNT };
+  enum { OPERANDS = 2, MAX_WORDS = 16 + OPERANDS + MAX_RANK + 2 * AXIS_COUNT };
   const char *pattern = name_pattern(node->name, &folder->arena);
   const Type *type = node->type;
-  uint64_t key[MOST_WORDS], *end = key;
+  uint64_t key[MAX_WORDS], *end = key;
   *end++ = hash_bytes(pattern, strlen(pattern));
   *end++ = (uint64_t)file_number(folder->listing->files, node->source);
   *end++ = (uint64_t)node->source.line;
@@ -76,13 +76,13 @@ static bool takes_a_row(Folder *folder, const Node *node) {
   int key[] = {file_number(folder->listing->files, node->source), node->source.line};
   void **slot = table_slot(&folder->rows_of_lines, key, sizeof key);
   int *rows = *slot = *slot ? *slot : ARENA_NEW(&folder->arena, int);
-  return folder->rows.count < (++*rows <= FEWEST_FOR_A_LINE ? MOST_ROWS_OF_ANY_KIND : MOST_ROWS);
+  return folder->rows.count < (++*rows <= FEWEST_FOR_A_LINE ? MAX_ROWS_OF_ANY_KIND : MAX_ROWS);
 }
 
 static void fold(Folder *folder, const Node *node) {
   Alike *alike = find_alike(folder, node);
   folder->values++;
-  if (alike->row_count < MOST_ALIKE && strcmp(alike->name, node->name) == 0 &&
+  if (alike->row_count < MAX_ALIKE && strcmp(alike->name, node->name) == 0 &&
       takes_a_row(folder, node)) {
     alike->rows[alike->row_count++] = folder->rows.count;
     LIST_PUSH(&folder->arena, folder->rows, (Row){node, 1});

@@ -3,16 +3,15 @@
 #include "support/numbers.h"
 
 // A timeline with too many turns first shows fewer stages, and then joins turns.
-enum { MOST_BLOCKS = 24000, MOST_STAGES = 32, FEWEST_STAGES = 4 };
+enum { MAX_BLOCKS = 24000, MAX_STAGES = 32, FEWEST_STAGES = 4 };
 
 // Evenly spaced ones from the first to the last, and the fullest.
 static void choose_stages(Simulated *simulated, int actions, Arena *arena) {
   const Plan *plan = simulated->module->plan;
   int count = plan->stage_count, fullest = 0;
-  int64_t room = least(MOST_STAGES, (int64_t)MOST_BLOCKS * count / greatest(actions, 1));
-  int64_t stride = count <= greatest(room, FEWEST_STAGES)
-                       ? 1
-                       : divide_up(count - 1, greatest(room, FEWEST_STAGES) - 2);
+  int64_t room = min(MAX_STAGES, (int64_t)MAX_BLOCKS * count / max(actions, 1));
+  int64_t stride =
+      count <= max(room, FEWEST_STAGES) ? 1 : divide_up(count - 1, max(room, FEWEST_STAGES) - 2);
   for (int s = 1; s < count; s++)
     if (plan->stages[s].arena_bytes > plan->stages[fullest].arena_bytes)
       fullest = s;
@@ -55,7 +54,7 @@ static json_t *blocks_json(const Simulated *simulated, const SpanList *spans, in
   json_t *blocks = json_array();
   for (int i = 0; i < spans->count; i += together) {
     const ActionSpan *first = &spans->items[i];
-    const ActionSpan *last = &spans->items[least(i + together, spans->count) - 1];
+    const ActionSpan *last = &spans->items[min(i + together, spans->count) - 1];
     Phase phase = first->action.phase;
     double busy = 0;
     for (const ActionSpan *span = first; span <= last; span++)
@@ -76,7 +75,7 @@ json_t *timeline_json(const Simulated *simulated) {
   int64_t actions = 0;
   for (int i = 0; i < simulated->shown.count; i++)
     actions += simulated->spans[simulated->shown.items[i]].count;
-  int together = (int)greatest(1, divide_up(actions, MOST_BLOCKS));
+  int together = (int)max(1, divide_up(actions, MAX_BLOCKS));
   Arena arena = {0};
   json_t *stages = json_array();
   for (int i = 0; i < simulated->shown.count; i++) {

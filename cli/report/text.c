@@ -7,7 +7,7 @@
 #include "cli/report/sections.h"
 #include "cli/summary.h"
 
-enum { LONGEST_CHARACTER = 4, MOST_FILE_BYTES = 1 << 18 };
+enum { LONGEST_CHARACTER = 4, MAX_FILE_BYTES = 1 << 18 };
 
 // 0 if the text does not start with a character in UTF-8.
 static size_t character_bytes(const char *text) {
@@ -66,7 +66,7 @@ int file_number(Files *files, Source source) {
 // NULL for a pipe, which has been read to its end, and for a file that would swamp the page.
 static json_t *file_text_json(const char *path, Arena *arena) {
   struct stat status;
-  if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > MOST_FILE_BYTES)
+  if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > MAX_FILE_BYTES)
     return NULL;
   FILE *file = fopen(path, "r");
   if (!file)

@@ -12,11 +12,11 @@
 #include "passes/compile.h"
 
 // Float64 sums in another order differ by far less, and float32 rounding by far more.
-static const double relative_tolerance = 1e-9, least_scale = 1e-4;
+static const double relative_tolerance = 1e-9, min_scale = 1e-4;
 // A gradient that is truly zero holds the rounding noise of the others.
 static const double noise_share = 1e-3;
 
-static const double most_operations = 1e10, most_bytes = 4e9;
+static const double max_operations = 1e10, max_bytes = 4e9;
 
 static bool is_delayed(const Module *module) {
   return module->options.schedule == SCHEDULE_2BW;
@@ -31,7 +31,7 @@ static bool can_interpret(const Module *module, FILE *errors) {
   Effort effort = interpret_effort(module);
   // Every step's results are kept, the reference's and the module's.
   double bytes = effort.bytes + 2 * (steps_to_compare(module) + 1) * effort.result_bytes;
-  double excess = fmax(effort.operations / most_operations, bytes / most_bytes);
+  double excess = fmax(effort.operations / max_operations, bytes / max_bytes);
   if (excess <= 1)
     return true;
   fprintf(errors,
@@ -184,7 +184,7 @@ static bool compare_result(const Comparison *comparison, const Result *expected,
   }
   if (expected->kind == RESULT_GRADIENT)
     scale += noise_share * comparison->largest_gradient;
-  scale += least_scale;
+  scale += min_scale;
   double worst = 0;
   for (int64_t i = 0; i < wanted->count; i++) {
     double difference = fabs(found->data[i] - wanted->data[i]);

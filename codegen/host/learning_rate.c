@@ -6,7 +6,7 @@
 #include "ir/scalar.h"
 
 // Half a cosine ends a rounding error above 0.
-static const double least_rate = 1e-12;
+static const double min_rate = 1e-12;
 
 typedef struct {
   NodeList nodes; // what the rate is computed from, with the rate last
@@ -46,7 +46,7 @@ static bool has_run_out(const Rate *rate, int64_t step) {
     const Node *node = rate->nodes.items[i];
     value = rate->values[node->id] = compute(node, rate->values, step);
   }
-  return value < least_rate;
+  return value < min_rate;
 }
 
 int64_t schedule_end(HostPrinter *printer) {

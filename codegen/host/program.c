@@ -163,7 +163,7 @@ static void print_stage_entry(const HostPrinter *printer, int number, const Stag
   const Stage *stage = &printer->module->plan->stages[number];
   int64_t events = 0;
   for (const Module *entry = printer->module; entry; entry = entry->next_entry)
-    events = greatest(events, entry->plan->stages[number].event_count);
+    events = max(events, entry->plan->stages[number].event_count);
   FILE *out = printer->out;
   fprintf(out,
           "  {.arena_bytes = %" PRId64 ", .workspace_offset = %" PRId64

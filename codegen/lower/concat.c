@@ -3,7 +3,7 @@
 // common.
 #include "codegen/lower/lowering.h"
 
-enum { MOST_PARAMETERS = 24, LONGEST_UNROLLED = 4 };
+enum { MAX_PARAMETERS = 24, LONGEST_UNROLLED = 4 };
 
 // What one operand copies.
 typedef struct {
@@ -64,7 +64,7 @@ void lower_concat(KernelNodes *kernel, const Node *concat) {
     Point from = {0};
     add_loops(&lowering, &first.loops, &looped, &from);
     end_outer_loops(&lowering);
-    for (; next < concat->operand_count && lowering.known_parameters.count < MOST_PARAMETERS;
+    for (; next < concat->operand_count && lowering.known_parameters.count < MAX_PARAMETERS;
          next++) {
       const Piece piece = piece_of(mesh, concat, next);
       if (!same_loops(&first, &piece))

@@ -9,7 +9,7 @@ typedef struct {
   const Node *node;
   Dim *dim;
   Levels levels;
-  Array sums[MOST_LEVELS]; // from level 1
+  Array sums[MAX_LEVELS]; // from level 1
 } Scan;
 
 // Moves the point to the entries of a level in turn: those of the chunk that it stands at in the

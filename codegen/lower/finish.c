@@ -6,7 +6,7 @@
 #include "codegen/lower/lowering.h"
 #include "support/numbers.h"
 
-enum { MOST_INLINED = 4, ROW_RUN_MULTIPLE = 64 };
+enum { MAX_INLINED = 4, ROW_RUN_MULTIPLE = 64 };
 
 static int input_count(const Value *value) {
   return value->operand_count + (value->index ? value->index->terms.count : 0);
@@ -163,7 +163,7 @@ static void choose_inlined(Nest *nest, Arena *arena) {
       Value *operand = value->operands[i];
       if ((operand->kind == VALUE_COMPUTE || operand->kind == VALUE_POSITION) &&
           uses[operand->id] == 1 && operand->loops == value->loops &&
-          sizes[id] + sizes[operand->id] <= MOST_INLINED) {
+          sizes[id] + sizes[operand->id] <= MAX_INLINED) {
         operand->inlined = true;
         sizes[id] += sizes[operand->id];
       }

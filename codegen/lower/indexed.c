@@ -91,14 +91,14 @@ int64_t add_sort(KernelNodes *kernel, const Sort *sort, SortOrder order) {
 
 // Each launch takes a run of the operands, so that none has too many parameters.
 static void lower_long_stack(KernelNodes *kernel, const Node *node) {
-  enum { MOST_PARAMETERS = 16, MOST_OPERANDS = 32 };
+  enum { MAX_PARAMETERS = 16, MAX_OPERANDS = 32 };
   for (int next = 0; next < node->operand_count;) {
     Lowering lowering = lowering_start(kernel, NEST_MAP, "stack");
     Point from = loop_around(&lowering, kernel, node, node->attr->dim), to = from;
     end_outer_loops(&lowering);
     const Index *start = index_of_number(&lowering, (Position){.base = next}, true);
-    for (int i = 0; i < MOST_OPERANDS && next < node->operand_count &&
-                    lowering.known_parameters.count < MOST_PARAMETERS;
+    for (int i = 0; i < MAX_OPERANDS && next < node->operand_count &&
+                    lowering.known_parameters.count < MAX_PARAMETERS;
          i++) {
       Value *x = lower_node(&lowering, node->operands[next++], &from);
       point_set(&to, node->attr->dim, index_add(&lowering, index_constant(&lowering, i), start, 1));

@@ -9,7 +9,7 @@
 #include "codegen/names.h"
 #include "support/numbers.h"
 
-enum { MOST_UNROLLED = 16, SHORT_REDUCTION = 8 };
+enum { MAX_UNROLLED = 16, SHORT_REDUCTION = 8 };
 
 Lowering lowering_start(const KernelNodes *kernel, NestKind kind, const char *stem) {
   Arena *arena = kernel->arena;
@@ -77,7 +77,7 @@ static void find_unrolled(Outline *outline, bool may_unroll) {
     Dim *dim = node->attr->dim;
     if (node->op != OP_STACK || !shape_has(&outline->kept.shape, dim) ||
         shape_has(&outline->unrolled, dim) ||
-        outline->unrolled_points * extent_along(&outline->kept, dim) > MOST_UNROLLED)
+        outline->unrolled_points * extent_along(&outline->kept, dim) > MAX_UNROLLED)
       continue;
     shape_add(&outline->unrolled, dim);
     outline->unrolled_points *= extent_along(&outline->kept, dim);
@@ -155,13 +155,13 @@ static void store_results(Lowering *lowering, const NodeList *results, const Poi
 }
 
 // The workspace is [reduction][part][kept], and each reduction starts at a multiple of 16 bytes.
-static int64_t partials_start(const Outline *outline, int64_t most_parts, int reduction) {
-  return (most_parts * outline->rows + 3) / 4 * 4 * reduction;
+static int64_t partials_start(const Outline *outline, int64_t max_parts, int reduction) {
+  return (max_parts * outline->rows + 3) / 4 * 4 * reduction;
 }
 
-static const Index *partial_address(Lowering *lowering, const Outline *outline, int64_t most_parts,
+static const Index *partial_address(Lowering *lowering, const Outline *outline, int64_t max_parts,
                                     int reduction, const Index *part, const Point *point) {
-  const Index *address = index_constant(lowering, partials_start(outline, most_parts, reduction));
+  const Index *address = index_constant(lowering, partials_start(outline, max_parts, reduction));
   address = index_add(lowering, address, part, outline->rows);
   Shape order = shape_union(&outline->unrolled, &outline->looped);
   int64_t stride = 1;
@@ -194,10 +194,10 @@ static const char *const stems[] = {
     [NEST_MAP] = "map", [NEST_ROW] = "row", [NEST_COLUMN] = "column"};
 
 // With several parts, each leaves its reductions in the workspace. Returns how many there are.
-static int64_t lower_first_launch(const Outline *outline, NestKind kind, int64_t most_parts) {
+static int64_t lower_first_launch(const Outline *outline, NestKind kind, int64_t max_parts) {
   Lowering lowering = lowering_start(outline->kernel, kind, stems[kind]);
-  lowering.has_parts = most_parts > 1;
-  const Index *part = lowering.has_parts ? add_loop(&lowering, most_parts) : NULL;
+  lowering.has_parts = max_parts > 1;
+  const Index *part = lowering.has_parts ? add_loop(&lowering, max_parts) : NULL;
   Point looped = {0};
   add_loops(&lowering, &outline->kept, &outline->looped, &looped);
   end_outer_loops(&lowering);
@@ -214,7 +214,7 @@ static int64_t lower_first_launch(const Outline *outline, NestKind kind, int64_t
       Value *partial = lower_node(&lowering, outline->reductions.items[i], &kept);
       LIST_PUSH(lowering.arena, lowering.in_after,
                 value_store(&lowering, VALUE_STORE, workspace_parameter(&lowering, partial->dtype),
-                            partial_address(&lowering, outline, most_parts, i, part, &kept),
+                            partial_address(&lowering, outline, max_parts, i, part, &kept),
                             partial));
     }
   }
@@ -222,7 +222,7 @@ static int64_t lower_first_launch(const Outline *outline, NestKind kind, int64_t
   return lowering.nest->loops[0].extent;
 }
 
-static void lower_second_launch(const Outline *outline, NestKind kind, int64_t most_parts,
+static void lower_second_launch(const Outline *outline, NestKind kind, int64_t max_parts,
                                 int64_t parts) {
   Lowering lowering = lowering_start(outline->kernel, kind, "finish");
   Point looped = {0};
@@ -235,7 +235,7 @@ static void lower_second_launch(const Outline *outline, NestKind kind, int64_t m
       const Node *node = outline->reductions.items[i];
       DType dtype = dtype_is_floating(node->type->dtype) ? DTYPE_F32 : DTYPE_I32;
       Value *partial = value_load(&lowering, workspace_parameter(&lowering, dtype),
-                                  partial_address(&lowering, outline, most_parts, i, part, &kept));
+                                  partial_address(&lowering, outline, max_parts, i, part, &kept));
       bind_node(&lowering, node, &kept, value_reduce(&lowering, node->op, partial));
     }
     store_results(&lowering, &outline->kept_results, &kept, &lowering.in_after);
@@ -278,11 +278,11 @@ NestList nests_lower(const Module *module, const Storage *storage, int first, in
   }
   Outline outline = outline_kernel(&kernel, ALL_NODES, NULL);
   NestKind kind = kind_of(&outline);
-  int64_t most_parts = outline.passes_again
-                           ? 1
-                           : reduction_parts(outline.rows, outline.row_length, kind == NEST_ROW);
-  int64_t parts = lower_first_launch(&outline, kind, most_parts);
-  if (most_parts > 1)
-    lower_second_launch(&outline, kind, most_parts, parts);
+  int64_t max_parts = outline.passes_again
+                          ? 1
+                          : reduction_parts(outline.rows, outline.row_length, kind == NEST_ROW);
+  int64_t parts = lower_first_launch(&outline, kind, max_parts);
+  if (max_parts > 1)
+    lower_second_launch(&outline, kind, max_parts, parts);
   return kernel.nests;
 }

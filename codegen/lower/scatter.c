@@ -21,7 +21,7 @@ typedef struct {
   Shape over, matched; // of x, in its order: the index's dimensions that are summed, and the rest
   Levels levels;
   Array sorted;
-  Array sums[MOST_LEVELS]; // that of level 0 only gives the loops
+  Array sums[MAX_LEVELS]; // that of level 0 only gives the loops
 } Scatter;
 
 static void lower_clear(KernelNodes *kernel, const Node *node) {
@@ -153,7 +153,7 @@ static const Index *loop_over_level(Lowering *lowering, const Scatter *scatter, 
 // that is given.
 static Value *sum_segment(Lowering *lowering, const Scatter *scatter, int level, const Entry *own,
                           const Index *first, Value *end) {
-  const Index *step = add_loop(lowering, least(SCAN_BLOCK, scatter->levels.entries[level]));
+  const Index *step = add_loop(lowering, min(SCAN_BLOCK, scatter->levels.entries[level]));
   lowering->name = "entry";
   Value *number = value_position(lowering, index_add(lowering, first, step, 1));
   const Entry entry = entry_at(lowering, scatter, level, own->point, number);

@@ -47,9 +47,9 @@ struct AttentionShape {
   __device__ int end_key(int first, int end) const {
     return end > first ? attention_clamp(start + (end - 1) * STRIDE + AFTER + 1, 0, VALID_KEYS) : 0;
   }
-  // How many queries stand before `position`, up to `most`.
-  __device__ int queries_before(i64 position, int most = QUERIES) const {
-    return attention_clamp((position - start + STRIDE - 1) / STRIDE, 0, most);
+  // How many queries stand before `position`, up to `maximum`.
+  __device__ int queries_before(i64 position, int maximum = QUERIES) const {
+    return attention_clamp((position - start + STRIDE - 1) / STRIDE, 0, maximum);
   }
   // A score from the dot product of a query and a key, and its slope in that product.
   __device__ float score(float product) const {

@@ -164,7 +164,7 @@ INLINE void forward(Shape shape, Valid valid_queries, Q q, K k, V v, O output, L
 // A query's delta: the dot product of its output and that one's gradient. The four threads that
 // share its row each take a part.
 template <typename O, typename G> INLINE float delta_of(O output, G d_output, int query, int end) {
-  constexpr int pack = least<O::pack, G::pack>;
+  constexpr int pack = minimum<O::pack, G::pack>;
   float sum = 0;
 #pragma unroll 4
   for (int first = 0; first < O::size; first += 4 * pack) {

@@ -20,7 +20,7 @@ struct Tiling {
 
   template <int SIZE>
   static constexpr int slice =
-      least<round_up<SIZE, 16>, round_up<(SIZE + SLICES - 1) / SLICES, 64>>;
+      minimum<round_up<SIZE, 16>, round_up<(SIZE + SLICES - 1) / SLICES, 64>>;
   template <int SIZE> using Result = Sums<BAND, slice<SIZE>>;
 
   // Where the warp's band starts in the block, and its slice in a result of SIZE columns.

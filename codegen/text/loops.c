@@ -1,5 +1,5 @@
 // What the loops of generated CPU kernels use.
-INLINE i64 least(i64 a, i64 b) {
+INLINE i64 min_i64(i64 a, i64 b) {
   return a < b ? a : b;
 }
 
@@ -7,8 +7,8 @@ INLINE i64 least(i64 a, i64 b) {
 // `arity` arguments and `items` items each.
 INLINE void run_members(void (*member)(const MlcValue *, i64, i64), const MlcValue *arguments,
                         int arity, int count, i64 items, i64 begin, i64 end) {
-  for (i64 at = begin > 0 ? begin : 0; at < least(end, count * items); at += items - at % items)
-    member(arguments + at / items * arity, at % items, least(end - at / items * items, items));
+  for (i64 at = begin > 0 ? begin : 0; at < min_i64(end, count * items); at += items - at % items)
+    member(arguments + at / items * arity, at % items, min_i64(end - at / items * items, items));
 }
 
 // OpenMP's own maximum and minimum lose a NaN, and its sum of integers may not overflow.

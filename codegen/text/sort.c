@@ -3,7 +3,7 @@
 INLINE void sort_run(const void *keys, SortOrder order, u64 *to, Runs out, i64 number,
                      u64 *scratch) {
   const i64 row = number / runs_in_row(out), run = number % runs_in_row(out);
-  const i64 start = run * out.span, count = least(out.span, out.length - start);
+  const i64 start = run * out.span, count = min_i64(out.span, out.length - start);
   u64 *from = scratch, *next = scratch + out.span;
   for (i64 i = 0; i < count; i++) {
     u32 bits;
@@ -12,9 +12,9 @@ INLINE void sort_run(const void *keys, SortOrder order, u64 *to, Runs out, i64 n
   }
   for (i64 span = 1; span < count; span *= 2) {
     for (i64 i = 0; i < count; i += 2 * span) {
-      const i64 middle = least(i + span, count), end = least(middle + span, count);
+      const i64 middle = min_i64(i + span, count), end = min_i64(middle + span, count);
       merge_entries(from + i, middle - i, from + middle, end - middle, next + i, 0,
-                    least(end - i, out.kept));
+                    min_i64(end - i, out.kept));
     }
     u64 *const merged = next;
     next = from;

@@ -40,12 +40,12 @@ INLINE i64 run_start(Runs runs, i64 row, i64 run) {
 INLINE void merge_entries(const u64 *a, i64 a_count, const u64 *b, i64 b_count, u64 *to, i64 first,
                           i64 end) {
   i64 i = first > b_count ? first - b_count : 0;
-  for (i64 most = first < a_count ? first : a_count; i < most;) {
-    const i64 middle = (i + most) / 2;
+  for (i64 maximum = first < a_count ? first : a_count; i < maximum;) {
+    const i64 middle = (i + maximum) / 2;
     if (a[middle] < b[first - 1 - middle])
       i = middle + 1;
     else
-      most = middle;
+      maximum = middle;
   }
   for (i64 at = first; at < end; at++) {
     const u64 x = i < a_count ? a[i] : NO_ENTRY, y = at - i < b_count ? b[at - i] : NO_ENTRY;

@@ -58,7 +58,7 @@ namespace tensor_core {
 
 template <typename A, typename B> constexpr bool is_same = false;
 template <typename A> constexpr bool is_same<A, A> = true;
-template <int A, int B> constexpr int least = A < B ? A : B;
+template <int A, int B> constexpr int minimum = A < B ? A : B;
 template <int N, int UNIT> constexpr int round_up = (N + UNIT - 1) / UNIT *UNIT;
 
 template <typename T> INLINE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
@@ -146,7 +146,7 @@ template <typename T, int ROWS, int SIZE> struct Tile {
   __device__ __forceinline__ void each_pack(Matrix matrix, int first, int end, Visit visit) const {
     constexpr int pack = Matrix::pack;
     constexpr int run = width <= 32 ? width : 64;
-    constexpr int lanes = least<least<run / pack, 16>, THREADS / 8>,
+    constexpr int lanes = minimum<minimum<run / pack, 16>, THREADS / 8>,
                   rows_per_iteration = THREADS / lanes;
     constexpr int iterations = (ROWS + rows_per_iteration - 1) / rows_per_iteration;
     const int row = threadIdx.x / lanes, column = threadIdx.x % lanes * pack;

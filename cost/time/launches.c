@@ -21,7 +21,7 @@ static const double memory_trip_seconds = 0.8e-6, cache_trip_seconds = 0.3e-6;
 // Adds to launch `number`, which the kernels of a bundle share.
 static void add_to(Launches *launches, int number, LaunchWork work) {
   LaunchWork *sum = &launches->items[number];
-  launches->count = (int)greatest(launches->count, number + 1);
+  launches->count = (int)max(launches->count, number + 1);
   sum->arithmetic += work.arithmetic;
   sum->bytes += work.bytes;
   sum->serial_seconds = fmax(sum->serial_seconds, work.serial_seconds);
@@ -71,7 +71,7 @@ static int add_sort(const Module *module, const Sort *sort, Launches *launches, 
                       keys * WORD_BYTES + entries * ENTRY_BYTES, 0});
   for (int i = 1; i <= sort->merges; i++) {
     const int64_t span = sort->first_span << i;
-    const double trips = log2((double)least(span, sort->kept)) + MERGED_PIECE;
+    const double trips = log2((double)min(span, sort->kept)) + MERGED_PIECE;
     entries = rows * (double)sort_row_entries(sort, span);
     add_to(launches, next++,
            (LaunchWork){operation_seconds(module, entries * EXCHANGE_OPERATIONS),

@@ -34,13 +34,13 @@ typedef struct {
   double serial_seconds;    // what one thread or block of a GPU takes
 } LaunchWork;
 
-enum { MOST_PRICED_LAUNCHES = 48 }; // the longest sort, and every level of a scatter
+enum { MAX_PRICED_LAUNCHES = 48 }; // the longest sort, and every level of a scatter
 
 // Those of one task, in no order. The first is the one that reads its operands and writes its
 // results.
 typedef struct {
   int count;
-  LaunchWork items[MOST_PRICED_LAUNCHES];
+  LaunchWork items[MAX_PRICED_LAUNCHES];
 } Launches;
 
 // Adds those of the kernel that starts at node `first`, but for the bytes of the task's own values.

@@ -111,9 +111,8 @@ static Positions positions_of(const Block *block, int place) {
 // The spacings are equal, or one of them is 1.
 static Positions common_positions(Positions a, Positions b) {
   Positions coarse = a.spacing >= b.spacing ? a : b, fine = a.spacing >= b.spacing ? b : a;
-  coarse.first +=
-      divide_up(greatest(fine.first - coarse.first, 0), coarse.spacing) * coarse.spacing;
-  coarse.end = (coarse.first - fine.first) % fine.spacing ? 0 : least(coarse.end, fine.end);
+  coarse.first += divide_up(max(fine.first - coarse.first, 0), coarse.spacing) * coarse.spacing;
+  coarse.end = (coarse.first - fine.first) % fine.spacing ? 0 : min(coarse.end, fine.end);
   return coarse;
 }
 
@@ -132,7 +131,7 @@ static void paste(Block *to, const Block *from, Op op, bool valid_only) {
     }
     loop.to_stride = stride_of(to, i) * (shared.spacing / to->spacing[i]);
     to_offset += (shared.first - to->start[i]) / to->spacing[i] * stride_of(to, i);
-    int64_t end = valid_only ? least(shared.end, to->shape.dims[i]->size) : shared.end;
+    int64_t end = valid_only ? min(shared.end, to->shape.dims[i]->size) : shared.end;
     if (end <= shared.first)
       return;
     loop.count = divide_up(end - shared.first, shared.spacing);

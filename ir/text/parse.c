@@ -5,7 +5,7 @@
 #include "ir/text.h"
 #include "ir/text/fields.h"
 
-enum { MAX_MICROBATCHES = 1 << 30, MAX_KERNEL = 1 << 24, MOST_LINES = 8000000 };
+enum { MAX_MICROBATCHES = 1 << 30, MAX_KERNEL = 1 << 24, MAX_LINES = 8000000 };
 static const int64_t max_size = (int64_t)1 << 48;
 
 // The node that a backward node differentiates may stand after it.
@@ -90,7 +90,8 @@ static void read_cluster(Reader *reader, Cluster *cluster) {
   for (int i = 0; i < cluster_field_count; i++) {
     const ClusterField *field = &cluster_fields[i];
     if (read_if(reader, field->name) && !cluster_set(cluster, field, read_float(reader)))
-      reader_fail(reader, "'%s' must be from %g to %g", field->name, field->least, field->most);
+      reader_fail(reader, "'%s' must be from %g to %g", field->name, field->minimum,
+                  field->maximum);
   }
   read_line_end(reader);
 }
@@ -324,9 +325,9 @@ static void read_nodes(Reader *reader) {
 static void check_line_count(Reader *reader) {
   int lines = 0;
   for (const char *end = reader->text; (end = strchr(end, '\n')); end++) {
-    if (++lines > MOST_LINES) {
+    if (++lines > MAX_LINES) {
       reader->last = end;
-      reader_fail(reader, "a dump may have at most %d lines", MOST_LINES);
+      reader_fail(reader, "a dump may have at most %d lines", MAX_LINES);
     }
   }
 }

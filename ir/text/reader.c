@@ -6,7 +6,7 @@
 
 #include "ir/text/fields.h"
 
-enum { MOST_CONSTANTS = 1000000 }; // one line can hold any number of them
+enum { MAX_CONSTANTS = 1000000 }; // one line can hold any number of them
 
 _Noreturn void reader_fail(Reader *reader, const char *format, ...) {
   int line = 1;
@@ -219,8 +219,8 @@ static Node *intern_constant(Reader *reader, DType dtype, double number) {
     return *node;
   if (reader->nodes_complete)
     reader_fail(reader, "no node uses this constant");
-  if (++reader->constants > MOST_CONSTANTS)
-    reader_fail(reader, "a dump may have at most %d different constants", MOST_CONSTANTS);
+  if (++reader->constants > MAX_CONSTANTS)
+    reader_fail(reader, "a dump may have at most %d different constants", MAX_CONSTANTS);
   *node = node_new(reader->module, OP_CONST, 0);
   node_set_dtype(*node, dtype);
   node_set_attributes(*node, (Attributes){.number = number});

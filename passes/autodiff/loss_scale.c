@@ -8,7 +8,7 @@
 #include "ir/builder.h"
 
 // The first factor and the length of the run are PyTorch's.
-enum { FIRST_POWER = 16, LEAST_POWER = -8, GREATEST_POWER = 32, STEPS_TO_DOUBLE = 2000 };
+enum { FIRST_POWER = 16, MIN_POWER = -8, MAX_POWER = 32, STEPS_TO_DOUBLE = 2000 };
 
 static Builder scale_builder(Module *module) {
   return (Builder){.module = module, .name = "loss_scale", .region = REGION_FORWARD};
@@ -70,8 +70,8 @@ static void adjust_factor(Module *module, LossScale scale, Node *skips, Node *fi
   Node *growth = build_select(&builder, too_short, zero, build_valid(&builder, 1));
   Node *change = build_select(&builder, finite, growth, build_valid(&builder, -1));
   Node *doublings = build_binary(&builder, OP_ADD, scale.doublings, change);
-  doublings = with_number(&builder, OP_MINIMUM, doublings, GREATEST_POWER - FIRST_POWER);
-  doublings = with_number(&builder, OP_MAXIMUM, doublings, LEAST_POWER - FIRST_POWER);
+  doublings = with_number(&builder, OP_MINIMUM, doublings, MAX_POWER - FIRST_POWER);
+  doublings = with_number(&builder, OP_MAXIMUM, doublings, MIN_POWER - FIRST_POWER);
   // At the least factor there is no other to try, and the trainer stops.
   Node *halves = build_binary(&builder, OP_LT, doublings, scale.doublings);
   Node *skipped = build_cast(&builder, halves, DTYPE_F32);

@@ -39,11 +39,11 @@ static double peak_bytes(const Stage *stage, double budget) {
 }
 
 static double best_budget(const Stage *stage) {
-  double total = stage->saved[stage->nodes.count], best = total, least = peak_bytes(stage, total);
+  double total = stage->saved[stage->nodes.count], best = total, minimum = peak_bytes(stage, total);
   for (int trial = 1; trial <= 32; trial++) {
     double budget = total * pow(0.8, trial), peak = peak_bytes(stage, budget);
-    if (peak < least) {
-      least = peak;
+    if (peak < minimum) {
+      minimum = peak;
       best = budget;
     }
   }

@@ -24,11 +24,11 @@ typedef struct {
 
 // Counts the uses of some weights that lie so far apart that each deserves a gather of its own.
 static int weights_occasion(Comm *comm, const Node *weights) {
-  enum { MOST_MATMULS_BETWEEN = 4 };
+  enum { MAX_MATMULS_BETWEEN = 4 };
   Occasion **latest = (Occasion **)table_slot(&comm->occasions, &weights->id, sizeof weights->id);
   if (!*latest)
     *latest = ARENA_NEW(&comm->scratch, Occasion);
-  (*latest)->number += comm->matmuls - (*latest)->matmuls > MOST_MATMULS_BETWEEN;
+  (*latest)->number += comm->matmuls - (*latest)->matmuls > MAX_MATMULS_BETWEEN;
   (*latest)->matmuls = comm->matmuls;
   return (*latest)->number;
 }

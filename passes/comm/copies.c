@@ -80,9 +80,9 @@ static void find_stored(const NodeList *nodes, bool *is_stored) {
 }
 
 void keep_copies_equal(Module *module) {
-  enum { MOST_IDS_FOR_A_NODE = 4 }; // its own, an all-reduce, a count and a division
+  enum { MAX_IDS_FOR_A_NODE = 4 }; // its own, an all-reduce, a count and a division
   Arena scratch = {0};
-  int ids = MOST_IDS_FOR_A_NODE * module->id_limit;
+  int ids = MAX_IDS_FOR_A_NODE * module->id_limit;
   Copies copies = {module, ARENA_ARRAY(&scratch, bool, ids), ARENA_ARRAY(&scratch, AxisSet, ids),
                    ARENA_ARRAY(&scratch, Node *, ids)};
   NodeList nodes = module_take_nodes(module);

@@ -89,12 +89,12 @@ static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
 
 // The next power of two, kept where both it and its inverse are normal float32 numbers.
 static Node *build_scale(Builder *builder, Node *largest) {
-  enum { GREATEST_POWER = 126 };
+  enum { MAX_POWER = 126 };
   Node *power = unary_like(builder, OP_LOG, largest);
   power = binary_like(builder, OP_MUL, power, build_valid(builder, M_LOG2E));
   power = unary_like(builder, OP_CEIL, power);
-  power = binary_like(builder, OP_MAXIMUM, power, build_valid(builder, -GREATEST_POWER));
-  power = binary_like(builder, OP_MINIMUM, power, build_valid(builder, GREATEST_POWER));
+  power = binary_like(builder, OP_MAXIMUM, power, build_valid(builder, -MAX_POWER));
+  power = binary_like(builder, OP_MINIMUM, power, build_valid(builder, MAX_POWER));
   return laid_out_like(power, build_binary(builder, OP_POW, build_valid(builder, 2), power));
 }
 

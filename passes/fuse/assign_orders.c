@@ -83,8 +83,8 @@ static void assign_dot(Settler *settler, Node *dot) {
   const Node *nodes[] = {dot->operands[0], dot->operands[1], dot};
   Shape best[3] = {0};
   unsigned best_changed = 0;
-  double least_bytes = -1;
-  for (unsigned changed = 0; changed < 8 && least_bytes != 0; changed++) {
+  double min_bytes = -1;
+  for (unsigned changed = 0; changed < 8 && min_bytes != 0; changed++) {
     Shape shapes[3];
     Strided layouts[3];
     bool assigned[3], possible = true, swapped;
@@ -99,10 +99,10 @@ static void assign_dot(Settler *settler, Node *dot) {
     for (int i = 0; i < 3; i++)
       layouts[i] =
           assigned[i] ? strided(settler, nodes[i]) : dense_in(settler, nodes[i], &shapes[i]);
-    if (!possible || (least_bytes >= 0 && bytes >= least_bytes) ||
+    if (!possible || (min_bytes >= 0 && bytes >= min_bytes) ||
         !strided_matmul(&layouts[0], &layouts[1], &layouts[2], &(Matmul){0}, &swapped))
       continue;
-    least_bytes = bytes;
+    min_bytes = bytes;
     best_changed = changed;
     for (int i = 0; i < 3; i++)
       best[i] = shapes[i];
@@ -208,10 +208,10 @@ void assign_orders(Module *module, const Shape *const *preferred, Arena *scratch
                      .users = module_users(module, scratch),
                      .copies = {.arena = scratch}};
   NodeList nodes = module_take_nodes(module);
-  int most_nodes = nodes.count;
+  int max_nodes = nodes.count;
   for (int i = 0; i < nodes.count; i++)
-    most_nodes += is_generated(nodes.items[i]) ? 0 : nodes.items[i]->operand_count;
-  settler.storage = ARENA_ARRAY(scratch, Storage, most_nodes);
+    max_nodes += is_generated(nodes.items[i]) ? 0 : nodes.items[i]->operand_count;
+  settler.storage = ARENA_ARRAY(scratch, Storage, max_nodes);
 
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];

@@ -8,17 +8,17 @@
 #include "cost/work.h"
 #include "passes/fuse/concatenation.h"
 
-enum { MOST_TERMS = 8, SHORTEST_LONG_SUM = 128 };
+enum { MAX_TERMS = 8, SHORTEST_LONG_SUM = 128 };
 
 typedef struct {
   int term_count, add_count;
-  Node *terms[MOST_TERMS], *adds[MOST_TERMS]; // the last addition gives the total
+  Node *terms[MAX_TERMS], *adds[MAX_TERMS]; // the last addition gives the total
 } Sum;
 
 // False unless all terms are matmuls, which nothing else reads.
 static bool collect_terms(const Joiner *joiner, Node *node, const Node *total, Sum *sum) {
   const Shape none = {0};
-  if ((node->op != OP_DOT && node->op != OP_ADD) || sum->term_count == MOST_TERMS ||
+  if ((node->op != OP_DOT && node->op != OP_ADD) || sum->term_count == MAX_TERMS ||
       (node != total && joiner->users[node->id].count != 1) || !are_near(joiner, node, total) ||
       !parts_fit(node, &none, total, &none))
     return false;

@@ -6,7 +6,7 @@
 
 // Joining holds every part from the first matmul to the last. An attention counts for all of
 // these.
-enum { MOST_HEAVY_BETWEEN = 16 };
+enum { MAX_HEAVY_BETWEEN = 16 };
 
 Joiner joiner_start(Module *module, Arena *scratch) {
   const int count = module->nodes.count;
@@ -21,7 +21,7 @@ Joiner joiner_start(Module *module, Arena *scratch) {
     const Node *node = module->nodes.items[id];
     joiner.heavy_before[id] = so_far[node->stage];
     so_far[node->stage] +=
-        node_class(node) == CLASS_ATTENTION ? MOST_HEAVY_BETWEEN : node_is_heavy(node);
+        node_class(node) == CLASS_ATTENTION ? MAX_HEAVY_BETWEEN : node_is_heavy(node);
   }
   return joiner;
 }
@@ -61,8 +61,8 @@ bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_
 bool are_near(const Joiner *joiner, const Node *a, const Node *b) {
   int between = joiner->heavy_before[a->id] - joiner->heavy_before[b->id];
   return a->region == b->region && a->stage == b->stage && a->chunk == b->chunk &&
-         a->recomputed == b->recomputed && between > -MOST_HEAVY_BETWEEN &&
-         between < MOST_HEAVY_BETWEEN;
+         a->recomputed == b->recomputed && between > -MAX_HEAVY_BETWEEN &&
+         between < MAX_HEAVY_BETWEEN;
 }
 
 bool all_fit(const Joiner *joiner, const Boundaries *boundaries, Node *const *nodes) {
@@ -98,7 +98,7 @@ void boundaries_measure(Module *module, Boundaries *boundaries, Node *const *par
 
 void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Node *place) {
   const Boundaries *boundaries = concatenation->boundaries;
-  Node *flat[MOST_PARTS];
+  Node *flat[MAX_PARTS];
   Builder builder = builder_at(joiner->module, place);
   for (int i = 0; i < boundaries->count; i++) {
     flat[i] = build(&builder, OP_FLATTEN, 1, &concatenation->parts[i],

@@ -4,20 +4,20 @@
 
 #include "passes/fuse/fuse.h"
 
-enum { MOST_PARTS = 8 };
+enum { MAX_PARTS = 8 };
 
 // Part i has the dimensions own[i], which flatten into windows[i] of `dim`. All else about the
 // parts is the same.
 typedef struct {
   int count;
   Dim *dim;
-  Shape own[MOST_PARTS];
-  Tile tiles[MOST_PARTS];
+  Shape own[MAX_PARTS];
+  Tile tiles[MAX_PARTS];
 } Boundaries;
 
 typedef struct {
   const Boundaries *boundaries;
-  Node *parts[MOST_PARTS];
+  Node *parts[MAX_PARTS];
   Node *whole;
 } Concatenation;
 

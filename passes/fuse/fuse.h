@@ -64,7 +64,7 @@ typedef enum {
 } Role;
 
 // The most stored values behind a clone, a sum of scalars aside, which bounds a kernel's arguments.
-enum { MOST_SOURCES = 12 };
+enum { MAX_SOURCES = 12 };
 
 // Each node's role, by id. `adding` is from find_adding_matmuls.
 Role *choose_roles(const Module *module, const NodeList *users, Node *const *adding,

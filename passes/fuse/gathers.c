@@ -5,7 +5,7 @@
 #include "passes/fuse/fuse.h"
 
 // The forward turn's last matmuls, whose weights are still there when it ends.
-enum { MOST_MATMULS_AFTER = 2 };
+enum { MAX_MATMULS_AFTER = 2 };
 
 static bool gathers_weights(const Node *node) {
   return node->op == OP_ALL_GATHER && node->attr->axes & ZERO_AXES && node_in_body(node) &&
@@ -19,7 +19,7 @@ static Node *find_forward_twin(const Module *module, int backward_start, const N
     matmuls += node_is_heavy(node);
     if (node->region != REGION_FORWARD ||
         node_virtual_stage(module, node) != node_virtual_stage(module, gather) ||
-        matmuls > MOST_MATMULS_AFTER)
+        matmuls > MAX_MATMULS_AFTER)
       break;
     if (gathers_weights(node) && node->operands[0] == gather->operands[0] &&
         type_same_layout(node->type, gather->type))

@@ -1,7 +1,7 @@
 #include "passes/fuse/group.h"
 
 enum {
-  MOST_VALUES = 32,    // roots and reads: the most buffers that joining may give a kernel
+  MAX_VALUES = 32,     // roots and reads: the most buffers that joining may give a kernel
   LONG_ROW = 16384,    // longer rows are shared out, unless there are enough of them
   ENOUGH_ROWS = 32,    //
   SMALL_TENSOR = 1024, // has rows along any dimension
@@ -70,7 +70,7 @@ Group group_of(const Module *module, const Role *roles, Node *root, Arena *arena
   find_reads(&group, roles, root, false, arena);
   group.updates = root->op == OP_UPDATE;
   group.whole = group.kept = strided_of(&module->mesh, root->type, NULL);
-  group.is_link = !root->type->shape.rank && group.reads.count > MOST_SOURCES;
+  group.is_link = !root->type->shape.rank && group.reads.count > MAX_SOURCES;
   if (node_class(root) != CLASS_REDUCE)
     return group;
   group.whole = strided_of(&module->mesh, root->operands[0]->type, NULL);
@@ -100,7 +100,7 @@ static bool has_room(const Group *a, const Group *b) {
     values -= group_read(a, b->reads.items[i].node) != NULL;
   for (int i = 0; i < b->roots.count; i++)
     values -= group_read(a, b->roots.items[i]) != NULL;
-  return values <= MOST_VALUES && !a->is_link && !b->is_link;
+  return values <= MAX_VALUES && !a->is_link && !b->is_link;
 }
 
 static bool loops_agree(const Group *a, const Group *b) {
@@ -186,7 +186,7 @@ bool groups_cross(const Mesh *mesh, const Group *first, const Group *second) {
     return false;
   const Shape row = shape_minus(&rows->whole.shape, &rows->kept.shape);
   if (!shape_same_set(&row, &columns->kept.shape) || length < SHORTEST_ROW_WITH_COLUMNS ||
-      length > LONGEST_ROW_WITH_COLUMNS || sums * length > MOST_COLUMN_SUMS)
+      length > LONGEST_ROW_WITH_COLUMNS || sums * length > MAX_COLUMN_SUMS)
     return false;
   for (int i = 0; i < first->roots.count; i++) {
     const Node *root = first->roots.items[i];

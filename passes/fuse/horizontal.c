@@ -69,7 +69,7 @@ static Concatenation *gather_weights(Joiner *joiner, bool *is_concatenated, cons
   const Node *leader = users->items[first];
   Boundaries boundaries = {0};
   Concatenation concatenation = {0};
-  for (int i = first; i < users->count && boundaries.count < MOST_PARTS; i++) {
+  for (int i = first; i < users->count && boundaries.count < MAX_PARTS; i++) {
     const Node *dot = users->items[i];
     Node *weight = fusible_weight(joiner, is_concatenated, dot, x);
     if (i == first ? !weight : !are_near(joiner, leader, dot))
@@ -142,7 +142,7 @@ static Node *next_in_step(const Joiner *joiner, const Node *node) {
 // Joins the users of `parts` for as long as they go in step, and hands the last ones their parts.
 static void spread(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
                    Node *concatenated) {
-  Node *users[MOST_PARTS];
+  Node *users[MAX_PARTS];
   bool in_step = true;
   for (int i = 0; i < boundaries->count && in_step; i++) {
     users[i] = next_in_step(joiner, parts[i]);
@@ -189,7 +189,7 @@ static void fuse_fans(Joiner *joiner, const Concatenation *concatenation, bool s
   const Boundaries *boundaries = concatenation->boundaries;
   const NodeList *leaders = &joiner->users[concatenation->parts[0]->id];
   for (int first = 0; first < leaders->count; first++) {
-    Node *leader = leaders->items[first], *dots[MOST_PARTS] = {0};
+    Node *leader = leaders->items[first], *dots[MAX_PARTS] = {0};
     Node *x =
         is_open_matmul(joiner, leader) ? other_operand(leader, concatenation->parts[0]) : NULL;
     if (!x ||
@@ -305,7 +305,7 @@ static void fuse_summed_matmuls(Joiner *joiner, const Concatenation *weights, bo
   const Boundaries *boundaries = weights->boundaries;
   const NodeList *leaders = &joiner->users[weights->parts[0]->id];
   for (int first = 0; first < leaders->count; first++) {
-    Node *terms[MOST_PARTS] = {0};
+    Node *terms[MAX_PARTS] = {0};
     Concatenation factors = {.boundaries = boundaries};
     if (leaders->items[first]->region != REGION_BACKWARD ||
         !is_open_matmul(joiner, leaders->items[first]) ||

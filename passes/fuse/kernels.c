@@ -7,11 +7,11 @@
 
 #include "passes/fuse/group.h"
 
-enum { MOST_OPEN = 8 };
+enum { MAX_OPEN = 8 };
 
 typedef struct {
   int count;
-  Group groups[MOST_OPEN]; // oldest first
+  Group groups[MAX_OPEN]; // oldest first
 } OpenGroups;
 
 typedef struct {
@@ -119,7 +119,7 @@ static void add_root(Former *former, Node *root) {
   for (int i = open->count - 1; i >= 0 && concatenated.roots.count == 1; i--)
     if (group_is_sibling(&next, &open->groups[i]))
       absorb_open_group(former, &concatenated, open, i);
-  if (open->count == MOST_OPEN)
+  if (open->count == MAX_OPEN)
     close_group(former, open, 0);
   open->groups[open->count++] = concatenated;
 }

@@ -8,17 +8,17 @@
 #include "passes/fuse/fuse.h"
 
 enum {
-  MOST_CLONES = 200,     // nodes in its expression, which keeps the pass linear
-  MOST_SCALARS = 256,    // likewise, in a sum of scalars, such as the terms of a norm
-  MOST_REPEATED = 40,    // operations worth repeating to save a trip to memory
-  MOST_BROADCAST = 2,    // and worth repeating for each element of a larger value
-  MOST_TASKS_PASSED = 4, // matmuls between a value and its one user
+  MAX_CLONES = 200,     // nodes in its expression, which keeps the pass linear
+  MAX_SCALARS = 256,    // likewise, in a sum of scalars, such as the terms of a norm
+  MAX_REPEATED = 40,    // operations worth repeating to save a trip to memory
+  MAX_BROADCAST = 2,    // and worth repeating for each element of a larger value
+  MAX_TASKS_PASSED = 4, // matmuls between a value and its one user
 };
 
 // What computing a value where it is used would take.
 typedef struct {
-  int source_count; // one more than MOST_SOURCES once they no longer fit
-  const Node *sources[MOST_SOURCES];
+  int source_count; // one more than MAX_SOURCES once they no longer fit
+  const Node *sources[MAX_SOURCES];
   int nodes, operations;
   int deadline; // the first update of a parameter or state that it reads
 } Recipe;
@@ -36,17 +36,17 @@ typedef struct {
 // What a kernel pays to repeat the node. Moving and converting come free with its loads.
 static int operations_of(const Node *node) {
   if (node->op == OP_TAKE) // its loads are scattered
-    return MOST_REPEATED + 1;
+    return MAX_REPEATED + 1;
   return op_is(node->op, IS_VIEW) || node->op == OP_IOTA ? 0 : op_table[node->op].cost;
 }
 
 static void add_source(Recipe *recipe, const Node *source) {
-  if (recipe->source_count > MOST_SOURCES)
+  if (recipe->source_count > MAX_SOURCES)
     return;
   for (int i = 0; i < recipe->source_count; i++)
     if (recipe->sources[i] == source)
       return;
-  if (recipe->source_count < MOST_SOURCES)
+  if (recipe->source_count < MAX_SOURCES)
     recipe->sources[recipe->source_count] = source;
   recipe->source_count++;
 }
@@ -61,9 +61,9 @@ static Recipe find_recipe(const Chooser *chooser, const Node *node) {
     if (chooser->roles[operand->id] == ROLE_CLONED) {
       recipe.nodes += part->nodes;
       recipe.operations += part->operations;
-      for (int j = 0; j < part->source_count && j < MOST_SOURCES; j++)
+      for (int j = 0; j < part->source_count && j < MAX_SOURCES; j++)
         add_source(&recipe, part->sources[j]);
-      if (part->source_count > MOST_SOURCES)
+      if (part->source_count > MAX_SOURCES)
         recipe.source_count = part->source_count;
     } else if (operand->op != OP_CONST) {
       add_source(&recipe, operand);
@@ -94,19 +94,19 @@ static bool is_in_scalar_sum(const Node *node, const NodeList *users) {
 static bool is_worth_cloning(const Chooser *chooser, const Node *node, const Recipe *recipe) {
   const NodeList *users = &chooser->users[node->id];
   if (is_in_scalar_sum(node, users))
-    return recipe->nodes < MOST_SCALARS;
-  if (recipe->source_count > MOST_SOURCES || recipe->nodes > MOST_CLONES)
+    return recipe->nodes < MAX_SCALARS;
+  if (recipe->source_count > MAX_SOURCES || recipe->nodes > MAX_CLONES)
     return false;
   int64_t elements = elements_of(chooser, node);
   for (int i = 0; i < users->count; i++)
-    if (recipe->operations > MOST_BROADCAST && reads_of(chooser, users->items[i]) > elements)
+    if (recipe->operations > MAX_BROADCAST && reads_of(chooser, users->items[i]) > elements)
       return false;
 
   const Node *user = chooser->destinations[node->id];
   if (!user && users->items[0] == users->items[users->count - 1])
     user = users->items[0];
   if (user && user->region == node->region &&
-      chooser->tasks_before[user->id] - chooser->tasks_before[node->id] <= MOST_TASKS_PASSED)
+      chooser->tasks_before[user->id] - chooser->tasks_before[node->id] <= MAX_TASKS_PASSED)
     return true;
 
   double bytes = 0;
@@ -115,12 +115,12 @@ static bool is_worth_cloning(const Chooser *chooser, const Node *node, const Rec
     bytes +=
         (double)(read < elements ? read : elements) * dtype_bytes(recipe->sources[i]->type->dtype);
   }
-  return recipe->operations <= MOST_REPEATED &&
+  return recipe->operations <= MAX_REPEATED &&
          bytes <= 1.5 * (double)type_bytes(&chooser->module->mesh, node->type);
 }
 
 // The role that the operation itself demands, or ROLE_CLONED if it leaves the choice open.
-static Role least_role(const Node *node) {
+static Role min_role(const Node *node) {
   if (!is_generated(node))
     return ROLE_TASK;
   if (is_alone_in_kernel(node))
@@ -137,7 +137,7 @@ static void find_views_and_roots(Chooser *chooser, Node *const *adding, Arena *s
   bool *worth_viewing = ARENA_ARRAY(scratch, bool, nodes->count);
   for (int id = 0; id < nodes->count; id++) {
     const Node *node = nodes->items[id];
-    roles[id] = adding[id] ? ROLE_TASK : least_role(node);
+    roles[id] = adding[id] ? ROLE_TASK : min_role(node);
     if (can_stack_in_place(node, chooser->users))
       roles[id] = ROLE_VIEW;
     if (can_be_view(node)) {
@@ -185,7 +185,7 @@ static int *count_tasks(const Module *module, Arena *scratch) {
     const Node *node = module->nodes.items[id];
     before[id] = so_far[node->stage];
     if (node_class(node) == CLASS_COLLECTIVE || node_class(node) == CLASS_TRANSFER)
-      so_far[node->stage] += MOST_TASKS_PASSED + 1;
+      so_far[node->stage] += MAX_TASKS_PASSED + 1;
     else if (node->op == OP_DOT || node_class(node) == CLASS_ATTENTION)
       so_far[node->stage]++;
   }

@@ -12,7 +12,7 @@
 #include "passes/fuse/fuse.h"
 
 // A matmul that waits for its addend holds on to its operands.
-enum { MOST_MATMULS_AWAITED = 4 };
+enum { MAX_MATMULS_AWAITED = 4 };
 
 typedef struct {
   const Module *module;
@@ -82,7 +82,7 @@ static Node *taker_of_addend(const Finder *finder, const Node *add, int side) {
   return dot && can_replace(finder->users, add, term) && addend->type->dtype == add->type->dtype &&
                  shape_same_order(&addend->type->shape, &add->type->shape) &&
                  is_stored_anyway(finder, addend) &&
-                 finder->waited[addend->id] - finder->waited[dot->id] <= MOST_MATMULS_AWAITED
+                 finder->waited[addend->id] - finder->waited[dot->id] <= MAX_MATMULS_AWAITED
              ? dot
              : NULL;
 }
@@ -105,7 +105,7 @@ static int *count_waits(const Module *module, Arena *arena) {
   for (int id = 0; id < module->nodes.count; id++) {
     const Node *node = module->nodes.items[id];
     bool communicates = node_class(node) == CLASS_COLLECTIVE || node_class(node) == CLASS_TRANSFER;
-    so_far[node->stage] += communicates && node_has(node, module->batch) ? MOST_MATMULS_AWAITED + 1
+    so_far[node->stage] += communicates && node_has(node, module->batch) ? MAX_MATMULS_AWAITED + 1
                                                                          : node_is_heavy(node);
     waited[id] = so_far[node->stage];
   }

@@ -36,9 +36,9 @@ static int64_t lasting_host_bytes(const Module *module, const Stage *stage) {
   return bytes;
 }
 
-static void raise_to(int64_t *bytes, int64_t least) {
-  if (*bytes < least)
-    *bytes = least;
+static void raise_to(int64_t *bytes, int64_t minimum) {
+  if (*bytes < minimum)
+    *bytes = minimum;
 }
 
 static void share_arena(Stage *entry, Stage *training, int64_t host_shift) {

@@ -119,7 +119,7 @@ static const CopyPoint *plan_copy_points(Offloader *offloader, Phase phase,
       LIST_PUSH(scratch, points[visit->first].await_fetch, staging);
     }
     if (visit->last_write >= 0) {
-      CopyPoint *written = &points[greatest(visit->last_write + 1, interior.begin)];
+      CopyPoint *written = &points[max(visit->last_write + 1, interior.begin)];
       LIST_PUSH(scratch, written->start_store, staging);
       LIST_PUSH(scratch, points[visit->close].await_store, staging);
     }
@@ -149,5 +149,5 @@ void insert_copies(Offloader *offloader, Phase phase, const VisitList *visits, i
   }
   insert_copies_at(&inserter, &points[tasks->count]);
   *tasks = inserter.tasks;
-  stage->event_count = (int)greatest(stage->event_count, inserter.unused_event);
+  stage->event_count = (int)max(stage->event_count, inserter.unused_event);
 }

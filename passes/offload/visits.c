@@ -11,7 +11,7 @@ enum {
   REACH = 3,          // milestones that a copy overlaps, and that a visit bridges
   OVERLAP_SHARE = 16, // of --memory, for fetches that start early; the same for stores
   STAGED_SHARE = 64,  // of --memory, for one buffer that a kernel could have used in place
-  MOST_STAGED_BYTES = 32 << 20,
+  MAX_STAGED_BYTES = 32 << 20,
 };
 
 Interior phase_interior(const Stage *stage, Phase phase) {
@@ -81,8 +81,8 @@ static bool suits_place(const Offloader *offloader, Phase phase, const Task *tas
     return false;
   if (!access->writes && only_looks_up(module, task->nodes.items[0], access->value))
     return true;
-  int64_t most_staged = least(MOST_STAGED_BYTES, module->options.memory / STAGED_SHARE);
-  return !phase_is_loop(phase) && slot_bytes(module, access->owner) > most_staged &&
+  int64_t max_staged = min(MAX_STAGED_BYTES, module->options.memory / STAGED_SHARE);
+  return !phase_is_loop(phase) && slot_bytes(module, access->owner) > max_staged &&
          walks_in_order(offloader, accesses, access->value);
 }
 
@@ -167,7 +167,7 @@ void stretch_visits(Offloader *offloader, Phase phase, VisitList *visits) {
     if (*latest) {
       Visit *previous = &visits->items[*latest - 1];
       int halfway = (previous->last + 1 + visit->first) / 2;
-      previous->close = visit->open = (int)greatest(halfway, interior.begin);
+      previous->close = visit->open = (int)max(halfway, interior.begin);
     }
     *latest = i + 1;
   }
@@ -179,6 +179,6 @@ void stretch_visits(Offloader *offloader, Phase phase, VisitList *visits) {
       visit->open = stretch(&fetches, visit->first, visit->open, bytes);
     if (visit->last_write >= 0 && !visit->in_place)
       visit->close =
-          stretch(&stores, (int)greatest(visit->last + 1, interior.begin), visit->close, bytes);
+          stretch(&stores, (int)max(visit->last + 1, interior.begin), visit->close, bytes);
   }
 }

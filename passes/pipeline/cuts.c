@@ -91,7 +91,7 @@ static double even_cuts_cost(const CutList *cuts, int stages, double unit) {
 }
 
 // The least that this much work can cost on that many stages.
-static double least_cost(double work, int stages) {
+static double min_cost(double work, int stages) {
   return stages ? stages * imbalance(work / stages) : 0;
 }
 
@@ -108,9 +108,9 @@ static int *best_starts(const CutList *cuts, int stages, Arena *scratch) {
   for (int stage = 0; stage < stages; stage++) {
     int first_end = count, last_end = 0;
     for (int j = count - 1; j >= first_start; j--) {
-      double rest = least_cost((total - cut[j].work_seconds) / unit, stages - 1 - stage);
+      double rest = min_cost((total - cut[j].work_seconds) / unit, stages - 1 - stage);
       cost[j] = INFINITY;
-      if (least_cost(cut[j].work_seconds / unit, stage + 1) + rest > ceiling)
+      if (min_cost(cut[j].work_seconds / unit, stage + 1) + rest > ceiling)
         continue;
       for (int i = j - 1 < last_start ? j - 1 : last_start; i >= first_start; i--) {
         double work = (cut[j].work_seconds - cut[i].work_seconds) / unit;

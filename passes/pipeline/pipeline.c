@@ -260,12 +260,12 @@ static void emit(Pipeline *pipeline, Node *node) {
 }
 
 bool pass_pipeline(Module *module, FILE *errors) {
-  enum { MOST_PARTS = 4096 }; // a value may be handed through every one
+  enum { MAX_PARTS = 4096 }; // a value may be handed through every one
   int parts = module->options.pp * module->options.chunks;
-  if (parts > MOST_PARTS) {
+  if (parts > MAX_PARTS) {
     fprintf(errors,
             "mlc: error: --pp and --chunks cut the model into %d parts, and the limit is %d\n",
-            parts, MOST_PARTS);
+            parts, MAX_PARTS);
     return false;
   }
   if (module->options.pp == 1)

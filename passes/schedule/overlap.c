@@ -38,7 +38,7 @@ bool may_overlap(const Module *module, const Task *collective) {
 
 static void move_task(TaskList *tasks, int from, int to) {
   Task task = tasks->items[from];
-  int low = (int)least(from, to);
+  int low = (int)min(from, to);
   memmove(&tasks->items[low + (to < from)], &tasks->items[low + (to > from)],
           sizeof task * (size_t)(from + to - 2 * low));
   tasks->items[to] = task;
@@ -104,7 +104,7 @@ static void cover_with_weight_gradients(Scheduler *scheduler, TaskList *tasks) {
     if (!moves_activations(scheduler->module, task) ||
         task_uses_workspace(scheduler->module, task) || !may_overlap(scheduler->module, task))
       continue;
-    int user = next_conflict(scheduler, tasks, i, i + 1, (int)least(i + FARTHEST, tasks->count));
+    int user = next_conflict(scheduler, tasks, i, i + 1, (int)min(i + FARTHEST, tasks->count));
     covers = i + 1;
     while (covers < user && !is_heavy(&tasks->items[covers]))
       covers++;
@@ -159,7 +159,7 @@ static ShipmentList list_shipments(Scheduler *scheduler, const TaskList *tasks, 
     AccessList accesses = scheduled_accesses(scheduler, task);
     for (int j = 0; j < accesses.count; j++) {
       int *made = &scheduler->last_write[accesses.items[j].owner->id];
-      ready[i] = (int)greatest(ready[i], *made);
+      ready[i] = (int)max(ready[i], *made);
       *made = accesses.items[j].writes ? i + 1 : *made;
     }
     if (!moves_weights(scheduler->module, task, op))
@@ -167,9 +167,9 @@ static ShipmentList list_shipments(Scheduler *scheduler, const TaskList *tasks, 
     int maker = ready[i] - 1;
     bool packs = maker >= 0 && tasks->items[maker].kind == TASK_KERNEL && !ready[maker];
     double bytes = (double)type_bytes(&scheduler->module->mesh, task->nodes.items[0]->type);
-    LIST_PUSH(&scheduler->scratch, shipments,
-              (Shipment){i, packs ? maker : -1, (int)greatest(packs ? 0 : ready[i], opening),
-                         matmuls, bytes});
+    LIST_PUSH(
+        &scheduler->scratch, shipments,
+        (Shipment){i, packs ? maker : -1, (int)max(packs ? 0 : ready[i], opening), matmuls, bytes});
   }
   forget_accesses(scheduler, tasks);
   return shipments;
@@ -186,10 +186,10 @@ static int *present_places(Scheduler *scheduler, const TaskList *tasks) {
 // once. So on its way up to the place `wanted`, a gather passes only a few.
 static int place_among_activations(const Module *module, const TaskList *tasks, int from,
                                    int wanted) {
-  enum { MOST_PASSED = 2 };
+  enum { MAX_PASSED = 2 };
   for (int passed = 0; from > wanted; from--) {
     passed += moves_activations(module, &tasks->items[from - 1]);
-    if (passed > MOST_PASSED)
+    if (passed > MAX_PASSED)
       break;
   }
   return from;
@@ -215,12 +215,12 @@ static void prefetch_weights(Scheduler *scheduler, TaskList *tasks) {
   int *places = present_places(scheduler, tasks), limit = tasks->count;
   for (int i = gathers.count - 1; i >= 0; i--) {
     const Shipment *gather = &gathers.items[i];
-    limit = (int)least(limit, place_among_activations(scheduler->module, tasks, gather->index,
-                                                      lead_place(&gathers, i)));
-    int place = (int)greatest(limit, gather->earliest);
+    limit = (int)min(limit, place_among_activations(scheduler->module, tasks, gather->index,
+                                                    lead_place(&gathers, i)));
+    int place = (int)max(limit, gather->earliest);
     places[gather->index] = place + (place == gather->packer);
     if (gather->packer >= 0)
-      places[gather->packer] = (int)least(place, places[gather->packer]);
+      places[gather->packer] = (int)min(place, places[gather->packer]);
   }
   move_to_places(scheduler, tasks, places);
 }

@@ -7,7 +7,7 @@
 enum { UNNEEDED = 0, IN_PROLOGUE = -1 };
 
 static int earlier_need(int a, int b) {
-  return a == UNNEEDED ? b : b == UNNEEDED ? a : (int)least(a, b);
+  return a == UNNEEDED ? b : b == UNNEEDED ? a : (int)min(a, b);
 }
 
 static void note_need(Scheduler *scheduler, const Task *task, int need) {

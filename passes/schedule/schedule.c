@@ -152,13 +152,13 @@ static void arrange_body(Scheduler *scheduler, int number) {
 }
 
 static bool timelines_fit(const Module *module, FILE *errors) {
-  int microbatches = module->mesh.size[AXIS_MICRO], most = most_microbatches(&module->options);
-  if (microbatches > most)
+  int microbatches = module->mesh.size[AXIS_MICRO], maximum = max_microbatches(&module->options);
+  if (microbatches > maximum)
     fprintf(errors,
             "mlc: error: a step of %d microbatches is too long to plan; the most is %d\n"
             "  use a larger --microbatch or --dp, or a smaller batch\n",
-            microbatches, most);
-  return microbatches <= most;
+            microbatches, maximum);
+  return microbatches <= maximum;
 }
 
 bool pass_schedule(Module *module, FILE *errors) {

@@ -307,14 +307,14 @@ static void improve_vertex(Labeling *labeling, Vertex *vertex) {
     options[count++] = partial_sum;
   for (int i = 0; i < dims.rank; i++)
     options[count++] = placement_when_split(vertex->node, dims.dims[i]);
-  double least = seconds_around(labeling, vertex);
+  double minimum = seconds_around(labeling, vertex);
   for (int i = 0; i < count; i++) {
     if (options[i].kind == before.kind && options[i].dim == before.dim)
       continue;
     vertex->placement = options[i];
     double seconds = seconds_around(labeling, vertex);
-    if (is_better(seconds, least)) {
-      least = seconds;
+    if (is_better(seconds, minimum)) {
+      minimum = seconds;
       best = options[i];
     }
   }

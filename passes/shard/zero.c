@@ -15,7 +15,7 @@
 // gradients then travel in one bucket, and not in a collective each.
 static const double negligible_share = 0.02;
 // A share's padding is stored, and travels in every collective. A little is worth a better order.
-static const double most_growth = 1.25, growth_for_merit = 0.01;
+static const double max_growth = 1.25, growth_for_merit = 0.01;
 
 typedef struct {
   Node *parameter;
@@ -98,7 +98,7 @@ static int merit_of(const Mesh *mesh, const Type *type, int place) {
 static void choose_dim(const Module *module, Split *split, Demand *const *demands) {
   const Type *type = split->parameter->type;
   int ranks = mesh_ranks(&module->mesh, split->axes);
-  double least_cost = most_growth;
+  double min_cost = max_growth;
   for (int i = type->shape.rank - 1; i >= 0; i--) {
     Dim *dim = type->shape.dims[i];
     const Demand *demand = demands[dim->id];
@@ -109,9 +109,9 @@ static void choose_dim(const Module *module, Split *split, Demand *const *demand
                  dim != split->lookup->attr->dim && span == dim->padded &&
                  rows_travel_lighter(module, split->lookup, dim, split->axes);
     double cost = growth - growth_for_merit * (stays ? 3 : merit_of(&module->mesh, type, i));
-    if (cost <= least_cost && growth <= (demand->splits_activations ? 1 : most_growth) &&
+    if (cost <= min_cost && growth <= (demand->splits_activations ? 1 : max_growth) &&
         !dim->striped && !type_axes_splitting(type, dim)) {
-      least_cost = cost;
+      min_cost = cost;
       split->dim = dim;
     }
   }

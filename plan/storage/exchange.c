@@ -19,11 +19,11 @@ BlockRows all_to_all_rows(const Mesh *mesh, const Node *node, const Shape *order
 
 // A message costs about what a kernel takes to interleave a row of this size from each of 8 ranks.
 bool all_to_all_goes_straight(const Mesh *mesh, const Node *node, const Shape *order) {
-  enum { FEW_MESSAGES = 4, MOST_MESSAGES = 128, LARGE_MESSAGE_BYTES = 256 << 10 };
+  enum { FEW_MESSAGES = 4, MAX_MESSAGES = 128, LARGE_MESSAGE_BYTES = 256 << 10 };
   BlockRows rows = all_to_all_rows(mesh, node, order);
-  int64_t messages = greatest(rows.sent, rows.received);
+  int64_t messages = max(rows.sent, rows.received);
   int64_t bytes = type_bytes(mesh, node->type) / mesh_ranks(mesh, node->attr->axes) / messages;
-  return messages <= FEW_MESSAGES || (messages <= MOST_MESSAGES && bytes >= LARGE_MESSAGE_BYTES);
+  return messages <= FEW_MESSAGES || (messages <= MAX_MESSAGES && bytes >= LARGE_MESSAGE_BYTES);
 }
 
 bool collective_needs_scratch(const Mesh *mesh, const Node *node) {

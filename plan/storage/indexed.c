@@ -13,17 +13,17 @@ static int64_t reserve(IndexedPlan *plan, int64_t bytes) {
 }
 
 int64_t sort_row_entries(const Sort *sort, int64_t span) {
-  return sort->length / span * least(span, sort->kept) + least(sort->length % span, sort->kept);
+  return sort->length / span * min(span, sort->kept) + min(sort->length % span, sort->kept);
 }
 
 static void plan_sort(IndexedPlan *plan, int64_t rows, int64_t length, int64_t kept) {
   Sort sort = {.rows = rows, .length = length, .kept = kept, .first_span = 2};
-  while (sort.first_span < least(length, SORTED_RUN))
+  while (sort.first_span < min(length, SORTED_RUN))
     sort.first_span *= 2;
   while (sort.first_span << sort.merges < length)
     sort.merges++;
   const int64_t merged = sort.merges ? sort_row_entries(&sort, 2 * sort.first_span) : 0;
-  sort.offsets[0] = reserve(plan, rows * greatest(length * KEY_BYTES, merged * ENTRY_BYTES));
+  sort.offsets[0] = reserve(plan, rows * max(length * KEY_BYTES, merged * ENTRY_BYTES));
   sort.offsets[1] = reserve(plan, rows * sort_row_entries(&sort, sort.first_span) * ENTRY_BYTES);
   plan->sort = sort;
 }
@@ -74,17 +74,17 @@ static IndexedPlan plan_cumsum(const Mesh *mesh, const Node *node) {
 // Ranks take a pass over the row for each element, and picks two for each pick, with at most a
 // block of threads to a row.
 static IndexedPlan plan_top_k(const Mesh *mesh, const Node *node) {
-  enum { LONGEST_RANKED = 64, MOST_PICKS = 4, LONGEST_LONE_ROW = 4096, MANY_ROWS = 256 };
+  enum { LONGEST_RANKED = 64, MAX_PICKS = 4, LONGEST_LONE_ROW = 4096, MANY_ROWS = 256 };
   const int64_t length = node->attr->over.dims[0]->size, picks = node->attr->dim->size;
   const int64_t rows =
       type_elements(mesh, node->type) / type_extent(mesh, node->type, node->attr->dim);
   IndexedPlan plan = {.method = METHOD_SORT};
   if (length <= LONGEST_RANKED)
     plan.method = METHOD_RANKS;
-  else if (picks <= MOST_PICKS && (length <= LONGEST_LONE_ROW || rows >= MANY_ROWS))
+  else if (picks <= MAX_PICKS && (length <= LONGEST_LONE_ROW || rows >= MANY_ROWS))
     plan.method = METHOD_PICKS;
   else
-    plan_sort(&plan, rows, length, least(picks, length));
+    plan_sort(&plan, rows, length, min(picks, length));
   plan_levels(&plan, false, rows, length);
   return plan;
 }

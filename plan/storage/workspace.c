@@ -6,19 +6,19 @@
 #include "support/numbers.h"
 
 int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory) {
-  enum { MOST_PARTS = 1024, ROW_PART = 8192, BLOCKS = 1024 };
+  enum { MAX_PARTS = 1024, ROW_PART = 8192, BLOCKS = 1024 };
   enum { SHORTEST_COLUMN = 64, LONGEST_COLUMN = 1024, THREADS = 1 << 17 };
   if (along_memory)
-    return greatest(1, least(reduced / ROW_PART, BLOCKS / kept));
-  int64_t for_threads = least(reduced / SHORTEST_COLUMN, THREADS / kept);
-  return least(MOST_PARTS, greatest(1, greatest(for_threads, reduced / LONGEST_COLUMN)));
+    return max(1, min(reduced / ROW_PART, BLOCKS / kept));
+  int64_t for_threads = min(reduced / SHORTEST_COLUMN, THREADS / kept);
+  return min(MAX_PARTS, max(1, max(for_threads, reduced / LONGEST_COLUMN)));
 }
 
 // 256 parts are two blocks for each multiprocessor of a large GPU.
 int64_t rows_in_part(int64_t rows) {
-  enum { FEWEST = 8, USUAL_MOST = 128, USUAL_PARTS = 256, MOST_PARTS = 1024 };
-  int64_t length = greatest(FEWEST, least(divide_up(rows, USUAL_PARTS), USUAL_MOST));
-  length = greatest(length, divide_up(rows, MOST_PARTS));
+  enum { FEWEST = 8, USUAL_MAXIMUM = 128, USUAL_PARTS = 256, MAX_PARTS = 1024 };
+  int64_t length = max(FEWEST, min(divide_up(rows, USUAL_PARTS), USUAL_MAXIMUM));
+  length = max(length, divide_up(rows, MAX_PARTS));
   return divide_up(length, ROWS_IN_PART_MULTIPLE) * ROWS_IN_PART_MULTIPLE;
 }
 
@@ -53,9 +53,9 @@ static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node, bool bes
   const int64_t matmul_bytes = 32 << 20;
   int64_t elements = type_elements(mesh, node->type);
   if (node->op == OP_DOT)
-    return least(elements, matmul_bytes / 4) * 4;
+    return min(elements, matmul_bytes / 4) * 4;
   if (collective_needs_scratch(mesh, node))
-    return greatest(type_bytes(mesh, node->type), type_bytes(mesh, node->operands[0]->type));
+    return max(type_bytes(mesh, node->type), type_bytes(mesh, node->operands[0]->type));
   if (has_indexed_plan(node))
     return indexed_plan(mesh, node).workspace_bytes;
   if (node_class(node) != CLASS_REDUCE)
@@ -66,7 +66,7 @@ static int64_t node_workspace_bytes(const Mesh *mesh, const Node *node, bool bes
                ? (divide_up(reduced, rows_in_part(reduced)) * elements + 3) / 4 * 16
                : 0;
   int64_t parts =
-      greatest(reduction_parts(elements, reduced, true), reduction_parts(elements, reduced, false));
+      max(reduction_parts(elements, reduced, true), reduction_parts(elements, reduced, false));
   return parts == 1 ? 0 : (parts * elements + 3) / 4 * 16;
 }
 
@@ -100,8 +100,8 @@ bool attention_may_use_library(const Mesh *mesh, const Node *node) {
   int64_t depth = columns_of(mesh, node->operands[0], &dims.depth);
   int64_t value = columns_of(mesh, node->operands[2], &dims.value);
   return dtype_is(node->operands[0]->type->dtype, IN_CUDNN) && (depth | value) % 8 == 0 &&
-         greatest(depth, value) <= WIDEST &&
-         greatest(attention->positions->padded, attention->keys->padded) <= FLOAT_POSITIONS;
+         max(depth, value) <= WIDEST &&
+         max(attention->positions->padded, attention->keys->padded) <= FLOAT_POSITIONS;
 }
 
 bool attention_has_tensor_cores(const Mesh *mesh, const Node *node) {
@@ -116,7 +116,7 @@ bool attention_has_tensor_cores(const Mesh *mesh, const Node *node) {
   return dtype_is(dtype, ON_TENSOR_CORES) &&
          columns_of(mesh, node->operands[0], &dims.depth) <= WIDEST &&
          columns_of(mesh, node->operands[2], &dims.value) <= WIDEST &&
-         greatest(attention->positions->padded, attention->keys->padded) < LONGEST;
+         max(attention->positions->padded, attention->keys->padded) < LONGEST;
 }
 
 int64_t attention_segment_ranges(int64_t queries, int64_t keys) {
@@ -130,7 +130,7 @@ bool attention_splits_groups(const Mesh *mesh, const Node *node) {
   const Node *q = node->operands[0], *k = node->operands[1];
   const int64_t group = columns_of(mesh, q, &dims.group);
   const int64_t queries = type_extent(mesh, q->type, attention->positions);
-  const int64_t seen = attention->window ? least(attention->window, queries) : queries;
+  const int64_t seen = attention->window ? min(attention->window, queries) : queries;
   return attention_is_backward(node) && group > 1 && saturating_product(group, seen) >= LONG_WALK &&
          type_elements(mesh, k->type) / columns_of(mesh, k, &dims.depth) < KEYS_TO_FILL_A_GPU;
 }
@@ -187,8 +187,8 @@ static int64_t attention_workspace_bytes(const Module *module, int first, int en
 int64_t kernel_workspace_bytes(const Module *module, int first) {
   const int end = kernel_end(module, first);
   if (node_class(module->nodes.items[first]) == CLASS_ATTENTION)
-    return greatest(attention_workspace_bytes(module, first, end),
-                    tensor_core_workspace_bytes(&module->mesh, module->nodes.items[first]));
+    return max(attention_workspace_bytes(module, first, end),
+               tensor_core_workspace_bytes(&module->mesh, module->nodes.items[first]));
   int64_t bytes = 0;
   const bool has_both = kernel_sums_columns_too(module, first);
   for (int i = first; i < end; i++)
@@ -197,9 +197,9 @@ int64_t kernel_workspace_bytes(const Module *module, int first) {
 }
 
 int64_t stage_workspace_bytes(const Module *module, int stage) {
-  int64_t most = 0;
+  int64_t maximum = 0;
   for (int first = 0; first < module->nodes.count; first = kernel_end(module, first))
     if (module->nodes.items[first]->stage == stage)
-      most = greatest(most, kernel_workspace_bytes(module, first));
-  return (most + 255) / 256 * 256;
+      maximum = max(maximum, kernel_workspace_bytes(module, first));
+  return (maximum + 255) / 256 * 256;
 }

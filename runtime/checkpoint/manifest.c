@@ -125,10 +125,10 @@ static Verdict agree(const ProcessGroup *world, Verdict verdict, Failure *why) {
 
 uint32_t checksum_file(const ProcessGroup *world, const MappedFile *file) {
   int64_t share = divide_up(file->size, world->size);
-  int64_t end = least(share * (world->rank + 1), file->size);
+  int64_t end = min(share * (world->rank + 1), file->size);
   Checksum checksum = {0};
   for (int64_t at = share * world->rank; at < end; at += BYTES_AT_A_TIME) {
-    checksum_add(&checksum, at, file->bytes + at, least(BYTES_AT_A_TIME, end - at));
+    checksum_add(&checksum, at, file->bytes + at, min(BYTES_AT_A_TIME, end - at));
     file_release_pages(file);
   }
   uint32_t crc = 0, mine = checksum_term(&checksum, file->size);

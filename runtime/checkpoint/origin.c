@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <zlib.h>
 
-enum { SAMPLED_IN_ALL = 64 << 20, LEAST_SAMPLED = 256 << 10, SAMPLES = 16 };
+enum { SAMPLED_IN_ALL = 64 << 20, MIN_SAMPLED = 256 << 10, SAMPLES = 16 };
 enum { DIFFERENCES_SHOWN = 12, BYTES_SHOWN = 72, BYTES_BEFORE = 24 };
 
 // Takes both texts over. JSON holds only UTF-8, and a path may be any bytes.
@@ -34,9 +34,9 @@ static json_t *describe_model(const MlcProgram *program) {
 // Of the whole file, or of evenly spaced pieces if it is larger than `budget`.
 static unsigned long sampled_crc(const MappedFile *file, int64_t budget) {
   unsigned long crc = 0;
-  int64_t stride = divide_up(file->size, SAMPLES), piece = least(stride, budget / SAMPLES);
+  int64_t stride = divide_up(file->size, SAMPLES), piece = min(stride, budget / SAMPLES);
   for (int64_t at = 0; at < file->size; at += stride) {
-    crc = crc32_z(crc, file->bytes + at, least(piece, file->size - at));
+    crc = crc32_z(crc, file->bytes + at, min(piece, file->size - at));
     file_release_pages(file);
   }
   return crc;
@@ -50,7 +50,7 @@ static json_t *describe_data(const Dataset *dataset) {
                         json_string(dataset->shuffle ? "shuffled" : "--no-shuffle"));
   for (int i = 0; i < dataset->source_count; i++) {
     const Source *source = &dataset->sources[i];
-    int64_t budget = greatest(SAMPLED_IN_ALL / dataset->source_count, LEAST_SAMPLED);
+    int64_t budget = max(SAMPLED_IN_ALL / dataset->source_count, MIN_SAMPLED);
     put(section, allocate_text("--data file %d", i + 1),
         allocate_text("%" PRId64 " examples in %" PRId64 " bytes with checksum %08lx",
                       source->examples, source->file.size, sampled_crc(&source->file, budget)));
@@ -167,7 +167,7 @@ static size_t excerpt_start(const char *a, const char *b) {
   size_t start = same > BYTES_BEFORE ? same - BYTES_BEFORE : 0;
   while (start && start < same && a[start - 1] != ' ')
     start++;
-  return start < same ? start : same - least((int64_t)same, BYTES_BEFORE);
+  return start < same ? start : same - min((int64_t)same, BYTES_BEFORE);
 }
 
 static void print_excerpt(const char *text, size_t start, FILE *out) {

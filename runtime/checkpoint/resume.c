@@ -151,7 +151,7 @@ static void recall_retention(Checkpoints *checkpoints) {
   checkpoints->retention =
       given != NOT_GIVEN
           ? (Retention){.newest = given}
-          : (Retention){greatest(saved_number(checkpoints, "keep", DEFAULT_KEEP), 1),
+          : (Retention){max(saved_number(checkpoints, "keep", DEFAULT_KEEP), 1),
                         saved_number(checkpoints, "keep_through", checkpoints->step)};
 }
 
@@ -167,7 +167,7 @@ static void recall_best(Checkpoints *checkpoints) {
   uint32_t held_out =
       job->options.keep_best ? origin_checksum_data(&job->held_out) : best->held_out;
   if (held_out != best->held_out) {
-    checkpoints->retention.through = greatest(checkpoints->retention.through, best->step);
+    checkpoints->retention.through = max(checkpoints->retention.through, best->step);
     *best = (Best){.held_out = held_out};
   }
 }

@@ -40,11 +40,11 @@ typedef struct {
 
 static void plan_files(Save *save) {
   const MlcProgram *program = save->rank->job->program;
-  size_t most = 0;
+  size_t maximum = 0;
   for (int s = 0; s < program->stage_count; s++)
-    most += program->stages[s].tensor_count;
-  save->entries = allocate_zeroed(most, sizeof *save->entries);
-  save->terms = allocate_zeroed(most, sizeof *save->terms);
+    maximum += program->stages[s].tensor_count;
+  save->entries = allocate_zeroed(maximum, sizeof *save->entries);
+  save->terms = allocate_zeroed(maximum, sizeof *save->terms);
   save->numbers = json_object();
   for (int file = 0; file < FILE_COUNT; file++)
     save->headers[file] = header_begin();

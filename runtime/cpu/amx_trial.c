@@ -51,7 +51,7 @@ static bool has_nan(const char *arena, const View *view) {
 static bool hold(void *context, Verdict *verdict) {
   const AmxTrial *trial = context;
   MlcMatmul matmul = *trial->matmul;
-  matmul.batch = least(matmul.batch, 2);
+  matmul.batch = min(matmul.batch, 2);
   matmul.m = shortened(matmul.m, trial->tiling->m);
   matmul.n = shortened(matmul.n, trial->tiling->n);
   const bool is_given[OPERANDS] = {true, true, true, matmul.has_bias, matmul.has_addend};

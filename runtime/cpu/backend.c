@@ -139,7 +139,7 @@ static bool matmul(Device *device, int index, const void *a, const void *b, void
 static bool zero(Device *device, void *destination, int64_t bytes) {
 #pragma omp parallel for num_threads(device->cores.threads) if (bytes > ZEROED_AT_A_TIME)
   for (int64_t done = 0; done < bytes; done += ZEROED_AT_A_TIME)
-    memset((char *)destination + done, 0, least(ZEROED_AT_A_TIME, bytes - done));
+    memset((char *)destination + done, 0, min(ZEROED_AT_A_TIME, bytes - done));
   return true;
 }
 

@@ -68,11 +68,12 @@ static View view_of(const Collective *collective, const Mailroom *mailroom) {
   return view;
 }
 
-// Up to `most` bytes of a member's block, from `skipped` on. The last blocks may be short or empty.
-static Range part_of_block(const View *view, int member, int64_t skipped, int64_t most) {
+// Up to `maximum` bytes of a member's block, from `skipped` on. The last blocks may be short or
+// empty.
+static Range part_of_block(const View *view, int member, int64_t skipped, int64_t maximum) {
   int64_t start = view->is_small ? 0 : member * view->block;
-  int64_t end = least(start + view->block, view->whole), offset = least(start + skipped, end);
-  return (Range){offset, least(most, end - offset)};
+  int64_t end = min(start + view->block, view->whole), offset = min(start + skipped, end);
+  return (Range){offset, min(maximum, end - offset)};
 }
 
 static void post(const View *view, bool is_send, int member, char *data, int64_t bytes) {

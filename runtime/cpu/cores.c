@@ -31,12 +31,12 @@ Cores cores_share(const ProcessGroup *world) {
   }
   free(claims);
   int count = CPU_COUNT(&mine.allowed);
-  int64_t share = is_known ? least(count / ranks_sharing, host_core_quota() / world->local_size)
+  int64_t share = is_known ? min(count / ranks_sharing, host_core_quota() / world->local_size)
                            : host_cores() / world->local_size;
   // OMP_NUM_THREADS can only lower the count: with more threads than cores, those that spin at a
   // barrier hold up those that work.
-  int64_t most = least(omp_get_max_threads(), omp_get_thread_limit());
-  int threads = (int)least(most, greatest(share, 1));
+  int64_t maximum = min(omp_get_max_threads(), omp_get_thread_limit());
+  int threads = (int)min(maximum, max(share, 1));
   return (Cores){threads, mine.allowed,
                  is_known && threads * ranks_sharing == count ? earlier * threads : -1};
 }

@@ -73,8 +73,7 @@ static bool run_compiler(const KernelSource *source, int input, int log, const c
     return true;
   char said[2048] = "";
   ssize_t length = pread(log, said, sizeof said - 1, 0);
-  return FAIL(failure, "cc could not compile %s:\n%.*s", source->path, (int)greatest(length, 0),
-              said);
+  return FAIL(failure, "cc could not compile %s:\n%.*s", source->path, (int)max(length, 0), said);
 }
 
 // cc gets the text that named the entry, since the file may have been replaced by now.
@@ -141,7 +140,7 @@ void cpu_kernel_run(MlcCpuKernel *function, const MlcValue *arguments, int64_t w
     function(arguments, 0, work_items);
     return;
   }
-  int64_t slices = least(work_items, SLICES_PER_THREAD * threads);
+  int64_t slices = min(work_items, SLICES_PER_THREAD * threads);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int64_t slice = 0; slice < slices; slice++)
     function(arguments, work_items * slice / slices, work_items * (slice + 1) / slices);

@@ -33,12 +33,11 @@ static void make_method(Matmuls *matmuls, const MlcTask *task) {
     return;
   method->task = task;
   method->tiling = tiling_choose(matmul, matmuls->instructions, matmuls->threads);
-  method->without_amx =
-      tiling_choose(matmul, (Instructions)least(matmuls->instructions, INSTRUCTIONS_AVX512_BF16),
-                    matmuls->threads);
-  int64_t bytes = greatest(method->tiling.scratch_floats, method->without_amx.scratch_floats) *
+  method->without_amx = tiling_choose(
+      matmul, (Instructions)min(matmuls->instructions, INSTRUCTIONS_AVX512_BF16), matmuls->threads);
+  int64_t bytes = max(method->tiling.scratch_floats, method->without_amx.scratch_floats) *
                   matmuls->threads * (int64_t)sizeof(float);
-  matmuls->scratch_bytes = greatest(matmuls->scratch_bytes, bytes);
+  matmuls->scratch_bytes = max(matmuls->scratch_bytes, bytes);
 }
 
 Matmuls *matmuls_open(const MlcProgram *program, const MlcStage *stage, Instructions instructions,

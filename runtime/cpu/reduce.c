@@ -49,15 +49,15 @@ static void fold_floats(float *total, const float *next, MlcReduction reduction,
 static void fold_integers(int32_t *total, const int32_t *next, MlcReduction reduction, int count) {
   for (int i = 0; i < count; i++)
     total[i] = (int32_t)(reduction == MLC_SUM   ? (int64_t)total[i] + next[i]
-                         : reduction == MLC_MAX ? greatest(total[i], next[i])
-                                                : least(total[i], next[i]));
+                         : reduction == MLC_MAX ? max(total[i], next[i])
+                                                : min(total[i], next[i]));
 }
 
 void reduce_parts(DType dtype, MlcReduction reduction, const void *const *parts, int part_count,
                   int64_t count, void *result) {
   Tile total, next;
   for (int64_t first = 0; first < count; first += TILE) {
-    int length = (int)least(TILE, count - first);
+    int length = (int)min(TILE, count - first);
     load(&total, dtype, parts[0], first, length);
     for (int part = 1; part < part_count; part++) {
       load(&next, dtype, parts[part], first, length);

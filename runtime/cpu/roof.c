@@ -33,7 +33,7 @@ static double copy_rate(int64_t pieces, int threads) {
 }
 
 static bool matmul_rate(DType dtype, int threads, double *rate, Failure *failure) {
-  int64_t rows = (int64_t)ROWS_FOR_THREAD * threads, bytes = 4 * greatest(rows, SIDE) * SIDE;
+  int64_t rows = (int64_t)ROWS_FOR_THREAD * threads, bytes = 4 * max(rows, SIDE) * SIDE;
   MlcMatrix matrix = {dtype, rows * SIDE, SIDE, 1};
   MlcMatmul matmul = {1,          rows, SIDE, SIDE, matrix, {dtype, (int64_t)SIDE * SIDE, SIDE, 1},
                       .c = matrix};

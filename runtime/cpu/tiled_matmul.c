@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 // Each operand is packed once for each tile that it meets, so tiles are large.
-enum { MOST_ROWS = 1056, MOST_COLUMNS = 768 };
-enum { LEAST_CACHE_BYTES = 512 << 10, MOST_CACHE_BYTES = 2 << 20 };
+enum { MAX_ROWS = 1056, MAX_COLUMNS = 768 };
+enum { MIN_CACHE_BYTES = 512 << 10, MAX_CACHE_BYTES = 2 << 20 };
 
 // Waking the other threads takes about as long as this many multiplications.
 enum { SHARED_FROM = 1 << 17 };
@@ -32,12 +32,12 @@ static Instructions instructions_for(DType dtype, Instructions best) {
 }
 
 // The packed columns take most of the second cache.
-static int64_t most_columns(int64_t column_bytes) {
-  int64_t bytes = LEAST_CACHE_BYTES;
+static int64_t max_columns(int64_t column_bytes) {
+  int64_t bytes = MIN_CACHE_BYTES;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  bytes = least(MOST_CACHE_BYTES, greatest(bytes, sysconf(_SC_LEVEL2_CACHE_SIZE)));
+  bytes = min(MAX_CACHE_BYTES, max(bytes, sysconf(_SC_LEVEL2_CACHE_SIZE)));
 #endif
-  return least(MOST_COLUMNS, bytes * 5 / 8 / column_bytes / TILE_COLUMNS * TILE_COLUMNS);
+  return min(MAX_COLUMNS, bytes * 5 / 8 / column_bytes / TILE_COLUMNS * TILE_COLUMNS);
 }
 
 static int64_t tile_side(int64_t size, int64_t parts, int64_t multiple) {
@@ -59,9 +59,8 @@ Tiling tiling_choose(const MlcMatmul *matmul, Instructions instructions, int thr
   instructions = instructions_for(dtype, instructions);
   const bool is_amx = instructions == INSTRUCTIONS_AMX;
   int64_t column_floats = is_amx ? amx_line_floats(dtype, matmul->k) : TILE_CELLS;
-  int64_t fewest_down = divide_up(matmul->m, MOST_ROWS);
-  int64_t fewest_across =
-      divide_up(matmul->n, most_columns(column_floats * (int64_t)sizeof(float)));
+  int64_t fewest_down = divide_up(matmul->m, MAX_ROWS);
+  int64_t fewest_across = divide_up(matmul->n, max_columns(column_floats * (int64_t)sizeof(float)));
   Tiling best = {0};
   for (int64_t down = fewest_down; down < fewest_down + threads; down++)
     for (int64_t across = fewest_across; across < fewest_across + threads; across++) {

@@ -8,7 +8,7 @@
 
 // The candidates are cuDNN's engines, in its order, and then the kernel's launches for tensor
 // cores. With none chosen, its plain code runs.
-enum { OWN_CANDIDATE = MOST_ENGINES, ATTENTION_CANDIDATES };
+enum { OWN_CANDIDATE = MAX_ENGINES, ATTENTION_CANDIDATES };
 
 struct AttentionPlan {
   const MlcTask *task; // the first that launches the kernel; NULL unless it is an attention

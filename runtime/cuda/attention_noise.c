@@ -18,8 +18,8 @@ static double wanted_score(const MlcAttentionDefinition *of) {
 // All operands have one size, since they may share memory.
 static int operand_exponent(const MlcAttentionDefinition *of) {
   const double unit_score = fabs((double)of->scale) * sqrt((double)of->depth);
-  const double least = of->operands[MLC_ATTENTION_Q].dtype == DTYPE_F16 ? -11 : -64;
-  return (int)fmax(least, fmin(2, floor(0.25 + log2(wanted_score(of) / unit_score) / 2)));
+  const double minimum = of->operands[MLC_ATTENTION_Q].dtype == DTYPE_F16 ? -11 : -64;
+  return (int)fmax(minimum, fmin(2, floor(0.25 + log2(wanted_score(of) / unit_score) / 2)));
 }
 
 static int64_t columns_of(const MlcAttentionDefinition *of, MlcAttentionRole role) {
@@ -51,11 +51,11 @@ static View view_of(const MlcAttentionDefinition *of, MlcAttentionRole role, int
 NoisyAttention attention_on_noise(const MlcAttentionDefinition *of, const int64_t *arguments) {
   NoisyAttention attention = {of, .start = arguments[of->start_argument - 1]};
   attention.valid_queries =
-      least(of->queries, divide_up(greatest(0, of->positions - attention.start), of->stride));
+      min(of->queries, divide_up(max(0, of->positions - attention.start), of->stride));
   for (int i = 0; i < of->rank; i++) {
     const MlcHeadDim *dim = &of->heads[i];
     const int64_t first = dim->start_argument ? arguments[dim->start_argument - 1] : 0;
-    attention.valid_heads[i] = least(dim->extent, greatest(0, dim->size - first));
+    attention.valid_heads[i] = min(dim->extent, max(0, dim->size - first));
   }
   for (MlcAttentionRole role = 0; role < MLC_ATTENTION_ROLES; role++)
     if (of->operands[role].argument)
@@ -83,7 +83,7 @@ View attention_valid_part(const NoisyAttention *attention, MlcAttentionRole role
 // the next. The timing depends on that length, where a kernel skips what the mask empties.
 int32_t attention_segment(const NoisyAttention *attention, const Head *head, int64_t position) {
   const MlcAttentionDefinition *of = attention->of;
-  const int64_t length = greatest(2, least(of->keys / 4, LONGEST_DOCUMENT)) | 1;
+  const int64_t length = max(2, min(of->keys / 4, LONGEST_DOCUMENT)) | 1;
   int64_t example = 0;
   for (int i = 0; i < of->rank; i++)
     if (of->operands[MLC_ATTENTION_QUERY_SEGMENTS].head_strides[i] &&

@@ -15,7 +15,7 @@ typedef struct {
 typedef struct {
   const MlcAttentionDefinition *of;
   int64_t start;
-  int64_t valid_queries, valid_heads[MLC_MOST_HEAD_DIMS]; // the rest is padding
+  int64_t valid_queries, valid_heads[MLC_MAX_HEAD_DIMS]; // the rest is padding
   // [heads..., row, column], with all queries and heads. A role that the kernel lacks has rank 0.
   View views[MLC_ATTENTION_ROLES];
 } NoisyAttention;

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 // cuDNN may take a second to compile an engine.
-enum { ENGINES_TIMED = 3, LEAST_MULTIPLICATIONS_TIMED = 1 << 20 };
+enum { ENGINES_TIMED = 3, MIN_MULTIPLICATIONS_TIMED = 1 << 20 };
 
 typedef struct {
   Device *device;
@@ -160,7 +160,7 @@ bool attention_try(Device *device, int kernel, const char *fingerprint) {
       arguments[i].pointer = device->arena + offsets[i];
   }
   const bool is_timed =
-      !setup->deterministic && attention_multiplications(of) >= LEAST_MULTIPLICATIONS_TIMED;
+      !setup->deterministic && attention_multiplications(of) >= MIN_MULTIPLICATIONS_TIMED;
   AttentionTrial context = {device,
                             kernel,
                             count,

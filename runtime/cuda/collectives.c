@@ -97,9 +97,9 @@ bool collectives_exchange(Device *device, const Transfer *transfers, int count) 
 // driver may refuse a 2-D copy at pitches that it has not chosen.
 static bool interleave(Device *device, const MlcTask *task, void *to, void *from, int64_t outer,
                        int64_t inner) {
-  enum { THREADS = 256, BLOCK_BYTES = 16 * THREADS, MOST_BLOCKS = 1 << 16 };
+  enum { THREADS = 256, BLOCK_BYTES = 16 * THREADS, MAX_BLOCKS = 1 << 16 };
   int64_t width = task->count * dtype_bytes(task->dtype) / task->rows;
-  int64_t blocks = least(divide_up(outer * inner * width, BLOCK_BYTES), MOST_BLOCKS);
+  int64_t blocks = min(divide_up(outer * inner * width, BLOCK_BYTES), MAX_BLOCKS);
   return DRIVER(device, cuLaunchKernel, device->interleave, blocks, 1, 1, THREADS, 1, 1, 0,
                 device->streams[stream_of(task)], (void *[]){&to, &from, &outer, &inner, &width},
                 NULL);
@@ -126,8 +126,8 @@ static bool all_to_all(Device *device, const MlcTask *task, int ranks, char *sou
 }
 
 static bool order_bits(Device *device, const MlcTask *task, void *to, void *from, int32_t nan) {
-  enum { THREADS = 256, MOST_BLOCKS = 1 << 16 };
-  int64_t count = task->count, blocks = least(divide_up(count, THREADS), MOST_BLOCKS);
+  enum { THREADS = 256, MAX_BLOCKS = 1 << 16 };
+  int64_t count = task->count, blocks = min(divide_up(count, THREADS), MAX_BLOCKS);
   return DRIVER(device, cuLaunchKernel, device->order_bits, blocks, 1, 1, THREADS, 1, 1, 0,
                 device->streams[stream_of(task)], (void *[]){&to, &from, &count, &nan}, NULL);
 }

@@ -35,7 +35,7 @@ static cudnnStatus_t fill(const Nvidia *nvidia, cudnnBackendDescriptor_t descrip
 }
 
 static cudnnBackendDescriptor_t create(CudnnGraph *graph, cudnnBackendDescriptorType_t kind) {
-  assert(graph->descriptor_count < MOST_DESCRIPTORS);
+  assert(graph->descriptor_count < MAX_DESCRIPTORS);
   cudnnBackendDescriptor_t *descriptor = &graph->descriptors[graph->descriptor_count];
   if (!graph->status)
     graph->status = graph->nvidia->cudnnBackendCreateDescriptor(kind, descriptor);
@@ -68,7 +68,7 @@ static CudnnTensor tensor(CudnnGraph *graph, cudnnDataType_t type, CudnnLayout l
   const int64_t id = graph->descriptor_count + 1, alignment = TENSOR_ALIGNMENT;
   const bool is_virtual = !binding, by_value = binding && binding->is_scalar;
   if (binding) {
-    assert(graph->binding_count < MOST_BINDINGS);
+    assert(graph->binding_count < MAX_BINDINGS);
     graph->bindings[graph->binding_count] = *binding;
     graph->bindings[graph->binding_count++].id = id;
   }
@@ -104,7 +104,7 @@ CudnnTensor cudnn_scalar(CudnnGraph *graph, cudnnDataType_t type, double number,
 
 static CudnnTensor add_operation(CudnnGraph *graph, cudnnBackendDescriptor_t operation,
                                  CudnnTensor result) {
-  assert(graph->operation_count < MOST_OPERATIONS);
+  assert(graph->operation_count < MAX_OPERATIONS);
   graph->operations[graph->operation_count++] = operation;
   return result;
 }
@@ -179,14 +179,14 @@ static int64_t suggest_engines(CudnnGraph *graph, cudnnBackendDescriptor_t whole
   cudnnBackendDescriptor_t heuristic =
       DESCRIBE(graph, ENGINEHEUR, REFERENCE(ENGINEHEUR_OPERATION_GRAPH, whole),
                VALUE(ENGINEHEUR_MODE, HEUR_MODE, mode));
-  for (int i = 0; i < MOST_ENGINES; i++)
+  for (int i = 0; i < MAX_ENGINES; i++)
     engines[i] = create(graph, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
   int64_t count = 0;
   if (!graph->status)
     graph->status = graph->nvidia->cudnnBackendGetAttribute(
-        heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, MOST_ENGINES,
+        heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, MAX_ENGINES,
         &count, engines);
-  return graph->status ? 0 : least(count, MOST_ENGINES);
+  return graph->status ? 0 : min(count, MAX_ENGINES);
 }
 
 bool cudnn_find_engines(CudnnGraph *graph, const CudnnEngine *engine) {
@@ -215,13 +215,13 @@ bool cudnn_build(CudnnGraph *graph, int engine, int64_t workspace_bytes) {
 
 cudnnStatus_t cudnn_run(const CudnnGraph *graph, int engine, const MlcValue *arguments,
                         char *workspace) {
-  int64_t ids[MOST_BINDINGS];
-  void *addresses[MOST_BINDINGS];
+  int64_t ids[MAX_BINDINGS];
+  void *addresses[MAX_BINDINGS];
   // cuDNN reads scalars from the host, during the call.
   struct {
     _Alignas(TENSOR_ALIGNMENT) float real;
     _Alignas(TENSOR_ALIGNMENT) int32_t whole;
-  } scalars[MOST_BINDINGS];
+  } scalars[MAX_BINDINGS];
   for (int i = 0; i < graph->binding_count; i++) {
     const CudnnBinding *binding = &graph->bindings[i];
     const MlcValue *argument = binding->argument ? &arguments[binding->argument - 1] : NULL;

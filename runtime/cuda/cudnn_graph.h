@@ -9,7 +9,7 @@
 #include "runtime/mlc_program.h"
 
 enum { CUDNN_RANK = 4, ENGINE_KNOBS = 6 };
-enum { MOST_DESCRIPTORS = 256, MOST_OPERATIONS = 64, MOST_BINDINGS = 32, MOST_ENGINES = 16 };
+enum { MAX_DESCRIPTORS = 256, MAX_OPERATIONS = 64, MAX_BINDINGS = 32, MAX_ENGINES = 16 };
 
 typedef struct {
   int64_t sizes[CUDNN_RANK], strides[CUDNN_RANK];
@@ -36,10 +36,10 @@ typedef struct {
   cudnnHandle_t handle;
   cudnnStatus_t status;
   int descriptor_count, operation_count, binding_count;
-  cudnnBackendDescriptor_t descriptors[MOST_DESCRIPTORS], operations[MOST_OPERATIONS];
+  cudnnBackendDescriptor_t descriptors[MAX_DESCRIPTORS], operations[MAX_OPERATIONS];
   int engine_count;
-  cudnnBackendDescriptor_t engines[MOST_ENGINES], plans[MOST_ENGINES]; // NULL until one is built
-  CudnnBinding bindings[MOST_BINDINGS];
+  cudnnBackendDescriptor_t engines[MAX_ENGINES], plans[MAX_ENGINES]; // NULL until one is built
+  CudnnBinding bindings[MAX_BINDINGS];
   int64_t buffer_bytes; // at the start of the workspace
   int64_t engine_bytes; // after them, for the engine that was built last
 } CudnnGraph;

@@ -134,7 +134,7 @@ static bool zero(Device *device, void *destination, int64_t bytes) {
 }
 
 static bool make_arena(Device *device) {
-  int64_t bytes = greatest(device->setup.stage->arena_bytes, known_answers_bytes(&device->setup));
+  int64_t bytes = max(device->setup.stage->arena_bytes, known_answers_bytes(&device->setup));
   CUdeviceptr address = 0;
   CUresult status = device->nvidia.cuMemAlloc(&address, bytes);
   if (status == CUDA_ERROR_OUT_OF_MEMORY)

@@ -17,7 +17,7 @@ typedef struct {
 } Staging;
 
 typedef struct {
-  CUgraphExec steps[MOST_GRAPHS];
+  CUgraphExec steps[MAX_GRAPHS];
   CUevent junction;
   void *inbox; // pinned
   bool is_capturing;
@@ -49,8 +49,8 @@ struct Device {
 
   CUmodule module;
   CUfunction *kernels;
-  CUfunction (*tensor_core)[MLC_MOST_LAUNCHES]; // by kernel
-  void **parameters;                            // room for the longest list of arguments
+  CUfunction (*tensor_core)[MLC_MAX_LAUNCHES]; // by kernel
+  void **parameters;                           // room for the longest list of arguments
 
   cublasLtHandle_t blas;
   MatmulPlan *matmuls;
@@ -118,9 +118,9 @@ bool launch_find(Device *device, CUmodule module, const MlcLaunch *launch, CUfun
 bool launch_run(Device *device, const MlcLaunch *launch, CUfunction function, void **parameters);
 // Launches one of the back end's own kernels on the compute stream. Its parameters have 8 bytes
 // each, and its threads take the items in turn.
-enum { MOST_HELPER_ARGUMENTS = 19 };
+enum { MAX_HELPER_ARGUMENTS = 19 };
 bool module_launch(Device *device, CUmodule module, const char *name, int64_t items,
-                   int64_t arguments[MOST_HELPER_ARGUMENTS]);
+                   int64_t arguments[MAX_HELPER_ARGUMENTS]);
 bool kernels_load(Device *device);
 void kernels_unload(Device *device);
 bool kernels_launch(Device *device, int index, const MlcValue *arguments, int argument_count);

@@ -71,7 +71,7 @@ bool graphs_replay(Device *device, int number) {
 
 void graphs_destroy(Device *device) {
   const Graphs *graphs = &device->graphs;
-  for (int i = 0; i < MOST_GRAPHS; i++)
+  for (int i = 0; i < MAX_GRAPHS; i++)
     if (graphs->steps[i])
       device->nvidia.cuGraphExecDestroy(graphs->steps[i]);
   if (graphs->junction)

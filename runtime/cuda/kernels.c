@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { OPTION_COUNT = 2, HELPER_THREADS = 256, MOST_HELPER_BLOCKS = 1 << 16 };
+enum { OPTION_COUNT = 2, HELPER_THREADS = 256, MAX_HELPER_BLOCKS = 1 << 16 };
 
 typedef struct {
   Device *device;
@@ -105,16 +105,16 @@ bool module_load(Device *device, const char *name, const char *source, CUmodule 
 }
 
 bool module_launch(Device *device, CUmodule module, const char *name, int64_t items,
-                   int64_t arguments[MOST_HELPER_ARGUMENTS]) {
-  void *parameters[MOST_HELPER_ARGUMENTS];
-  for (int i = 0; i < MOST_HELPER_ARGUMENTS; i++)
+                   int64_t arguments[MAX_HELPER_ARGUMENTS]) {
+  void *parameters[MAX_HELPER_ARGUMENTS];
+  for (int i = 0; i < MAX_HELPER_ARGUMENTS; i++)
     parameters[i] = &arguments[i];
   const int64_t blocks = (items - 1) / HELPER_THREADS + 1;
   CUfunction kernel;
   return DRIVER(device, cuModuleGetFunction, &kernel, module, name) &&
          DRIVER(device, cuLaunchKernel, kernel,
-                blocks < MOST_HELPER_BLOCKS ? blocks : MOST_HELPER_BLOCKS, 1, 1, HELPER_THREADS, 1,
-                1, 0, device->streams[MLC_STREAM_COMPUTE], parameters, NULL);
+                blocks < MAX_HELPER_BLOCKS ? blocks : MAX_HELPER_BLOCKS, 1, 1, HELPER_THREADS, 1, 1,
+                0, device->streams[MLC_STREAM_COMPUTE], parameters, NULL);
 }
 
 static bool check_launch(Device *device, const MlcLaunch *launch, CUresult status) {
@@ -154,11 +154,11 @@ static MlcLaunch launch_of(const MlcKernel *kernel) {
 bool kernels_load(Device *device) {
   const MlcProgram *program = device->setup.program;
   const MlcStage *stage = device->setup.stage;
-  int most_arguments = 0;
+  int max_arguments = 0;
   for (int i = 0; i < stage->task_count; i++)
-    if (stage->tasks[i].argument_count > most_arguments)
-      most_arguments = stage->tasks[i].argument_count;
-  device->parameters = allocate_zeroed(most_arguments + 1, sizeof(void *)); // and the workspace
+    if (stage->tasks[i].argument_count > max_arguments)
+      max_arguments = stage->tasks[i].argument_count;
+  device->parameters = allocate_zeroed(max_arguments + 1, sizeof(void *)); // and the workspace
   device->kernels = allocate_zeroed(program->kernel_count, sizeof(CUfunction));
   if (program->kernel_count == 0)
     return true;

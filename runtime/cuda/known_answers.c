@@ -11,7 +11,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_BYTES = 4 << 20, ALIGNMENT = 256 }; // of all ranks' blocks together
+enum { MAX_BYTES = 4 << 20, ALIGNMENT = 256 }; // of all ranks' blocks together
 // Numbers repeat after a prime count, so that the host has few sums to work out.
 enum { PERIOD = 4093 };
 enum { LARGEST_EXACT = 255 }; // in every format
@@ -35,7 +35,7 @@ static bool is_new_size(Sizes *tried, DType dtype, int64_t count) {
 }
 
 static int64_t count_that_fits(const Rehearsal *rehearsal, const MlcTask *task, int blocks) {
-  return greatest(1, least(task->count, rehearsal->room / dtype_bytes(task->dtype) / blocks));
+  return max(1, min(task->count, rehearsal->room / dtype_bytes(task->dtype) / blocks));
 }
 
 static int number_of(int rank, int64_t index) {
@@ -104,7 +104,7 @@ static void check_result(const Rehearsal *rehearsal, const MlcTask *task, Group 
     const int rank =
         grid_member(device->setup.program, device->setup.world->rank, task->axes, member);
     if (is_sum(task))
-      for (int64_t i = 0; i < least(task->count, PERIOD); i++)
+      for (int64_t i = 0; i < min(task->count, PERIOD); i++)
         sums[i] += term_of(rank, member, group.size, own + i);
     else
       for (int64_t i = 0; i < task->count; i++)
@@ -205,10 +205,10 @@ static bool try_transfers(const Rehearsal *rehearsal) {
 // The same on every rank, and no more than the smallest arena holds, if that has an element for
 // each rank.
 static int64_t find_room(const DeviceSetup *setup) {
-  int64_t room = MOST_BYTES;
+  int64_t room = MAX_BYTES;
   for (int i = 0; i < setup->program->stage_count; i++)
-    room = least(room, setup->program->stages[i].arena_bytes / 2 / ALIGNMENT * ALIGNMENT);
-  return greatest(room, setup->world->size * (int64_t)sizeof(float));
+    room = min(room, setup->program->stages[i].arena_bytes / 2 / ALIGNMENT * ALIGNMENT);
+  return max(room, setup->world->size * (int64_t)sizeof(float));
 }
 
 int64_t known_answers_bytes(const DeviceSetup *setup) {

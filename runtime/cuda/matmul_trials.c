@@ -6,7 +6,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { LEAST_MULTIPLICATIONS_TIMED = 1 << 24 };
+enum { MIN_MULTIPLICATIONS_TIMED = 1 << 24 };
 
 typedef struct {
   Device *device;
@@ -84,7 +84,7 @@ static bool try_matmul(Device *device, const MlcMatmul *matmul, MatmulPlan *plan
   Trial trial = {.subject = matmul_subject(matmul),
                  .key = describe(device, matmul, plan),
                  .count = plan->method_count,
-                 .is_worth_timing = matmul_multiplications(matmul) >= LEAST_MULTIPLICATIONS_TIMED,
+                 .is_worth_timing = matmul_multiplications(matmul) >= MIN_MULTIPLICATIONS_TIMED,
                  .context = &context,
                  .prepare = prepare,
                  .run = run,

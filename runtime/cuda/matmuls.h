@@ -9,8 +9,8 @@
 enum { A, B, C, MATRICES, BIAS = MATRICES, ADDEND, GELU = ADDEND, OPERANDS };
 // What cuBLASLt does after it multiplies. Each includes those before it, and kernels do the rest.
 typedef enum { EPILOGUE_NONE, EPILOGUE_BIAS, EPILOGUE_GELU, EPILOGUES } Epilogue;
-enum { ALGORITHMS_ASKED = 8, MOST_METHODS = EPILOGUES * ALGORITHMS_ASKED };
-_Static_assert((int)MOST_METHODS <= MOST_CANDIDATES, "each method is a candidate");
+enum { ALGORITHMS_ASKED = 8, MAX_METHODS = EPILOGUES * ALGORITHMS_ASKED };
+_Static_assert((int)MAX_METHODS <= MAX_CANDIDATES, "each method is a candidate");
 
 typedef struct {
   cublasLtMatmulAlgo_t algorithm;
@@ -23,7 +23,7 @@ struct MatmulPlan {
   cublasLtMatmulDesc_t operations[EPILOGUES]; // NULL for one that does not suit the matmul
   cublasLtMatrixLayout_t layouts[MATRICES];
   // In the heuristic's order, those with the longest epilogue first.
-  Method methods[MOST_METHODS];
+  Method methods[MAX_METHODS];
   int method_count;
   Verdict verdict; // where it chooses no method, the plain kernel runs the matmul
 };

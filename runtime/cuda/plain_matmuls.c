@@ -15,7 +15,7 @@ bool plain_matmuls_load(Device *device) {
 bool plain_matmul_run(Device *device, const MlcMatmul *matmul, const void *a, const void *b,
                       void *c, const void *addend) {
   // clang-format off
-  int64_t arguments[MOST_HELPER_ARGUMENTS] = {
+  int64_t arguments[MAX_HELPER_ARGUMENTS] = {
       (intptr_t)a, (intptr_t)b, (intptr_t)c, matmul->batch, matmul->m, matmul->n, matmul->k,
       matmul->a.batch_stride, matmul->a.row_stride, matmul->a.column_stride,
       matmul->b.batch_stride, matmul->b.row_stride, matmul->b.column_stride,
@@ -27,8 +27,8 @@ bool plain_matmul_run(Device *device, const MlcMatmul *matmul, const void *a, co
 }
 
 bool plain_bias_add(Device *device, const MlcMatmul *matmul, void *c, const void *bias) {
-  int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)c, (intptr_t)bias,       matmul->m,
-                                              matmul->n,   matmul->c.row_stride, matmul->c.dtype};
+  int64_t arguments[MAX_HELPER_ARGUMENTS] = {(intptr_t)c, (intptr_t)bias,       matmul->m,
+                                             matmul->n,   matmul->c.row_stride, matmul->c.dtype};
   const int lanes = PACK_BYTES / dtype_bytes(matmul->c.dtype);
   const bool in_packs = (arguments[0] | arguments[1]) % PACK_BYTES == 0 &&
                         (matmul->n | matmul->c.row_stride) % lanes == 0;

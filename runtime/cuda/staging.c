@@ -49,7 +49,7 @@ bool staging_upload(Device *device, void *destination, const void *source, int64
   for (int64_t done = 0, piece; done < bytes; done += piece) {
     if (staging->used == SEGMENT_BYTES && !next_segment(device))
       return false;
-    piece = least(bytes - done, SEGMENT_BYTES - staging->used);
+    piece = min(bytes - done, SEGMENT_BYTES - staging->used);
     char *pinned = segment_start(staging, staging->segment) + staging->used;
     memcpy(pinned, (const char *)source + done, piece);
     staging->used += divide_up(piece, COPY_ALIGNMENT) * COPY_ALIGNMENT;
@@ -63,7 +63,7 @@ bool staging_upload(Device *device, void *destination, const void *source, int64
 bool staging_download(Device *device, void *destination, const void *source, int64_t bytes) {
   char *pinned = segment_start(&device->staging, STAGING_SEGMENTS);
   for (int64_t done = 0, piece; done < bytes; done += piece) {
-    piece = least(bytes - done, SEGMENT_BYTES);
+    piece = min(bytes - done, SEGMENT_BYTES);
     if (!DRIVER(device, cuMemcpyDtoHAsync, pinned, (CUdeviceptr)source + done, piece,
                 device->streams[MLC_STREAM_COMPUTE]) ||
         !device_await(device, NULL, MLC_STREAM_COMPUTE))

@@ -11,11 +11,11 @@
 #include "runtime/support/noise.h"
 #include "runtime/support/verdict.h"
 
-enum { MOST_RESULTS = 4 };
+enum { MAX_RESULTS = 4 };
 
 // What every candidate must write.
 typedef struct {
-  View results[MOST_RESULTS]; // no element of these may be left NaN
+  View results[MAX_RESULTS]; // no element of these may be left NaN
   int result_count;
   bool accumulates; // then the results start as noise, and otherwise as NaN
   Samples samples;

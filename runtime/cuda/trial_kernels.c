@@ -67,7 +67,7 @@ static bool launch_over(Device *device, const char *name, const View *whole, int
     view_extend(&view, 1, 0);
   const int64_t rows = size[0] * size[1] * size[2];
   // clang-format off
-  int64_t arguments[MOST_HELPER_ARGUMENTS] = {
+  int64_t arguments[MAX_HELPER_ARGUMENTS] = {
       (intptr_t)device->arena, view.offset, bytes, rows, size[1], size[2], columns,
       bytes * stride[0], bytes * stride[1], bytes * stride[2], step, first, second};
   // clang-format on
@@ -101,8 +101,8 @@ bool trial_compare(Device *device, const Expectation *expectation, bool *is_righ
   *has_nan = false;
   for (int i = 0; i < samples->count; i++)
     words[i] = samples->items[i].offset + (samples->items[i].dtype == DTYPE_F32);
-  int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)device->arena, (intptr_t)words,
-                                              samples->count};
+  int64_t arguments[MAX_HELPER_ARGUMENTS] = {(intptr_t)device->arena, (intptr_t)words,
+                                             samples->count};
   bool ok = module_launch(device, device->trial_kernels, "read_samples", samples->count, arguments);
   for (int i = 0; i < expectation->result_count && ok; i++) {
     const View *result = &expectation->results[i];
@@ -118,8 +118,8 @@ bool trial_compare(Device *device, const Expectation *expectation, bool *is_righ
 
 // An arena that the cache can hold stays there in a step too.
 bool trial_evict(Device *device) {
-  const int64_t lines = least(device->setup.stage->arena_bytes, EVICTED_BYTES) / LINE_BYTES;
-  int64_t arguments[MOST_HELPER_ARGUMENTS] = {(intptr_t)device->arena, lines, LINE_BYTES,
-                                              (intptr_t)mailbox(device)};
+  const int64_t lines = min(device->setup.stage->arena_bytes, EVICTED_BYTES) / LINE_BYTES;
+  int64_t arguments[MAX_HELPER_ARGUMENTS] = {(intptr_t)device->arena, lines, LINE_BYTES,
+                                             (intptr_t)mailbox(device)};
   return module_launch(device, device->trial_kernels, "sweep", divide_up(lines, 8), arguments);
 }

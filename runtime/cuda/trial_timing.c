@@ -8,7 +8,7 @@
 
 #include <math.h>
 
-enum { HEAT_RUNS = 2, MOST_FINALISTS = 3, FINAL_ROUNDS = 2, MOST_RUNS = 16 };
+enum { HEAT_RUNS = 2, MAX_FINALISTS = 3, FINAL_ROUNDS = 2, MAX_RUNS = 16 };
 
 static const float burst_milliseconds = 6, near_the_lead = 1.08F, far_behind = 1.3F;
 
@@ -16,7 +16,7 @@ typedef struct {
   Device *device;
   const Trial *trial;
   int *running;
-  CUevent starts[MOST_RUNS], ends[MOST_RUNS];
+  CUevent starts[MAX_RUNS], ends[MAX_RUNS];
 } Clock;
 
 // The eviction also keeps the GPU busy while the host queues the run.
@@ -44,12 +44,12 @@ static bool run_heat(const Clock *clock, Verdict *verdict) {
   float lead = INFINITY;
   for (int run = 0; run < HEAT_RUNS; run++) {
     for (int candidate = 0; candidate < clock->trial->count; candidate++) {
-      float *least = &verdict->milliseconds[candidate], time = 0;
-      if (!(verdict->right & candidate_bit(candidate)) || *least > far_behind * lead)
+      float *minimum = &verdict->milliseconds[candidate], time = 0;
+      if (!(verdict->right & candidate_bit(candidate)) || *minimum > far_behind * lead)
         continue;
       if (!time_burst(clock, candidate, 1, &time))
         return false;
-      *least = run ? fminf(*least, time) : time;
+      *minimum = run ? fminf(*minimum, time) : time;
       lead = fminf(lead, time);
     }
   }
@@ -60,9 +60,9 @@ static bool run_heat(const Clock *clock, Verdict *verdict) {
 static int pick_finalists(const Verdict *verdict, int *finalists) {
   const float *times = verdict->milliseconds;
   int count = 0;
-  for (uint64_t left = verdict->right; left && count < MOST_FINALISTS; count++) {
+  for (uint64_t left = verdict->right; left && count < MAX_FINALISTS; count++) {
     int best = NO_CANDIDATE;
-    for (int candidate = 0; candidate < MOST_CANDIDATES; candidate++)
+    for (int candidate = 0; candidate < MAX_CANDIDATES; candidate++)
       if ((left & candidate_bit(candidate)) && (best < 0 || times[candidate] < times[best]))
         best = candidate;
     if (count && times[best] > near_the_lead * times[finalists[0]])
@@ -76,13 +76,13 @@ static int pick_finalists(const Verdict *verdict, int *finalists) {
 // Every other round goes backwards, so that a drift in the clock rate favours nobody. A hot GPU is
 // slower, so the times are scaled to those of the heat, with which the others stay.
 static bool run_final(const Clock *clock, Verdict *verdict) {
-  int finalists[MOST_FINALISTS] = {0};
+  int finalists[MAX_FINALISTS] = {0};
   const int count = pick_finalists(verdict, finalists);
   if (count < 2)
     return true;
   const float lead = verdict->milliseconds[finalists[0]];
-  const int runs = (int)fminf(ceilf(burst_milliseconds / lead), MOST_RUNS);
-  float totals[MOST_FINALISTS] = {0};
+  const int runs = (int)fminf(ceilf(burst_milliseconds / lead), MAX_RUNS);
+  float totals[MAX_FINALISTS] = {0};
   for (int turn = 0; turn < FINAL_ROUNDS * count; turn++) {
     const int place = turn / count % 2 ? count - 1 - turn % count : turn % count;
     float mean = 0;
@@ -99,11 +99,11 @@ bool trial_time(Device *device, const Trial *trial, Verdict *verdict, int *runni
   Clock clock = {.device = device, .trial = trial};
   clock.running = running;
   bool ok = true;
-  for (int run = 0; run < MOST_RUNS && ok; run++)
+  for (int run = 0; run < MAX_RUNS && ok; run++)
     ok = DRIVER(device, cuEventCreate, &clock.starts[run], 0) &&
          DRIVER(device, cuEventCreate, &clock.ends[run], 0);
   ok = ok && run_heat(&clock, verdict) && run_final(&clock, verdict);
-  for (int run = 0; run < MOST_RUNS; run++) {
+  for (int run = 0; run < MAX_RUNS; run++) {
     if (clock.starts[run])
       device->nvidia.cuEventDestroy(clock.starts[run]);
     if (clock.ends[run])

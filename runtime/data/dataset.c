@@ -58,7 +58,7 @@ static int64_t example_elements(const MlcInput *input) {
 static bool read_index(const Source *source, const MlcInput *input, const Column *column,
                        int64_t number, int32_t *index, Failure *failure) {
   int64_t value = element_integer(column->element, source->file.bytes + column->offset, number);
-  *index = value < input->limit ? (int32_t)greatest(value, INT32_MIN) : NO_INDEX;
+  *index = value < input->limit ? (int32_t)max(value, INT32_MIN) : NO_INDEX;
   if (value < input->limit)
     return true;
   return FAIL(failure,
@@ -71,11 +71,11 @@ static bool read_index(const Source *source, const MlcInput *input, const Column
 }
 
 static bool check_column(const Source *source, const MlcInput *input, const Column *column,
-                         int64_t most, Failure *failure) {
+                         int64_t maximum, Failure *failure) {
   bool all_bytes_fit = column->element == DTYPE_U8 && input->limit > UINT8_MAX;
   if (input->dtype != DTYPE_I32 || all_bytes_fit)
     return true;
-  int64_t count = least(most, source->examples * example_elements(input));
+  int64_t count = min(maximum, source->examples * example_elements(input));
   int32_t index = 0;
   for (int64_t i = 0; i < count; i++)
     if (!read_index(source, input, column, i, &index, failure))
@@ -166,7 +166,7 @@ void dataset_visit(const Dataset *dataset, int input_index, int64_t step, const 
   const MlcInput *input = &dataset->program->inputs[input_index];
   const MlcDim *batch = &input->dims[0];
   int64_t start = position_at(&batch->start, place);
-  for (int64_t i = start; i < least(start + batch->extent, batch->size); i++) {
+  for (int64_t i = start; i < min(start + batch->extent, batch->size); i++) {
     int64_t example = 0;
     const Source *source = locate(dataset, (step - 1) * batch->size + i, &example);
     const Column *column = &source->columns[input_index];

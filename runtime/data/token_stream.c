@@ -122,7 +122,7 @@ static char *find_megatron_index(Source *source) {
 
 // Read as u16, a stream of u32 passes the range check, with a 0 or 1 after every token.
 static bool looks_like_u32(const MappedFile *file) {
-  int64_t pairs = least(file->size / 4, 4096), plausible = 0;
+  int64_t pairs = min(file->size / 4, 4096), plausible = 0;
   for (int64_t i = 0; i < pairs; i++) {
     if (element_integer(DTYPE_U16, file->bytes, 2 * i + 1) > 1)
       return false;

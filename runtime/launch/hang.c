@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_PLACES = 8 };
+enum { MAX_PLACES = 8 };
 
 typedef struct {
   const MlcProgram *program;
@@ -89,7 +89,7 @@ static void print_place(const Report *report, int first) {
 static void print_places(const Report *report) {
   int places = 0, rest = 0;
   for (int rank = 0; rank < report->ranks; rank++)
-    if (!report->is_told[rank] && places++ < MOST_PLACES)
+    if (!report->is_told[rank] && places++ < MAX_PLACES)
       print_place(report, rank);
     else
       rest += !report->is_told[rank];

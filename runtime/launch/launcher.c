@@ -6,7 +6,7 @@
 #include <string.h>
 #include <zlib.h>
 
-enum { MOST_RANKS = 1 << 20 };
+enum { MAX_RANKS = 1 << 20 };
 enum { FAMILY_TORCH, FAMILY_OPEN_MPI, FAMILY_SLURM, FAMILIES };
 
 static const struct {
@@ -44,18 +44,18 @@ static const char *variable(const char *name) {
 }
 
 // -1 where the variable is not set.
-static int read_number(const char *name, int least, int most, Failure *failure) {
+static int read_number(const char *name, int minimum, int maximum, Failure *failure) {
   const char *text = variable(name);
   if (!text)
     return -1;
   char *end = NULL;
   long number = strtol(text, &end, 10);
-  if (isdigit((unsigned char)*text) && !*end && number >= least && number <= most)
+  if (isdigit((unsigned char)*text) && !*end && number >= minimum && number <= maximum)
     return (int)number;
   failure_set(failure,
               "%s is '%s', and a launcher would set it to a whole number from %d to %d; correct "
               "it, or unset it",
-              name, text, least, most);
+              name, text, minimum, maximum);
   return -1;
 }
 
@@ -117,7 +117,7 @@ static const char *why_no_mpi(int family) {
 }
 
 static Launcher read_family(int family, Failure *failure) {
-  int size = read_number(families[family].size, 1, MOST_RANKS, failure);
+  int size = read_number(families[family].size, 1, MAX_RANKS, failure);
   Launcher launcher = {.name = families[family].name,
                        .count_option = families[family].count_option,
                        .rank = read_number(families[family].rank, 0, size - 1, failure),

@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-enum { MOST_RANGES = 6 };
+enum { MAX_RANGES = 6 };
 
 RankList rank_list(const bool *is_member, int ranks) {
   RankList list = {0};
@@ -15,7 +15,7 @@ RankList rank_list(const bool *is_member, int ranks) {
   FILE *out = fmemopen(list.text, sizeof list.text, "w");
   fputs(list.count == 1 ? "rank" : "ranks", out);
   int listed = 0;
-  for (int rank = 0, ranges = 0; rank < ranks && ranges < MOST_RANGES; rank++) {
+  for (int rank = 0, ranges = 0; rank < ranks && ranges < MAX_RANGES; rank++) {
     if (!is_member[rank])
       continue;
     int start = rank;

@@ -20,7 +20,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-enum { MOST_CALLERS = 256, SPARE_DESCRIPTORS = 1024 };
+enum { MAX_CALLERS = 256, SPARE_DESCRIPTORS = 1024 };
 
 // For one attempt to reach rank 0. The invitation may be a killed job's, and is then read again.
 static const double seconds_for_attempt = 10;
@@ -48,7 +48,7 @@ typedef struct {
   const Rendezvous *rendezvous;
   Links *links;
   Failure *failure;
-  Caller callers[MOST_CALLERS]; // a ring, in which a new one drops the oldest
+  Caller callers[MAX_CALLERS]; // a ring, in which a new one drops the oldest
   int next;
 } Door;
 
@@ -80,7 +80,7 @@ static bool are_same_secret(const unsigned char *a, const unsigned char *b) {
 
 static bool allow_descriptors(int ranks, Failure *failure) {
   struct rlimit limit;
-  rlim_t needed = (rlim_t)CHANNELS * ranks + MOST_CALLERS;
+  rlim_t needed = (rlim_t)CHANNELS * ranks + MAX_CALLERS;
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= needed + SPARE_DESCRIPTORS)
     return true;
   limit.rlim_cur = limit.rlim_max;
@@ -157,10 +157,10 @@ static void hear(Door *door, Caller *caller) {
 }
 
 static void serve(Door *door, double seconds) {
-  struct pollfd entries[MOST_CALLERS + 1] = {{door->rendezvous->listener, POLLIN, 0}};
-  Caller *polled[MOST_CALLERS + 1] = {NULL};
+  struct pollfd entries[MAX_CALLERS + 1] = {{door->rendezvous->listener, POLLIN, 0}};
+  Caller *polled[MAX_CALLERS + 1] = {NULL};
   int count = 1;
-  for (Caller *caller = door->callers; caller < door->callers + MOST_CALLERS; caller++)
+  for (Caller *caller = door->callers; caller < door->callers + MAX_CALLERS; caller++)
     if (caller->socket >= 0) {
       polled[count] = caller;
       entries[count++] = (struct pollfd){caller->socket, POLLIN, 0};
@@ -173,7 +173,7 @@ static void serve(Door *door, double seconds) {
   if (!entries[0].revents)
     return;
   Caller *oldest = &door->callers[door->next];
-  door->next = (door->next + 1) % MOST_CALLERS;
+  door->next = (door->next + 1) % MAX_CALLERS;
   close_socket(&oldest->socket);
   *oldest = (Caller){.socket = socket_accept(door->rendezvous->listener)};
 }
@@ -188,7 +188,7 @@ static int find_absent(const Links *links, bool *is_absent) {
 
 static void admit_all(const Rendezvous *rendezvous, Links *links, Failure *failure) {
   Door door = {.rendezvous = rendezvous, .links = links, .failure = failure};
-  for (int i = 0; i < MOST_CALLERS; i++)
+  for (int i = 0; i < MAX_CALLERS; i++)
     door.callers[i].socket = -1;
   bool *is_absent = allocate_zeroed(links->count, sizeof *is_absent);
   double deadline = host_seconds() + rendezvous->timeout;
@@ -200,7 +200,7 @@ static void admit_all(const Rendezvous *rendezvous, Links *links, Failure *failu
                 "see the same --out folder, and can reach %s, port %d",
                 rank_list(is_absent, links->count).text, rendezvous->timeout,
                 rendezvous->invitation.host, rendezvous->invitation.port);
-  for (int i = 0; i < MOST_CALLERS; i++)
+  for (int i = 0; i < MAX_CALLERS; i++)
     close_socket(&door.callers[i].socket);
   free(is_absent);
 }

@@ -14,9 +14,9 @@
 // How long the children get to end by themselves, and their orphans after that.
 static const double grace_seconds = 10;
 
-Supervisor supervisor_begin(int most_children, int end_signal) {
+Supervisor supervisor_begin(int max_children, int end_signal) {
   static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP};
-  Supervisor supervisor = {.children = allocate_zeroed(most_children, sizeof(pid_t)),
+  Supervisor supervisor = {.children = allocate_zeroed(max_children, sizeof(pid_t)),
                            .end_signal = end_signal};
   signal(SIGCHLD, SIG_DFL);
   sigemptyset(&supervisor.watched);

@@ -20,7 +20,7 @@ typedef struct {
 } Ending;
 
 // From here on, signals wait for supervisor_wait.
-Supervisor supervisor_begin(int most_children, int end_signal);
+Supervisor supervisor_begin(int max_children, int end_signal);
 // As fork. The child gets the end signal if this process dies.
 pid_t supervisor_fork(Supervisor *supervisor);
 // Ends the children, without a save.

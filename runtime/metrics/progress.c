@@ -36,7 +36,7 @@ static void describe(const Progress *progress, int64_t step, double epoch, float
 // The last column stays empty, since a line that wraps cannot be drawn over.
 static void draw_bar(Progress *progress, int64_t step, const char *text) {
   int room = progress->columns - 1;
-  int64_t width = least(WIDEST_BAR, room - (int64_t)(strlen("[] ") + strlen(text)));
+  int64_t width = min(WIDEST_BAR, room - (int64_t)(strlen("[] ") + strlen(text)));
   fputc('\r', progress->out);
   if (width >= NARROWEST_BAR) {
     fputc('[', progress->out);
@@ -50,7 +50,7 @@ static void draw_bar(Progress *progress, int64_t step, const char *text) {
 
 void progress_show(Progress *progress, int64_t step, double epoch, float loss, double seconds) {
   // The first step pays for cold memory, so the average starts again at the second.
-  int64_t averaged = least(greatest(progress->steps_taken++, 1), STEPS_AVERAGED);
+  int64_t averaged = min(max(progress->steps_taken++, 1), STEPS_AVERAGED);
   progress->step_seconds += (seconds - progress->step_seconds) / (double)averaged;
   progress->unshown_seconds += seconds;
   double interval = progress->columns ? seconds_between_bars : seconds_between_lines;

@@ -34,10 +34,10 @@ static bool add_up_batches(Timeline *timeline, int entry, int64_t step, Total *t
   Rank *rank = timeline->rank;
   const MlcProgram *program = rank->job->program;
   const MlcReport *terms = program->entries[entry].reports;
-  int64_t left = greatest(rank->job->held_out.examples, 1);
+  int64_t left = max(rank->job->held_out.examples, 1);
   for (int64_t batch = 1; left > 0 && !stop_agree(rank->world); batch++, left -= program->batch) {
     if (!timeline_run_entry(timeline, entry,
-                            (Call){step, &rank->job->held_out, batch, least(left, program->batch)}))
+                            (Call){step, &rank->job->held_out, batch, min(left, program->batch)}))
       return false;
     for (int i = 0; i < program->entries[entry].report_count; i++)
       add_report(rank, &terms[i], &totals[terms[i].term - 1]);

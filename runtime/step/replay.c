@@ -10,9 +10,9 @@
 #include <stdlib.h>
 
 enum {
-  MOST_TASKS = 1 << 18, // in all of a rank's recordings, which take memory outside the plan
+  MAX_TASKS = 1 << 18, // in all of a rank's recordings, which take memory outside the plan
   // A replay starts once all its inputs are read. More than this is better read as the step runs.
-  MOST_INBOX_BYTES = 16 << 20,
+  MAX_INBOX_BYTES = 16 << 20,
   INBOX_ALIGNMENT = 16,
 };
 
@@ -30,7 +30,7 @@ static bool slots_come_round(const MlcProgram *program, const MlcStage *stage, i
   int64_t microbatches = (int64_t)period * program->axis_size[MLC_AXIS_MICRO], end = 0;
   const MlcTimeline *step = &stage->timelines[MLC_TRAINING];
   for (int i = 0; i < step->action_count; i++)
-    end = greatest(end, step->actions[i].first_task + step->actions[i].task_count);
+    end = max(end, step->actions[i].first_task + step->actions[i].task_count);
   for (const MlcTask *task = stage->tasks; task < stage->tasks + end; task++) {
     for (int i = 0; i < task->argument_count; i++) {
       const MlcBuffer *buffer = &stage->arguments[task->first_argument + i].buffer;
@@ -43,7 +43,7 @@ static bool slots_come_round(const MlcProgram *program, const MlcStage *stage, i
 
 // 0 if it is too long.
 static int find_period(const MlcProgram *program) {
-  for (int period = 1; period <= MOST_GRAPHS; period++) {
+  for (int period = 1; period <= MAX_GRAPHS; period++) {
     int stage = 0;
     while (stage < program->stage_count &&
            slots_come_round(program, &program->stages[stage], period))
@@ -63,9 +63,9 @@ static bool step_is_small(Replay *replay, const MlcProgram *program, const MlcSt
     if (action->timing == MLC_ACTION_FILL)
       continue;
     tasks += (int64_t)action->task_count * replay->period;
-    for (int i = 0; i < action->task_count && replay->inbox_bytes <= MOST_INBOX_BYTES; i++)
+    for (int i = 0; i < action->task_count && replay->inbox_bytes <= MAX_INBOX_BYTES; i++)
       replay->inbox_bytes += inbox_room(load_bytes(program, &stage->tasks[action->first_task + i]));
-    if (tasks > MOST_TASKS || replay->inbox_bytes > MOST_INBOX_BYTES)
+    if (tasks > MAX_TASKS || replay->inbox_bytes > MAX_INBOX_BYTES)
       return false;
   }
   return true;

@@ -9,7 +9,7 @@ typedef struct {
   int period;          // steps that lie this far apart share a recording; 0 where there are none
   int64_t inbox_bytes; // for all that a step loads
   char *inbox;
-  bool is_recorded[MOST_GRAPHS];
+  bool is_recorded[MAX_GRAPHS];
 } Replay;
 
 // All ranks call it together.

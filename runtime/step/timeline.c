@@ -24,8 +24,8 @@ Timeline timeline_make(Rank *rank) {
   int64_t arguments = FIXED_ARGUMENTS, bytes = 0, transfers = 0;
   for (int i = 0; i < stage->task_count; i++) {
     const MlcTask *task = &stage->tasks[i];
-    arguments = greatest(arguments, task->argument_count);
-    bytes = greatest(bytes, load_bytes(rank->job->program, task));
+    arguments = max(arguments, task->argument_count);
+    bytes = max(bytes, load_bytes(rank->job->program, task));
   }
   for (int entry = 0; entry < rank->job->program->entry_count; entry++)
     for (int i = 0; i < stage->timelines[entry].action_count; i++)

@@ -40,18 +40,18 @@ static int64_t read_number(const char *folder, const char *name, const char *lab
 
 // Files in the page cache give way when memory is needed, so only the rest counts as taken.
 static int64_t memory_left(const char *folder) {
-  int64_t limit = greatest(read_number(folder, "memory.max", "", 0),
-                           read_number(folder, "memory.limit_in_bytes", "", 0));
-  int64_t taken = greatest(read_number(folder, "memory.stat", "anon ", 0),
-                           read_number(folder, "memory.stat", "total_rss ", 0));
-  return limit < 0 ? INT64_MAX : greatest(limit - greatest(taken, 0), 0);
+  int64_t limit = max(read_number(folder, "memory.max", "", 0),
+                      read_number(folder, "memory.limit_in_bytes", "", 0));
+  int64_t taken = max(read_number(folder, "memory.stat", "anon ", 0),
+                      read_number(folder, "memory.stat", "total_rss ", 0));
+  return limit < 0 ? INT64_MAX : max(limit - max(taken, 0), 0);
 }
 
 static int64_t cores_allowed(const char *folder) {
-  int64_t quota = greatest(read_number(folder, "cpu.max", "", 0),
-                           read_number(folder, "cpu.cfs_quota_us", "", 0));
-  int64_t period = greatest(read_number(folder, "cpu.max", "", 1),
-                            read_number(folder, "cpu.cfs_period_us", "", 0));
+  int64_t quota =
+      max(read_number(folder, "cpu.max", "", 0), read_number(folder, "cpu.cfs_quota_us", "", 0));
+  int64_t period =
+      max(read_number(folder, "cpu.max", "", 1), read_number(folder, "cpu.cfs_period_us", "", 0));
   return quota > 0 && period > 0 ? divide_up(quota, period) : INT64_MAX;
 }
 
@@ -71,7 +71,7 @@ static int64_t tightest(int64_t (*limit)(const char *folder)) {
       continue;
     char *folder = allocate_text("%s/%s%s", root, controllers, strsep(&rest, "\n"));
     for (; strlen(folder) >= strlen(root); *strrchr(folder, '/') = '\0')
-      lowest = least(lowest, limit(folder));
+      lowest = min(lowest, limit(folder));
     free(folder);
   }
   fclose(groups);
@@ -93,12 +93,12 @@ int host_cores(void) {
   int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                       ? CPU_COUNT(&allowed)
                       : sysconf(_SC_NPROCESSORS_ONLN);
-  return (int)least(cores, host_core_quota());
+  return (int)min(cores, host_core_quota());
 }
 
 int64_t host_free_bytes(void) {
   int64_t kibibytes = read_number("/proc", "meminfo", "MemAvailable:", 0);
-  return least(kibibytes < 0 ? INT64_MAX : kibibytes * 1024, tightest(memory_left));
+  return min(kibibytes < 0 ? INT64_MAX : kibibytes * 1024, tightest(memory_left));
 }
 
 double host_seconds(void) {

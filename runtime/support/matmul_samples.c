@@ -17,8 +17,8 @@ typedef struct {
 
 // All operands have this size, since they may share memory. A sum then has it too.
 static int noise_exponent(const MlcMatmul *matmul) {
-  enum { LEAST_IN_F16 = -11 };
-  return (int)greatest(LEAST_IN_F16, -ilogb((double)matmul->k) / 2);
+  enum { SMALLEST_IN_F16 = -11 };
+  return (int)max(SMALLEST_IN_F16, -ilogb((double)matmul->k) / 2);
 }
 
 static View matrix_view(const MlcMatmul *matmul, const MlcMatrix *matrix, int64_t offset,
@@ -65,7 +65,7 @@ static void add_run(const double *left, const double *right, double *sum, double
 static void sum_terms(const MatmulViews *views, int64_t k, Grid *grid) {
   const View *a = &views->a, *b = &views->b;
   for (int64_t first = 0; first < k; first += RUN) {
-    const int64_t count = least(RUN, k - first);
+    const int64_t count = min(RUN, k - first);
     double left[RUN] = {0}, right[SIDE][RUN] = {0};
     for (int j = 0; j < grid->column_count; j++)
       noise_read(b, view_offset(b, (int64_t[VIEW_RANK]){grid->matrix, first, grid->columns[j]}),

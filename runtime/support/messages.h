@@ -12,7 +12,7 @@ static inline bool interleaves_source(const MlcTask *task) {
 
 // From one rank to another. They have the same size.
 static inline int64_t message_count(const MlcTask *task) {
-  return task->rows > 1 ? 1 : greatest(greatest(task->sent_rows, task->received_rows), 1);
+  return task->rows > 1 ? 1 : max(max(task->sent_rows, task->received_rows), 1);
 }
 
 // In elements: where a message to or from the member lies, in the source or the destination.

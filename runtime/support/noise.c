@@ -71,8 +71,8 @@ double float32_sum_bound(int64_t terms, double magnitude, double root) {
   return (double)(terms + 2) * dtype_epsilon(DTYPE_F32) * (magnitude + 2 * root);
 }
 
-int pick_positions(int64_t size, int most, int64_t *positions) {
-  const int count = (int)least(size, most);
+int pick_positions(int64_t size, int maximum, int64_t *positions) {
+  const int count = (int)min(size, maximum);
   for (int i = 0; i < count; i++) {
     const int64_t start = size * i / count, end = size * (i + 1) / count;
     positions[i] = i == count - 1 ? size - 1 : i ? start + noise_hash(end) % (end - start) : 0;

@@ -7,7 +7,7 @@
 
 #include "runtime/mlc_program.h"
 
-enum { VIEW_RANK = MLC_MOST_HEAD_DIMS + 2 };
+enum { VIEW_RANK = MLC_MAX_HEAD_DIMS + 2 };
 
 // A real tensor, `offset` bytes into some memory. Strides are in elements. As noise, its magnitudes
 // lie between 2^(exponent - 3) and 2^(exponent + 1), and their root mean square is near 2^exponent.
@@ -40,9 +40,9 @@ double dtype_smallest(DType dtype);
 // What a sum in float32 may be off by, in any order. `root` is that of its terms' squares.
 double float32_sum_bound(int64_t terms, double magnitude, double root);
 
-// Picks up to `most` of the positions below `size`, and returns how many: the two ends, and between
-// them one from each of equal stretches.
-int pick_positions(int64_t size, int most, int64_t *positions);
+// Picks up to `maximum` of the positions below `size`, and returns how many: the two ends, and
+// between them one from each of equal stretches.
+int pick_positions(int64_t size, int maximum, int64_t *positions);
 
 typedef struct {
   int64_t offset;

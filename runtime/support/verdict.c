@@ -122,7 +122,7 @@ void verdict_free(Verdict *verdict) {
 static int quickest(const Verdict *verdict) {
   const float *times = verdict->milliseconds;
   int best = NO_CANDIDATE;
-  for (int i = 0; i < MOST_CANDIDATES; i++)
+  for (int i = 0; i < MAX_CANDIDATES; i++)
     if ((verdict->right & candidate_bit(i)) && (best < 0 || times[i] < times[best] * clear_win))
       best = i;
   return best;
@@ -130,10 +130,10 @@ static int quickest(const Verdict *verdict) {
 
 static void warn_of_wrong(const Verdict *verdict, CandidateSource *source) {
   int wrong = 0, tried = 0;
-  for (int i = 0; i < MOST_CANDIDATES; i++) {
+  for (int i = 0; i < MAX_CANDIDATES; i++) {
     wrong += (verdict->wrong & candidate_bit(i)) != 0;
     tried += ((verdict->wrong | verdict->right) & candidate_bit(i)) != 0;
-    if (i + 1 < MOST_CANDIDATES && strcmp(source(i), source(i + 1)) == 0)
+    if (i + 1 < MAX_CANDIDATES && strcmp(source(i), source(i + 1)) == 0)
       continue;
     if (wrong && tried > 1)
       fprintf(stderr,

@@ -8,15 +8,15 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { MOST_CANDIDATES = 64, NO_CANDIDATE = -1 };
+enum { MAX_CANDIDATES = 64, NO_CANDIDATE = -1 };
 
 // Zero-initialised, it allows no candidate.
 typedef struct {
-  char *subject;                       // from malloc, as "product of 8 x 8 x 8"
-  uint64_t right, wrong;               // a bit for each candidate; neither if it would not launch
-  uint64_t faulted;                    // those of the wrong ones that took the device down
-  float milliseconds[MOST_CANDIDATES]; // 0 where nothing was timed
-  int chosen;                          // or NO_CANDIDATE; set by `verdicts_agree`
+  char *subject;                      // from malloc, as "product of 8 x 8 x 8"
+  uint64_t right, wrong;              // a bit for each candidate; neither if it would not launch
+  uint64_t faulted;                   // those of the wrong ones that took the device down
+  float milliseconds[MAX_CANDIDATES]; // 0 where nothing was timed
+  int chosen;                         // or NO_CANDIDATE; set by `verdicts_agree`
   // The next start must hold the trial again, and keeps only which candidates faulted.
   bool is_provisional;
   char *warning; // from malloc, or NULL: why a whole family of candidates did not run

@@ -30,7 +30,7 @@ static bool stretch_at(const Slice *slice, int64_t local, SliceRun *run) {
     is_data &= position < dim->size;
     if (i == last) {
       int64_t blocks = dim->extent - index;
-      run->count = (is_data ? least(blocks, dim->size - position) : blocks) * block - within;
+      run->count = (is_data ? min(blocks, dim->size - position) : blocks) * block - within;
     }
     run->whole += position * stride;
     stride *= dim->size;
@@ -42,7 +42,7 @@ static bool stretch_at(const Slice *slice, int64_t local, SliceRun *run) {
 bool slice_next_run(const Slice *slice, int64_t end, SliceRun *run) {
   while (run->local + run->count < end)
     if (stretch_at(slice, run->local + run->count, run)) {
-      run->count = least(run->count, end - run->local);
+      run->count = min(run->count, end - run->local);
       return true;
     }
   return false;

@@ -18,7 +18,7 @@ typedef struct {
 
 static IoBuffer io_buffer_make(const Rank *rank, const MlcTensor *tensor) {
   Slice slice = {.dims = tensor->dims, .rank = tensor->rank, .place = rank->place};
-  int64_t count = least(slice_elements(&slice), IO_BUFFER_ELEMENTS);
+  int64_t count = min(slice_elements(&slice), IO_BUFFER_ELEMENTS);
   return (IoBuffer){.slice = slice,
                     .floats = allocate_zeroed(count, sizeof(float)),
                     .narrow = allocate_zeroed(count, sizeof(uint16_t))};
@@ -31,7 +31,7 @@ static void io_buffer_free(IoBuffer *io_buffer) {
 
 static bool io_buffer_advance(IoBuffer *io_buffer) {
   io_buffer->begin = io_buffer->end;
-  io_buffer->end = least(io_buffer->begin + IO_BUFFER_ELEMENTS, slice_elements(&io_buffer->slice));
+  io_buffer->end = min(io_buffer->begin + IO_BUFFER_ELEMENTS, slice_elements(&io_buffer->slice));
   return io_buffer->begin < io_buffer->end;
 }
 

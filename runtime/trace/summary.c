@@ -66,7 +66,7 @@ Label span_label(const Report *report, int rank, const Span *span) {
 }
 
 // The time that the roof allows; NaN where it says nothing.
-static double least_seconds(const Roof *roof, const MlcTask *task) {
+static double min_seconds(const Roof *roof, const MlcTask *task) {
   double rate = task->dtype == DTYPE_F32 ? roof->flops_32_bit : roof->flops_16_bit;
   if (task->kind > MLC_TASK_ZERO || (task->flops > 0 && rate == 0) || roof->bytes_per_second == 0)
     return NAN;
@@ -77,7 +77,7 @@ static double least_seconds(const Roof *roof, const MlcTask *task) {
 typedef struct {
   Label label;
   int64_t calls;
-  double seconds, least_seconds, flops, bytes;
+  double seconds, min_seconds, flops, bytes;
 } Row;
 
 static int longest_first(const void *left, const void *right) {
@@ -102,7 +102,7 @@ static int fill_rows(const Report *report, Row *rows) {
       free(key);
       row->calls++;
       row->seconds += span->seconds;
-      row->least_seconds += least_seconds(&report->roof, label.task);
+      row->min_seconds += min_seconds(&report->roof, label.task);
       row->flops += label.task->flops;
       row->bytes += (double)span->bytes;
     }
@@ -113,7 +113,7 @@ static int fill_rows(const Report *report, Row *rows) {
 
 static json_t *row_object(const Row *row) {
   const Label *label = &row->label;
-  double share = row->least_seconds / row->seconds;
+  double share = row->min_seconds / row->seconds;
   return json_pack("{ss ss so? sI sf sf sf so?}", "name", label->name, "kind", label->kind, "line",
                    label->task->line ? json_sprintf("%s:%d", label->file, label->task->line) : NULL,
                    "calls", (json_int_t)row->calls, "seconds", row->seconds, "flops", row->flops,

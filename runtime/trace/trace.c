@@ -9,8 +9,8 @@
 
 enum {
   TRACED_STEPS = 3,
-  MOST_SPANS = 1 << 18, // of all ranks, which makes a file of about 50 MB
-  MOST_RANK_SPANS = 1 << 16,
+  MAX_SPANS = 1 << 18, // of all ranks, which makes a file of about 50 MB
+  MAX_RANK_SPANS = 1 << 16,
 };
 
 // A run's first step loads and connects, and is traced only if there is no other.
@@ -18,8 +18,8 @@ Trace trace_make(Rank *rank, int64_t first_step) {
   const TrainerOptions *options = &rank->job->options;
   const int64_t last_step = rank->course.last_step;
   Trace trace = {.rank = rank, .first_step = first_step + (first_step < last_step)};
-  trace.last_step = least(trace.first_step + TRACED_STEPS - 1, last_step);
-  trace.capacity = (int)least(divide_up(MOST_SPANS, rank->world->size), MOST_RANK_SPANS);
+  trace.last_step = min(trace.first_step + TRACED_STEPS - 1, last_step);
+  trace.capacity = (int)min(divide_up(MAX_SPANS, rank->world->size), MAX_RANK_SPANS);
   trace.spans = options->trace ? allocate_zeroed(trace.capacity, sizeof(Span)) : NULL;
   return trace;
 }
@@ -34,7 +34,7 @@ static int timing_event_count(const Trace *trace) {
   int64_t tasks = 0;
   for (int i = 0; i < step->action_count; i++)
     tasks += step->actions[i].task_count;
-  return 1 + 2 * (int)least(tasks, trace->capacity);
+  return 1 + 2 * (int)min(tasks, trace->capacity);
 }
 
 // Ranks have no clock in common. They start the step together, at a time that rank 0 gives.
@@ -87,7 +87,7 @@ static bool report(Trace *trace) {
   Tally own = {trace->count, trace->is_cut_short},
         *tallies = process_group_gather(world, &own, sizeof own);
   for (int i = 0; tallies && i < world->size; i++)
-    report.stride = (int)greatest(report.stride, tallies[i].count);
+    report.stride = (int)max(report.stride, tallies[i].count);
   process_group_broadcast(world, &report.stride, sizeof report.stride);
   Span *spans = process_group_gather(world, trace->spans, report.stride * sizeof *spans);
   report.tallies = tallies;

@@ -54,17 +54,18 @@ static int selected_under(const ExportPlan *plan, const char *prefix) {
 // are those that were loaded.
 static bool choose_origin(ExportPlan *plan, Failure *failure) {
   const TrainerOptions *options = plan->inits.options;
-  int most = -1;
+  int maximum = -1;
   for (int i = 0; i < options->init_count; i++) {
     const InitOption *init = &options->inits[i];
     int count = selected_under(plan, init->prefix);
     const char *further =
-        most < 0 ? NULL : after_prefix(init->prefix, options->inits[plan->origin].prefix);
+        maximum < 0 ? NULL : after_prefix(init->prefix, options->inits[plan->origin].prefix);
     if (folder_holds(init->path, FOLDER_CONFIG) &&
-        (count > most || (count == most && further && (*further || plan->kind == EXPORT_ADAPTER))))
-      most = count, plan->origin = i;
+        (count > maximum ||
+         (count == maximum && further && (*further || plan->kind == EXPORT_ADAPTER))))
+      maximum = count, plan->origin = i;
   }
-  return most >= 0 ||
+  return maximum >= 0 ||
          FAIL(failure,
               "cannot export to %s: a Hugging Face folder needs the " FOLDER_CONFIG
               " of an --init folder, and there is none%s",

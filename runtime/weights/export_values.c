@@ -59,10 +59,10 @@ static Operand *find_operand(const Writer *writer, const char *name) {
 
 static void list_operands(Writer *writer) {
   const MlcProgram *program = writer->rank->job->program;
-  size_t most = 0;
+  size_t maximum = 0;
   for (int s = 0; s < program->stage_count; s++)
-    most += program->stages[s].tensor_count;
-  writer->operands = allocate_zeroed(most, sizeof *writer->operands);
+    maximum += program->stages[s].tensor_count;
+  writer->operands = allocate_zeroed(maximum, sizeof *writer->operands);
   for (int s = 0; s < program->stage_count; s++)
     for (int t = 0; t < program->stages[s].tensor_count; t++) {
       const MlcTensor *tensor = &program->stages[s].tensors[t];
@@ -97,7 +97,7 @@ static bool compare_run(void *context, const PartRun *run, Failure *failure) {
   DType element = comparison->operand->tensor->dtype;
   int64_t bytes = dtype_bytes(element);
   for (int64_t at = 0; at < run->count; at += BUFFER_ELEMENTS) {
-    int64_t count = least(BUFFER_ELEMENTS, run->count - at);
+    int64_t count = min(BUFFER_ELEMENTS, run->count - at);
     view_read(&comparison->operand->view, run->first + at, count, writer->floats);
     if (element != DTYPE_F32)
       elements_from_floats(element, writer->floats, count, writer->narrow);
@@ -252,7 +252,7 @@ static bool write_floats(const Output *output, int64_t first, const float *float
 static bool write_run(void *output, const PartRun *run, Failure *failure) {
   for (int64_t at = 0; at < run->count && !has_failed(failure); at += BUFFER_ELEMENTS)
     write_floats(output, run->first + at, (const float *)run->data + at,
-                 least(BUFFER_ELEMENTS, run->count - at));
+                 min(BUFFER_ELEMENTS, run->count - at));
   return !has_failed(failure);
 }
 
@@ -290,7 +290,7 @@ static void write_original(Output *output, const Operand *operand) {
   for (int i = 0; i < operand->tensor->stored_rank; i++)
     total *= operand->tensor->stored_shape[i];
   for (bool ok = true; ok && output->written < total; ok = flush(output)) {
-    output->buffered = least(BUFFER_ELEMENTS, total - output->written);
+    output->buffered = min(BUFFER_ELEMENTS, total - output->written);
     view_read(&operand->view, output->written, output->buffered, output->writer->floats);
     file_release_pages(&operand->view.found.file->file);
   }

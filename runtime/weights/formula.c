@@ -167,7 +167,7 @@ bool formula_evaluate(const MlcFormula *formula, const TensorView *const *views,
   bool ok = true;
   do {
     evaluation.length =
-        last < 0 ? 1 : least(LONGEST_ROW, formula->sizes[last] - evaluation.positions[last]);
+        last < 0 ? 1 : min(LONGEST_ROW, formula->sizes[last] - evaluation.positions[last]);
     const float *row = row_of(&evaluation, root);
     int64_t count = varies(&evaluation, root) ? evaluation.length : 1;
     for (int64_t done = 0; ok && done < evaluation.length; done += count)

@@ -6,15 +6,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_JSON_MIB = 64 }; // an index of shards has a line for each tensor
+enum { MAX_JSON_MIB = 64 }; // an index of shards has a line for each tensor
 
 json_t *json_file_read(const char *path, Failure *failure) {
   MappedFile file;
   if (!file_map(path, &file, failure))
     return NULL;
-  if (file.size > (int64_t)MOST_JSON_MIB << 20) {
+  if (file.size > (int64_t)MAX_JSON_MIB << 20) {
     file_unmap(&file);
-    failure_set(failure, "%s is larger than %d MiB; is it the right file?", path, MOST_JSON_MIB);
+    failure_set(failure, "%s is larger than %d MiB; is it the right file?", path, MAX_JSON_MIB);
     return NULL;
   }
   const char *text = file.bytes ? (const char *)file.bytes : "";

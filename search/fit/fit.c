@@ -16,7 +16,7 @@ bool fits_device(const Module *module) {
 }
 
 bool fits_host(const Module *module) {
-  return (double)most_host_bytes(module) <= module->options.cluster.host_memory;
+  return (double)max_host_bytes(module) <= module->options.cluster.host_memory;
 }
 
 bool plan_fits(const Module *module) {
@@ -39,7 +39,7 @@ static int64_t smaller_microbatch(const Module *module) {
   if (!fits_host(module) && module->options.offload & 1U << OFFLOAD_ACTIVATIONS)
     share = fmin(use.activations ? share : 1, 0.5);
   int64_t affordable = (int64_t)((double)options->microbatch * share);
-  int64_t largest = greatest(1, least(affordable, options->microbatch - 1));
+  int64_t largest = max(1, min(affordable, options->microbatch - 1));
   int64_t examples = divide_up(module->batch->size,
                                data_ranks(options) * microbatches_per_action(options)),
           even = largest;

@@ -37,8 +37,7 @@ static int next_remat_permille(const Bracket *bracket, int64_t budget, int trial
   if (width <= CLOSE_ENOUGH || is_nearly_full(bracket, budget))
     return high.remat_permille;
   double along = (double)(low.bytes - budget) / (double)(low.bytes - high.bytes);
-  return low.remat_permille +
-         (int)greatest(margin, least((int)(along * width) + 1, width - margin));
+  return low.remat_permille + (int)max(margin, min((int)(along * width) + 1, width - margin));
 }
 
 static void note_trial(Bracket *brackets, const Module *module, const int *remat_permille,
@@ -56,7 +55,7 @@ static void note_trial(Bracket *brackets, const Module *module, const int *remat
 
 static bool is_smaller(const Module *a, const Module *b) {
   if (fits_device(a) && fits_device(b))
-    return most_host_bytes(a) < most_host_bytes(b);
+    return max_host_bytes(a) < max_host_bytes(b);
   return fullest_rank_bytes(a) < fullest_rank_bytes(b);
 }
 

@@ -23,7 +23,7 @@ static bool would_fit(Adviser *adviser, Options options) {
   bool fits = module && plan_fits(module);
   if (fits) {
     adviser->peak = fullest_rank_bytes(module);
-    adviser->host = most_host_bytes(module);
+    adviser->host = max_host_bytes(module);
   }
   module_free(module);
   return fits;
@@ -135,9 +135,9 @@ static void name_needed_changes(Adviser *adviser, Options options) {
 }
 
 // Applies the change until the plan fits. A plan that cannot is not compiled.
-static bool try_change(Adviser *adviser, Options *options, Change *change, int64_t least_bytes) {
+static bool try_change(Adviser *adviser, Options *options, Change *change, int64_t min_bytes) {
   while (change(options)) {
-    if (least_bytes < options->memory && would_fit(adviser, *options)) {
+    if (min_bytes < options->memory && would_fit(adviser, *options)) {
       name_needed_changes(adviser, *options);
       return true;
     }
@@ -226,12 +226,12 @@ static void suggest_changes(Adviser *adviser, const MemoryUse *use) {
 static void suggest_budget(const Module *draft, const Module *smallest, FILE *errors) {
   enum { MIB = 1 << 20 };
   Options options = smallest->options;
-  int64_t host = most_host_bytes(smallest);
+  int64_t host = max_host_bytes(smallest);
   for (int64_t peak = fullest_rank_bytes(smallest); peak > options.memory;) {
     options.memory = peak < INT64_MAX - MIB ? (peak / MIB + 1) * MIB : INT64_MAX;
     Module *module = compile_exactly(draft, &options, NULL, NULL, errors);
     peak = module ? fullest_rank_bytes(module) : 0;
-    host = module ? most_host_bytes(module) : host;
+    host = module ? max_host_bytes(module) : host;
     module_free(module);
   }
   fputs("  it fits with", errors);
@@ -244,7 +244,7 @@ static void suggest_budget(const Module *draft, const Module *smallest, FILE *er
 
 static void print_host_shortage(const Module *smallest, FILE *errors) {
   fputs("mlc: error: the plan does not fit: a rank offloads ", errors);
-  print_bytes(errors, most_host_bytes(smallest));
+  print_bytes(errors, max_host_bytes(smallest));
   fputs(", and --host-memory allows ", errors);
   print_bytes(errors, (int64_t)smallest->options.cluster.host_memory);
 }

@@ -120,8 +120,8 @@ static void parameters_are_set_and_updated_in_place(void **state) {
 }
 
 // The sum of the gradients' squares aside, which has a term for each parameter.
-static int most_arguments(const Fused *fused) {
-  int most = 0;
+static int max_arguments(const Fused *fused) {
+  int maximum = 0;
   for (int id = 0; id < fused->module->nodes.count; id++) {
     const LaunchList *launches =
         &fused->set.launches.items[0][fused->module->nodes.items[id]->kernel];
@@ -129,10 +129,10 @@ static int most_arguments(const Fused *fused) {
     const Node *last = fused->module->nodes.items[kernel_end(fused->module, id) - 1];
     for (int i = 0;
          i < launches->count && (node->region != REGION_EPILOGUE || last->type->shape.rank); i++)
-      if (launches->items[i].arguments.count > most)
-        most = launches->items[i].arguments.count;
+      if (launches->items[i].arguments.count > maximum)
+        maximum = launches->items[i].arguments.count;
   }
-  return most;
+  return maximum;
 }
 
 static void depth_adds_no_kernels_and_no_arguments(void **state) {
@@ -140,7 +140,7 @@ static void depth_adds_no_kernels_and_no_arguments(void **state) {
   Fused shallow = fuse_model("gpt2", SMALL_GPT2 " p_drop=0.1 layers=24", plain_options());
   Fused deep = fuse_model("gpt2", SMALL_GPT2 " p_drop=0.1 layers=96", plain_options());
   assert_int_equal(deep.set.kernels.count, shallow.set.kernels.count);
-  assert_in_range(most_arguments(&deep), 1, 16);
+  assert_in_range(max_arguments(&deep), 1, 16);
   fused_free(&shallow);
   fused_free(&deep);
 }
@@ -158,7 +158,7 @@ static void a_long_stack_takes_several_launches(void **state) {
           " loss l = x * stack(n%s) } train { batch = 1 steps = 1 optimizer = sgd() lr = 1 }",
           parts),
       "", plain_options());
-  assert_in_range(most_arguments(&fused), 1, 32);
+  assert_in_range(max_arguments(&fused), 1, 32);
   fused_free(&fused);
   arena_free(&arena);
 }

@@ -7,11 +7,11 @@
 #include "plan/module.h"
 #include "tests/ir_tools/support.h"
 
-enum { MOST_ELEMENTS = 40 };
+enum { MAX_ELEMENTS = 40 };
 
 typedef struct {
   int64_t count;
-  double data[MOST_ELEMENTS];
+  double data[MAX_ELEMENTS];
 } Seen;
 
 // Element i of any real input is i + 1, and indices go -1, 0, 1, ...
@@ -26,7 +26,7 @@ static void see_y(void *context, const Node *node, int step, const Tensor *value
   Seen *seen = context;
   if (strcmp(node->name, "y") != 0)
     return;
-  assert_true(value->count <= MOST_ELEMENTS);
+  assert_true(value->count <= MAX_ELEMENTS);
   seen->count = value->count;
   memcpy(seen->data, value->data, sizeof(double) * (size_t)value->count);
 }

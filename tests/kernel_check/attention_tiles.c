@@ -8,7 +8,7 @@
 
 extern const char tile_counter_text[];
 
-#define MOST_WASTE 1.3
+#define MAX_WASTE 1.3
 
 #define HEAD_OF_LLAMA(length) {1, 1, 1, length, length, 128, 128}, .causal = true, .bf16 = ~BIT(LSE)
 
@@ -31,8 +31,8 @@ static int64_t tiles_needed(const Trial *trial, int queries, int keys) {
   for (int at[DIMS] = {0}; at[POSITIONS] < trial->extent[POSITIONS]; at[POSITIONS]++) {
     const int last = trial_position(trial, POSITIONS, at);
     const int64_t first =
-        greatest(c->document ? last - last % c->document : 0, c->window ? last - c->window + 1 : 0);
-    next = greatest(at[POSITIONS] % queries ? next : 0, first / keys);
+        max(c->document ? last - last % c->document : 0, c->window ? last - c->window + 1 : 0);
+    next = max(at[POSITIONS] % queries ? next : 0, first / keys);
     needed += last / keys + 1 - next;
     next = last / keys + 1;
   }
@@ -48,12 +48,12 @@ static bool judge(const Trial *trial, Role result, const char *pass) {
   for (int i = 0; i < 2; i++) {
     waste[i] = visited[i] / (double)(result == DK ? tiles_needed(trial, count.step, rows[i])
                                                   : tiles_needed(trial, rows[i], count.step));
-    right &= waste[i] >= 1 && waste[i] <= MOST_WASTE;
+    right &= waste[i] >= 1 && waste[i] <= MAX_WASTE;
   }
   // Tiles that are too large would pass that.
   const double scores =
       (double)count.computed * count.band * count.step / (double)tiles_needed(trial, 1, 1);
-  right &= scores <= MOST_WASTE;
+  right &= scores <= MAX_WASTE;
   printf("%s tiles: %s, %s: loads %.3f and computes %.3f of the tiles needed, %.3f of the scores\n",
          right ? "ok" : "FAILED", trial->of->name, pass, waste[0], waste[1], scores);
   return right;
@@ -81,7 +81,7 @@ bool check_attention_tiles(const Target *target) {
   int64_t bytes = 0;
   for (int i = 0; i < COUNT_OF(cases); i++) {
     trial_prepare(&trials[i], &cases[i], &set, &arena);
-    bytes = greatest(bytes, trials[i].offsets[ROLES]);
+    bytes = max(bytes, trials[i].offsets[ROLES]);
   }
   for (int i = 0; i < set.kernels.count; i++)
     set.kernels.items[i].cuda_source =

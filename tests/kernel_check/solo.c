@@ -8,7 +8,7 @@
 
 #include "runtime/backend.h"
 
-enum { MOST_ARGUMENTS = 512 };
+enum { MAX_ARGUMENTS = 512 };
 
 struct Solo {
   const Backend *backend;
@@ -44,7 +44,7 @@ Solo *solo_open(const char *backend, const char *folder, const MlcKernel *kernel
                 .workspace_offset = workspace,
                 .task_count = 1,
                 .tasks = &solo->task},
-      .task = {.argument_count = MOST_ARGUMENTS},
+      .task = {.argument_count = MAX_ARGUMENTS},
       .world = {.size = 1, .local_size = 1},
       .setup = {&solo->program, &solo->stage, folder, &solo->world, .failure = &solo->failure},
   };

@@ -99,8 +99,7 @@ static double reduced(const MlcTask *task, const int *members, int count, int64_
 static void check_collective(MlcTask task, bool in_place) {
   int members[STAGE_RANKS] = {0}, me = 0, size = members_of(task.axes, members, &me);
   int64_t count = task.count, item = dtype_bytes(task.dtype),
-          row =
-              count / greatest(task.sent_rows > 1 ? 1 : greatest(task.rows, task.received_rows), 1);
+          row = count / max(task.sent_rows > 1 ? 1 : max(task.rows, task.received_rows), 1);
   bool is_all_reduce = task.kind == MLC_TASK_ALL_REDUCE, gathers = task.kind == MLC_TASK_ALL_GATHER;
   char *first = contributions(task.dtype, is_all_reduce ? count : size * count);
   char *second = allocate_zeroed(size * count, item),
@@ -116,7 +115,7 @@ static void check_collective(MlcTask task, bool in_place) {
     for (int64_t i = 0; i < count; i++)
       expect(&task, result, i, reduced(&task, members, size, is_all_reduce ? i : me * count + i));
   else
-    for (int64_t i = 0, sent = count / greatest(task.sent_rows, 1); i < size * count; i++) {
+    for (int64_t i = 0, sent = count / max(task.sent_rows, 1); i < size * count; i++) {
       int64_t in_block = i / row / size * row + i % row;
       int64_t from = (in_block / sent * size + me) * sent + in_block % sent;
       expect(&task, result, i,

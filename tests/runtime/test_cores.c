@@ -22,7 +22,7 @@ static void ranks_on_the_same_cores_divide_them(void **state) {
   (void)state;
   omp_set_num_threads(CPU_SETSIZE);
   ProcessGroup world = {.rank = 1, .size = 2, .local_size = 2, .all_gather = gather_like_ranks};
-  assert_int_equal(cores_share(&world).threads, greatest(host_cores() / 2, 1));
+  assert_int_equal(cores_share(&world).threads, max(host_cores() / 2, 1));
 }
 
 static void a_rank_keeps_the_cores_that_its_launcher_gave_it(void **state) {
@@ -30,8 +30,7 @@ static void a_rank_keeps_the_cores_that_its_launcher_gave_it(void **state) {
   omp_set_num_threads(CPU_SETSIZE);
   ProcessGroup world = {
       .rank = 1, .size = 2, .local_size = 2, .all_gather = gather_ranks_on_other_cores};
-  assert_int_equal(cores_share(&world).threads,
-                   greatest(least(host_cores(), host_core_quota() / 2), 1));
+  assert_int_equal(cores_share(&world).threads, max(min(host_cores(), host_core_quota() / 2), 1));
 }
 
 static void only_ranks_that_fill_the_cores_are_pinned(void **state) {

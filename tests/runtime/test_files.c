@@ -120,7 +120,7 @@ static void runs_cover_a_tensor_once(void **state) {
     Slice slice = {
         dims, COUNT(dims), {.coordinate = {[MLC_AXIS_DP] = rank / 3, [MLC_AXIS_TP] = rank % 3}}};
     for (int64_t begin = 0, count = slice_elements(&slice); begin < count; begin += 5)
-      for (SliceRun run = {.local = begin}; slice_next_run(&slice, least(begin + 5, count), &run);)
+      for (SliceRun run = {.local = begin}; slice_next_run(&slice, min(begin + 5, count), &run);)
         for (int64_t i = run.local; i < run.local + run.count; i++) {
           int64_t b = rank / 3 * 2 + i / 6 % 2, c = rank % 3 * 2 + i / 3 % 2;
           assert_true(b < 4 && c < 5);

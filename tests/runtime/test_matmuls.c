@@ -304,7 +304,7 @@ static void amx_can_be_turned_off(void **state) {
   (void)state;
   const Instructions best = best_instructions();
   setenv("MLC_AMX", "0", true);
-  assert_int_equal(best_instructions(), least(best, INSTRUCTIONS_AVX512_BF16));
+  assert_int_equal(best_instructions(), min(best, INSTRUCTIONS_AVX512_BF16));
   unsetenv("MLC_AMX");
 }
 

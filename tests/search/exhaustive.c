@@ -27,7 +27,7 @@ static void try_schedules(Sweep *sweep, Options options) {
   Schedule last = options.pp > 1 ? SCHEDULE_ZERO_BUBBLE : SCHEDULE_GPIPE;
   for (Schedule schedule = SCHEDULE_GPIPE; schedule <= last; schedule++) {
     options.schedule = options.pp > 1 ? schedule : SCHEDULE_1F1B;
-    for (options.chunks = 1; options.chunks <= least(options.pp, 2); options.chunks++)
+    for (options.chunks = 1; options.chunks <= min(options.pp, 2); options.chunks++)
       if (schedule != SCHEDULE_INTERLEAVED) // which is 1f1b with chunks
         try_options(sweep, &options);
   }

@@ -53,7 +53,7 @@ static MPI_Request *next_request(Link *link) {
 static void post(const ProcessGroup *world, bool is_send, int peer, void *data, size_t bytes) {
   for (size_t done = 0; done < bytes; done += LONGEST_MESSAGE) {
     char *piece = (char *)data + done;
-    int count = (int)least(LONGEST_MESSAGE, (int64_t)(bytes - done));
+    int count = (int)min(LONGEST_MESSAGE, (int64_t)(bytes - done));
     if (is_send)
       MPI_Isend(piece, count, MPI_BYTE, peer, 0, MPI_COMM_WORLD, next_request(world->context));
     else

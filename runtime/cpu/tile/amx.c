@@ -185,7 +185,7 @@ static void pack_b(const Work *work, const Lines *b) {
 static void multiply_strip(const Work *work, int64_t row, int64_t term) {
   const Tile *tile = work->tile;
   const bool is_last = term + work->run >= tile->a.length;
-  const int64_t steps = divide_up(least(work->run, tile->a.length - term), SIDE);
+  const int64_t steps = divide_up(min(work->run, tile->a.length - term), SIDE);
   const Lines next_a = row + SIDE < tile->a.lines
                            ? part_of(&tile->a, row + SIDE, SIDE, term, work->run)
                            : part_of(&tile->a, 0, SIDE, term + work->run, work->run);

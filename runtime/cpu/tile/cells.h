@@ -47,7 +47,7 @@ INLINE void floats_to_half(void *restrict to, const float *restrict from, DType 
 enum { CELL_TERMS = 2 };
 
 INLINE __mmask32 first_lanes(int64_t count) {
-  return count >= 32 ? ~0U : (1U << greatest(count, 0)) - 1;
+  return count >= 32 ? ~0U : (1U << max(count, 0)) - 1;
 }
 
 INLINE void fill_along(float *to, const void *from, DType dtype, int64_t count, int64_t width) {

@@ -65,7 +65,7 @@ OUTLINE void pack_transposing(float *panels, const Lines *matrix) {
         else
           square[i] = (Vector){0};
       transpose(square);
-      for (int i = 0; i < least(LANES, cells - cell); i++)
+      for (int i = 0; i < min(LANES, cells - cell); i++)
         *(Vector *)(panel + (cell + i) * COLUMNS) = square[i];
     }
   }

@@ -26,8 +26,8 @@ static inline char *element_at(const Lines *matrix, int64_t line, int64_t index)
 static inline Lines part_of(const Lines *matrix, int64_t line, int64_t lines, int64_t index,
                             int64_t length) {
   Lines part = *matrix;
-  part.lines = least(lines, matrix->lines - line);
-  part.length = least(length, matrix->length - index);
+  part.lines = min(lines, matrix->lines - line);
+  part.length = min(length, matrix->length - index);
   if (part.lines > 0 && part.length > 0)
     part.data = element_at(matrix, line, index);
   else

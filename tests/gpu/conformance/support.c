@@ -95,8 +95,8 @@ CUresult drain(CUstream stream) {
 }
 
 void send_and_answer(int count, bool in_one_group) {
-  enum { MOST = 2, BYTES = ARENA_BYTES / 2 / MOST };
-  Transfer run[2 * MOST];
+  enum { MAXIMUM = 2, BYTES = ARENA_BYTES / 2 / MAXIMUM };
+  Transfer run[2 * MAXIMUM];
   for (int i = 0; i < 2 * count; i++)
     run[i] = (Transfer){.is_send = (i < count) == (world.rank == 0),
                         .peer = !world.rank,

@@ -337,7 +337,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     return INVALID("it runs a finalised plan on a finalised variant pack");
   const Attribute *ids = ATTRIBUTE(pack, VARIANT_PACK_UNIQUE_IDS);
   const Attribute *pointers = ATTRIBUTE(pack, VARIANT_PACK_DATA_POINTERS);
-  void *addresses[MOST_TENSORS] = {0};
+  void *addresses[MAX_TENSORS] = {0};
   int64_t needed = 0;
   for (int i = 0; i < plan->graph->tensor_count; i++) {
     const Tensor *tensor = &plan->graph->tensors[i];

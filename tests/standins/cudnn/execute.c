@@ -9,8 +9,8 @@ enum { WORKSPACE_ALIGNMENT = 16, LONGEST_GRID_SIDE = 65535 };
 typedef struct {
   Work work;
   Graph graph;
-  char *data[MOST_TENSORS];
-  int32_t scalars[MOST_TENSORS]; // the bits of those that were passed by value
+  char *data[MAX_TENSORS];
+  int32_t scalars[MAX_TENSORS]; // the bits of those that were passed by value
   char *workspace;
   int64_t workspace_bytes;
   double seconds;
@@ -149,7 +149,7 @@ static void run_step(const Graph *graph, const Step *step, const Value *values) 
 static CUresult run_graph(Work *work) {
   Execution *execution = (Execution *)work;
   const Graph *graph = &execution->graph;
-  Value values[MOST_TENSORS] = {0};
+  Value values[MAX_TENSORS] = {0};
   memset(execution->workspace, POISON, execution->workspace_bytes);
   for (int i = 0; i < graph->tensor_count; i++) {
     const int64_t *sizes = graph->tensors[i].sizes;

@@ -58,7 +58,7 @@ static bool same_tensor(const Tensor *a, const Tensor *b) {
 }
 
 cudnnStatus_t graph_add(Graph *graph, Step step, const Tensor *operands, const Tensor *result) {
-  if (graph->step_count == MOST_STEPS || graph->tensor_count + step.operand_count >= MOST_TENSORS)
+  if (graph->step_count == MAX_STEPS || graph->tensor_count + step.operand_count >= MAX_TENSORS)
     return INVALID("the graph is too large to simulate");
   if (!sizes_agree(&step, operands, result->sizes))
     return INVALID("the sizes of operation %d do not agree", graph->step_count);

@@ -8,7 +8,7 @@
 
 #include "../standin.h"
 
-enum { RANK = 4, MOST_TENSORS = 96, MOST_STEPS = 64 };
+enum { RANK = 4, MAX_TENSORS = 96, MAX_STEPS = 64 };
 
 typedef struct {
   int64_t id, sizes[RANK], strides[RANK], alignment;
@@ -26,8 +26,8 @@ typedef struct {
 
 typedef struct {
   int tensor_count, step_count;
-  Tensor tensors[MOST_TENSORS];
-  Step steps[MOST_STEPS]; // operands first
+  Tensor tensors[MAX_TENSORS];
+  Step steps[MAX_STEPS]; // operands first
 } Graph;
 
 typedef struct {

@@ -5,7 +5,7 @@
 
 #include "driver.h"
 
-enum { DEFAULT_MOST_ENTRIES = 1 << 30, ENTRIES_BEFORE_SPOILING = 30 };
+enum { DEFAULT_MAX_ENTRIES = 1 << 30, ENTRIES_BEFORE_SPOILING = 30 };
 
 typedef struct {
   int stream;
@@ -173,7 +173,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *result, CUgraph graph, unsigne
   STANDIN_TRY(standin_check_context());
   if (!graph || flags & ~CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY)
     return CUDA_ERROR_INVALID_VALUE;
-  if (graph->count > setting_number("MLC_STANDIN_GRAPH_NODES", DEFAULT_MOST_ENTRIES))
+  if (graph->count > setting_number("MLC_STANDIN_GRAPH_NODES", DEFAULT_MAX_ENTRIES))
     return CUDA_ERROR_OUT_OF_MEMORY;
   STANDIN_TRY(standin_take_memory(__func__));
   CUgraphExec executable = *result = standin_allocate(sizeof *executable);
