@@ -1,4 +1,9 @@
-"""What NVIDIA's own compilers make of kernels.cu. They need no GPU."""
+"""What NVIDIA's own compilers make of kernels.cu. They need no GPU.
+
+The examples must compile for sm_80, sm_90 and sm_100 with no spills. Split layouts and the other
+precisions take those three in turn. The large kernels of GPT-2 and Llama must move 16 bytes at a
+time, but for the cases under "Limits" in docs/internals/kernels.md.
+"""
 
 import ctypes
 import functools

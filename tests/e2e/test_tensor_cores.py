@@ -1,6 +1,7 @@
 """Attention on tensor cores: its machine code, and the stand-in's account of the instructions.
 
-test_kernels.py holds its results against the definition.
+The machine code must have HMMA, no spills and no atomics. The stand-in's mma.sync and ldmatrix must
+have the layouts of NVIDIA's CuTe. test_kernels.py holds the results against the definition.
 """
 
 import functools
