@@ -183,7 +183,7 @@ static void run_regions(Run *run, Region from, Region to) {
         continue;
       if (node->kernel)
         run_kernel(run, first, kernel_end(module, first));
-      else if ((node->op == OP_INPUT || node->op == OP_STEP) && run->expected[first].data)
+      else if ((node->op == OP_INPUT || node_is_supplied_scalar(node)) && run->expected[first].data)
         fill_leaf(run, node);
     }
   }
