@@ -4,6 +4,7 @@
 #include "suite.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -142,20 +143,26 @@ static void expect_query(Example *example, const int64_t *query) {
 }
 
 // Weights, scores' gradients and results are each rounded to 8 bits once.
-static void compare(const Example *example, int role) {
+static bool agrees(const Example *example, int role) {
   const int64_t count = example->of.batch * example->of.tensors[role].batch_stride;
   double largest = 0;
   for (int64_t i = 0; i < count; i++)
     largest = fmax(largest, fabs(example->expected[role][i]));
+  const double bound = largest * (role == LSE ? 1e-4 : 0x1p-6);
+  int64_t wrong = 0;
   for (int64_t i = 0; i < count; i++) {
     const int64_t row = example->of.tensors[role].row_stride;
     if (example->interleaves && role >= DQ && i % row >= row / 3)
       continue;
-    double actual = get_number(example, role, i);
-    EXPECT(example->unwanted >> role & 1 ? isnan(actual)
-                                         : fabs(actual - example->expected[role][i]) <=
-                                               largest * (role == LSE ? 1e-4 : 0x1p-6));
+    const double actual = get_number(example, role, i), expected = example->expected[role][i];
+    if (!(example->unwanted >> role & 1 ? isnan(actual) : fabs(actual - expected) <= bound) &&
+        !wrong++)
+      printf("  tensor %d has %g for %g at %lld\n", role, actual, expected, (long long)i);
   }
+  if (wrong)
+    printf("  %lld of its %lld elements are off by over %g\n", (long long)wrong, (long long)count,
+           bound);
+  return !wrong;
 }
 
 static void run_pass(Example *example, const MlcValue *arguments) {
@@ -205,12 +212,14 @@ static void check(Example example) {
   for (int64_t i = 0; i < a->batch * a->heads * a->queries; i++)
     expect_query(&example,
                  (int64_t[]){i / a->queries / a->heads, i / a->queries % a->heads, i % a->queries});
+  bool all_agree = true;
   for (int role = 0; role < ROLES; role++) {
     if (role >= OUTPUT && role <= (has_backward ? DV : LSE) && role != D_OUTPUT)
-      compare(&example, role);
+      all_agree &= agrees(&example, role);
     free(example.expected[role]);
   }
   free(example.memory);
+  EXPECT(all_agree);
 }
 
 // Sequences are several tiles long, so that a tile that is wrongly skipped shows.
