@@ -1,3 +1,6 @@
+// The analytic cost model of one operation. A kernel takes its launch latency and its roofline
+// time: the longer of its arithmetic and its memory traffic. A collective takes a latency and the
+// time of its bytes on the slowest link of a ring. The rates come from the cluster's description.
 #include "cost/cost.h"
 
 #include <math.h>
@@ -7,10 +10,10 @@
 #include "support/numbers.h"
 
 enum {
-  // A library cuts a longer sum into parts where that fills the last wave.
+  // A library splits a matmul's longer k (split-K) where that fills the last wave.
   LONGEST_UNSPLIT_SUM = 4096,
   // Attention works on blocks of keys, so on a mask's edge each query meets some that it cannot
-  // see.
+  // see. It is charged this many more.
   MASKED_KEYS = 64,
   // The softmax of one score takes as long as this many more elements in each of its matmuls.
   SOFTMAX_DEPTH = 32,
@@ -23,10 +26,12 @@ enum {
 // peak, which is this share of the rate that attention is fitted to.
 static const double hopper_flops = 500e12, mma_sync_share = 0.8;
 
-// Of the 16-bit rate, on paper, for every preset.
+// The TF32 rate as a share of the 16-bit rate: the same in every preset's data sheet.
 static const double tf32_share = 0.5;
 
-// To add in a fixed order, mlc's backward pass works out the scores and their gradients twice.
+// To add in a fixed order, mlc's backward pass works out the scores and their gradients twice:
+// seven matmuls, against a library's five. So does the plain GPU kernel, which has the same edge
+// and runs at flops_32_bit.
 static const double own_backward_matmuls = 7.0 / 5;
 
 // The share of an unfused graph's bytes that still reach memory once kernels are formed.
@@ -60,7 +65,8 @@ static double flop_seconds(const Module *module, const Node *node) {
   const Cluster *cluster = cluster_of(module);
   DType dtype = node->operands[0]->type->dtype;
   bool half = dtype_is(dtype, ON_TENSOR_CORES);
-  // A CPU widens the products of f16. It attends as fast in any format, and is measured in bf16.
+  // A CPU runs f16 matmuls in float32. Its attention is as fast in any dtype, and is measured in
+  // bf16.
   if (cluster->ranks_share_device)
     half = node->op != OP_DOT || dtype == DTYPE_BF16;
   else if (node->op == OP_DOT && module->options.precision == PRECISION_TF32)
@@ -95,7 +101,7 @@ static bool has_hopper_rate(const Module *module) {
   return cluster_of(module)->peak_flops > hopper_flops;
 }
 
-// As far as the compiler can tell: docs/gpu.md has the list.
+// Whether cuDNN can run this attention, as far as the compiler can tell: docs/gpu.md has the list.
 static bool library_attends(const Module *module, const Node *node) {
   enum { WIDEST_BEFORE_HOPPER = 128 };
   const Mesh *mesh = &module->mesh;
@@ -116,7 +122,7 @@ static bool library_attends(const Module *module, const Node *node) {
   return has_hopper_rate(module) || (!segmented && widest <= WIDEST_BEFORE_HOPPER);
 }
 
-// At the rate of matmuls, where each query meets `more` keys than it sees.
+// The time of an attention's matmuls, if each query is charged for `more` keys than it can see.
 static double scores_seconds(const Module *module, const Node *node, double more) {
   const Attention *attention = &node->attr->attention;
   // Where ranks take a causal attention's queries in blocks, the last sees nearly all keys.
@@ -136,7 +142,8 @@ static double attention_seconds(const Module *module, const Node *node) {
   const Cluster *cluster = cluster_of(module);
   if (on_a_cpu(module))
     return scores_seconds(module, node, MASKED_KEYS);
-  // Dealt queries lie further apart, so a block of them has a wider edge. cuDNN then skips no tile.
+  // Under --cp N, striped queries lie N apart, so a block of them has an edge N times as wide.
+  // cuDNN then skips no tile.
   const int stride =
       type_stride(&module->mesh, node->operands[0]->type, node->attr->attention.positions);
   double own = scores_seconds(module, node, (double)MASKED_KEYS * stride);
@@ -208,7 +215,7 @@ double node_seconds(const Module *module, const Node *node, int ways) {
   return memory_seconds(module, unfused_traffic * bytes / ways);
 }
 
-// A group of ranks, as so many in each of so many nodes.
+// A process group's shape: `local` ranks in each of `nodes` nodes.
 typedef struct {
   double local, nodes;
 } Spread;

@@ -9,7 +9,8 @@
 bool on_a_cpu(const Module *module);
 // How many multiprocessors a GPU has.
 double gpu_processors(const Module *module);
-// For a local attention node: its blocks, over a GPU's multiprocessors.
+// How many waves of thread blocks a local attention node takes: its blocks over a GPU's
+// multiprocessors.
 double attention_waves(const Module *module, const Node *node);
 // The time of so many simple operations on one rank.
 double operation_seconds(const Module *module, double operations);

@@ -1,4 +1,5 @@
-// Sums a placed module's memory by kind. Its time is in cost/time/.
+// Breaks a rank's peak memory down into parameters, gradients, optimizer state, activations and
+// workspace, and prints sizes. The step's time is in cost/time/.
 #include "cost/estimate.h"
 
 #include "cost/cost.h"
@@ -31,8 +32,8 @@ static int64_t staged_state_bytes(const Module *module, const Stage *stage, Aren
   return maximum;
 }
 
-// The most that a turn holds at once of weights that ZeRO has gathered, and of gradients on their
-// way to be scattered.
+// The most that an action holds at once of weights that ZeRO has gathered, and of gradients on
+// their way to be scattered.
 static int64_t gathered_state_bytes(const Module *module, const Stage *stage,
                                     const Storage *storage, Arena *arena) {
   int *numbers = ARENA_ARRAY(arena, int, module->id_limit), count = 0; // by the owner's id, from 1
@@ -147,14 +148,14 @@ void print_memory_kinds(FILE *out, const MemoryUse *use) {
   const struct {
     const char *name;
     int64_t bytes;
-  } phases[] = {{"parameters ", use->parameters},
-                {", gradients ", use->gradients},
-                {", optimizer ", use->optimizer},
-                {", activations ", use->activations},
-                {", workspace ", use->workspace}};
-  for (int i = 0; i < COUNT_OF(phases); i++) {
-    fputs(phases[i].name, out);
-    print_bytes(out, phases[i].bytes);
+  } kinds[] = {{"parameters ", use->parameters},
+               {", gradients ", use->gradients},
+               {", optimizer ", use->optimizer},
+               {", activations ", use->activations},
+               {", workspace ", use->workspace}};
+  for (int i = 0; i < COUNT_OF(kinds); i++) {
+    fputs(kinds[i].name, out);
+    print_bytes(out, kinds[i].bytes);
   }
 }
 

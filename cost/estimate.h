@@ -1,4 +1,4 @@
-// What a placed module will take.
+// The memory and the predicted step time of a placed module: one whose buffers have their offsets.
 #ifndef MLC_COST_ESTIMATE_H
 #define MLC_COST_ESTIMATE_H
 

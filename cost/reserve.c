@@ -1,3 +1,5 @@
+// Estimates the GPU memory outside the arena from the NCCL communicators and peers that a plan
+// needs, and takes it off the default budget.
 #include "cost/reserve.h"
 
 #include "support/numbers.h"
@@ -22,7 +24,8 @@ typedef struct {
 
 _Static_assert(AXIS_COUNT <= 6, "a set of axes is a bit of 64");
 
-// Among `count` ranks that are `stride` apart. All those on other nodes share one pool of buffers.
+// How many peers a rank keeps buffers for, among `count` ranks that are `stride` apart. All those
+// on other nodes share one pool of buffers.
 static int64_t count_peers(const Cluster *cluster, int64_t count, int64_t stride) {
   int64_t in_node = min(max((int64_t)cluster->gpus_per_node / stride, 1), count);
   return in_node - 1 + (count > in_node);

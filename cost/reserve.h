@@ -11,7 +11,7 @@ enum { CONTEXT_BYTES = 640 << 20 };
 int64_t module_reserve(const Module *module);
 
 // These two leave a budget that was given as it is. The first goes by the collectives that are
-// usual for the options' mesh, and the second settles the budget by those of a local module.
+// usual for the options' mesh, and the second fixes the budget by those of a local module.
 void estimate_budget(Options *options);
 void resolve_budget(Module *module);
 

@@ -1,3 +1,4 @@
+// Counts the FLOPs of matmuls and attention, and the bytes that a task reads and writes.
 #include "cost/work.h"
 
 #include <math.h>
@@ -31,7 +32,7 @@ double visible_keys(const Attention *attention) {
                            : keys;
 }
 
-// The five products of the backward pass are shared out between its three nodes.
+// The five matmuls of the backward pass are shared out between its three nodes.
 double attention_flops(const Mesh *mesh, const Node *node, double keys, double extra_depth) {
   AttentionDims dims = attention_dims(node);
   Shape rows = shape_minus(&node->operands[0]->type->shape, &dims.depth);

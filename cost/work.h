@@ -10,7 +10,7 @@ typedef struct {
 
 // These are of one rank's part of a node.
 MatmulSize matmul_size(const Mesh *mesh, const Node *dot);
-// For a query, on average.
+// How many keys a query attends to, on average.
 double visible_keys(const Attention *attention);
 // With `keys` for each query, and matmuls that are `extra_depth` deeper than they are.
 double attention_flops(const Mesh *mesh, const Node *node, double keys, double extra_depth);
@@ -35,7 +35,7 @@ typedef struct {
 } TaskWork;
 
 Meter meter_make(const Module *module, const Storage *storage, Arena *arena);
-// Once for each task.
+// Call it only once for each task: the meter remembers what it has counted.
 TaskWork task_work(Meter *meter, const Task *task);
 
 #endif

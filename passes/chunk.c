@@ -1,8 +1,12 @@
-// Computes a huge matmul, all that reduces it, and their gradients one window of rows at a time,
-// so that only a window of the matmul ever exists. The logits are the usual case.
+// The `chunk` pass: computes a huge matmul, all that reduces it, and their gradients one tile of
+// rows at a time, so that only a tile of its result ever exists. The usual case is the logits,
+// where this gives a chunked cross-entropy:
+//
+//   for each tile t of the tokens:
+//     logits = dot(x[t], w); loss += cross_entropy(logits); dx[t] = ...; dw += ...
 //
 // This works where the gradient of the matmul follows from its reductions with no other matmul in
-// between. The whole group then runs at its place in the backward pass, and is unrolled: windows of
+// between. The whole group then runs at its place in the backward pass, and is unrolled: tiles of
 // one length share their kernels.
 #include <math.h>
 
@@ -12,23 +16,28 @@
 #include "ir/layout.h"
 #include "passes/passes.h"
 
+// A matmul is tiled only if its result is MIN_GROWTH times as wide as its operand. A tile holds
+// about MIN_TILE_BYTES, or as much as the weight's gradient if that is more, and at most
+// 1/BUDGET_SHARE of --memory, unless that would make more than MAX_TILES.
 enum { MAX_TILES = 64, MIN_GROWTH = 4, MIN_TILE_BYTES = 32 << 20, BUDGET_SHARE = 16 };
+// Within 1/SPARE_SHARE of --memory, a tile grows to QUICK_ROWS rows if the matmul sums
+// MIN_QUICK_DEPTH terms or more, since it then runs faster.
 enum { QUICK_ROWS = 8192, MIN_QUICK_DEPTH = 512, SPARE_SHARE = 64 };
 
 typedef struct {
   Module *module;
   Arena *scratch;
   const NodeList *users;
-  bool *inside; // by id: runs once a window
+  bool *inside; // by id: runs once a tile
   bool *after;  // by id: depends on the group
   NodeList members;
   Dim *dim;
   int64_t extent, length;
 } Group;
 
-// How many windows the matmul deserves. Each one reads and writes the weight's whole gradient, so
-// a window is no smaller than that, unless memory is short. Where it is plentiful, a window has
-// enough rows for its matmuls to run at full speed. Shallow matmuls wait for memory anyway.
+// How many tiles the matmul deserves. Each one reads and writes the weight's whole gradient, so a
+// tile is no smaller than that, unless memory is short. Where it is plentiful, a tile has enough
+// rows for its matmuls to run at full speed. Shallow matmuls wait for memory anyway.
 static int64_t tiles_wanted(const Module *module, const Node *dot, const Node *rows,
                             const Node *weights) {
   const Mesh *mesh = &module->mesh;
@@ -79,7 +88,7 @@ static NodeList find_core(const Group *group, Node *dot, const Shape *wide, Tabl
 }
 
 // Whether a path between two nodes of the core runs through another matmul. That is so for nearly
-// every product of a deep model, and a search by depth sees it within a layer or two.
+// every matmul of a deep model, and a search by depth sees it within a layer or two.
 static bool has_matmul_between(const Group *group, const NodeList *nodes, const Table *core) {
   typedef struct {
     const Node *node;
@@ -140,8 +149,8 @@ static bool close_group(Group *group, const NodeList *core) {
   return group->members.count > 0;
 }
 
-// Whether most of the matmul's elements stay within the group. What leaves it is joined again, so
-// it exists whole after all, and has been copied once more.
+// Whether at least half of the matmul's elements never leave the tiles. What leaves them is
+// concatenated again, so it exists whole after all, and has been copied once more.
 static bool keeps_matmul_inside(const Group *group, const Node *dot) {
   const Mesh *mesh = &group->module->mesh;
   double leaving = 0;
@@ -170,14 +179,14 @@ static bool can_take_tiles(const Group *group, const Node *node, const Dim *dim,
       return false;
   if (node_has(node, dim))
     return true;
-  // A sum along the dimension is known only after the last window.
+  // A sum along the dimension is known only after the last tile.
   for (int i = 0; i < group->users[node->id].count; i++)
     if (group->inside[group->users[node->id].items[i]->id])
       return false;
   return node->op != OP_MAX && node->op != OP_MIN;
 }
 
-// The batch if it is long enough, since its windows are contiguous; else the longest dimension.
+// The batch if it is long enough, since its tiles are contiguous; else the longest dimension.
 static bool choose_dim(Group *group, const Node *dot, const Shape *rows, int64_t tiles) {
   for (int i = 0; i < rows->rank; i++) {
     Dim *dim = rows->dims[i];
@@ -217,9 +226,9 @@ static Node *outside_value(const Group *group, Node *value, const Node *last) {
 }
 
 typedef struct {
-  Node **piece;     // by id: the value in the window at hand
-  NodeList *pieces; // by id: a member's value in every window so far
-  Node **whole;     // by id: what stands for a node once the windows are done
+  Node **piece;     // by id: the value in the tile at hand
+  NodeList *pieces; // by id: a member's value in every tile so far
+  Node **whole;     // by id: what stands for a node once the tiles are done
 } Unrolling;
 
 static Node *tile_of(Group *group, Unrolling *unrolling, Node *value, Tile tile, Builder *builder) {
@@ -236,7 +245,7 @@ static Node *tile_of(Group *group, Unrolling *unrolling, Node *value, Tile tile,
   return *piece;
 }
 
-// The accumulate that is the node's one user, if the windows can add straight into it.
+// The accumulate that is the node's one user, if the tiles can add straight into it.
 static Node *accumulate_of(const Group *group, const Node *node) {
   const NodeList *users = &group->users[node->id];
   Node *user = users->count == 1 && users->items[0]->op == OP_ACCUMULATE ? users->items[0] : NULL;
@@ -256,7 +265,7 @@ static void add_to_total(Group *group, Unrolling *unrolling, const Node *member,
   } else if (*total) {
     *total = build_binary(&builder, OP_ADD, *total, piece);
     node_set_type(*total, type_passed_on(member->type));
-    if (member->op == OP_DOT) { // or one kernel would add them all, and every window's would wait
+    if (member->op == OP_DOT) { // or one kernel would add them all, and every tile's would wait
       *total = build_unary(&builder, OP_COPY, *total);
       node_set_type(*total, type_passed_on(member->type));
     }

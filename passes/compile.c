@@ -1,3 +1,4 @@
+// The pass manager: the table of passes in their order, and the drivers that run and verify them.
 #include "passes/compile.h"
 
 #include <string.h>

@@ -1,4 +1,5 @@
-// Sorts the step into regions, and turns the batch into a loop.
+// The `microbatch` pass: gradient accumulation. It sorts the step into regions, turns the batch
+// into a loop over microbatches, and chooses their size unless --microbatch gives it.
 //
 // The loop is an axis in time: what has the batch is split on it, a sum over the batch is partial,
 // and an `accumulate` finishes that sum. What has no batch runs once, before the loop if the loop
@@ -163,12 +164,12 @@ bool pass_microbatch(Module *module, FILE *errors) {
   int64_t examples = divide_up(module->batch->size, data_ranks(options));
   if (options->overlap == OVERLAP_AUTO) // the driver tries pairs once it has this plan
     options->overlap = OVERLAP_BACKWARD;
-  const int in_turn = microbatches_per_action(options);
+  const int per_action = microbatches_per_action(options);
   if (!options->microbatch)
-    options->microbatch = divide_up(choose_microbatch(module, examples), in_turn);
+    options->microbatch = divide_up(choose_microbatch(module, examples), per_action);
   if (options->microbatch > examples)
     options->microbatch = examples;
-  int64_t count = divide_up(examples, action_examples(options)) * in_turn;
+  int64_t count = divide_up(examples, action_examples(options)) * per_action;
   if (count > MAX_MICROBATCHES) {
     fprintf(errors,
             "mlc: error: a step would take %lld microbatches, and the limit is %d; raise "

@@ -1,9 +1,9 @@
-// `pair`: has each turn of a loop take two microbatches, so that one of them can compute while the
-// other communicates.
+// The `pair` pass: has each action of a loop take two microbatches, so that one of them can compute
+// while the other communicates.
 //
 // Every kernel and task that depends on the microbatch gets a copy, and the two are marked as the
-// first and the second half of the turn. What is the same for both, such as a gather of weights,
-// runs once. Both halves add into the same sums. The list has a turn's first half before its
+// first and the second half of the action. What is the same for both, such as a gather of weights,
+// runs once. Both halves add into the same sums. The list has an action's first half before its
 // second, and `schedule` interleaves them.
 #include "passes/passes.h"
 #include "plan/storage.h"

@@ -1,11 +1,12 @@
-// Chooses which values are stored in 16 bits. Arithmetic is float32 whatever the formats, so only
-// matmuls and attention need casts: their libraries want operands of one format.
+// The `precision` pass: mixed precision, like autocast. It chooses which values are stored in 16
+// bits. Arithmetic is float32 whatever the dtypes, so only matmuls and attention need casts: their
+// libraries want operands of one dtype.
 //
-// The narrow format starts at matmuls, attention and lookups in learned tables, and spreads to
-// what is made from those element by element. It never reaches what has no batch (weights, their
-// gradients, the optimizer), what is summed (statistics, losses), or what is made from float32
-// values alone (angles). A frozen parameter that a matmul would round anyway is the exception: it
-// is stored narrow, and has no other copy.
+// Half precision starts at matmuls, attention and lookups in learned tables, and spreads to what is
+// made from those element by element. It never reaches what has no batch (weights, their gradients,
+// the optimizer), what is summed (statistics, losses), or what is made from float32 values alone
+// (angles). A frozen parameter that a matmul would round anyway is the exception: it is stored in
+// half precision, and has no other copy.
 #include "ir/analysis.h"
 #include "ir/builder.h"
 #include "passes/passes.h"
@@ -17,10 +18,10 @@ typedef struct {
   DType dtype;
   bool *learned;  // by id: depends on a parameter, other than a frozen float32 one
   bool *updating; // by id: depends on a gradient
-  Node **casts;   // by id: the value's one narrow copy
+  Node **casts;   // by id: the value's one half-precision copy
 } HalfCaster;
 
-// A narrow parameter does not make an activation narrow.
+// A half-precision parameter does not make an activation half precision.
 static bool any_operand_is_half(const Module *module, const Node *node) {
   for (int i = 0; i < node->operand_count; i++)
     if (dtype_is_half(node->operands[i]->type->dtype) && node_has(node->operands[i], module->batch))
@@ -97,7 +98,7 @@ static bool hands_on(const Module *module, const Node *node, const Node *operand
   return op == OP_TAKE || op == OP_SUM || op == OP_SLICE || op == OP_STACK || op == OP_RENAME;
 }
 
-// By id: what the forward pass hands on to a matmul or an attention with narrow operands.
+// By id: what the forward pass hands on to a matmul or an attention with half-precision operands.
 static const bool *find_multiplied(const Module *module, Arena *scratch) {
   bool *multiplied = ARENA_ARRAY(scratch, bool, module->id_limit);
   for (int i = module->nodes.count - 1; i >= 0; i--) {
@@ -110,7 +111,7 @@ static const bool *find_multiplied(const Module *module, Arena *scratch) {
   return multiplied;
 }
 
-// The parts of a narrow parameter are narrow with it. A product of weights alone stays float32, and
+// Slices of a half-precision parameter have its dtype. A matmul of weights alone stays float32, and
 // so must its operands.
 static void frozen_parameters_to_half(Module *module, Arena *scratch) {
   const bool *trained = find_trained(module, scratch);

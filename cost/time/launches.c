@@ -16,9 +16,10 @@ enum {
 };
 
 // From a load to its use, where the data is in memory, and where the launch before left it in L2.
+// Both latencies are assumed, not measured.
 static const double memory_trip_seconds = 0.8e-6, cache_trip_seconds = 0.3e-6;
 
-// Adds to launch `number`, which the kernels of a bundle share.
+// Adds to launch `number`, which the members of a multi-tensor kernel share.
 static void add_to(Launches *launches, int number, LaunchWork work) {
   LaunchWork *sum = &launches->items[number];
   launches->count = (int)max(launches->count, number + 1);
@@ -27,7 +28,7 @@ static void add_to(Launches *launches, int number, LaunchWork work) {
   sum->serial_seconds = fmax(sum->serial_seconds, work.serial_seconds);
 }
 
-// `launch_seconds` covers the first.
+// The time of `trips` dependent loads. `launch_seconds` covers the first.
 static double waiting(double trips, double each) {
   return fmax(trips - 1, 0) * each;
 }
@@ -93,7 +94,8 @@ static int add_levels(const Levels *levels, Launches *launches, int next) {
   return next;
 }
 
-// Trips are those of the worst indices, and bytes those of even ones.
+// The launches of a scatter_add, cumsum or top_k. Latency assumes the worst indices, and traffic
+// evenly spread ones.
 static void add_indexed(const Module *module, const Node *node, int first, double arithmetic,
                         Launches *launches) {
   const IndexedPlan plan = indexed_plan(&module->mesh, node);
@@ -101,7 +103,7 @@ static void add_indexed(const Module *module, const Node *node, int first, doubl
   const double length = (double)plan.levels.entries[0];
   const double elements = length * (double)plan.levels.columns;
   const double read = bytes_read(module, first, node->id + 1, elements);
-  const double chunk = waiting(SCAN_BLOCK, memory_trip_seconds);
+  const double scan_seconds = waiting(SCAN_BLOCK, memory_trip_seconds);
   LaunchWork last = {.arithmetic = arithmetic};
   if (plan.in_order_on_cpu && on_a_cpu(module)) {
     add_to(launches, 0, last);
@@ -118,8 +120,8 @@ static void add_indexed(const Module *module, const Node *node, int first, doubl
   case METHOD_SCAN_BLOCKS:
   case METHOD_SEGMENTS: {
     const double again = plan.method == METHOD_SCAN_BLOCKS ? 1 : 1.0 / SCAN_BLOCK;
-    add_to(launches, next, (LaunchWork){again * arithmetic, again * read, chunk});
-    last.serial_seconds = chunk;
+    add_to(launches, next, (LaunchWork){again * arithmetic, again * read, scan_seconds});
+    last.serial_seconds = scan_seconds;
     break;
   }
   case METHOD_RANKS:
@@ -157,8 +159,9 @@ static bool passes_again(const Module *module, int first, int end, int64_t rows)
   return again;
 }
 
-// A row that is passed over again has one block, however few rows there are. Other reductions are
-// cut into enough parts to fill a GPU, which a second launch joins.
+// A row that is passed over twice, as in a softmax, has one block with 32 KiB of loads under way,
+// however few rows there are. Other reductions are cut into enough parts to fill a GPU, which a
+// second launch joins.
 static void add_reduction(const Module *module, const Node *node, int first, double arithmetic,
                           Launches *launches) {
   const Mesh *mesh = &module->mesh;

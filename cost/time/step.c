@@ -1,5 +1,7 @@
-// Plays a step with a clock for each stream and each event of each stage. The time is divided up as
-// the compute stream sees it: what it does, and what it waits for.
+// Predicts a step's time by discrete-event simulation of the plan, with a clock for each stream and
+// each event of each stage. The time is divided up as the compute stream sees it: what it does, and
+// what it waits for. A 3 ms all-reduce beside a 2 ms matmul, with both awaited next, leaves about 1
+// ms of exposed communication.
 #include <assert.h>
 #include <math.h>
 
@@ -18,7 +20,7 @@ typedef struct {
   Clock streams[STREAM_COUNT], *events;
   double last_collective; // its start: they start in order, whatever their streams
   double posted_at;
-  int span; // of the turn in hand, counted from 1
+  int span; // of the action in hand, counted from 1
 } Clocks;
 
 typedef struct {
@@ -26,7 +28,7 @@ typedef struct {
   const StageTimes *times;
   bool hides_all; // as if nothing ever had to wait for a collective
   Clocks *stages;
-  double link_free_at; // between the two stages that are meeting
+  double link_free_at; // between the two stages of the transfer group in hand
   double seconds[TIME_KINDS];
   SpanList *spans;
   Arena *arena;
@@ -51,7 +53,7 @@ static void note_span(Simulator *simulator, int stage, Action action, double sta
     *number = simulator->spans->count;
   }
   ActionSpan *span = &simulator->spans->items[*number - 1];
-  // A turn may load its inputs, and only then wait for another stage.
+  // An action may load its inputs, and only then wait for another stage.
   if (simulator->stages[stage].streams[STREAM_COMPUTE].blocked_until - span->end >
       span->end - span->start)
     span->start = start;

@@ -1,12 +1,12 @@
-// A step's time: what each task takes alone, and then all of them played on their streams.
+// A step's time: what each task takes alone, and then all of them simulated on their streams.
 #ifndef MLC_COST_TIME_TIME_H
 #define MLC_COST_TIME_TIME_H
 
 #include "cost/estimate.h"
 #include "cost/work.h"
 
-// From the start of a turn's first kernel to the end of its last. Kernels that come before a longer
-// wait for another stage are left out.
+// From the start of an action's first kernel to the end of its last. Kernels that come before a
+// longer wait for another stage are left out.
 typedef struct {
   int stage;
   Action action;
@@ -15,7 +15,7 @@ typedef struct {
 
 typedef LIST(ActionSpan) SpanList;
 
-// As predict_step, with the turns that compute added to `spans`, each stage's in order.
+// As predict_step, with the actions that compute added to `spans`, each stage's in order.
 StepTime predict_actions(const Module *module, SpanList *spans, Arena *arena);
 
 typedef struct {

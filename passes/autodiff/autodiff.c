@@ -1,6 +1,7 @@
-// Completes the training step. Between the forward graph and the optimizer it puts the backward
-// graph, a marker on each gradient and their norm, and it hands the optimizer clipped gradients.
-// Under loss scaling the marked gradients are still scaled, and the clip factor undoes that.
+// The `autodiff` pass completes the training step. Between the forward graph and the optimizer it
+// puts the backward graph, a marker on each gradient and their norm, and it hands the optimizer
+// clipped gradients. Under loss scaling the marked gradients are still scaled, and the clip factor
+// undoes that.
 #include "ir/builder.h"
 #include "passes/autodiff/backward.h"
 #include "passes/autodiff/delay.h"

@@ -1,6 +1,6 @@
-// Walks the forward graph from its end, and lets each node's rule hand gradients to its operands.
-// All that is built for a node belongs to it, the sums that join its contributions included, so a
-// value's gradient crosses a pipeline cut as one tensor.
+// Reverse-mode automatic differentiation. It walks the forward graph from its end, and lets each
+// node's rule hand gradients to its operands. All that is built for a node belongs to it, the sums
+// that join its contributions included, so a value's gradient crosses a pipeline cut as one tensor.
 #include "passes/autodiff/backward.h"
 
 #include "passes/autodiff/rules.h"
@@ -85,8 +85,8 @@ static void differentiate_node(Backward *backward, Node *node) {
                    .lse = backward->lse[node->id],
                    .users = backward->users};
   bool reversed = weight_is_first(backward->module, node);
-  for (int action = 0; action < node->operand_count; action++) {
-    int i = reversed ? node->operand_count - 1 - action : action;
+  for (int place = 0; place < node->operand_count; place++) {
+    int i = reversed ? node->operand_count - 1 - place : place;
     Node *operand = node->operands[i];
     if (!backward->varies[operand->id])
       continue;

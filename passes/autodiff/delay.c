@@ -1,5 +1,5 @@
-// Under 2bw, a step's loss and gradients come from the weights as they were one update earlier,
-// while the optimizer works on the newest.
+// Weight versions for PipeDream-2BW (the schedule 2bw). A step's loss and gradients come from the
+// weights as they were one update earlier, while the optimizer works on the newest.
 //
 // Each trained parameter gets a state that holds its previous version, and one scalar says which
 // step those versions are for. Any other step reads the parameter itself. That is right for the
@@ -10,7 +10,7 @@
 
 #include "ir/builder.h"
 
-// Float32 counts this far exactly.
+// Step numbers are kept modulo this, which float32 holds exactly.
 static const double step_cycle = 1 << 22;
 
 static Node *build_state(Builder *builder, const char *label, const Shape *shape, Stored stored) {
@@ -19,7 +19,8 @@ static Node *build_state(Builder *builder, const char *label, const Shape *shape
                     &(Attributes){.label = label, .stored = stored});
 }
 
-// Never 0, which is where state starts.
+// The number of the step `steps_on` from now, as state holds it. Never 0, which is where state
+// starts.
 static Node *build_step_tag(Builder *builder, int steps_on) {
   Node *step = build_leaf(builder, OP_STEP, DTYPE_I32, &(Shape){0}, NULL);
   step = build_binary(builder, OP_ADD, step, build_constant(builder, DTYPE_I32, steps_on));

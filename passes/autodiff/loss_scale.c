@@ -1,3 +1,4 @@
+// Dynamic loss scaling for fp16, as in PyTorch's GradScaler.
 // The factor is a power of two, so scaling rounds nothing. It halves after a step whose gradients
 // overflow, and doubles after a long run without one. All of this is ordinary state and arithmetic:
 // the decision follows from the gradient norm, which the later passes bring to every rank.

@@ -1,3 +1,5 @@
+// The backward formula (vector-Jacobian product) of each operation. For y = a * b, a gets dy * b.
+//
 // Where a slope can be had from the result or from the operand, the rules take the result, which
 // the next operation often needs too: fewer forward values then wait for the backward pass.
 #include "passes/autodiff/rules.h"

@@ -1,4 +1,10 @@
-// Gives the backward pass its own copy of each forward value that is not kept. A copy stands just
+// The `checkpoint` pass: activation checkpointing, or rematerialization. keep.h has the policies
+// that choose what to keep.
+//
+//   forward:  h = dot(x, w); a = gelu(h)     h is kept, a is not
+//   backward: a' = gelu(h); dw2 = dot(a', dy)
+//
+// The backward pass gets its own copy of each forward value that is not kept. A copy stands just
 // before its first user, so it lives no longer than it must.
 #include <stdlib.h>
 
@@ -91,7 +97,8 @@ static Node *first_gather(const NodeList *users, const Node *node) {
   return NULL;
 }
 
-// A hidden gather still slows the matmuls beside it.
+// Has the backward pass reuse the forward pass's all-gathers. One that is overlapped still slows
+// the matmuls beside it.
 static void keep_gathered_values(Module *module) {
   Arena scratch = {0};
   const NodeList *users = module_users(module, &scratch);

@@ -1,3 +1,6 @@
+// The recomputation that is always on, because it is nearly free. Results of matmuls, attention and
+// reductions are kept. An elementwise value that follows from one kept value of its size, such as
+// gelu(h) from h, is computed again inside the backward kernels that read it.
 #include "ir/analysis.h"
 #include "passes/checkpoint/keep.h"
 

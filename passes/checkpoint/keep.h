@@ -7,7 +7,7 @@
 
 // Keeps all but the elementwise results that cost no more to make again than to read.
 bool *keep_costly_values(const Module *module, Arena *arena);
-// Keeps only what crosses a few narrow places in each stage.
+// Keeps only what crosses a few thin cuts in each stage (`full`).
 bool *keep_segment_boundaries(const Module *module, Arena *arena);
 // Keeps those, and of the rest what is not cheap for its size (`selective`), or all but the
 // cheapest share that the options give for each stage (`auto`).

@@ -1,5 +1,7 @@
-// Gives up kept values one by one, those first that cost the least time to make again for each byte
-// that this frees. The boundaries of the segments always stay, so no recomputation reaches far.
+// Selective recomputation, for --recompute selective and auto. Starting from all that the backward
+// pass reads, it greedily rematerializes values, those first with the lowest price: the time to
+// compute one again for each byte that this frees. The segments' boundaries (segments.c) are always
+// kept, so no recomputation reaches far.
 #include <math.h>
 
 #include "cost/cost.h"
@@ -8,7 +10,8 @@
 
 // The bar for a value's price rises by this factor from round to round.
 static const double price_step = 1.25;
-// `selective` gives up what takes less than this share of a stage's mean arithmetic for each byte.
+// `selective` rematerializes what takes less than this share of a stage's mean arithmetic for each
+// byte.
 static const double cheap_share = 0.5;
 
 typedef enum { VALUE_UNUSED, VALUE_KEPT, VALUE_RECOMPUTED } Status;
@@ -22,7 +25,7 @@ typedef struct {
   NodeList recomputed, kept; // what the latest walk would add to each
 } Rematerializer;
 
-// What giving up one value would take, and gain.
+// What rematerializing one value would cost, and the bytes that it would free.
 typedef struct {
   double seconds, flops, freed;
   bool communicates;
@@ -37,8 +40,8 @@ static bool is_place_to_stop(const Node *node) {
   return !node_is_elementwise(node) && node->op != OP_ALL_GATHER;
 }
 
-// Walks back to what the backward pass has anyway. With `stops_early`, it keeps the nearest costly
-// values instead of making those again too.
+// Prices a value by walking back to what the backward pass has anyway. With `stops_early`, it keeps
+// the nearest costly values instead of making those again too.
 static Offer make_offer(Rematerializer *remat, Node *value, bool stops_early) {
   Offer offer = {.freed = bytes_of(remat, value)};
   offer.seconds = kernel_seconds(remat->module, 0, 2 * offer.freed);
@@ -100,7 +103,8 @@ static void rematerialize_cheap_values(Rematerializer *remat, const NodeList *fo
   }
 }
 
-// Earlier values go first at each price, since the backward pass has freed most by their turn.
+// Earlier values go first at each price, since the backward pass has freed most by the time that it
+// needs them.
 static void rematerialize_share(Rematerializer *remat, const NodeList *forward, double share) {
   double wanted = share * kept_bytes(remat, forward);
   for (double bar = 0, next_price = 0; wanted > 0 && isfinite(next_price);

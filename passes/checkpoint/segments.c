@@ -1,3 +1,6 @@
+// Full recomputation, like torch.utils.checkpoint around each layer, with the boundaries found from
+// the graph.
+//
 // A stage's forward pass is cut into segments, and the backward pass runs each of them again. The
 // peak is then the boundaries of every microbatch in flight, and the inside of one segment. Segment
 // sizes are tried from large to small, for the lowest such peak.
@@ -14,7 +17,8 @@ typedef struct {
   int in_flight;
 } Stage;
 
-// The narrowest gap among those that fill at least half of the budget.
+// The gap between nodes that the fewest bytes cross, among those that fill at least half of the
+// budget.
 static int segment_end(const Stage *stage, int start, double budget) {
   int best = 0;
   for (int gap = start + 1; gap < stage->nodes.count; gap++) {

@@ -1,5 +1,6 @@
-// A weight that is used in several places gets a gradient from each. Left alone they would each
-// have a buffer as large as the weight, and a reduction of their own.
+// Merges gradient accumulators, so that accumulate(a) + accumulate(b) adds both into one buffer. A
+// weight that is used in several places gets a gradient from each. Left alone they would each have
+// a buffer as large as the weight, and a reduction of their own.
 #include "passes/comm/comm.h"
 
 typedef struct {

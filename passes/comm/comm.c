@@ -1,5 +1,7 @@
-// Makes each node local: it converts every operand to the layout that its user needs, and masks the
-// padding that the user would otherwise reduce.
+// The `comm` pass: SPMD partitioning. It makes each node local to a rank, by resharding every
+// operand to the layout that its user needs (convert.c) and masking the padding that the user would
+// otherwise reduce (padding.c). A row-parallel matmul gives partial sums, for example, so a user
+// that needs them replicated gets an all-reduce.
 #include "passes/comm/comm.h"
 
 #include "cost/reserve.h"

@@ -1,5 +1,11 @@
-// A change of layout, in steps: finish partial values, undo the splits that must go, make the new
-// ones. Axes nest along a dimension, so it can only gain or lose splits at the inner end.
+// Resharding: the collectives that take a value from one layout to another.
+//
+//   partial -> replicated   all-reduce         split -> replicated      all-gather
+//   partial -> split        reduce-scatter     split -> another split   all-to-all
+//   replicated -> split     a local narrow
+//
+// It goes in steps: reduce partial values, undo the splits that must go, make the new ones. Axes
+// nest along a dimension, so it can only gain or lose splits at the inner end.
 #include "ir/analysis.h"
 #include "ir/layout.h"
 #include "passes/comm/comm.h"
@@ -33,7 +39,7 @@ static int weights_occasion(Comm *comm, const Node *weights) {
   return (*latest)->number;
 }
 
-// Whether ZeRO 3 has the user's turn gather these weights for itself.
+// Whether ZeRO 3 has the user's action gather these weights for itself.
 static bool gathers_weights_in_turn(const Conversion *conversion, Op op, AxisSet axes) {
   return conversion->comm->module->options.zero == ZERO_PARAMETERS && op == OP_ALL_GATHER &&
          axes & ZERO_AXES && node_in_body(conversion->user) && !node_in_body(conversion->value);
@@ -43,8 +49,8 @@ static bool gathers_weights_in_turn(const Conversion *conversion, Op op, AxisSet
 static void apply(Conversion *conversion, Op op, AxisSet axes, Placement placement) {
   Node *value = conversion->value;
   Builder builder = builder_between(conversion->comm->module, value, conversion->user);
-  bool in_turn = gathers_weights_in_turn(conversion, op, axes);
-  if (in_turn)
+  bool in_action = gathers_weights_in_turn(conversion, op, axes);
+  if (in_action)
     builder.region = conversion->user->region;
   // The backward pass gathers again, because a gathered value is larger. It keeps a reduced one.
   bool backward_use = value->region == REGION_FORWARD && builder.region == REGION_BACKWARD;
@@ -56,8 +62,8 @@ static void apply(Conversion *conversion, Op op, AxisSet axes, Placement placeme
                (int)axes,
                placement.dim ? placement.dim->id : -1,
                builder.region,
-               in_turn ? weights_occasion(conversion->comm, value) : 0,
-               in_turn ? builder.chunk : 0};
+               in_action ? weights_occasion(conversion->comm, value) : 0,
+               in_action ? builder.chunk : 0};
   Node **made = (Node **)table_slot(&conversion->comm->made, key, sizeof key);
   if (!*made) {
     Attributes attr =
@@ -72,7 +78,7 @@ static void apply(Conversion *conversion, Op op, AxisSet axes, Placement placeme
   conversion->value = *made;
 }
 
-// Along a dealt dimension, cp takes a collective of its own, between the axes around it.
+// Along a striped dimension, cp takes a collective of its own, between the axes around it.
 static void apply_along(Conversion *conversion, Op op, AxisSet axes, const Dim *dim,
                         Placement placement) {
   const AxisSet cp = AXIS_BIT(AXIS_CP);
@@ -100,7 +106,7 @@ static Placement split_along(Dim *dim) {
   return (Placement){.kind = PLACE_SPLIT, .dim = dim};
 }
 
-// A back end has to keep NaN in a maximum or minimum of reals, and does that in an all-reduce.
+// A back end has to keep NaN in a maximum or minimum of floats, and does that in an all-reduce.
 static bool is_float_extreme(const Type *type) {
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (type->on[axis].kind == PLACE_PARTIAL && type->on[axis].reduction != REDUCE_SUM)

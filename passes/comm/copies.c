@@ -1,4 +1,6 @@
-// Keeps the copies of parameters and state identical to the bit; see node_unequal_axes.
+// Keeps the replicas of parameters and state identical to the bit. Two process groups that
+// all-reduce the same terms may add them in different orders, and their replicas would then drift
+// apart; see node_unequal_axes. Nothing changes where no sum has more than two ranks.
 //
 // The loops are left alone, so their cost stays. Before a value may reach the optimizer or a first
 // value, its last sum spans every rank that holds a copy, and is divided by the number of copies.
@@ -92,7 +94,8 @@ void keep_copies_equal(Module *module) {
   arena_free(&scratch);
 }
 
-// No sum spans two stages, and each initializes its own copy of a tied parameter.
+// No sum spans two stages, and each initializes its own copy of a tied parameter. So an initializer
+// that would sum across three or more ranks gathers the terms, and each rank adds them up.
 void keep_first_sums_local(Module *module) {
   for (int i = 0; i < module->nodes.count && module->options.pp > 1; i++) {
     Node *node = module->nodes.items[i];

@@ -1,5 +1,6 @@
-// Padding may hold anything, NaN too, so a matmul with zero does not remove it. Each operand that
-// is reduced along a padded dimension goes through select(iota < size, x, identity) first.
+// Masks the padding of dimensions that were rounded up. Padding may hold anything, NaN too, so
+// multiplying by zero does not remove it. Each operand that is reduced along a padded dimension
+// goes through select(iota < size, x, identity) first.
 #include <math.h>
 
 #include "ir/layout.h"

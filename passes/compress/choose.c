@@ -1,5 +1,6 @@
-// An error of 1% in an activation should make an error of about 1% in a gradient. Values for which
-// it could make a far larger one stay as they are.
+// Chooses the saved activations that may be quantized to 8 bits. An error of 1% in an activation
+// should make an error of about 1% in a gradient. Values for which it could make a far larger one
+// stay as they are.
 #include "ir/analysis.h"
 #include "passes/compress/compress.h"
 

@@ -1,7 +1,8 @@
-// Shrinks what waits for the backward pass: an activation to a byte an element and a scale for each
-// row, and a mask to a bit an element. The forward pass goes on with the values themselves.
+// The `compress` pass: quantizes what is saved for the backward pass. An activation shrinks to a
+// byte an element and a scale for each row, and a mask to a bit an element. The forward pass goes
+// on with the values themselves.
 //
-// A scale is a power of two, and the interpreter rounds nothing to a format. So for it, this pass
+// A scale is a power of two, and the interpreter rounds nothing to a dtype. So for it, this pass
 // changes no number.
 #include "passes/compress/compress.h"
 

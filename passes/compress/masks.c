@@ -1,3 +1,5 @@
+// Saves a boolean mask in place of an activation that the backward pass only tests. ReLU's gradient
+// needs just x > 0, so that comparison moves to the forward pass, and x need not be kept.
 #include "ir/analysis.h"
 #include "passes/compress/compress.h"
 

@@ -1,6 +1,11 @@
-// Fixes every value's order in memory, first to last, and inserts a `copy` wherever a matmul, an
-// attention, a collective or a transfer cannot use its operand as it lies. The copy of a value with
-// no other user costs nothing: the kernel that computes it stores it in the new order.
+// Layout assignment, as in XLA: fixes each value's order of dimensions in memory, first node to
+// last, starting from the proposals of propose_orders.c. It inserts a transposing `copy` wherever a
+// matmul, an attention, a collective or a transfer cannot use its operand's strides, as
+// contiguous() would. The copy of a value with no other user costs nothing: the kernel that
+// computes it stores it in the new order.
+//
+// Weights and gradient sums that ZeRO splits by their columns are transposed once a step, on a
+// rank's own shard.
 #include "ir/layout.h"
 #include "passes/fuse/fuse.h"
 
@@ -183,7 +188,7 @@ static Shape generated_order(const Settler *settler, const Node *node) {
   if (node->op == OP_ACCUMULATE && node->operand_count == 2)
     return node->operands[1]->type->shape;
   if (node->op == OP_ACCUMULATE && node->operands[0]->op == OP_REDUCE_SCATTER)
-    return node->operands[0]->type->shape; // transposed once a step, not in each turn
+    return node->operands[0]->type->shape; // transposed once a step, not in each action
   if (can_be_view(node))
     return view_order(node);
   if (settler->preferred[node->id] && is_made_for_gathers(settler, node))

@@ -1,4 +1,4 @@
-// Reorders a sum of matmuls so that those with short sums come first:
+// Reorders a sum of matmuls so that those with a short k, such as a LoRA adapter's, come first:
 //
 //   (x w1 + x w2) + t b    becomes    (t b + x w1) + x w2
 //

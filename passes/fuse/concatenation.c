@@ -1,11 +1,13 @@
+// The graph rewriting behind horizontal fusion: tests whether values can be concatenated, builds
+// the concatenation, and slices its parts out again.
 #include "passes/fuse/concatenation.h"
 
 #include <inttypes.h>
 
 #include "ir/analysis.h"
 
-// Joining holds every part from the first matmul to the last. An attention counts for all of
-// these.
+// Fusion keeps every part alive from the first matmul to the last, so few matmuls may lie between
+// them. One attention reaches the limit alone.
 enum { MAX_HEAVY_BETWEEN = 16 };
 
 Joiner joiner_start(Module *module, Arena *scratch) {

@@ -6,8 +6,8 @@
 
 enum { MAX_PARTS = 8 };
 
-// Part i has the dimensions own[i], which flatten into windows[i] of `dim`. All else about the
-// parts is the same.
+// Part i has the dimensions own[i], which flatten into tiles[i] of `dim`. All else about the parts
+// is the same.
 typedef struct {
   int count;
   Dim *dim;
@@ -36,7 +36,7 @@ void joiner_finish(Joiner *joiner);
 
 // Whether two values differ only in these dimensions of theirs, which the same axes split.
 bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_own);
-// Whether they are of one turn, with few matmuls between.
+// Whether they are of one action, with few matmuls between.
 bool are_near(const Joiner *joiner, const Node *a, const Node *b);
 // Whether each of the nodes fits the first, and is near it.
 bool all_fit(const Joiner *joiner, const Boundaries *boundaries, Node *const *nodes);

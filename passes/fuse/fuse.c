@@ -1,4 +1,6 @@
-// `fuse`: chooses the order of each value in memory, and groups the nodes into kernels.
+// The `fuse` pass: kernel fusion. Its steps first rewrite matmuls and choose each value's order in
+// memory (see fuse.h). Then roles.c decides which values are stored, and kernels.c groups the nodes
+// into kernels.
 #include "passes/fuse/fuse.h"
 
 #include "ir/layout.h"

@@ -1,5 +1,5 @@
 // The steps of `fuse`, which are rows of the table in passes/compile.c, and their parts.
-// docs/internals/kernels.md tells the whole story.
+// docs/internals/kernels.md gives the overview.
 #ifndef MLC_PASSES_FUSE_FUSE_H
 #define MLC_PASSES_FUSE_FUSE_H
 
@@ -10,23 +10,23 @@
 bool is_generated(const Node *node);
 // Whether the node's value is already in its operand's buffer, if that is stored.
 bool can_be_view(const Node *node);
-// Appends a copy of the weights in another format, with their layout.
+// Appends a copy of the weights in another dtype, with their layout.
 Node *cast_in_prologue(Module *module, Node *weights, DType dtype);
 
 // Gathers the tables of 16-bit lookups in 16 bits.
 void gather_tables_in_half(Module *module, Arena *scratch);
 
-// Under ZeRO 3, has the forward turn gather the weights with which the backward turn starts.
+// Under ZeRO 3, has the forward action gather the weights with which the backward action starts.
 void gather_once_at_turnaround(Module *module, Arena *scratch);
 
-// Makes one product of those that read one value and several weights, and likewise for their
+// Makes one matmul of those that read one value and several weights, and likewise for their
 // gradients.
 void fuse_matmuls_horizontally(Module *module, Arena *scratch);
 
 // Turns sums of long and short matmuls into chains that start with the short ones.
 void chain_sums(Module *module, Arena *scratch);
 
-// The window of a joined value, spread over the dimensions `over`, with the layout of `like`.
+// One tile of a concatenation, spread over the dimensions `over`, with the layout of `like`.
 Node *build_part(Builder *builder, Node *concatenated, Tile tile, const Shape *over,
                  const Type *like);
 
@@ -46,7 +46,7 @@ const Shape **propose_orders(const Module *module, Arena *scratch);
 // Gives every node its order, and every task operands that it can use, with copies if need be.
 void assign_orders(Module *module, const Shape *const *preferred, Arena *scratch);
 
-// Gives each bias that a matmul could add the format of that matmul's result.
+// Gives each bias that a matmul could add the dtype of that matmul's result.
 void prepare_sums(Module *module, Arena *scratch);
 // By id: for an addition of a bias or an addend, the matmul that makes it. NULL for all else.
 Node **find_adding_matmuls(const Module *module, const NodeList *users, Arena *arena);

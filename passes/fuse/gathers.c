@@ -1,10 +1,10 @@
-// Under ZeRO 3 each turn gathers weights for itself, so the last product of the forward pass and
-// the first of the backward pass would gather the same ones twice in a row, the second time with
-// nothing to hide behind. Where the one turn follows the other at once, the forward turn gathers
-// for both.
+// Saves an all-gather where the forward pass ends and the backward pass begins. Under ZeRO 3 each
+// phase gathers weights for itself, so the last forward matmul and the first backward one would
+// gather the same weights twice in a row, the second time with nothing to overlap. Where the one
+// phase follows the other at once, the forward phase gathers for both.
 #include "passes/fuse/fuse.h"
 
-// The forward turn's last matmuls, whose weights are still there when it ends.
+// The forward action's last matmuls, whose weights are still there when it ends.
 enum { MAX_MATMULS_AFTER = 2 };
 
 static bool gathers_weights(const Node *node) {
@@ -12,7 +12,7 @@ static bool gathers_weights(const Node *node) {
          !node_in_body(node->operands[0]);
 }
 
-// A gather near the end of the forward turn with the same result; NULL if there is none.
+// A gather near the end of the forward action with the same result; NULL if there is none.
 static Node *find_forward_twin(const Module *module, int backward_start, const Node *gather) {
   for (int id = backward_start - 1, matmuls = 0; id >= 0; id--) {
     Node *node = module->nodes.items[id];
@@ -31,7 +31,7 @@ static Node *find_forward_twin(const Module *module, int backward_start, const N
 void gather_once_at_turnaround(Module *module, Arena *scratch) {
   const Options *options = &module->options;
   const NodeList *nodes = &module->nodes;
-  // Offload would send what outlasts a turn to the host and back.
+  // Offload would send what outlasts an action to the host and back.
   if (options->zero != ZERO_PARAMETERS || options->schedule == SCHEDULE_GPIPE || options->offload)
     return;
   int start = 0, first = 0;

@@ -1,3 +1,7 @@
+// The legality and profitability rules of kernel fusion. A root (see Role) joins the kernel of a
+// value that it reads at its own index, if their loops agree: so a softmax's maximum, sum and
+// division are one kernel. Roots that read the same large input join too, and so do column sums
+// with the same loops.
 #include "passes/fuse/group.h"
 
 enum {
@@ -123,10 +127,9 @@ static bool reads_other_results(const Group *next, const Group *group) {
   return others > 0;
 }
 
-bool group_can_follow(const Group *concatenated, const Group *next, const Group *group) {
+bool group_can_follow(const Group *merged, const Group *next, const Group *group) {
   const Read *target = read_of_target(next, group);
-  if ((target && target->moved) || !loops_agree(concatenated, group) ||
-      !has_room(concatenated, group))
+  if ((target && target->moved) || !loops_agree(merged, group) || !has_room(merged, group))
     return false;
   // The end of a chain of scalars would make whichever reduction it joined unlike its fellows.
   if (group->reduces && !next->whole.shape.rank && reads_other_results(next, group))

@@ -27,9 +27,9 @@ Group group_of(const Module *module, const Role *roles, Node *root, Arena *arena
 
 // Whether `next`, a group of one root, must run with or after `group`.
 bool group_needs(const Group *next, const Group *group);
-// If so, whether it may be with: `concatenated` is `next` and the groups that have joined it so
-// far.
-bool group_can_follow(const Group *concatenated, const Group *next, const Group *group);
+// If so, whether the two may share a kernel. `merged` is `next` and the groups that have joined it
+// so far.
+bool group_can_follow(const Group *merged, const Group *next, const Group *group);
 // Whether two groups that do not need each other gain by being one.
 bool group_is_sibling(const Group *next, const Group *group);
 // Whether `second` may share the kernel of `first`, which it follows: one of them reduces rows, and

@@ -1,11 +1,14 @@
-// Makes one product of several that share an operand:
+// Horizontal fusion: makes one matmul of several that share an operand, such as the projections to
+// q, k and v, or an MLP's gate and up projections.
 //
 //   x w1, x w2          become the parts of  x [w1 w2]
 //   d1 w1 + d2 w2       becomes              [d1 d2] [w1 w2]
 //   x d1, x d2          become the parts of  x [d1 d2], as do their accumulates and all-reduces
 //
-// It starts from weights that the prologue makes in 16 bits. Those are copies anyway, so joining
-// them takes no memory, and the parameters stay as they are.
+// It starts from weights that the prologue makes in 16 bits. Those are copies anyway, so
+// concatenating them takes no memory, and the parameters stay as they are. No attention or stage
+// cut may lie between the matmuls. The kernel that computes d1 and d2 stores them side by side.
+// Gradients that ZeRO scatters stay apart, so that each is reduced in place.
 #include <string.h>
 
 #include "ir/analysis.h"
@@ -28,7 +31,7 @@ static Node *other_operand(const Node *dot, const Node *operand) {
                               : NULL;
 }
 
-// In the order of the parameter that it comes from.
+// The weight's dimensions that x lacks, in the order of the parameter that it comes from.
 static Shape own_dims(const Node *weight, const Node *x) {
   const Node *source = weight;
   for (int i = 0; i < source->operand_count; i++) {
@@ -61,7 +64,8 @@ static Node *fusible_weight(const Joiner *joiner, const bool *is_concatenated, c
   return own.rank ? weight : NULL;
 }
 
-// The weights that suit that of the user number `first` of x; NULL if no other does.
+// Concatenates the weight of x's user number `first` with those of the later users that fit it;
+// NULL if none does.
 static Concatenation *gather_weights(Joiner *joiner, bool *is_concatenated, const Node *x,
                                      int first) {
   const Mesh *mesh = &joiner->module->mesh;
@@ -106,8 +110,8 @@ static bool is_kept(const Joiner *joiner, const Node *node) {
   return false;
 }
 
-// A view would keep all of `concatenated` for the backward pass, so a small share of it is copied
-// out.
+// A view would keep all of `concatenated` for the backward pass, so the parts that it keeps are
+// copied out if they are at most half of the whole.
 static void replace_with_parts(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
                                Node *concatenated) {
   int64_t kept = 0, all = 0;
@@ -128,7 +132,7 @@ static void replace_with_parts(Joiner *joiner, const Boundaries *boundaries, Nod
   }
 }
 
-// The node's one user, if that can work on a joined value as well.
+// The node's one user, if that can work on a concatenation as well.
 static Node *next_in_step(const Joiner *joiner, const Node *node) {
   const NodeList *users = &joiner->users[node->id];
   Node *user = users->count == 1 ? users->items[0] : NULL;
@@ -139,7 +143,7 @@ static Node *next_in_step(const Joiner *joiner, const Node *node) {
   return ends_sum ? user : NULL;
 }
 
-// Joins the users of `parts` for as long as they go in step, and hands the last ones their parts.
+// Fuses the users of `parts` for as long as they go in step, and hands the last ones their parts.
 static void spread(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
                    Node *concatenated) {
   Node *users[MAX_PARTS];
@@ -183,7 +187,7 @@ static bool is_scattered(const Joiner *joiner, const Node *node) {
          ((user->op == OP_ACCUMULATE || user->op == OP_ALL_REDUCE) && is_scattered(joiner, user));
 }
 
-// Joins the products of one value with all parts. A sum over the examples reaches nothing else in
+// Fuses the matmuls of one value with all parts. A sum over the examples reaches nothing else in
 // the body, so with `sums_only` the parts may be values of the body, and no cycle arises.
 static void fuse_fans(Joiner *joiner, const Concatenation *concatenation, bool sums_only) {
   const Boundaries *boundaries = concatenation->boundaries;

@@ -1,4 +1,7 @@
-// Walks the list once and forms the kernels.
+// Greedy kernel fusion, in one walk over the nodes. A group is a kernel in the making, a root is a
+// value that is computed in just one kernel (see Role), and group.c has the rules for merging. In y
+// = dot(layer_norm(x), w), the mean, the variance and the result make one group, which the matmul
+// closes.
 //
 // Each stage has a few open groups, none of which needs another. A root joins the groups that it
 // needs if it can, and closes them if it cannot. Any task closes them all, so no root moves past a
@@ -95,33 +98,33 @@ static void close_stage(Former *former, int stage) {
     close_group(former, &former->open[stage], 0);
 }
 
-static void absorb_open_group(Former *former, Group *concatenated, OpenGroups *open, int index) {
+static void absorb_open_group(Former *former, Group *merged, OpenGroups *open, int index) {
   const Group group = take_group(open, index);
-  group_absorb(concatenated, &group, former->scratch);
+  group_absorb(merged, &group, former->scratch);
 }
 
 static void add_root(Former *former, Node *root) {
   OpenGroups *open = &former->open[root->stage];
   const Group next = group_of(former->module, former->roles, root, former->scratch);
-  Group concatenated = group_of(former->module, former->roles, root, former->scratch);
+  Group merged = group_of(former->module, former->roles, root, former->scratch);
   // Reductions come first, since other work can join them with either of two shapes.
   for (int reduces = 1; reduces >= 0; reduces--) {
     for (int i = 0; i < open->count;) {
       const Group *group = &open->groups[i];
       if (group->reduces != reduces || !group_needs(&next, group))
         i++;
-      else if (group_can_follow(&concatenated, &next, group))
-        absorb_open_group(former, &concatenated, open, i);
+      else if (group_can_follow(&merged, &next, group))
+        absorb_open_group(former, &merged, open, i);
       else
         close_group(former, open, i);
     }
   }
-  for (int i = open->count - 1; i >= 0 && concatenated.roots.count == 1; i--)
+  for (int i = open->count - 1; i >= 0 && merged.roots.count == 1; i--)
     if (group_is_sibling(&next, &open->groups[i]))
-      absorb_open_group(former, &concatenated, open, i);
+      absorb_open_group(former, &merged, open, i);
   if (open->count == MAX_OPEN)
     close_group(former, open, 0);
-  open->groups[open->count++] = concatenated;
+  open->groups[open->count++] = merged;
 }
 
 static void add_view(Former *former, Node *view) {

@@ -1,8 +1,10 @@
-// Finds orders in memory that need few copies.
+// The first half of layout assignment: proposes orders of dimensions in memory that need few
+// transposes. assign_orders.c makes them final.
 //
-// Values with the same dimensions that meet in elementwise work form a class, and want one order:
-// the residual stream is one class, and a parameter with its gradient and its state is another.
-// Parameters, then collectives, then matmuls give an order to the classes that have none yet.
+// Values with the same dimensions that meet in elementwise work form a class (by union-find), and
+// want one order: the residual stream is one class, and a parameter with its gradient and its state
+// is another. Parameters, then collectives, then matmuls give an order to the classes that have
+// none yet.
 #include "ir/layout.h"
 #include "passes/fuse/fuse.h"
 
@@ -75,7 +77,7 @@ Shape unflattened_order(const Node *unflatten, const Shape *flat) {
   return shape_replace(flat, &dropped, &unflatten->attr->over);
 }
 
-// Joined weights, and their joined gradients, lie as the parameters do.
+// Concatenated weights, and their gradients, lie as the parameters do.
 static void propose_for_flat_side(Classes *classes, const Node *node) {
   const Node *flat = node->op == OP_FLATTEN ? node : node->operands[0];
   const Shape *order =

@@ -1,8 +1,14 @@
-// Decides which values are computed once, and which are cloned into every kernel that uses them.
+// Decides which values are computed once, and which are cloned: inlined into every kernel that uses
+// them, and never stored.
 //
 // A value is cloned if that moves no more bytes than storing it would, and takes little arithmetic:
 // the normalised activations are worked out again from the input and two numbers a row, while a sum
-// of two activations is stored. A value with one user close by is always left to that user.
+// of two activations is stored.
+//
+// In figures, a value is cloned if it has one user, or leads only to one concat, at most
+// MAX_TASKS_PASSED matmuls later with no collective between; or if it takes at most MAX_REPEATED
+// operations and its sources are at most 1.5 times its size. Above MAX_BROADCAST operations it is
+// never cloned into a larger user, so rotary angles and AdamW's bias corrections are computed once.
 #include <limits.h>
 
 #include "passes/fuse/fuse.h"

@@ -1,10 +1,12 @@
-// Finds the additions that a matmul can make as it writes its result: of a bias, and then of an
-// addend, which is a stored value of the result's own shape.
+// Matmul epilogue fusion: y = dot(x, w) + bias + addend becomes one library call. An addend is a
+// stored value of the result's own shape, such as the residual stream, an adapter's result, or
+// another term of an input's gradient. The sum gets its own buffer, and the bare matmul is never
+// written.
 //
 // A bias pays only where the sum is stored anyway, since any generated kernel would add it in
 // passing, or where a library may go on to the sum's GELU. An addend never moves more bytes than a
 // kernel that read both terms, and fewer where the sum is stored or read twice. Libraries want both
-// in the result's format, so a bias may need a cast.
+// in the result's dtype, so a bias may need a cast.
 #include "cost/work.h"
 #include "ir/analysis.h"
 #include "ir/builder.h"
@@ -50,7 +52,7 @@ static bool can_replace(const NodeList *users, const Node *add, const Node *term
          shape_same_order(&term->type->shape, &add->type->shape);
 }
 
-// Which operand of the addition is a bias for the other, whatever its format; -1 if neither is.
+// Which operand of the addition is a bias for the other, whatever its dtype; -1 if neither is.
 static int bias_operand(const Mesh *mesh, const NodeList *users, const Node *add) {
   for (int side = 0; side < 2; side++) {
     const Node *bias = add->operands[side], *dot = add->operands[!side];

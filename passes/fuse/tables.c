@@ -1,8 +1,9 @@
-// A lookup with a 16-bit result needs only 16 bits of its table. So a table that must be gathered
-// travels in that format, and one that a matmul reads as well is gathered once for both.
+// All-gathers embedding tables in half precision. A lookup with a 16-bit result needs only 16 bits
+// of its table. So a table that must be gathered travels in that dtype, and one that a matmul reads
+// as well is gathered once for both.
 #include "passes/fuse/fuse.h"
 
-// The format of the lookups in this gathered table, if nothing else reads it; else float32.
+// The dtype of the lookups in this gathered table, if nothing else reads it; else float32.
 static DType dtype_needed(const NodeList *users, const Node *gather) {
   DType dtype = DTYPE_F32;
   for (int i = 0; i < users[gather->id].count; i++) {
@@ -14,7 +15,7 @@ static DType dtype_needed(const NodeList *users, const Node *gather) {
   return dtype;
 }
 
-// A user in the prologue that has this operation and format; NULL if there is none.
+// A user in the prologue that has this operation and dtype; NULL if there is none.
 static Node *find_user(const NodeList *users, const Node *value, Op op, DType dtype) {
   for (int i = 0; value && i < users[value->id].count; i++) {
     Node *user = users[value->id].items[i];

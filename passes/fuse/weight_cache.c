@@ -1,9 +1,13 @@
-// Takes the weights' casts out of the prologue.
+// Fuses the cast of the float32 master weights to half precision into the optimizer's kernel. The
+// 16-bit copies (the weight cache) then last from step to step, and no step starts by casting them:
+//
+//   before:  w16 = cast(w); ...; w = adam(w, g)
+//   after:   ...; new = adam(w, g); w = new; w16 = cast(new)
 //
 // A 16-bit value that follows element by element from one parameter moves to REGION_WEIGHT_CACHE,
 // and gets an update beside the parameter's: the same expression, of the parameter's new value. The
-// two then share a kernel, and the parameter is not read again. Joined weights get an update for
-// each part.
+// two then share a kernel, and the parameter is not read again. Concatenated weights get an update
+// for each part.
 #include "ir/builder.h"
 #include "passes/fuse/fuse.h"
 

@@ -1,5 +1,7 @@
-// Lays another entry point's arena over the training step's. Both begin with what lasts from step
-// to step, then have the workspace, and then the rest. The host's arenas have no workspace.
+// Lays the arena of another entry point, such as evaluation, over the training step's, so that the
+// two share their parameters and reuse each other's temporary memory. Both begin with what lasts
+// from step to step, then have the workspace, and then the rest. The host's arenas have no
+// workspace.
 #include <assert.h>
 
 #include "passes/memory/memory.h"

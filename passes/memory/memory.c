@@ -1,10 +1,11 @@
-// The `memory` pass: an offset in its stage's arena for every buffer.
+// The `memory` pass: static memory planning. Every buffer gets an offset in its stage's arena, and
+// buffers whose live ranges do not overlap may share memory.
 //
 // Parameters and state come first, then the workspace, then what lasts for a step. The rest is
-// packed by lifetime, on a line of time that holds each part once, in order. A value that must
-// outlast other microbatches' turns lives for the whole of the body, or of the step if the
-// pipeline stays full between steps.
-// The host's arena is laid out in the same way, and has no workspace.
+// packed by live range, on a line of time that holds each phase once, in order. A value that must
+// outlast other microbatches' actions lives for the whole of the body, or of the step if the
+// pipeline stays full between steps. The host's arena is laid out in the same way, and has no
+// workspace.
 #include "passes/memory/memory.h"
 
 #include "passes/passes.h"
@@ -28,7 +29,7 @@ static void keep(Planner *planner, ptrdiff_t buffer, int first, int last) {
     lifetime->last = last;
 }
 
-// For one microbatch. Fills in the moment at which each part starts, and returns that after the
+// For one microbatch. Fills in the moment at which each phase starts, and returns that after the
 // last.
 static int find_uses(Planner *planner, const Stage *stage, int *starts) {
   int now = 1;
@@ -44,7 +45,8 @@ static int find_uses(Planner *planner, const Stage *stage, int *starts) {
         const Buffer *home = planner->buffers[accesses.items[j].owner->id];
         keep(planner, task_buffer(stage, task, home) - stage->buffers.items, now + i,
              now + endings[i]);
-        // What passes from one chunk's first turn to another's outlasts other microbatches' turns.
+        // What passes from one chunk's first action to another's outlasts other microbatches'
+        // actions.
         if (task->first_microbatch_only &&
             planner->lifetimes[home - stage->buffers.items].first < now)
           keep(planner, home - stage->buffers.items, starts[PHASE_FORWARD], now);

@@ -4,10 +4,10 @@
 
 #include "plan/lifetimes.h"
 
-// When one microbatch uses a stage's buffers, on the line of time that holds each part once.
+// When one microbatch uses a stage's buffers, on the line of time that holds each phase once.
 typedef struct {
   const Lifetime *buffers; // with the bytes of one slot, or 0 for one that is persistent
-  const int *starts;       // by part
+  const int *starts;       // by phase
   int end;                 // the moment after the last
 } StageUses;
 

@@ -1,7 +1,8 @@
-// Inserts a part's fetches and stores, and orders their streams against the other two.
+// Inserts a phase's fetches (host to device) and stores (device to host), with the events that
+// order their streams against computation and communication.
 //
 // A copy waits for all the computation that is listed before it, as a collective does, so it may
-// reuse any memory that is dead by then. Computation waits for every copy before the part ends.
+// reuse any memory that is dead by then. Computation waits for every copy before the phase ends.
 #include "passes/offload/offload.h"
 #include "support/numbers.h"
 
@@ -13,7 +14,7 @@ typedef struct {
 
 typedef LIST(Staging *) StagingList;
 
-// What happens before one of the part's tasks, in this order.
+// What happens before one of the phase's tasks, in this order.
 typedef struct {
   StagingList start_store, await_store, start_fetch, await_fetch;
 } CopyPoint;
@@ -21,7 +22,7 @@ typedef struct {
 typedef struct {
   Offloader *offloader;
   TaskList tasks;
-  bool communicates;         // the stage does, in any part
+  bool communicates;         // the stage does, in any phase
   bool behind[STREAM_COUNT]; // the compute stream has tasks that this one has not waited for
   LIST(int) free_events;
   int unused_event;

@@ -1,5 +1,6 @@
-// The `offload` pass: moves buffers to the host, and brings each to the device for the tasks that
-// use it. It changes the plan and no node, so it works under any layout and any schedule.
+// The `offload` pass: CPU offload, as in ZeRO-Offload. It moves optimizer state, weights or
+// activations to the host's memory, and brings each to the device for the tasks that use it. It
+// changes the plan and no node, so it works under any layout and any schedule.
 #include "passes/offload/offload.h"
 
 #include "ir/analysis.h"
@@ -9,8 +10,8 @@ static bool lasts(const Node *owner) {
   return node_lasts(owner) || owner->region == REGION_WEIGHT_CACHE;
 }
 
-// The choice that covers a buffer. Whatever is as large as a parameter and waits for the update,
-// such as its gradient, goes with the parameter.
+// The value of --offload that covers a buffer, as a bit. Whatever is as large as a parameter and
+// waits for the update, such as its gradient, goes with the parameter.
 static unsigned covering_choice(const Node *owner, const bool *is_weight) {
   if (!owner->type->shape.rank || owner->region == REGION_COUNT)
     return 0;
@@ -21,7 +22,7 @@ static unsigned covering_choice(const Node *owner, const bool *is_weight) {
   return region_is_loop(owner->region) ? 1U << OFFLOAD_ACTIVATIONS : 0;
 }
 
-// In the order in which they first run.
+// A stage's phases with their visits, in the order in which they first run.
 typedef struct {
   int count;
   Phase *phases;
@@ -46,8 +47,8 @@ static Itinerary make_itinerary(Offloader *offloader) {
   return itinerary;
 }
 
-// A buffer leaves if it has a time to wait: between steps, between two visits, or, for one
-// microbatch's value, between two turns.
+// A buffer moves to the host if it has a time to wait: between steps, between two visits, or, for
+// one microbatch's value, between two actions.
 static void choose_leavers(Offloader *offloader, Itinerary *itinerary) {
   bool *waits = ARENA_ARRAY(&offloader->scratch, bool, offloader->module->id_limit);
   for (int i = 0; i < itinerary->count; i++) {

@@ -1,11 +1,12 @@
-// The steps of the `offload` pass, each for one stage. docs/internals/planning.md tells the whole
-// story.
+// The steps of the `offload` pass, each for one stage. docs/internals/planning.md gives the
+// overview.
 #ifndef MLC_PASSES_OFFLOAD_OFFLOAD_H
 #define MLC_PASSES_OFFLOAD_OFFLOAD_H
 
 #include "plan/plan.h"
 
-// Tasks of one part, close together, that use one buffer. Numbers are places in the part's list.
+// A visit is one period that an offloaded buffer spends on the device, for tasks of one phase that
+// lie close together. Numbers are places in the phase's list.
 typedef struct {
   Node *owner;
   int first, last;
@@ -25,19 +26,20 @@ typedef struct {
   Stage *stage;
   Arena scratch;
   // By the id of a buffer's owner:
-  bool *leaves; // it may go to the host; once that is settled, it does
+  bool *leaves; // it may go to the host; once that is decided, it does
   int *latest;  // each step has its own meaning for this, and leaves it 0
 } Offloader;
 
-// Where tasks may be inserted: between a turn's receives and its sends, and outside the loops,
-// after the opening waits for what the turns before have left running.
+// Where tasks may be inserted: between an action's receives and its sends, and outside the loops,
+// after the opening waits for what the actions before have left running.
 typedef struct {
   int begin, end;
 } Interior;
 
 Interior phase_interior(const Stage *stage, Phase phase);
 
-// The part's visits to the buffers that may leave. One that a visit cannot do without stays.
+// The phase's visits to the buffers that may go to the host. One that is in use beyond the phase's
+// end stays on the device.
 VisitList find_visits(Offloader *offloader, Phase phase);
 // Sets `open` and `close`, so that copies overlap other tasks.
 void stretch_visits(Offloader *offloader, Phase phase, VisitList *visits);

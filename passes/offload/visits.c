@@ -1,5 +1,5 @@
-// Groups the uses of each buffer into visits, and decides how early a visit's fetch starts and how
-// late its store may end.
+// Plans prefetching and write-back. It groups the uses of each offloaded buffer into visits (see
+// offload.h), and decides how early a visit's fetch starts and how late its store may end.
 //
 // Distance is counted in milestones: tasks long enough to hide a copy behind. In the loops these
 // are matmuls and attention. Elsewhere the copies take longer than any task, and all count.
@@ -73,7 +73,8 @@ static bool walks_in_order(const Offloader *offloader, const AccessList *accesse
 }
 
 // A lookup moves less in place than a copy would. A large tensor's update moves as much, and then
-// takes no memory on the device.
+// takes no memory on the device. So a kernel outside the loops works on the host's memory for a
+// tensor larger than MAX_STAGED_BYTES, or than 1/STAGED_SHARE of --memory.
 static bool suits_place(const Offloader *offloader, Phase phase, const Task *task,
                         const AccessList *accesses, const Access *access) {
   const Module *module = offloader->module;
@@ -86,8 +87,8 @@ static bool suits_place(const Offloader *offloader, Phase phase, const Task *tas
          walks_in_order(offloader, accesses, access->value);
 }
 
-// A bucket, a turn's send and a part of nothing but transfers run on into the next part, and every
-// visit ends with its part. Visits are also the same for every microbatch.
+// A bucket, an action's send and a phase of nothing but transfers run on into the next phase, and
+// every visit ends with its phase. Visits are also the same for every microbatch.
 static bool outlasts_phase(const Task *task, Phase phase) {
   return !task_runs_in(task, ACTION_MIDDLE) || task->nodes.count > 1 ||
          (task->kind == TASK_SEND && phase_is_loop(phase)) || phase_is_transfers(phase);
@@ -109,9 +110,9 @@ VisitList find_visits(Offloader *offloader, Phase phase) {
         continue;
       int *latest = &offloader->latest[owner->id];
       if (!*latest || milestones[i] - milestones[visits.items[*latest - 1].last + 1] > REACH) {
-        bool is_phase = type_elements(&module->mesh, access->value->type) <
-                        type_elements(&module->mesh, owner->type);
-        bool fetches = !access->writes || access->value->op == OP_ACCUMULATE || is_phase;
+        bool is_part = type_elements(&module->mesh, access->value->type) <
+                       type_elements(&module->mesh, owner->type);
+        bool fetches = !access->writes || access->value->op == OP_ACCUMULATE || is_part;
         LIST_PUSH(&offloader->scratch, visits,
                   (Visit){owner, i, .last_write = -1, .fetches = fetches, .in_place = true});
         *latest = visits.count;

@@ -1,6 +1,8 @@
+// Partitions the forward pass into stages of about equal time.
+//
 // A stage is a run of the forward nodes, with the backward nodes that differentiate them. It costs
-// their time and that of the values crossing its two ends. Dynamic programming over the narrowest
-// gap between each two matmuls finds the cuts.
+// their time and that of the values crossing its two ends. Between each two matmuls, the gap that
+// the fewest bytes cross is a candidate, and dynamic programming picks the cuts among those.
 #include "passes/pipeline/cuts.h"
 
 #include <assert.h>

@@ -4,7 +4,8 @@
 
 #include "ir/ir.h"
 
-// Gives each of `forward`, which is in list order, its stop (see node_virtual_stage), as its stage.
+// Gives each of `forward`, which is in list order, its virtual stage (see node_virtual_stage), as
+// its stage.
 void cut_into_stages(const Module *module, const NodeList *forward);
 
 // By id: the time of each forward node, with that of the backward nodes that differentiate it.

@@ -1,14 +1,15 @@
-// Gives every node a stage, and brings each value to the stages that use it.
+// The `pipeline` pass: pipeline parallelism. It gives every node a stage (cuts.c chooses the cuts),
+// and inserts the sends and receives that bring each value to the stages that use it.
 //
 // A node is either computed at one home and sent from there, or copied to every stage that needs
 // it. Parameters, the prologue and whatever follows from the inputs alone are copied. Within a
 // microbatch values are relayed from neighbour to neighbour, so any schedule can carry them.
 //
-// A parameter that several stages use is optimized on the first. The others send their gradients
-// there and receive the new weights, so the copies cannot drift.
+// A parameter that several stages use, such as a tied embedding, is optimized on the first. The
+// others send their gradients there and receive the new weights, so the copies cannot drift.
 //
-// With chunks, a node of the body is placed at a stop (see node_virtual_stage) as if each were a
-// stage, and the stops fold onto the stages as it is emitted.
+// With interleaved chunks, a node of the body is placed on a virtual stage (see
+// node_virtual_stage), and virtual stage v becomes chunk v / pp of stage v % pp as it is emitted.
 #include <assert.h>
 
 #include "ir/analysis.h"
@@ -51,7 +52,7 @@ static void add_need(Pipeline *pipeline, InstanceList *list, int stage) {
     LIST_PUSH(&pipeline->scratch, *list, (Instance){stage, NULL});
 }
 
-// Where the node must be, to serve a user at that stop.
+// Where the node must be, to serve a user on that virtual stage.
 static int place_for(const Pipeline *pipeline, const Node *node, int virtual_stage) {
   return node_in_body(node) ? virtual_stage : virtual_stage % pipeline->module->options.pp;
 }
@@ -82,7 +83,8 @@ static bool *find_anchored(const Module *module, Arena *scratch) {
   return anchored;
 }
 
-// Where its forward node ran, and no later than the gradients that it reads: they only flow back.
+// A backward node runs where its forward node did, and on no later stage than the gradients that it
+// reads: they only flow back.
 static int backward_stage(const Pipeline *pipeline, const Node *node) {
   int stage = pipeline->module->options.pp * pipeline->module->options.chunks - 1;
   if (node->forward && !pipeline->of[node->forward->id].copied)
@@ -152,7 +154,8 @@ static int parameter_home(const Pipeline *pipeline, const char *label) {
   return parameter ? pipeline->of[parameter->id].home : 0;
 }
 
-// With its largest operand. The later one wins a tie, so that a running sum visits each stage once.
+// An epilogue node runs on the stage of its largest operand. The later one wins a tie, so that a
+// running sum visits each stage once.
 static int epilogue_home(const Pipeline *pipeline, const Node *node) {
   if (node->op == OP_GRADIENT)
     return parameter_home(pipeline, node->attr->label);

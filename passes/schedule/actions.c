@@ -1,8 +1,11 @@
-// Turns a stage's row of the timetable into its timeline.
+// Builds a stage's timeline, its actions for one step in order, from its row of the pipeline
+// schedule's timetable. Under 1F1B the first of two stages gets: zero the sums, prologue, F0, F1,
+// B0, F2, B1, ..., epilogue. Sends and receives that the timetable puts apart from their action
+// become phases of their own.
 #include "passes/schedule/schedule.h"
 
 // A prologue that runs a step early finds the weights one update older, which is just what the
-// delay asks for. But the turns outlast that update, and must not read what it changes.
+// delay asks for. But the actions outlast that update, and must not read what it changes.
 bool can_run_ahead(Scheduler *scheduler) {
   const Module *module = scheduler->module;
   if (!schedule_may_run_ahead(module))
@@ -32,7 +35,7 @@ bool can_run_ahead(Scheduler *scheduler) {
   return is_delayed;
 }
 
-// Whether the sends that each turn of a part ends with are due before the stage's next turn.
+// Whether the sends that each action of a phase ends with are due before the stage's next action.
 static bool sends_at_once(const EntryList *entries, PhaseKind kind, int chunk) {
   for (int i = 1; i < entries->count; i++) {
     const Entry *entry = &entries->items[i], *before = entry - 1;
@@ -59,8 +62,8 @@ static void detach_receives(Module *module, Stage *stage, int chunk) {
     return;
   *work = (TaskList){0};
   for (int i = 0; i < all.count; i++) {
-    TaskList *phase = all.items[i].kind == TASK_RECEIVE ? receives : work;
-    LIST_PUSH(&module->arena, *phase, all.items[i]);
+    TaskList *list = all.items[i].kind == TASK_RECEIVE ? receives : work;
+    LIST_PUSH(&module->arena, *list, all.items[i]);
   }
 }
 
@@ -77,7 +80,7 @@ static void open_step(Module *module, Stage *stage, Timing timing) {
   add_action(module, stage, (Action){PHASE_PROLOGUE, 0, timing});
 }
 
-// The turns that end the list for the next step are those that fill the pipeline at its start.
+// The actions that end the list for the next step are those that fill the pipeline at its start.
 void make_timeline(Module *module, Stage *stage, const EntryList *entries) {
   bool runs_ahead = module->plan->runs_ahead;
   for (int chunk = 0; chunk < module->options.chunks; chunk++) {
@@ -90,7 +93,7 @@ void make_timeline(Module *module, Stage *stage, const EntryList *entries) {
     if (entries->items[i].kind == PHASE_BACKWARD_RECEIVES)
       detach_receives(module, stage, entries->items[i].chunk);
   int microbatches = module->mesh.size[AXIS_MICRO];
-  int ahead[PHASE_KINDS] = {0}; // turns of each kind
+  int ahead[PHASE_KINDS] = {0}; // actions of each kind
   for (int i = 0; i < entries->count; i++)
     ahead[entries->items[i].kind] += entries->items[i].microbatch >= microbatches;
 

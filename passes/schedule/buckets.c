@@ -1,10 +1,15 @@
-// Joins the reductions of gradients into buckets, and starts those as early as holds nothing up.
+// Gradient bucketing, as in PyTorch's DDP: merges the gradients' all-reduces into buckets, and
+// overlaps those with the last microbatch's backward pass.
+//
+// Gradients with the same axes and dtype merge. A bucket closes on reaching bucket_bytes, and
+// starts when its last gradient is complete. A reduce-scatter's result is the rank's own block of
+// the sum and takes no memory; one that takes only a part of a sum gets a buffer.
 #include "passes/schedule/schedule.h"
 
 // Large enough that a link's latency does not count, and small enough to start early.
 static const int64_t bucket_bytes = 25000000;
 
-// A place is a number of the backward turn's tasks: those that come before it.
+// A place is a number of the backward action's tasks: those that come before it.
 typedef struct {
   Task task;
   int64_t bytes;
@@ -129,7 +134,7 @@ void make_buckets(Scheduler *scheduler, Stage *stage, PhaseKind host) {
   for (int chunk = 0; chunk < scheduler->module->options.chunks; chunk++) {
     if (stage->phases[phase_of(PHASE_BACKWARD, chunk)].count ||
         stage->phases[phase_of(host, chunk)].count) {
-      add_buckets(scheduler, stage, phase_of(host, chunk)); // the last to take its backward turn
+      add_buckets(scheduler, stage, phase_of(host, chunk)); // the last to run its backward pass
       return;
     }
   }

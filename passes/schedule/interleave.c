@@ -1,8 +1,10 @@
-// Interleaves the two halves of a turn, so that each computes while the other communicates.
+// List scheduling for --overlap pairs: interleaves the tasks of an action's two microbatches (its
+// halves, see passes/pair.c), so that each computes while the other communicates.
 //
-// Each half keeps its own order. The merge plays the turn with the cost model's times: a collective
-// starts as soon as its half reaches it, and the device goes to a half that need not wait. If both
-// can go on, it goes to the one that is nearer to its next collective, which keeps the links busy.
+// Each half keeps its own order. The merge simulates the action with the cost model's times: a
+// collective starts as soon as its half reaches it, and the device goes to a half that need not
+// wait. If both can go on, it goes to the one that is nearer to its next collective, which keeps
+// the links busy.
 #include <math.h>
 
 #include "cost/time/time.h"
@@ -34,7 +36,7 @@ static bool communicates(const Job *job) {
   return job->task->kind == TASK_COLLECTIVE;
 }
 
-// A sum may get its terms in any order, and nothing else in a turn is written by two halves.
+// A sum may get its terms in any order, and nothing else in an action is written by two halves.
 static void find_makers(Scheduler *scheduler, Job *jobs, int index) {
   AccessList accesses = scheduled_accesses(scheduler, jobs[index].task);
   for (const Access *access = accesses.items; access < accesses.items + accesses.count; access++) {

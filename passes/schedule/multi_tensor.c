@@ -1,6 +1,9 @@
-// Makes one task, and so one launch or two, of each run of generated kernels that do not depend on
-// each other. Outside the loops there is such a kernel for each parameter, and most are too small
-// to keep a GPU busy.
+// Forms multi-tensor kernels, like PyTorch's foreach optimizers: one task for each run of generated
+// kernels that do not depend on each other. Outside the loops there is such a kernel for each
+// parameter, and most are too small to keep a GPU busy.
+//
+// The task takes one launch, two with long reductions, and another for every 4,095 arguments (about
+// 450 tensors under AdamW). A kernel that sorts joins none.
 #include "ir/analysis.h"
 #include "passes/schedule/schedule.h"
 #include "plan/indexed.h"
@@ -10,7 +13,8 @@ static bool is_all_nests(const Module *module, const Task *task) {
          !kernel_sorts(module, task->nodes.items[0]->id);
 }
 
-// In `last_read` and `last_write`, a buffer has the number of the latest bundle to use it.
+// In `last_read` and `last_write`, a buffer has the number of the latest multi-tensor kernel to use
+// it.
 static bool depends_on_multi_tensor(const Scheduler *scheduler, const AccessList *accesses,
                                     int multi_tensor) {
   for (int i = 0; i < accesses->count; i++) {

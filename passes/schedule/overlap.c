@@ -1,5 +1,10 @@
-// Reorders a turn, so that its collectives have computation to hide behind. The rules count bytes
-// and matmuls, and need to know nothing of the hardware.
+// Overlaps communication with computation, by reordering a phase's tasks. It starts collectives
+// early, moves a weight gradient's matmul behind a collective that nothing else hides, puts off
+// adding up reduce-scattered gradients, and prefetches ZeRO's all-gathers of weights:
+//
+//   gather w1, matmul 1, gather w2, matmul 2   becomes   gather w1, gather w2, matmul 1, matmul 2
+//
+// The rules count bytes and matmuls, and need to know nothing of the hardware.
 #include <string.h>
 
 #include "ir/analysis.h"
@@ -84,7 +89,7 @@ static int next_conflict(Scheduler *scheduler, const TaskList *tasks, int index,
   return from;
 }
 
-// Nothing in the turn waits for such a kernel. Windows exist so that their whole is never held.
+// Nothing in the action waits for such a kernel. Tiles exist so that their whole is never held.
 static bool can_be_put_off(Scheduler *scheduler, const Task *task) {
   AccessList accesses = scheduled_accesses(scheduler, task);
   for (const Access *access = accesses.items; access < accesses.items + accesses.count; access++)
@@ -137,9 +142,9 @@ static void move_to_places(Scheduler *scheduler, TaskList *tasks, const int *pla
 // A gather of weights, or a scatter of their gradient.
 typedef struct {
   int index;
-  int packer;   // the kernel that makes its operand, if that needs nothing of the turn; else -1
+  int packer;   // the kernel that makes its operand, if that needs nothing of the action; else -1
   int earliest; // the place where the two can start
-  int matmuls;  // before it in the turn
+  int matmuls;  // before it in the action
   double bytes;
 } Shipment;
 
@@ -183,7 +188,7 @@ static int *present_places(Scheduler *scheduler, const TaskList *tasks) {
 }
 
 // Collectives of activations queue behind a gather of weights, and computation waits for them at
-// once. So on its way up to the place `wanted`, a gather passes only a few.
+// once. So on its way up to the place `wanted`, a gather passes at most MAX_PASSED.
 static int place_among_activations(const Module *module, const TaskList *tasks, int from,
                                    int wanted) {
   enum { MAX_PASSED = 2 };
@@ -196,7 +201,8 @@ static int place_among_activations(const Module *module, const TaskList *tasks, 
 }
 
 // A matmul takes time in proportion to its weights, as their gather does. So a gather starts where
-// the weights of earlier matmuls add up to twice those of its own.
+// the weights of earlier matmuls add up to twice those of its own. That is why a ZeRO 3 rank holds
+// about three times its largest weight.
 static int lead_place(const ShipmentList *gathers, int index) {
   enum { LEAD = 2 };
   double owed = 0;

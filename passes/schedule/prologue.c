@@ -1,9 +1,10 @@
-// Moves the prologue's gathers of weights into the first microbatch's forward turns, each to just
-// before its first user. What the prologue makes of their results goes along.
+// Overlaps ZeRO's once-a-step all-gathers of weights with the forward pass. It moves them from the
+// prologue into the first microbatch's forward actions, each to just before its first user. What
+// the prologue makes of their results goes along.
 #include "passes/schedule/schedule.h"
 #include "support/numbers.h"
 
-// A need is a place in the forward turns of all chunks, one after another, counted from 1.
+// A need is a place in the forward actions of all chunks, one after another, counted from 1.
 enum { UNNEEDED = 0, IN_PROLOGUE = -1 };
 
 static int earlier_need(int a, int b) {
@@ -18,7 +19,7 @@ static void note_need(Scheduler *scheduler, const Task *task, int need) {
   }
 }
 
-// Returns the place after the last. Nothing comes between a turn's sends.
+// Returns the place after the last. Nothing comes between an action's sends.
 static int note_forward_needs(Scheduler *scheduler, const Stage *stage) {
   int start = 1;
   for (int chunk = 0; chunk < scheduler->module->options.chunks; chunk++) {
@@ -32,7 +33,7 @@ static int note_forward_needs(Scheduler *scheduler, const Stage *stage) {
   return start;
 }
 
-// Where two steps overlap, an update may come between the prologue and the first turn.
+// Where two steps overlap, an update may come between the prologue and the first action.
 static bool may_move(Scheduler *scheduler, const Task *task) {
   const Module *module = scheduler->module;
   AccessList accesses = scheduled_accesses(scheduler, task);

@@ -1,8 +1,10 @@
-// The `schedule` pass: gives each stage its tasks, its buffers and its timeline.
+// The `schedule` pass: lowers the graph to a plan. Each stage gets its buffers, a list of tasks
+// (kernels, collectives, transfers and events) for each phase, and a timeline: the order in which
+// the pipeline schedule runs the phases for each microbatch.
 //
-// A forward or backward turn starts with its receives and ends with its sends, unless the timetable
-// has those later. Sends join the receives of the turn after them: two neighbours often send to
-// each other at the same moment, and each would wait for the other to receive.
+// A forward or backward action starts with its receives and ends with its sends, unless the
+// timetable has those later. Sends join the receives of the action after them: two neighbours often
+// send to each other at the same moment, and each would wait for the other to receive.
 #include "passes/schedule/schedule.h"
 
 #include "passes/memory/memory.h"

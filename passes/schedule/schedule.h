@@ -5,14 +5,14 @@
 #include "cost/work.h"
 
 // The first event is the compute stream's, and is waited for as soon as it is recorded. The rest
-// are the communication stream's. None is open from one turn to the next.
+// are the communication stream's. None is open from one action to the next.
 enum { COMPUTE_EVENT, FIRST_FREE_EVENT };
 
 typedef struct {
   Module *module;
   const Storage *storage;
   Arena scratch;
-  Meter meter; // where turns have halves
+  Meter meter; // where actions have halves
   // By the id of a buffer's owner. Each step has its own meaning for these, and leaves them 0.
   int *last_read, *last_write;
 } Scheduler;
@@ -21,27 +21,27 @@ AccessList scheduled_accesses(Scheduler *scheduler, const Task *task);
 // Sets `last_read` and `last_write` back to 0 for all that these tasks touch.
 void forget_accesses(Scheduler *scheduler, const TaskList *tasks);
 
-// Moves the weight gradients from the one part to the other.
+// Moves the weight gradients from the one phase to the other.
 void delay_weight_gradients(Scheduler *scheduler, TaskList *backward, TaskList *weights);
 // Whether the task is a collective of that kind, between the ranks that ZeRO splits weights over.
 bool moves_weights(const Module *module, const Task *task, Op op);
-// Moves the prologue's gathers of weights into the first forward turns.
+// Moves the prologue's gathers of weights into the first forward actions.
 void spread_prologue(Scheduler *scheduler, Stage *stage);
-// Reorders a turn, so that its collectives overlap matmuls.
+// Reorders an action, so that its collectives overlap matmuls.
 void overlap_collectives(Scheduler *scheduler, TaskList *tasks);
 // Whether the options let computation go on while the collective runs.
 bool may_overlap(const Module *module, const Task *collective);
-// Merges the halves of a turn that has two microbatches.
+// Merges the halves of an action that has two microbatches.
 void interleave_halves(Scheduler *scheduler, TaskList *tasks);
-// Moves the epilogue's reductions of accumulates into the last turn of that kind, in buckets.
+// Moves the epilogue's reductions of accumulates into the last action of that kind, in buckets.
 void make_buckets(Scheduler *scheduler, Stage *stage, PhaseKind host);
-// Joins the independent kernels of the parts that run once a step.
+// Merges the independent kernels of the phases that run once a step.
 void make_multi_tensor_kernels(Scheduler *scheduler, Stage *stage, int number);
 // Adds the records and waits.
 void order_streams(Scheduler *scheduler, Stage *stage);
 // Whether a step may begin before the update of the one before it. For all stages.
 bool can_run_ahead(Scheduler *scheduler);
-// Also gives the transfers that the timetable has apart from their turns a part of their own.
+// Also gives the transfers that the timetable has apart from their actions a phase of their own.
 void make_timeline(Module *module, Stage *stage, const EntryList *entries);
 
 #endif

@@ -1,13 +1,17 @@
-// Adds the records and waits that order a stage's streams.
+// Synchronizes a stage's streams, by adding event records and waits as with cudaEventRecord and
+// cudaStreamWaitEvent. For an all-reduce of x:
+//
+//   compute:        make x, record 0, other kernels, wait 1, use x
+//   communication:  wait 0, all-reduce x, record 1
 //
 // Communication waits for all the computation that is listed before it, so it may reuse any memory
 // that is dead by then. Computation waits for a collective or a transfer only when it touches the
-// same buffer, or at the end of the part.
+// same buffer, or at the end of the phase.
 //
-// Transfers between forward and backward turns outlast their turn. Each such turn therefore marks
-// the communication stream after its receives, and that mark stands for the earlier turns' sends
-// too. It ends by having the communication stream wait, so that the next turn's receives need no
-// wait of their own, and can join its sends.
+// Transfers between forward and backward actions outlast their action. Each such action therefore
+// marks the communication stream after its receives, and that mark stands for the earlier actions'
+// sends too. It ends by having the communication stream wait, so that the next action's receives
+// need no wait of their own, and can join its sends.
 //
 // Only the epilogue waits for the buckets. A gather that only the first microbatch runs has records
 // and waits of its own, on which nothing else relies.
@@ -176,7 +180,7 @@ static void await_buckets(Module *module, Stage *stage, TaskList *tasks) {
   emit_event(module, stage, tasks, (Task){.kind = TASK_WAIT, .event = FIRST_FREE_EVENT});
 }
 
-// What the forward and backward turns leave running.
+// What the forward and backward actions leave running.
 typedef struct {
   TaskList transfers;
   bool has_buckets;

@@ -1,5 +1,7 @@
-// Takes the weight gradients out of a backward turn, for zero-bubble to run later. The stage before
-// is then kept waiting only for what it needs.
+// Splits the backward pass for zero-bubble schedules. The inputs' gradients (B) stay in the
+// backward phase, and the weights' gradients (W) move to a phase that can run later and fill a
+// bubble. For y = dot(x, w), dx = dot(dy, w) stays and dw = dot(x, dy) is late. The stage before is
+// then kept waiting only for what it needs.
 #include "ir/analysis.h"
 #include "passes/schedule/schedule.h"
 
@@ -48,7 +50,7 @@ static bool is_heavy(const Candidate *candidate) {
   return node_is_heavy(candidate->task->nodes.items[0]);
 }
 
-// Windows exist so that their whole is never held.
+// Tiles exist so that their whole is never held.
 static bool reads_a_tile(const Candidate *candidate) {
   for (int i = 0; i < candidate->accesses.count; i++)
     if (candidate->accesses.items[i].owner->type->tile.dim)
@@ -87,7 +89,7 @@ static void find_late_matmuls(Knowledge *known, Candidate *candidates, int count
   }
 }
 
-// How many more bytes would wait for the late turn if the task moved there.
+// How many more bytes would wait for the late action if the task moved there.
 static double growth_if_late(const Knowledge *known, const Candidate *candidate) {
   double bytes = 0;
   for (int i = 0; i < candidate->accesses.count; i++) {

@@ -1,5 +1,6 @@
-// Context parallelism shares out the work of one example, and leaves the weights whole. Its list
-// grows by the dimension that splits the most arithmetic of all that no earlier one splits.
+// Context parallelism splits the work of one example, usually along the sequence, and leaves the
+// weights whole. This finds the dimensions to split: attention's positions first, and then, again
+// and again, the dimension that splits the most arithmetic of all that no earlier one splits.
 #include "cost/cost.h"
 #include "ir/analysis.h"
 #include "ir/layout.h"

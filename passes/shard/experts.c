@@ -1,6 +1,6 @@
-// Expert parallelism. The ranks of ep hold different examples, except around the products of
-// experts, where each holds some experts and the activations of all examples for those. `comm` puts
-// an all-to-all at each border.
+// Expert parallelism. The ranks of ep hold different examples, except around the experts' matmuls,
+// where each holds some experts and the activations of all examples for those. `comm` puts an
+// all-to-all at each border: the dispatch and the combine of a mixture of experts.
 #include "ir/analysis.h"
 #include "ir/layout.h"
 #include "passes/shard/axes.h"

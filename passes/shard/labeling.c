@@ -1,6 +1,11 @@
+// Sharding propagation on one mesh axis: labels each node as replicated, split along a dimension,
+// or partial. The input is a list of the dimensions that the axis may split, in order of priority.
+// With [heads, hidden] on tp, a transformer gets Megatron's column- and row-parallel matmuls.
+//
 // The list decides for parameters, matmuls and attention. Every other node starts from the same
-// rule, and then moves while that lowers the time of its own work and of the conversions around it:
-// one node at a time, and one connected run of equal splits at a time.
+// rule, and a local search then changes its placement while that lowers the time of its own work
+// and of the resharding (conversions) around it: one node at a time, and one connected run of equal
+// splits at a time.
 #include "passes/shard/labeling.h"
 
 #include <math.h>

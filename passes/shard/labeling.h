@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
   const Module *module;
   Arena *arena;
-  NodeList nodes;   // those that take part; the others count as ambient
+  NodeList nodes;   // those that take part; the others count as rematerializable
   Vertex *vertices; // by id
   double latency_bytes;
   bool is_context; // the axis leaves parameters whole, and shares out causal attention evenly

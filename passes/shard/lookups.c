@@ -1,7 +1,7 @@
-// Lookups in a table that ZeRO has shared out. A microbatch usually needs far fewer rows than the
-// table has. So the ranks gather the indices, each looks them all up in its own share, and the rows
-// travel in place of the table. Their gradients come back the same way, and add into the share's
-// sum: no rank clears, fills or scatters a gradient of the whole table.
+// Embedding lookups in a table that ZeRO has sharded. A microbatch usually needs far fewer rows
+// than the table has. So the ranks gather the indices, each looks them all up in its own share, and
+// the rows travel in place of the table. Their gradients come back the same way, and add into the
+// share's sum: no rank clears, fills or scatters a gradient of the whole table.
 #include "ir/layout.h"
 #include "passes/shard/axes.h"
 #include "passes/shard/owners.h"

@@ -1,9 +1,12 @@
+// Finds the parameter that each value outside the loops belongs to, so that ZeRO and expert
+// parallelism can shard a weight together with its gradient, its optimizer state and its update.
 #include "passes/shard/owners.h"
 
 #include "ir/analysis.h"
 #include "ir/layout.h"
 
-// The one owner of the tensors that the node reads. Scalars and ambient values have no say.
+// The one owner of the tensors that the node reads. Scalars and rematerializable values have no
+// say.
 static Node *owner_of_operands(const Node *node, Node *const *owners,
                                const bool *rematerializable) {
   Node *owner = NULL;

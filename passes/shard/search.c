@@ -1,5 +1,9 @@
-// A local search over lists: it puts each dimension in each place, and takes each one out, for as
-// long as the score improves.
+// Finds which dimensions tensor parallelism should split, as a list in order of priority, such as
+// [heads, hidden, vocab]. It is a local search: it puts each dimension in each place, and takes
+// each one out, for as long as the score improves. labeling.c turns a list into placements.
+//
+// The score is a microbatch's predicted time, times the square of how far a rank's weights exceed
+// an even share. tp spreads over two neighbours on the list only if a parameter has both.
 #include "passes/shard/search.h"
 
 #include <math.h>

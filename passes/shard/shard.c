@@ -1,4 +1,6 @@
-// Gives every value a placement on each axis of a stage, and pads the dimensions to suit.
+// The `shard` pass: gives every value a layout, which is a placement (replicated, split or partial,
+// as in DTensor) on each mesh axis of a stage, and pads the dimensions to suit. The axes go in
+// order: dp and ep, cp, tp, and then ZeRO. It adds no collectives; `comm` does that.
 #include <string.h>
 
 #include "cost/cost.h"
@@ -58,7 +60,7 @@ static Type placed_as_input(const Module *module, Type type) {
   return type;
 }
 
-// The type in which an ambient value is nearest to what `user` needs of it.
+// The type in which a rematerializable value is nearest to what `user` needs of it.
 static Type wanted_type(const Module *module, const Node *user, int operand) {
   const Node *value = user->operands[operand];
   Type type = *value->type;
@@ -70,7 +72,7 @@ static Type wanted_type(const Module *module, const Node *user, int operand) {
   return value->op == OP_INPUT ? placed_as_input(module, type) : type;
 }
 
-// Points the user at copies of its ambient operands in the layouts that it needs.
+// Points the user at copies of its rematerializable operands in the layouts that it needs.
 static void use_rematerializable_copies(Module *module, const bool *rematerializable,
                                         NodeList *copies, Node *user, Arena *scratch) {
   for (int i = 0; i < user->operand_count; i++) {

@@ -1,3 +1,9 @@
+// Pads dimensions, so that they divide evenly among their ranks and keep 16-bit matmuls aligned.
+//
+// In 16 bits, a weight's dimension of 1024 or more is padded to a multiple of 8 on each rank. Where
+// a rank's part has 4096 or more and needs padding anyway, the multiple is 64: a vocabulary of
+// 50257 becomes 50304. An aligned side that gets padding stays aligned on each rank: --cp 3 pads
+// 1024 positions to 1032.
 #include "passes/shard/sizes.h"
 
 #include "support/numbers.h"

@@ -2,7 +2,7 @@
 // dimension, and `comm` gathers the copy that matmuls read. The stages differ in when:
 //   1: the copy is gathered once a step, and the sum of the gradients is scattered once a step;
 //   2: each microbatch's gradient is scattered before it is added up;
-//   3: each turn also gathers the copy just before its use, and frozen parameters are split too.
+//   3: each action also gathers the copy just before its use, and frozen parameters are split too.
 // Where the dimension does not divide, only the shares are padded: see Dim.overhang.
 #include <stdlib.h>
 
@@ -14,7 +14,9 @@
 // The smallest parameters stay whole while they add less than this to a rank's share. Their
 // gradients then travel in one bucket, and not in a collective each.
 static const double negligible_share = 0.02;
-// A share's padding is stored, and travels in every collective. A little is worth a better order.
+// A share's padding is stored, and travels in every collective. A little is worth a better order:
+// the dimension whose shares pad least is taken, allowing 2% more for the outermost and 1% for the
+// longest (see merit_of).
 static const double max_growth = 1.25, growth_for_merit = 0.01;
 
 typedef struct {

@@ -1,5 +1,6 @@
-// Rewrites that keep both a value and its gradient, also for infinities and NaN; x * 0 therefore
-// stays. Only the sign of a zero and the rounding of a sum may change.
+// Constant folding and algebraic simplification, such as x * 1 to x. The rewrites keep both a value
+// and its gradient, also for infinities and NaN; x * 0 therefore stays. Only the sign of a zero and
+// the rounding of a sum may change.
 //
 // Broadcasts sink toward their users, so that work on a repeated value is done once.
 #include <assert.h>
@@ -151,7 +152,7 @@ static Node *simplify_select(Simplifier *s, const Node *node) {
   return a == b ? a : NULL;
 }
 
-// A boolean is 0 or 1 in every format, so a cast in between changes nothing.
+// A boolean is 0 or 1 in every dtype, so a cast in between changes nothing.
 static Node *simplify_cast(Simplifier *s, const Node *node) {
   Node *x = node->operands[0];
   if (x->type->dtype == node->type->dtype)

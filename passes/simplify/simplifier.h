@@ -10,7 +10,7 @@ typedef struct {
   Table values; // the first node of each description
 } Simplifier;
 
-// The simplest node with this one's value, dimensions and format. Its operands must be simplest.
+// The simplest node with this one's value, dimensions and dtype. Its operands must be simplest.
 Node *simplest(Simplifier *simplifier, Node *node);
 
 // A simplest node with the same value, which may lack dimensions that the value does not vary

@@ -1,6 +1,7 @@
-// One walk in list order: each node is rewritten by the rules of algebra.c, and then merged with an
-// earlier node that computes the same. What is replaced stays in the list until module_finish
-// drops it, which lets the backward nodes that point at it find a neighbour.
+// The `simplify` pass: algebraic simplification, common subexpression elimination and dead code
+// elimination, in one walk in list order. Each node is rewritten by the rules of algebra.c, and
+// then merged with an earlier node that computes the same. What is replaced stays in the list until
+// module_finish drops it, which lets the backward nodes that point at it find a neighbour.
 #include <string.h>
 
 #include "passes/passes.h"
@@ -69,8 +70,8 @@ static bool has_identity(const Node *node) {
          node->op == OP_MATERIALIZE || node->recomputed;
 }
 
-// The region is part of the description: merged with a forward node, a backward one would turn
-// into an activation that has to be kept.
+// The region is part of the description: merged with a forward node, a backward one would turn into
+// an activation that has to be kept.
 static Node *first_equal(Simplifier *simplifier, Node *node) {
   Arena *arena = simplifier->scratch;
   Description description = {0};
