@@ -1,3 +1,4 @@
+// Reads, checks and prints cluster files, from the table of a cluster's fields.
 #include "cli/cluster_file.h"
 
 #include <errno.h>

@@ -1,5 +1,5 @@
-// A cluster as JSON: an object with `name` and the fields of ir/cluster.h. With `base`, the name of
-// a preset, it needs only the fields that differ.
+// A cluster as JSON: an object with `name` and the fields of ir/cluster.h. With `base`, the name
+// of a preset, it needs only the fields that differ.
 #ifndef MLC_CLI_CLUSTER_FILE_H
 #define MLC_CLI_CLUSTER_FILE_H
 

@@ -14,7 +14,7 @@
 #include "plan/module.h"
 #include "search/fit.h"
 
-// Dumps are the output's first files, so their count numbers them.
+// Dumps are the output's first files, so the count of files so far is this dump's number.
 static bool add_dump(void *context, const char *pass, const Module *module) {
   Output *output = context;
   FILE *out = output_open(output, dump_file_name(output->files.count, &output->arena));

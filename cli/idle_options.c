@@ -1,3 +1,4 @@
+// Warns of options that have no effect, such as --chunks without --pp.
 #include "cli/idle_options.h"
 
 #include <inttypes.h>

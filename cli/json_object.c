@@ -1,3 +1,4 @@
+// Parses with jansson, and explains the mistakes that are usual in hand-written JSON.
 #include "cli/json_object.h"
 
 #include <errno.h>

@@ -1,3 +1,4 @@
+// Error messages, spelling suggestions and shell quoting.
 #include "cli/messages.h"
 
 #include <ctype.h>

@@ -37,7 +37,7 @@ static void print_mesh_flags(const Options *options, FILE *out) {
   }
 }
 
-// Those that the search leaves as they were given, and budgets that no flag would give again.
+// The flags that the search leaves as they were given, and budgets that no flag would give again.
 static void print_given_flags(const CommandLine *line, const Options *chosen, FILE *out) {
   const Options *options = &line->options;
   if (options->precision != default_options().precision)

@@ -6,7 +6,7 @@
 
 #include "cli/commands.h"
 
-// A search, and what turns a step's time into the other figures.
+// A search's result, with what is needed to derive throughput and MFU from a step's time.
 typedef struct {
   const CommandLine *line;
   const Module *model; // elaborated

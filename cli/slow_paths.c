@@ -1,3 +1,7 @@
+// Finds the kernels that miss a GPU's fast paths: matmuls and attention without tensor cores,
+// misaligned matmuls, and kernels whose loads cannot be vectorised. The cost model estimates the
+// time that each loses, and the losses are summed by source line. For example, a dimension of 1001
+// misaligns a bf16 matmul's rows, and the warning asks for a multiple of 8.
 #include "cli/slow_paths.h"
 
 #include <inttypes.h>

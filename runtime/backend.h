@@ -37,7 +37,7 @@ typedef struct {
   char identity[16];   // of a device that this rank must have to itself, or else zeros
 } DeviceInfo;
 
-// The most that a rank's device does in a second; 0 where that is not known.
+// The device's roofline: its peak rates, or 0 where that is not known.
 typedef struct {
   double bytes_per_second; // read and written together
   double flops_16_bit, flops_32_bit;
@@ -45,12 +45,12 @@ typedef struct {
 
 typedef struct {
   bool is_send;
-  int peer; // a rank of the whole team
+  int peer; // a rank of the world
   void *data;
   DType dtype;
   int64_t count;
   const MlcTask *task; // that it comes from
-  int group;           // its send/receive group: a number from 0 within its run
+  int group;           // its send/receive group, numbered from 0 within one `exchange`
 } Transfer;
 
 typedef struct {
@@ -62,15 +62,15 @@ typedef struct {
   // Start-up. The ranks compare their results after each function, so one begins only if the one
   // before it succeeded everywhere. Only `connect` may wait for other ranks.
   //
-  // `open` picks the device by team->local_rank, and returns NULL on failure.
+  // `open` picks the device by world->local_rank, and returns NULL on failure.
   Device *(*open)(const DeviceSetup *setup, DeviceInfo *info);
   // Makes the arena, zeroed and aligned to 256 bytes, the kernels, the matmuls and the events.
   bool (*load)(Device *device, char **arena);
   // Makes the host's arena, zeroed and aligned likewise, if the plan has one. Kernels reach it by
   // the same addresses as the trainer, which may read and write it while the streams are idle.
   bool (*pin)(Device *device, int64_t bytes, char **host);
-  // Makes the communicators. It is called for a team of one too. A failure that leaves the ranks
-  // in step with each other may be written without returning false.
+  // Makes the communicators. It is called for a single rank too. A failure that leaves the ranks in
+  // step with each other may be written without returning false.
   bool (*connect)(Device *device);
   // May follow any of the four. All ranks call it together, with idle streams; a rank that fails
   // alone exits without it.
@@ -107,20 +107,21 @@ typedef struct {
   // Returns when all streams are idle.
   bool (*finish)(Device *device);
 
-  // For a trace. A stamp notes when a stream has done all that it was given. Stamps are made once,
-  // and read after `finish`.
+  // For a trace. A timing event notes when a stream has done all that it was given. The events are
+  // made once, and read after `finish`.
   bool (*make_timing_events)(Device *device, int count);
   bool (*timing_event)(Device *device, MlcStream stream, int number);
   bool (*seconds_between)(Device *device, int earlier, int later, double *seconds);
   // All ranks call it together, with idle streams.
   bool (*find_roof)(Device *device, Roof *roof);
 
-  // These three may be NULL. Between the first two, on idle streams, operations are recorded and
-  // not run, and neither `download` nor `finish` may be called. An upload must then come from the
-  // inbox, which has the same size for every recording, and which each replay reads anew.
+  // Graph capture and replay, as of CUDA graphs. These three may be NULL. Between the first two, on
+  // idle streams, operations are captured and not run, and neither `download` nor `finish` may be
+  // called. An upload must then come from the inbox, a host buffer that has the same size for every
+  // graph, and that each replay reads anew.
   //
   // The second follows the first whatever fails, and leaves the streams fit for plain operations.
-  // Until it returns, failures go to `cause` and not to the rank. With none, the recording is made.
+  // Until it returns, failures go to `cause` and not to the rank. With none, the graph is made.
   bool (*begin_capture)(Device *device, int64_t inbox_bytes, char **inbox, Failure *cause);
   bool (*end_capture)(Device *device, int number);
   bool (*replay)(Device *device, int number);

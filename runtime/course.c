@@ -1,4 +1,5 @@
-// Places are counted in examples, so that a new batch size moves nothing.
+// Maps step numbers to examples, epochs and the learning-rate schedule. Progress is counted in
+// examples, so that a run can resume under another batch size without skipping or repeating any.
 #include "runtime/course.h"
 
 #include "runtime/support/numbers.h"

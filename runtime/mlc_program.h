@@ -32,8 +32,8 @@ typedef struct {
 } MlcPosition;
 
 // A place in the arena, in bytes. What lives from a forward pass to its backward pass has a slot
-// for each microbatch in flight, and microbatches take those in turn. Where two steps overlap, what
-// belongs to a whole step has two slots, and steps take those in turn.
+// for each microbatch in flight, and microbatches take those round-robin. Where two steps overlap,
+// what belongs to a whole step is double-buffered: it has two slots, and steps alternate.
 typedef struct {
   MlcPosition offset;
   int64_t slot_bytes; // 0 without slots
@@ -48,7 +48,7 @@ typedef struct {
   MlcPosition start;
 } MlcDim;
 
-// What a node of a formula does. Integers and booleans are held as reals.
+// What a node of a formula does. Integers and booleans are held as floats.
 // clang-format off
 typedef enum {
   MLC_DO_CONST, MLC_DO_STEP, MLC_DO_IOTA, MLC_DO_PARAM, MLC_DO_SUM, MLC_DO_MAX, MLC_DO_MIN,
@@ -214,8 +214,8 @@ typedef struct {
   bool on_host; // then the buffer is in the host's arena
 } MlcArgument;
 
-// c[m, n] = a[m, k] b[k, n], `batch` times. Strides are in elements. Each matrix has a stride of
-// 1, which for c is the one between columns. a and b have the same format.
+// c[m, n] = a[m, k] b[k, n], `batch` times. Strides are in elements. Each matrix has a stride of 1,
+// which for c is the one between columns. a and b have the same dtype.
 typedef struct {
   DType dtype;
   int64_t batch_stride, row_stride, column_stride;
@@ -225,8 +225,8 @@ typedef struct {
   int64_t batch, m, n, k;
   MlcMatrix a, b, c;
   bool accumulate; // adds to c
-  bool has_bias;   // then `batch` is 1, and n elements of c's format are added to each row
-  bool has_addend; // adds another matrix, of c's format and strides; never with `accumulate`
+  bool has_bias;   // then `batch` is 1, and n elements of c's dtype are added to each row
+  bool has_addend; // adds another matrix, of c's dtype and strides; never with `accumulate`
   // Counted from 1, or 0. That kernel is the next task, and takes c to its GELU, in the tanh form
   // and with c's strides. The matmul has the GELU's address for its last argument, and no addend.
   int gelu_kernel;
@@ -296,15 +296,17 @@ typedef struct {
   bool continues;
 } MlcTask;
 
-// Where the pipeline stays full, a step ends with the first turns of the next. The optimizer also
-// leaves the next step the weights' 16-bit copies, so the turn that casts them is a fill too.
+// Where the pipeline stays full, a step ends with the first actions of the next. The optimizer also
+// keeps the weight cache current for the next step, so the action that casts the weights is a fill
+// too.
 typedef enum {
   MLC_ACTION_OWN,
   MLC_ACTION_FILL,  // this step's, and skipped if the step before has run it ahead
   MLC_ACTION_AHEAD, // the next step's, and skipped if there is none
 } MlcTiming;
 
-// A run of the stage's tasks, for one microbatch. Consecutive sends and receives join across turns.
+// One phase of the stage's tasks, run for one microbatch. Consecutive sends and receives progress
+// as one, even across actions.
 typedef struct {
   int first_task, task_count;
   int microbatch;
@@ -315,9 +317,9 @@ typedef struct {
 typedef struct {
   int action_count;
   const MlcAction *actions;
-  // For each send or receive that runs, in order: its send/receive group within its run, from 0.
-  // If the program runs ahead, the index has MLC_ACTION_FILL and MLC_ACTION_AHEAD as bits, for the
-  // turns that are due; else it is 0. NULL stands for zeros.
+  // For each send or receive that runs, in order: its send/receive group within its run, from 0. If
+  // the program runs ahead, the index has MLC_ACTION_FILL and MLC_ACTION_AHEAD as bits, for the
+  // actions that are due; else it is 0. NULL stands for zeros.
   const int *groups[(MLC_ACTION_FILL | MLC_ACTION_AHEAD) + 1];
 } MlcTimeline;
 

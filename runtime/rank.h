@@ -21,12 +21,12 @@ typedef struct {
 typedef enum {
   RANK_SUCCEEDED,       // or saved and stopped, if there is a stop_signal
   RANK_FAILED_TOGETHER, // every rank ends this way, with the same message
-  RANK_FAILED_ALONE     // the process must exit without leaving its team; its watch ends the rest
+  RANK_FAILED_ALONE // the process must exit without leaving its group; the watchdog ends the rest
 } RankOutcome;
 
 enum { STATUS_FAILURE = 1, STATUS_USAGE = 2, STATUS_SIGNAL = 128 };
 
-// Trains as one rank of the team, from start-up to export.
+// Trains as one rank of the world, from start-up to export.
 RankOutcome rank_run(const Job *job, const ProcessGroup *world, Failure *failure);
 // The exit status for an outcome.
 int rank_status(RankOutcome outcome);

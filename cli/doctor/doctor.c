@@ -1,3 +1,5 @@
+// `mlc doctor`: looks for each compiler, library and launcher that a trainer may need, and says
+// what is lost without it. With --measure or --cluster, it writes a cluster file instead.
 #include "cli/doctor/doctor.h"
 
 #include <dlfcn.h>

@@ -1,5 +1,7 @@
-// Times real trainers, so that the figures are those of the back end's own matmuls, kernels and
-// collectives, on a CPU and on a GPU alike.
+// `mlc doctor --measure`: calibrates the cost model. Each field of a cluster has a probe, a small
+// model whose step time depends mostly on that field: wide matmuls for flops_16_bit, a long chain
+// of tiny kernels for launch_seconds. The probes run as real trainers, so the figures are those of
+// the back end's own matmuls, kernels and collectives. solve.c then fits the fields to the times.
 #include <errno.h>
 #include <fcntl.h>
 #include <jansson.h>

@@ -1,5 +1,6 @@
-// A step's time rises or falls steadily with each field, and depends little on the fields of the
-// other steps. So bisecting for each in turn converges.
+// Fits a cluster's fields to measured step times, by coordinate descent. A step's predicted time is
+// monotonic in its own field, and depends little on the other steps' fields. So bisecting for one
+// field after another converges.
 #include <math.h>
 
 #include "cli/doctor/doctor.h"

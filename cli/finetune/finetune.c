@@ -151,7 +151,7 @@ static int find_wanted_seq(Finetuning *job, const char *imported, int64_t *seq) 
   return STATUS_OK;
 }
 
-// An example may hold several records.
+// About RECORDS_A_STEP records for each data-parallel rank. A packed example holds several.
 static int64_t choose_batch(const Finetuning *job) {
   const CommandLine *line = job->line;
   int64_t copies = line->gpus ? line->gpus : job->gpus;
@@ -161,7 +161,8 @@ static int64_t choose_batch(const Finetuning *job) {
   return min(copies * max(each, 1), job->examples);
 }
 
-// The file stays as it is while the run goes on, also under another layout or release.
+// Writes the run's model file, unless it is up to date or edited. The file stays as it is while the
+// run goes on, also under another layout or release.
 static bool import(Finetuning *job) {
   RunFolder *folder = &job->folder;
   Arena *arena = job->arena;
@@ -223,7 +224,7 @@ static int plan_for_cpu(Finetuning *job, WordList *command) {
   return STATUS_OK;
 }
 
-// Only where it is quicker, and the weights lose nothing by it.
+// True only where the CPU has bf16 instructions, and the model's weights are stored in bf16.
 static bool bf16_suits_cpu(const Finetuning *job) {
   bool has_instructions = false;
 #ifdef __x86_64__
@@ -318,7 +319,7 @@ static int finetune(Finetuning *job) {
   DeviceChoice device = DEVICE_AUTO;
   if (!check_trainer_options(job, &device))
     return STATUS_USAGE;
-  // Which model file it takes depends on the data, but any tells whether the model can be imported.
+  // The final model file depends on the data, but this draft shows early whether the model imports.
   const char *imported = import_model(line, job->arena);
   if (!imported || !folder_open(&job->folder, path, job->arena) || !check_folder(job))
     return STATUS_FAILED;

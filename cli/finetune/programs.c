@@ -1,3 +1,4 @@
+// Builds command lines, and runs them as child processes with no shell.
 #include "cli/finetune/programs.h"
 
 #include <errno.h>
@@ -73,7 +74,7 @@ int become_program(const WordList *command, Arena *arena) {
   return STATUS_FAILED;
 }
 
-// The signals are blocked. One from the terminal has reached the child already.
+// Forwards the blocked `signals` to the child, except those from the terminal, which it got too.
 static int wait_for(pid_t child, const sigset_t *signals) {
   int status = 0, stopped_by = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {

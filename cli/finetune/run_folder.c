@@ -1,3 +1,5 @@
+// Keeps finetune.json, which records the inputs of each of the run's files, as a build system
+// would.
 #include "cli/finetune/run_folder.h"
 
 #include <dirent.h>
@@ -93,7 +95,7 @@ const char *checksum_of_file(const char *path, Arena *arena) {
   return arena_printf(arena, "%08lx", checksum);
 }
 
-// The time of the last change cannot be set back, as `cp -p` does with that of modification.
+// Uses ctime, which cannot be set back as `cp -p` sets back mtime.
 static const char *stamp_of_file(const struct stat *status, Arena *arena) {
   return arena_printf(arena, "%ju %jd %jd.%ld;", (uintmax_t)status->st_ino,
                       (intmax_t)status->st_size, (intmax_t)status->st_ctim.tv_sec,

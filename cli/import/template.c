@@ -24,7 +24,7 @@ void template_set_integer(Template *template, const char *name, int64_t value) {
 }
 
 void template_set_float(Template *template, const char *name, double value) {
-  // From 9 digits up: a whole number beyond 32 bits gets an exponent, and so stays a real.
+  // From 9 digits up: a whole number beyond 32 bits gets an exponent, and so stays a float.
   int digits = 9;
   const char *text;
   do

@@ -1,6 +1,7 @@
-// What each stage holds as its step goes on. The `memory` pass knows when one microbatch uses each
-// buffer, and the cost model when each turn runs. At any time a stage holds what the turn in hand
-// uses, and what every other microbatch left behind at the end of its latest turn.
+// The report's chart of each stage's memory over one step. The `memory` pass gives each buffer's
+// live range within one microbatch, and the cost model gives the time of each action. At any time,
+// a stage holds what the running action uses, plus the activations that every other microbatch in
+// flight has saved for its backward pass.
 #include <math.h>
 
 #include "cli/report/sections.h"
@@ -11,7 +12,7 @@
 enum { SLICES = 600 };
 
 typedef struct {
-  int64_t kept;      // activations that wait for a later turn of their microbatch
+  int64_t kept;      // activations that wait for a later action of their microbatch
   int64_t temporary; // all else that comes and goes
 } Held;
 
@@ -20,7 +21,7 @@ typedef struct {
   const Stage *stage;
   const StageUses *uses;
   Held *at_moment;      // for one microbatch
-  int64_t *after_phase; // what it keeps beyond that part
+  int64_t *after_phase; // what it keeps beyond that phase
   int64_t unmoving;     // the bytes of the buffers that have their memory to themselves
   Held slices[SLICES];
 } Profile;
@@ -67,7 +68,7 @@ static void hold(Profile *profile, double from, double until, Held held) {
       profile->slices[i] = held;
 }
 
-// The turn's waits are spread evenly over its kernels.
+// The action's waits are spread evenly over its kernels.
 static void hold_during(Profile *profile, const ActionSpan *span, int64_t kept_by_others) {
   Action action = span->action;
   double now = span->start;

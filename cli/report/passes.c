@@ -11,7 +11,7 @@
 #include "passes/compile.h"
 
 enum {
-  MAX_ALIKE = 8,   // under one name: more come from a loop that does not name its rounds
+  MAX_ALIKE = 8,   // under one name: more come from a loop that does not name its iterations
   MAX_ROWS = 4000, // after a pass; beyond them, a line that has none yet still gets a few
   FEWEST_FOR_A_LINE = 8,
   MAX_ROWS_OF_ANY_KIND = 2 * MAX_ROWS,

@@ -7,7 +7,7 @@
 #include "cli/plan.h"
 #include "cost/time/time.h"
 
-// The best plan's step, as the cost model plays it.
+// The best plan's step, as the cost model simulates it.
 typedef struct {
   const Module *module;
   const StageTimes *times;
@@ -16,7 +16,7 @@ typedef struct {
   LIST(int) shown; // the stages that the charts have room for
 } Simulated;
 
-// For how long a task keeps the compute stream busy in this turn, and all of the turn's tasks.
+// For how long a task keeps the compute stream busy in this action, and all of the action's tasks.
 double task_busy_seconds(const Simulated *simulated, const ActionSpan *span, int task);
 double action_busy_seconds(const Simulated *simulated, const ActionSpan *span);
 

@@ -1,8 +1,8 @@
-// The best plan's step: its turns in time, and its time by source line and by collective.
+// The best plan's step: its actions in time, and its time by source line and by collective.
 #include "cli/report/sections.h"
 #include "support/numbers.h"
 
-// A timeline with too many turns first shows fewer stages, and then joins turns.
+// A timeline with too many actions first shows fewer stages, and then merges actions.
 enum { MAX_BLOCKS = 24000, MAX_STAGES = 32, FEWEST_STAGES = 4 };
 
 // Evenly spaced ones from the first to the last, and the fullest.
@@ -48,7 +48,7 @@ double action_busy_seconds(const Simulated *simulated, const ActionSpan *span) {
   return seconds;
 }
 
-// Turns that follow each other become one block, of the kind "several", where they are too many.
+// Consecutive actions become one block, of the kind "several", where they are too many.
 static json_t *blocks_json(const Simulated *simulated, const SpanList *spans, int together,
                            Arena *arena) {
   json_t *blocks = json_array();
@@ -144,7 +144,7 @@ static json_t *line_row(Totals *totals, Source source) {
   return *row;
 }
 
-// Kernels that are launched as one share its time by their sizes.
+// The members of a multi-tensor kernel share its time by their sizes.
 static void add_to_lines(void *context, const Task *task, TaskTime time, double calls) {
   Totals *totals = context;
   const Module *module = totals->module;

@@ -1,4 +1,5 @@
-// Compares a module's results with the unsplit program's.
+// Differential testing of the passes: interprets a module in float64 for a few steps, and compares
+// its losses, gradients and weights with those of the reference, the unsplit program.
 //
 // An optimizer can blow up rounding noise: where a gradient is truly zero, Adam divides noise by
 // its own size. So once a module's gradients have been recorded, the reference's take their place,

@@ -31,7 +31,7 @@ typedef enum {
   SLOPE_DIFFERS,
 } SlopeVerdict;
 
-// Holds the program's gradients against finite differences of the elaborated module's loss.
+// Compares the program's gradients with finite differences of the elaborated module's loss.
 SlopeVerdict reference_check_slopes(const Reference *reference, FILE *errors);
 
 #endif

@@ -1,8 +1,10 @@
-// Checks `autodiff` itself: along a random direction, the gradient must give the slope of the loss.
+// Checks `autodiff` by finite differences, as torch.autograd.gradcheck does. Along a random
+// direction d, dot(gradient, d) must equal (loss(w + h d) - loss(w - h d)) / 2h for a small h.
 //
-// Differentiation treats some values as constants: what passes `stop_gradient`, and whatever moves
-// in jumps. They are recorded at the starting point and held there. The starting point lies a
-// little way off the initial weights, whose zeroes and ones often sit on a kink or hide a term.
+// Differentiation treats some values as constants: what passes `stop_gradient`, and whatever is
+// piecewise constant. They are recorded at the starting point and held there. The starting point
+// lies a little way off the initial weights, whose zeroes and ones often sit on a kink or hide a
+// term.
 #include <math.h>
 #include <string.h>
 
@@ -108,7 +110,7 @@ static Slope measure_slope(Probe *probe, FILE *errors) {
     double error = fabs(measured - slope.predicted);
     if (error <= slope_tolerance * sqrt(squares) + rounding)
       return (Slope){SLOPE_AGREES, slope.predicted, measured};
-    // An error counts once the measurement has settled, and both sides have the same slope.
+    // An error counts once the measurement has converged, and both sides have the same slope.
     double bend = fabs(ahead + behind - 2 * probe->loss) / distance;
     if (fabs(measured - previous) < error / 10 && bend < error / 2)
       return (Slope){SLOPE_DIFFERS, slope.predicted, measured};

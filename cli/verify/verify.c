@@ -1,4 +1,4 @@
-// `mlc verify`: holds the module after every pass, or one dump, against the unsplit program.
+// `mlc verify`: compares the module after every pass, or one dump, with the unsplit program.
 
 #include <stdlib.h>
 #include <string.h>
@@ -45,7 +45,8 @@ static bool check_pass(const Reference *reference, const Module *module, const c
   return true;
 }
 
-// The reference comes from `autodiff`, so that pass answers to the elaborated module instead.
+// The reference comes from `autodiff`, so that pass is checked against the elaborated module
+// instead.
 static bool check_autodiff(const Reference *reference, const Module *module, const char *pass) {
   Agreement forward;
   if (!reference_matches(reference, reference->elaborated, pass, &forward, stderr))

@@ -1,4 +1,5 @@
-// The record is a file of its own, because a step is saved before it is evaluated.
+// Reads and writes best.json. It is no part of a manifest, since a step is saved before it is
+// evaluated.
 #include "runtime/checkpoint/best.h"
 
 #include "runtime/checkpoint/folder.h"

@@ -34,7 +34,7 @@ bool checkpoints_make_way(const Checkpoints *checkpoints);
 // The checkpoint appears whole or not at all, and only then are those beyond --keep removed. One
 // with a number that is not finite is a failure.
 bool checkpoints_save(Checkpoints *checkpoints, int64_t step);
-// Writes `best` down, whose step has been saved, and lets the best before it go.
+// Writes best.json, once that step has been saved. The previous best may then be removed.
 bool checkpoints_record_best(const Checkpoints *checkpoints);
 // After the last step, under --keep-best: fills the rank's tensors from the best checkpoint.
 bool checkpoints_return_to_best(Checkpoints *checkpoints);

@@ -1,4 +1,5 @@
-// Every change to the list of checkpoints is one rename, so a kill at any moment leaves it sound.
+// Locks a run, and lists, publishes and removes its checkpoints. Every change to the list is one
+// atomic rename, so a kill at any moment leaves it consistent.
 #include "runtime/checkpoint/folder.h"
 
 #include "runtime/support/files.h"

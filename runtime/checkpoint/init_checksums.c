@@ -1,5 +1,5 @@
-// Every byte counts, since fine-tuning may change as little as one row of one tensor. The texts are
-// part of the checkpoint format.
+// The CRC-32 of each --init's files. Every byte counts, since fine-tuning may change as little as
+// one row of one tensor. The texts are part of the checkpoint format.
 #include "runtime/checkpoint/init_checksums.h"
 
 #include "runtime/checkpoint/manifest.h"

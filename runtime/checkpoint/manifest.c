@@ -1,5 +1,6 @@
-// The manifest is JSON whose first line holds the CRC-32 of all the other lines. Every version will
-// keep that line and the key "version", so that damage is never taken for a later format.
+// Writes manifests, and verifies a checkpoint's files against them. A manifest is JSON whose first
+// line holds the CRC-32 of all the other lines. Every version will keep that line and the key
+// "version", so that damage is never taken for a later format.
 #include "runtime/checkpoint/manifest.h"
 
 #include "runtime/checkpoint/folder.h"
@@ -111,7 +112,7 @@ static Verdict read_manifest(const char *folder, int64_t step, json_t **manifest
   return has_failed(why) ? VERDICT_DAMAGED : VERDICT_SOUND;
 }
 
-// Rank 0 speaks for the files. Where only others miss something, they do not see the same folder.
+// Rank 0's verdict counts. Where only other ranks fail, they do not see the same folder.
 static Verdict agree(const ProcessGroup *world, Verdict verdict, Failure *why) {
   process_group_broadcast(world, &verdict, sizeof verdict);
   if (verdict == VERDICT_SOUND && has_failed(why)) {

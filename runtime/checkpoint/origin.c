@@ -1,3 +1,6 @@
+// Describes a run as names and texts, such as "--epochs": "3", and compares that with a
+// checkpoint's description, so that a changed run is not resumed by accident.
+//
 // All the names and texts here are part of the checkpoint format. If a later mlc spelled one
 // differently, it would refuse to resume the runs of this one.
 #include "runtime/checkpoint/origin.h"

@@ -1,4 +1,6 @@
-// Beside a live trainer, a checkpoint may go between being found and being held. Then a newer one
+// Finds the checkpoint to load, verifies it, and falls back to the one before if it is damaged.
+//
+// A live trainer may remove a checkpoint between its being found and locked here. Then a newer one
 // has taken its place, and the search is made again.
 #include "runtime/checkpoint/pick.h"
 

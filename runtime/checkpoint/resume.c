@@ -1,4 +1,6 @@
-// Holds a checkpoint against the trainer, takes over what the run remembers, and loads the tensors.
+// Resumes a run: checks that the checkpoint is of this model and data, restores the position in the
+// data and the run's --keep and best step, and has each rank load its shards. A checkpoint holds
+// whole tensors, so the layout that wrote it does not matter.
 #include "runtime/checkpoint/checkpoint.h"
 
 #include "runtime/checkpoint/init_checksums.h"

@@ -1,6 +1,10 @@
-// Rank 0 makes the files with their headers, and the first holder of each part of each tensor
-// writes it in place. Every holder sums the checksum of its part, which gives both the files'
-// checksums and a comparison of the copies. The files are read back before they count.
+// Saves a distributed checkpoint as whole tensors in safetensors files, with no gather. Rank 0
+// makes the files with their headers, and each shard is written in place by the first rank that
+// holds it. With --dp 2 --tp 2 --zero 0, ranks 0 and 1 each write half of a split weight.
+//
+// Ranks 2 and 3 hold replicas, and only checksum them. Combining all ranks' checksums gives both
+// the files' CRC-32 and a check that the replicas agree. The files are read back before the
+// checkpoint is published.
 #include "runtime/checkpoint/checkpoint.h"
 
 #include "runtime/checkpoint/manifest.h"
@@ -183,7 +187,8 @@ static uint32_t copy_term(const Save *save, const uint32_t *terms, int rank, int
   return terms[(size_t)rank * save->count + number];
 }
 
-// Stopping would lose the steps since the last checkpoint, and resuming makes the copies equal.
+// Only warns: stopping would lose the steps since the last checkpoint, and resuming makes the
+// copies equal.
 static void compare_copies(const Save *save, const uint32_t *terms) {
   const MlcProgram *program = save->rank->job->program;
   int differing = 0;

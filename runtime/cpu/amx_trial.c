@@ -1,5 +1,6 @@
-// A matmul is cut down to one tile of each shape that it has, with its real strides and all its
-// terms. Nothing is timed, so that every run gives the same bits.
+// A start-up self-test of AMX: runs a matmul on random operands, and compares samples of the result
+// with a float64 reference. The matmul is cut down to one tile of each shape that it has, with its
+// real strides and all of k. Nothing is timed, so that every run gives the same bits.
 #include "runtime/cpu/amx_trial.h"
 
 #include "runtime/support/grid.h"

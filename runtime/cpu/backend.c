@@ -1,5 +1,6 @@
-// The CPU back end. Its compute stream is the calling thread, and so are the two that copy. Their
-// tasks have finished when their calls return, and only the communication stream can lag behind.
+// The CPU back end's table of functions. The calling thread serves as the compute stream and as
+// both copy streams, so their tasks have finished when their calls return. Only the communication
+// stream (stream.h) is asynchronous.
 #include "runtime/backend.h"
 
 #include "runtime/cpu/cores.h"
@@ -19,7 +20,7 @@
 
 enum { HUGE_PAGE_BYTES = 2 << 20, ZEROED_AT_A_TIME = 1 << 20 };
 
-// An arena, and inaccessible pages around it.
+// An arena, which lies on huge pages, and the guard pages around it.
 typedef struct {
   void *start;
   size_t bytes;
@@ -101,7 +102,7 @@ static bool pin(Device *device, int64_t bytes, char **host) {
   return make_arena(device, &device->host, bytes, host);
 }
 
-// The team's messages serve every group.
+// There are no communicators to make: every collective uses the world's point-to-point messages.
 static bool connect_ranks(Device *device) {
   matmuls_agree(device->matmuls, device->setup.world);
   return true;
@@ -168,7 +169,7 @@ static bool exchange(Device *device, const Transfer *transfers, int count) {
   return true;
 }
 
-// One queue serves both.
+// One queue serves both of these streams.
 static bool communicates(MlcStream stream) {
   return stream == MLC_STREAM_COMMUNICATION || stream == MLC_STREAM_BUCKETS;
 }

@@ -1,8 +1,11 @@
-// Collectives are built from MPI's messages and not from its collectives, which have no bf16, count
-// with an int, allocate as much again as they are given, and choose the order of a sum by its size.
-// Here every element is combined in the order of the ranks, so its bits are the same on every rank
-// and in every run. Each rank talks to each other directly: where ranks share cores, few rounds
-// matter more than few messages.
+// All-gather, reduce-scatter, all-reduce and all-to-all over point-to-point messages. In a
+// reduce-scatter, each rank sends block j of its source to rank j, a piece a round, and adds up the
+// pieces that it receives.
+//
+// MPI's own collectives will not do: they have no bf16, count with an int, allocate as much again
+// as they are given, and choose the order of a sum by its size. Here every element is combined in
+// the order of the ranks, so its bits are the same on every rank and in every run. Each rank talks
+// to each other directly: where ranks share cores, few rounds matter more than few messages.
 #include "runtime/cpu/collective.h"
 
 #include "runtime/cpu/reduce.h"
@@ -37,7 +40,7 @@ typedef struct {
   int64_t whole;
   int64_t piece; // bytes that one round of a reduction takes from each member
   bool interleaves;
-  char *source, *destination; // of the blocks: the scratch stands in for the interleaved side
+  char *source, *destination; // of the blocks: the scratch replaces the interleaved side
   bool is_small; // then each member reduces the whole for itself, and nothing is gathered
 } View;
 

@@ -22,7 +22,7 @@ typedef struct {
   int64_t round; // from 0
 } Collective;
 
-// Finishes the round whose messages have settled, and posts the next. False when there is none.
+// Finishes the round whose messages have completed, and posts the next. False when there is none.
 bool collective_advance(Collective *collective, const Mailroom *mailroom);
 
 #endif

@@ -1,4 +1,4 @@
-// Runs of 16-bit numbers to and from float32. Each format has a loop of its own, which vectorises
+// Runs of 16-bit numbers to and from float32. Each dtype has a loop of its own, which vectorises
 // with the instructions that the caller is compiled for.
 #ifndef MLC_RUNTIME_CPU_CONVERT_H
 #define MLC_RUNTIME_CPU_CONVERT_H

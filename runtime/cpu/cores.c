@@ -1,3 +1,5 @@
+// Chooses a rank's number of threads from the ranks' affinity masks and the cgroup's CPU quota, and
+// pins the threads.
 #include "runtime/cpu/cores.h"
 
 #include "runtime/support/failure.h"

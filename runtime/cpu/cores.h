@@ -1,4 +1,4 @@
-// Shares a machine's cores out between its ranks.
+// Gives the ranks of a machine equal shares of its cores.
 #ifndef MLC_RUNTIME_CPU_CORES_H
 #define MLC_RUNTIME_CPU_CORES_H
 
@@ -18,8 +18,8 @@ typedef struct {
 Cores cores_share(const ProcessGroup *world);
 // Keeps each OpenMP thread on a core of its own. Left alone on a busy machine, a thread that is
 // woken often lands on the core of the one that woke it. From then on, a parallel region must take
-// all the threads or one: libgomp ends those that a smaller team leaves out, and their successors
-// inherit the first thread's core.
+// all the threads or one: libgomp ends those that a smaller OpenMP team leaves out, and their
+// successors inherit the first thread's core.
 void cores_pin_threads(const Cores *cores);
 
 #endif

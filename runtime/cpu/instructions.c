@@ -1,3 +1,4 @@
+// Detects the processor's instruction sets. MLC_AMX=0 turns AMX off.
 #include "runtime/cpu/instructions.h"
 
 #ifdef __x86_64__

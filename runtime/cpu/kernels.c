@@ -14,7 +14,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-// Compilers shun AVX-512's full width, since it can lower the clock. The matmuls have done so.
+// Compilers avoid AVX-512's full width, since it can lower the clock. The matmuls use it anyway.
 #ifdef __x86_64__
 #define MACHINE_FLAGS "-march=native", "-mprefer-vector-width=512"
 #else
@@ -76,7 +76,8 @@ static bool run_compiler(const KernelSource *source, int input, int log, const c
   return FAIL(failure, "cc could not compile %s:\n%.*s", source->path, (int)max(length, 0), said);
 }
 
-// cc gets the text that named the entry, since the file may have been replaced by now.
+// cc gets the text that was hashed for the cache's key, since the file may have been replaced by
+// now.
 static bool compile(void *context, const char *output, Failure *failure) {
   const KernelSource *source = context;
   int input = memfd_create("kernels.c", MFD_CLOEXEC), log = memfd_create("log", MFD_CLOEXEC);

@@ -13,8 +13,8 @@ Matmuls *matmuls_open(const MlcProgram *program, const MlcStage *stage, Instruct
 void matmuls_close(Matmuls *matmuls);
 // Checks the tiles that use AMX, in an arena that holds nothing yet, and leaves noise there.
 bool matmuls_try(Matmuls *matmuls, char *arena, Failure *failure);
-// All ranks call it together. A matmul leaves AMX for vectors unless it was right on a whole
-// stage.
+// All ranks call it together. A matmul falls back from AMX to AVX-512 unless AMX was right on every
+// rank of the stage.
 void matmuls_agree(Matmuls *matmuls, const ProcessGroup *world);
 void matmuls_run(Matmuls *matmuls, int index, const void *a, const void *b, void *c,
                  const void *bias, const void *addend);

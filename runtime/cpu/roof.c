@@ -1,4 +1,5 @@
-// Times a copy that no cache holds, and a large matmul in each width. Each takes its best round.
+// Times a copy that no cache holds, and a large matmul in float32 and in bf16. Each takes its best
+// round.
 #include "runtime/cpu/roof.h"
 
 #include "runtime/cpu/matmuls.h"
@@ -12,7 +13,8 @@
 enum { ROUNDS = 4, MACHINE_COPY_BYTES = 64 << 20, PIECE_BYTES = 1 << 18 };
 enum { ROWS_FOR_THREAD = 384, SIDE = 768 };
 
-// Bytes of this value are ordinary numbers in every format. Untouched pages would all be one.
+// Bytes of this value are ordinary numbers in every dtype. Untouched pages would all map to the one
+// zero page.
 static char *filled(int64_t bytes) {
   return memset(allocate_zeroed(bytes, 1), 0x3c, bytes);
 }

@@ -1,4 +1,4 @@
-// The roof of a CPU rank, from a short measurement.
+// The roofline of a CPU rank (peak bandwidth and FLOP/s), from a short measurement.
 #ifndef MLC_RUNTIME_CPU_ROOF_H
 #define MLC_RUNTIME_CPU_ROOF_H
 

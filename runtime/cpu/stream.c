@@ -1,5 +1,5 @@
-// The communication stream needs no thread: a rank only ever blocks in stream_wait, which drives
-// it.
+// A queue of collectives and transfers, with no progress thread. It is polled after each compute
+// task, and a rank only ever blocks in stream_wait, which drives it too.
 #include "runtime/cpu/stream.h"
 
 #include "runtime/support/host.h"
@@ -46,7 +46,7 @@ static void post_run(Stream *stream) {
   }
 }
 
-// Takes the oldest operation one round further. All messages so far have settled.
+// Takes the oldest operation one round further. All messages so far have completed.
 static void advance(Stream *stream) {
   int64_t finished = stream->finished;
   Collective *collective = &operation_at(stream, stream->finished)->collective;

@@ -1,5 +1,8 @@
 // Cuts a matmul's result into tiles. A sum is never split among threads, so its bits do not depend
 // on their number.
+//
+// Packing takes 2 to 3% of a step (perf, Zen 4), so weights are packed in each matmul and not once
+// a step: a packed copy would double their memory to save less than that.
 #include "runtime/cpu/tiled_matmul.h"
 
 #include "runtime/cpu/tile/amx.h"
@@ -31,7 +34,7 @@ static Instructions instructions_for(DType dtype, Instructions best) {
   return best > INSTRUCTIONS_AVX512 && !is_taken ? INSTRUCTIONS_AVX512 : best;
 }
 
-// The packed columns take most of the second cache.
+// The packed columns take most of L2.
 static int64_t max_columns(int64_t column_bytes) {
   int64_t bytes = MIN_CACHE_BYTES;
 #ifdef _SC_LEVEL2_CACHE_SIZE

@@ -1,3 +1,5 @@
+// Chooses the random operands of an attention's trial, scaled so that the softmax is neither flat
+// nor overflows, and the document boundaries of packed examples.
 #include "runtime/cuda/attention_noise.h"
 
 #include "runtime/support/numbers.h"
@@ -79,8 +81,9 @@ View attention_valid_part(const NoisyAttention *attention, MlcAttentionRole role
   return view;
 }
 
-// Documents have an odd length, so that they end within tiles, and are shifted from one example to
-// the next. The timing depends on that length, where a kernel skips what the mask empties.
+// Documents are a quarter of the keys long, and at most 1,001. They have an odd length, so that
+// they end within tiles, and are shifted from one example to the next. The timing depends on that
+// length, where a kernel skips what the mask empties.
 int32_t attention_segment(const NoisyAttention *attention, const Head *head, int64_t position) {
   const MlcAttentionDefinition *of = attention->of;
   const int64_t length = max(2, min(of->keys / 4, LONGEST_DOCUMENT)) | 1;

@@ -155,8 +155,8 @@ static void sweep(Reference *reference, bool samples_queries) {
   }
 }
 
-// To the weights' rounding come that of the float32 sums, and the weights that are too small for
-// their format.
+// The bound adds to the weights' rounding that of the float32 sums, and the weights that underflow
+// their dtype.
 static void add_samples(const Reference *reference, int role, int64_t row, const RowSum *sum,
                         double divisor) {
   const NoisyAttention *attention = reference->attention;
@@ -188,7 +188,7 @@ static void add_forward_samples(const Reference *reference, const Row *query) {
               log(total), bound);
 }
 
-// The real heads along the dimensions [first, end): how many there are, and one by its number.
+// The valid heads along the dimensions [first, end): how many there are, and one by its number.
 static int64_t count_heads(const NoisyAttention *attention, int first, int end) {
   int64_t count = 1;
   for (int i = first; i < end; i++)

@@ -8,7 +8,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-// cuDNN may take a second to compile an engine.
+// cuDNN may take a second to compile an engine. So only the first three that fit the workspace are
+// tried, or one where nothing is timed. Timing starts at 2^20 multiplications (2^24 for a matmul).
 enum { ENGINES_TIMED = 3, MIN_MULTIPLICATIONS_TIMED = 1 << 20 };
 
 typedef struct {

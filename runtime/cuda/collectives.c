@@ -93,8 +93,9 @@ bool collectives_exchange(Device *device, const Transfer *transfers, int count) 
   return ok && marks_leave(device, MLC_STREAM_COMMUNICATION);
 }
 
-// From [outer][inner] pieces of a block's row to [inner][outer]. It takes a kernel, since the
-// driver may refuse a 2-D copy at pitches that it has not chosen.
+// From [outer][inner] pieces of a block's row to [inner][outer]. It serves where an all-to-all
+// would otherwise take many small messages, and under --cp. It takes a kernel, since the driver may
+// refuse a 2-D copy at pitches that it has not chosen.
 static bool interleave(Device *device, const MlcTask *task, void *to, void *from, int64_t outer,
                        int64_t inner) {
   enum { THREADS = 256, BLOCK_BYTES = 16 * THREADS, MAX_BLOCKS = 1 << 16 };

@@ -1,7 +1,7 @@
 // Attention as a graph of cuDNN's operations. cuDNN recognises the formulas and runs its flash
 // kernels for them, so their very form matters: each has the operations, types and order that
-// NVIDIA's own front end emits. Segments, dealt queries and the slope of a cap differ, and rely on
-// the kernels running any pointwise operations on the scores.
+// NVIDIA's own front end emits. Segments, striped queries and the slope of a cap differ, and rely
+// on the kernels running any pointwise operations on the scores.
 #include "runtime/cuda/cudnn_graph.h"
 
 #include <math.h>
@@ -44,7 +44,7 @@ static CudnnTensor constant(const Formula *f, double number) {
   return cudnn_scalar(f->graph, CUDNN_DATA_FLOAT, number, 0, 0);
 }
 
-// A stride of 0 belongs to a size of 1, where cuDNN still wants a real one.
+// A stride of 0 belongs to a size of 1, where cuDNN still wants a nonzero one.
 static CudnnLayout layout_of(const Formula *f, MlcAttentionRole role) {
   const MlcAttention *a = f->of;
   const MlcAttentionTensor *tensor = &a->tensors[role];
@@ -126,7 +126,7 @@ static CudnnTensor mask_earlier_keys(const Formula *f, CudnnTensor scores) {
   return keep_where(f, scores, CUDNN_POINTWISE_CMP_GT, keys, rows, -INFINITY);
 }
 
-// The band of dealt queries is steeper than a diagonal. It must not look like one, whose tiles
+// The band of striped queries is steeper than a diagonal. It must not look like one, whose tiles
 // cuDNN would skip, so this compares each distance with a number, as NVIDIA's own free-form masks
 // do.
 static CudnnTensor mask_for_striped_queries(const Formula *f, CudnnTensor scores) {

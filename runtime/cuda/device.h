@@ -117,7 +117,7 @@ bool module_load(Device *device, const char *name, const char *source, CUmodule 
 bool launch_find(Device *device, CUmodule module, const MlcLaunch *launch, CUfunction *function);
 bool launch_run(Device *device, const MlcLaunch *launch, CUfunction function, void **parameters);
 // Launches one of the back end's own kernels on the compute stream. Its parameters have 8 bytes
-// each, and its threads take the items in turn.
+// each, and its threads take the items in a grid-stride loop.
 enum { MAX_HELPER_ARGUMENTS = 19 };
 bool module_launch(Device *device, CUmodule module, const char *name, int64_t items,
                    int64_t arguments[MAX_HELPER_ARGUMENTS]);

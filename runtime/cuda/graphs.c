@@ -1,5 +1,5 @@
-// Records a step by stream capture, and replays it as a graph. The capture begins on the compute
-// stream, and the other streams branch off from it at the start and join it at the end.
+// Captures a step as a CUDA graph, and replays it. The capture begins on the compute stream, and
+// the other streams branch off from it at the start and join it at the end.
 #include "runtime/cuda/device.h"
 
 static bool follow(Device *device, MlcStream follower, MlcStream leader) {

@@ -1,9 +1,11 @@
-// Before the first step, each communicator does what the plan will ask of it, on numbers whose
-// result is known: the collectives over each set of axes, and the transfers between each two
-// stages. Nothing can stand in for a wrong communicator, so that ends the run.
+// A start-up self-test of NCCL. Before the first step, each communicator does what the plan will
+// ask of it, on numbers whose result is known: the collectives over each set of axes, and the
+// transfers between each two stages. There is no fallback for a wrong communicator, so that ends
+// the run.
 //
-// NCCL picks its algorithm by kind, format and size, and sets up buffers for each that it picks. So
-// each is tried as the step has it, once for each power of two, and cut down to the room.
+// NCCL picks its algorithm by kind, dtype and size, and sets up buffers for each that it picks. So
+// each is tried as the step has it, once for each power of two, and cut down to 4 MiB or half of
+// the smallest arena.
 #include "runtime/cuda/device.h"
 
 #include "runtime/support/noise.h"
@@ -14,7 +16,7 @@
 enum { MAX_BYTES = 4 << 20, ALIGNMENT = 256 }; // of all ranks' blocks together
 // Numbers repeat after a prime count, so that the host has few sums to work out.
 enum { PERIOD = 4093 };
-enum { LARGEST_EXACT = 255 }; // in every format
+enum { LARGEST_EXACT = 255 }; // in every dtype
 
 typedef struct {
   Device *device;
@@ -42,7 +44,8 @@ static int number_of(int rank, int64_t index) {
   return (int)(noise_hash((int64_t)rank << 32 | index % PERIOD) % LARGEST_EXACT) + 1;
 }
 
-// So small that a sum over the group is exact in any order. In a large group, members take turns.
+// So small that a sum over the group is exact in any order. In a large group, only some members add
+// to each element.
 static int term_of(int rank, int member, int members, int64_t index) {
   const int share = LARGEST_EXACT / members, number = number_of(rank, index);
   if (share > 1)

@@ -1,4 +1,4 @@
-// Shows the rank's watch which collective the GPU is in. The host cannot tell, since it has long
+// Shows the rank's watchdog which collective the GPU is in. The host cannot tell, since it has long
 // queued the rest of the step, so the stream itself writes to pinned memory around each.
 #include "runtime/cuda/device.h"
 

@@ -2,7 +2,7 @@
 // add.
 typedef long long i64;
 
-enum { BF16 = 2, F16, F32 }; // as in Format
+enum { BF16 = 2, F16, F32 }; // as in DType
 
 // An f16 is a float32 with a shorter exponent, once it is multiplied by 2^112.
 __device__ float load(const void *matrix, i64 index, i64 dtype) {

@@ -87,7 +87,7 @@ static bool set_address(Device *device, cublasLtMatmulDesc_t operation,
               sizeof address);
 }
 
-// With a GELU, that is cuBLASLt's result, and c its auxiliary one.
+// With a GELU epilogue, the GELU is cuBLASLt's result, and c its auxiliary output.
 static bool set_epilogue_addresses(Device *device, const MlcMatmul *matmul, const MatmulPlan *plan,
                                    Epilogue epilogue, uintptr_t bias, uintptr_t c) {
   cublasLtMatmulDesc_t operation = plan->operations[epilogue];
@@ -140,7 +140,7 @@ static bool make_descriptors(Device *device, const MlcMatmul *matmul, const Colu
 
 static bool set_preferences(Device *device, const MatmulPlan *plan, Epilogue epilogue,
                             cublasLtMatmulPreference_t preference) {
-  // Where k is split, all schemes but one add the parts in the result's format.
+  // Where k is split, all schemes but one add the parts in the result's dtype.
   const MlcMatmul *matmul = &device->setup.program->matmuls[plan->task->index];
   const bool is_wide = matmul->c.dtype == DTYPE_F32;
   const int result = epilogue == EPILOGUE_GELU ? GELU : C;

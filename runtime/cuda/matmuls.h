@@ -9,6 +9,7 @@
 enum { A, B, C, MATRICES, BIAS = MATRICES, ADDEND, GELU = ADDEND, OPERANDS };
 // What cuBLASLt does after it multiplies. Each includes those before it, and kernels do the rest.
 typedef enum { EPILOGUE_NONE, EPILOGUE_BIAS, EPILOGUE_GELU, EPILOGUES } Epilogue;
+// The candidates are the first eight algorithms that cuBLASLt proposes for each epilogue.
 enum { ALGORITHMS_ASKED = 8, MAX_METHODS = EPILOGUES * ALGORITHMS_ASKED };
 _Static_assert((int)MAX_METHODS <= MAX_CANDIDATES, "each method is a candidate");
 

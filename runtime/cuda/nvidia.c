@@ -1,4 +1,6 @@
 // Finds NVIDIA's libraries: on the loader path, in a toolkit, in conda, or among pip's packages.
+//
+// Symbols are looked up by name with dlsym, never through cuGetProcAddress.
 #include "runtime/cuda/nvidia.h"
 
 #include <dlfcn.h>
@@ -7,7 +9,7 @@
 #include <string.h>
 
 enum { OLDEST_CUDA = 12, NEWEST_CUDA = 13 };
-// The first driver and NVRTC to take more than 4 KiB of parameters, as a bundle of kernels may
+// The first driver and NVRTC to take more than 4 KiB of parameters, as a multi-tensor kernel may
 // have.
 enum { OLDEST_VERSION = 12010 };
 

@@ -1,3 +1,4 @@
+// Loads each of NVIDIA's libraries and opens the first GPU, to report their versions.
 #include "runtime/cuda/survey.h"
 
 #include "runtime/cuda/device.h"

@@ -1,4 +1,4 @@
-// What a trace needs of a GPU: events that take the time, and the roof from its attributes.
+// What a trace needs of a GPU: timing events, and the roofline from its attributes.
 #include "runtime/cuda/device.h"
 
 #include <stdlib.h>

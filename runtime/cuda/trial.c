@@ -1,4 +1,7 @@
 // Holds a trial: runs each candidate once, and judges what it wrote.
+//
+// All ranks of a stage then take the same candidate (verdicts_agree), because candidates round
+// differently.
 #include "runtime/cuda/trial.h"
 
 #include <inttypes.h>
@@ -111,7 +114,9 @@ static bool hold(void *context, Verdict *verdict) {
   return true;
 }
 
-// A verdict holds for one GPU, since another of the same model may be faulty.
+// A verdict's key is the GPU's model and UUID, since another of the same model may be faulty, and
+// the driver's version and path. `trial->key` adds those of the library and its NVRTC, and the
+// sizes, strides and alignment. verdict_find adds the back end's build.
 static char *describe(const Device *device, const Trial *trial) {
   int driver = 0;
   device->nvidia.cuDriverGetVersion(&driver);

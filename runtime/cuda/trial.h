@@ -1,6 +1,7 @@
-// Trials. Where an operation has fast ways to run, each such candidate is run on noise and held
-// against a plain reference. Those that pass are timed, and the verdict is kept in the kernel
-// cache.
+// Trials: autotuning with a correctness check. Where an operation has several fast ways to run,
+// such as cuBLASLt's algorithms for a matmul, each candidate is run on noise (support/noise.h) and
+// compared with a float64 reference. Those that pass are timed, and the verdict is kept in the
+// kernel cache.
 //
 // That happens at start-up, before the arena holds anything, and at the addresses of a real task.
 // trial.c judges, trial_timing.c times, and trial_kernels.c writes noise and reads samples.

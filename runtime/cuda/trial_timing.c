@@ -2,8 +2,8 @@
 //
 // There an operation finds little of its data in the cache, and the GPU has been busy for long and
 // is held back by its power limit. So the operands are noise, which draws more power than zeros;
-// the cache is emptied before each run; and after a short heat, the candidates near the lead take
-// turns at long bursts, whose mean counts.
+// the cache is emptied before each run; and after a short first round (the heat), the candidates
+// near the lead alternate in long bursts, whose mean counts.
 #include "runtime/cuda/trial.h"
 
 #include <math.h>

@@ -1,5 +1,6 @@
-// The kernel's list of mappings gives the file, so nothing need be registered. The signal comes
-// from a read of the file's bytes and not from inside an allocator, so the handler may use stdio.
+// A SIGBUS handler that finds the file in /proc/self/maps, so no mapping need be registered. The
+// signal comes from a read of the file's bytes and not from inside an allocator, so the handler may
+// use stdio.
 #include "runtime/data/bus_error.h"
 
 #include "runtime/launch/watch.h"

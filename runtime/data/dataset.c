@@ -1,4 +1,6 @@
-// Which example a rank takes depends on the seed and on its number in the run, never on the layout.
+// The data loader. Example i of step s is number (s - 1) * batch + i of the run, plus the dataset's
+// shift. The shuffle and the mix map that number to a place in a file. It depends on the seed and
+// never on the layout, so ranks need no communication, and resuming needs only a count.
 #include "runtime/data/dataset.h"
 
 #include "runtime/data/mix.h"

@@ -1,6 +1,8 @@
-// The files are halved again and again. Of the first n examples that come to a group of files, its
-// first half gives n times its share, rounded. So every stretch of the run has each file's share,
-// to within one example for each halving.
+// Deterministic weighted sampling, by recursive bisection of the list of files. Of the first n
+// examples that come to a group of files, its first half gives n times its share, rounded. So every
+// stretch of the run has each file's share, to within one example for each halving.
+//
+// Weights of 3 and 1 draw from the files 0, 0, 1, 0, and then repeat.
 #include "runtime/data/mix.h"
 
 #include "runtime/support/failure.h"

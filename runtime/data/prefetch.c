@@ -44,7 +44,7 @@ static void *fetch(void *prefetch) {
   return NULL;
 }
 
-// Should no thread be had, the step reads its pages itself.
+// If no thread can be started, the step reads its pages itself.
 void prefetch_begin(Prefetch *prefetch, int64_t step) {
   prefetch_wait(prefetch);
   prefetch->step = step;

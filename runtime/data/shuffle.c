@@ -1,5 +1,6 @@
 // A Feistel network permutes the numbers of 2h bits, whatever its round function. Applying it again
-// until the result is in range permutes any smaller range, in under four tries on average.
+// until the result is in range (cycle walking) permutes any smaller range, in under four tries on
+// average.
 #include "runtime/data/shuffle.h"
 
 enum { ROUNDS = 8 };

@@ -1,4 +1,5 @@
-// Rank 0 gathers the claims and judges them.
+// Rank 0 gathers what each rank needs and has, and checks that no two share a GPU and that each
+// machine has memory for all its ranks.
 #include "runtime/launch/claims.h"
 
 #include "runtime/support/host.h"

@@ -1,5 +1,8 @@
-// A run hangs when a rank has been silent, or in one wait, for the whole timeout. The blame goes to
-// the silent ranks, or else to those that answer and wait for nobody.
+// The watchdog's diagnosis. A run hangs when a rank has been silent, or in one wait, for the whole
+// timeout. The blame goes to the silent ranks, or else to those that answer and wait for nobody.
+//
+// The other ranks are grouped by where they are, as in "ranks 0-2 wait in step 7 at an all-reduce
+// over dp".
 #include "runtime/launch/hang.h"
 
 #include "runtime/launch/rank_list.h"

@@ -1,5 +1,5 @@
-// The ways in which a trainer comes by several ranks. Each returns the trainer's exit status, and
-// leaves in `failure` the one message to print, if there is one.
+// The ways in which a trainer starts or joins several ranks. Each returns the trainer's exit
+// status, and leaves in `failure` the one message to print, if there is one.
 #ifndef MLC_RUNTIME_LAUNCH_H
 #define MLC_RUNTIME_LAUNCH_H
 
@@ -31,7 +31,7 @@ void handover_free(Handover *handover);
 
 // As one of the ranks that a launcher has started. The job's options are parsed.
 int launch_joined(Job *job, const Launcher *launcher, const Handover *handover, Failure *failure);
-// Reports a failure that all ranks are likely to have, before they have met. The launcher usually
+// Reports a failure that all ranks are likely to have, before the rendezvous. The launcher usually
 // ends the others before they repeat it. Returns `status`.
 int launch_give_up(const Launcher *launcher, const Handover *handover, int status,
                    Failure *failure);

@@ -1,4 +1,5 @@
-// One table of the launchers' variables, innermost launcher first.
+// Detects torchrun, Ray Train, mpirun or srun, and reads the rank and world size from its
+// variables. The table has the innermost launcher first.
 #include "runtime/launch/launcher.h"
 
 #include <ctype.h>

@@ -1,4 +1,5 @@
-// The team over the links is a star: everything goes through rank 0.
+// A process group over the rendezvous's TCP connections. It is a star: everything goes through rank
+// 0. On the CPU, MPI replaces it once the ranks have joined.
 #include "runtime/launch/member.h"
 
 #include "runtime/launch/sockets.h"
@@ -6,7 +7,7 @@
 #include <math.h>
 #include <string.h>
 
-// The watch sees the same end of a rank, and ends this process before the wait is over.
+// If a connection breaks, the watchdog sees the same death, and ends this process during `linger`.
 static void move(const ProcessGroup *world, int link, bool is_send, void *data, size_t bytes) {
   const Links *links = world->context;
   int socket = links->to[link].sockets[CHANNEL_PROCESS_GROUP];
@@ -88,7 +89,7 @@ bool member_use_mpi(Member *member, const Job *job, Failure *failure) {
 void member_leave(Member *member) {
   watchdog_enter(member->world.watchdog, ACTIVITY_END, 0);
   if (member->world.leave) {
-    process_group_barrier(&member->world); // shows the watch who is late, as MPI's end cannot
+    process_group_barrier(&member->world); // shows the watchdog who is late
     member->world.leave(&member->world);
   }
   watch_end();

@@ -1,4 +1,5 @@
-// One of several ranks: it meets the others, is watched by them, and has a team.
+// One of several ranks: it goes through the rendezvous, starts its watchdog, and has a process
+// group.
 #ifndef MLC_RUNTIME_MEMBER_H
 #define MLC_RUNTIME_MEMBER_H
 

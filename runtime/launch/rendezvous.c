@@ -1,3 +1,5 @@
+// The rendezvous's handshake, which leaves every rank with TCP connections to rank 0.
+//
 // A rank connects once for each channel, greets, and gets the answer. When all have done so, each
 // gets a welcome. Rank 0 never waits for a caller and tells it nothing before it has given the
 // password, so a stray connection costs it a descriptor at most.

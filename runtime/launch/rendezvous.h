@@ -24,7 +24,7 @@ typedef struct {
   int timeout;
 } Rendezvous;
 
-// The watch has a connection of its own, so that it is heard while the team's is stuck.
+// The watchdog has a connection of its own, so that it is heard while the process group's is stuck.
 typedef enum { CHANNEL_PROCESS_GROUP, CHANNEL_WATCH, CHANNELS } Channel;
 
 typedef struct {

@@ -1,4 +1,5 @@
-// The handler only notes the signal. It is process-wide state, since a handler has no other.
+// Graceful shutdown. The handler only notes the signal. It is process-wide state, since a handler
+// has no other.
 #include "runtime/launch/stop.h"
 
 #include "runtime/support/files.h"

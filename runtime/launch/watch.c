@@ -1,5 +1,9 @@
-// At each beat a rank sends rank 0 a note, unless its last is still unanswered, so no socket ever
-// fills up. Time is counted in capped ticks: a job that was suspended as a whole has not hung.
+// The watchdog's heartbeat protocol. At each beat, a rank sends rank 0 a note of its step and of
+// what it waits at, unless its last note is still unanswered, so no socket ever fills up. A closed
+// connection is a death, and silence or one wait for all of --timeout is a hang (hang.c). Rank 0
+// then prints one message, and tells all ranks to exit.
+//
+// Time is counted in capped ticks, so a job that was suspended as a whole has not hung.
 #include "runtime/launch/watch.h"
 
 #include "runtime/launch/hang.h"
@@ -53,7 +57,7 @@ typedef struct {
   Failure failure;        // the first that any rank has had alone
   double seconds_failed, seconds_since_note;
   bool has_sent_last, is_over;
-  // From the rank's other threads, which then ring the bell.
+  // From the rank's other threads, which then wake this one through the eventfd `bell`.
   int bell;
   atomic_bool is_finished, is_claimed, is_abandoned;
   Failure abandoned;

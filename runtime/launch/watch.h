@@ -1,5 +1,6 @@
-// A thread in each rank that ends the run when a rank dies, fails alone or hangs. The others tell
-// rank 0's where they are; it judges them, and they judge it. A process has at most one.
+// The watchdog: a thread in each rank that ends the run when a rank dies, fails alone or hangs. The
+// other ranks send heartbeats to rank 0, which detects their faults, as they detect its own. A
+// process has at most one.
 #ifndef MLC_RUNTIME_WATCH_H
 #define MLC_RUNTIME_WATCH_H
 
@@ -13,7 +14,7 @@ typedef struct {
   void *context;
 } Reporter;
 
-// All that it points to outlives the watch.
+// All that it points to outlives the watchdog.
 typedef struct {
   const MlcProgram *program;
   const Launcher *launcher;
@@ -26,7 +27,7 @@ typedef struct {
 bool watch_begin(const WatchSetup *setup, Failure *failure);
 // Returns once every rank has called it.
 void watch_end(void);
-// Ends the whole run for a failure of this rank, from any thread. Without a watch, it prints the
+// Ends the whole run for a failure of this rank, from any thread. Without a watchdog, it prints the
 // failure and ends this process.
 _Noreturn void watch_abandon(const Failure *failure);
 

@@ -1,5 +1,5 @@
-// A file is a list of records: a 64-bit length, its checksum, a protobuf `Event`, and its checksum.
-// An event has so few fields that they are spelled out here.
+// Writes TensorBoard's event files. A file is a list of TFRecords: a 64-bit length, its checksum, a
+// protobuf `Event`, and its checksum. An event has so few fields that they are spelled out here.
 #include "runtime/metrics/events.h"
 
 #include "runtime/support/files.h"

@@ -1,5 +1,6 @@
-// Plays the held-out examples in file order, a batch at a time. Each term of a loss or metric is
-// the sum of its sums over the sum of its counts, so it does not matter where the batches end.
+// Runs the entry point "evaluation" on the held-out examples in file order, a batch at a time. Each
+// term of a loss or metric is the sum of its sums over the sum of its counts, so it does not matter
+// where the batches end.
 #include "runtime/step/evaluation.h"
 
 #include "runtime/launch/stop.h"

@@ -1,3 +1,6 @@
+// The training loop. After each step, the ranks share the losses and agree on whether to save,
+// evaluate or stop.
+//
 // A step is saved before it is evaluated, so that a long or failing evaluation cannot lose it. The
 // evaluation of a resumed step may therefore be missing, and is made again.
 #include "runtime/step/loop.h"
@@ -126,7 +129,7 @@ static bool has_stalled(const Loop *loop, int64_t step) {
   return patience != NOT_GIVEN && best->stalls >= patience && step >= best->evaluated_step;
 }
 
-// The record names only steps that have been saved.
+// Updates the best step. best.json names only steps that have been saved.
 static bool judge(Loop *loop, int64_t step, float loss) {
   Checkpoints *checkpoints = loop->checkpoints;
   Best next = checkpoints->best;

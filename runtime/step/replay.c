@@ -1,7 +1,11 @@
-// A recording fixes every address and every number that a task is given. Only three things differ
-// between steps: what they load, which goes through the inbox; which turns are due, so that only a
-// step in mid-run is replayed; and, where steps overlap, the slots, which come round after a
-// period.
+// Decides whether steps are replayed as graphs, and how many graphs that takes. A graph fixes every
+// address and every number that a task is given. Only three things differ between steps: their
+// inputs, which go through a host buffer, the inbox; which actions are due, so that only a step in
+// mid-run is replayed; and, where steps overlap, the buffers' slots, which repeat after a period.
+// Loading weights or saving changes no address, so graphs stay valid.
+//
+// Under 2bw there is a graph for each step of that period. Stage s of p has about p - s slots, so
+// the period usually exceeds MAX_GRAPHS from 6 stages on.
 #include "runtime/step/replay.h"
 
 #include "runtime/support/numbers.h"
@@ -10,7 +14,7 @@
 #include <stdlib.h>
 
 enum {
-  MAX_TASKS = 1 << 18, // in all of a rank's recordings, which take memory outside the plan
+  MAX_TASKS = 1 << 18, // in all of a rank's graphs, which take memory outside the plan
   // A replay starts once all its inputs are read. More than this is better read as the step runs.
   MAX_INBOX_BYTES = 16 << 20,
   INBOX_ALIGNMENT = 16,

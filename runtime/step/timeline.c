@@ -1,5 +1,7 @@
-// Turns tasks into calls on the back end: finds their addresses, reads their inputs, and joins
-// sends and receives into runs.
+// The executor: walks a stage's timeline, such as forward 0, forward 1, backward 0, and turns each
+// action's tasks into calls on the back end. It resolves their addresses for the microbatch, reads
+// their inputs, and batches consecutive sends and receives into one exchange. A step may instead be
+// captured as a graph, or replayed from one (replay.h).
 #include "runtime/step/timeline.h"
 
 #include "runtime/support/numbers.h"
@@ -217,7 +219,7 @@ bool timeline_run_init(Timeline *timeline) {
   return finish(timeline, run_actions(timeline, &init, (Call){0}, 0));
 }
 
-// Plays the step with its loads going through the inbox.
+// Runs the step with its loads going through the inbox.
 static bool fill_inbox(Timeline *timeline, int64_t step, unsigned due, bool only_loads) {
   timeline->only_loads = only_loads;
   timeline->inbox_next = timeline->replay.inbox;
@@ -227,8 +229,8 @@ static bool fill_inbox(Timeline *timeline, int64_t step, unsigned due, bool only
   return ok;
 }
 
-// Nothing has run when a recording fails, so the step can still be launched. A fault that is not
-// the recording's own will then show again.
+// Nothing has run when a capture fails, so the step can still be launched. A fault that is not the
+// capture's own will then show again.
 static void record_step(Timeline *timeline, int64_t step, unsigned due, int number) {
   const Rank *rank = timeline->rank;
   Replay *replay = &timeline->replay;
@@ -254,8 +256,8 @@ static bool issue_step(Timeline *timeline, int64_t step, unsigned due) {
                                      : run_step_actions(timeline, step, due);
 }
 
-// A run's first step has its fill turns due, and so is never recorded: libraries connect, load and
-// allocate on first use.
+// A run's first step has its fill actions due, and so is never captured: libraries connect, load
+// and allocate on first use.
 bool timeline_run_step(Timeline *timeline, int64_t step) {
   const Course *course = &timeline->rank->course;
   const unsigned due = (step != timeline->begun_step ? MLC_ACTION_FILL : 0) |

@@ -1,4 +1,4 @@
-// Plays a stage's tasks on a device.
+// Runs a stage's tasks on a device.
 #ifndef MLC_RUNTIME_STEP_TIMELINE_H
 #define MLC_RUNTIME_STEP_TIMELINE_H
 
@@ -16,16 +16,17 @@ typedef struct {
 
 typedef struct {
   Rank *rank;
-  Place place;        // the rank's, at the microbatch in hand
-  Call call;          // of the turn in hand
-  int64_t begun_step; // the one whose first turns have run ahead, and are in the arena; 0 for none
+  Place place; // the rank's, at the microbatch in hand
+  Call call;   // of the current action
+  int64_t
+      begun_step; // the one whose first actions have run ahead, and are in the arena; 0 for none
   MlcValue *arguments;
   void *microbatch;
   Transfer *transfers; // the run of sends and receives so far
   int transfer_count;
   const int *next_group; // in MlcTimeline's `groups`
   Replay replay;
-  char *inbox_next; // while a step is recorded or replayed, where its next load goes
+  char *inbox_next; // while a step is captured or replayed, where its next load goes
   bool only_loads;  // a replay does the rest
   Trace trace;
   bool is_traced; // the step in hand

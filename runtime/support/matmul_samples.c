@@ -1,4 +1,5 @@
-// Sums a grid of rows and columns in float64, and bounds what float32 may make of each sum.
+// Computes a sample of a matmul's result in float64, 16 rows by 16 columns of up to 3 matrices,
+// with a bound on the rounding error that a float32 sum may have in each element.
 #include "runtime/support/matmul_samples.h"
 
 #include "runtime/support/failure.h"

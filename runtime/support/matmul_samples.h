@@ -12,7 +12,7 @@ typedef struct {
 // The offsets are those of a, b, c, the bias and the addend. The noise is scaled so that a sum is
 // about as large as what is added to it, however many terms it has.
 MatmulViews matmul_views(const MlcMatmul *matmul, const int64_t offsets[5]);
-// `operand_epsilon` is that of the format to which the multiplier cuts its operands, or else 0.
+// `operand_epsilon` is that of the dtype to which the multiplier cuts its operands, or else 0.
 void matmul_samples(const MlcMatmul *matmul, const MatmulViews *views, double operand_epsilon,
                     Samples *samples);
 // For a verdict: the matmul in words, and all its fields as a key. Both are from malloc.

@@ -1,3 +1,4 @@
+// Makes floats from a hash of their offsets, and bounds the rounding errors of sums.
 #include "runtime/support/noise.h"
 
 #include "runtime/support/failure.h"

@@ -1,4 +1,5 @@
-// Noise to try fast code on, and the samples of a result by which that code is judged.
+// Pseudorandom operands ("noise") for the start-up self-tests of fast kernels, and the sampled
+// elements of a result, with error bounds, by which those kernels are judged.
 //
 // An element of noise is a function of its place in memory. So a reference needs no copy of its
 // operands, and operands may overlap.
@@ -9,8 +10,9 @@
 
 enum { VIEW_RANK = MLC_MAX_HEAD_DIMS + 2 };
 
-// A real tensor, `offset` bytes into some memory. Strides are in elements. As noise, its magnitudes
-// lie between 2^(exponent - 3) and 2^(exponent + 1), and their root mean square is near 2^exponent.
+// A floating-point tensor, `offset` bytes into some memory. Strides are in elements. As noise, its
+// magnitudes lie between 2^(exponent - 3) and 2^(exponent + 1), and their root mean square is near
+// 2^exponent.
 typedef struct {
   int64_t offset;
   DType dtype;

@@ -1,4 +1,5 @@
-// All that rank 0 sends or receives here grows with the number of ranks, and not with its square.
+// Host collectives, built on a gather and a broadcast. All that rank 0 sends or receives here grows
+// with the number of ranks, and not with its square.
 #include "runtime/support/process_group.h"
 
 #include "runtime/support/host.h"
@@ -6,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-// Only rank 0's result counts, unless the team gathers for all.
+// Only rank 0's result counts, unless the group has an all-gather.
 static void *gather(const ProcessGroup *world, const void *mine, size_t bytes) {
   void *all = allocate_zeroed(world->rank == 0 || world->all_gather ? world->size : 0, bytes);
   if (world->size == 1)

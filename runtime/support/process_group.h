@@ -1,5 +1,5 @@
-// The ranks of a run, and a slow path between their hosts for small things: results, failures, and
-// what a back end needs to connect its devices.
+// The process group of all ranks, and a slow path between their hosts for small things: results,
+// failures, and what a back end needs to connect its devices.
 #ifndef MLC_RUNTIME_SUPPORT_PROCESS_GROUP_H
 #define MLC_RUNTIME_SUPPORT_PROCESS_GROUP_H
 
@@ -13,11 +13,12 @@ typedef struct ProcessGroup ProcessGroup;
 struct ProcessGroup {
   int rank, size;
   int local_rank, local_size; // on this machine
-  // For the functions below. A team of several has this, which gives every rank the `bytes` of
+  // For the functions below. A group of several has this, which gives every rank the `bytes` of
   // each, or else `gather` and `broadcast`. If another rank has died, they end this process.
   void (*all_gather)(const ProcessGroup *world, const void *mine, void *all, size_t bytes);
-  // Messages between two ranks, which match in order. Only a team that MPI started has them.
-  // `post` begins one. `settle` says whether all that were begun have finished, or waits until so.
+  // Messages between two ranks, which match in order. Only a group that MPI started has them.
+  // `post` begins one. `complete` says whether all that were begun have finished, or waits until
+  // so.
   void (*post)(const ProcessGroup *world, bool is_send, int peer, void *data, size_t bytes);
   bool (*complete)(const ProcessGroup *world, bool wait);
   void (*leave)(ProcessGroup *world);
@@ -28,8 +29,8 @@ struct ProcessGroup {
   bool has_launcher;       // which may show each rank only its own GPU
 };
 
-// lib/libmlc_mpi.so exports one, as `mlc_join_mpi`. It keeps the team's local ranks and
-// whereabouts.
+// lib/libmlc_mpi.so exports one, as `mlc_join_mpi`. It keeps the group's local ranks and watchdog
+// state.
 typedef void ProcessGroupJoiner(ProcessGroup *world);
 
 // All ranks call each of these.

@@ -1,3 +1,5 @@
+// The autotuning cache on disk, and the ranks' agreement on one candidate.
+//
 // An entry is the subject on a line, and a line for each candidate: "right" and its milliseconds,
 // "wrong", "faulted", "refused", or "untried".
 #include "runtime/support/verdict.h"
@@ -10,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-// A later candidate must win by this factor, so that noise does not decide between equals.
+// A later candidate must win by this factor, so that timing jitter does not decide between equals.
 static const float clear_win = 0.99F;
 
 typedef struct {

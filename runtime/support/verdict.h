@@ -1,5 +1,6 @@
-// The outcome of a trial: which of an operation's fast candidates were right on noise, and how long
-// each took. Verdicts stay in the kernel cache, and the ranks of a stage make one choice from them.
+// The outcome of a trial, which is autotuning with a correctness check: which of an operation's
+// fast candidates were right on noise, and how long each took. Verdicts stay in the kernel cache,
+// and the ranks of a stage make one choice from them.
 #ifndef MLC_RUNTIME_VERDICT_H
 #define MLC_RUNTIME_VERDICT_H
 
@@ -12,7 +13,7 @@ enum { MAX_CANDIDATES = 64, NO_CANDIDATE = -1 };
 
 // Zero-initialised, it allows no candidate.
 typedef struct {
-  char *subject;                      // from malloc, as "product of 8 x 8 x 8"
+  char *subject;                      // from malloc, as "product of 8 x 8 x 8" for a matmul
   uint64_t right, wrong;              // a bit for each candidate; neither if it would not launch
   uint64_t faulted;                   // those of the wrong ones that took the device down
   float milliseconds[MAX_CANDIDATES]; // 0 where nothing was timed

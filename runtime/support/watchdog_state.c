@@ -1,4 +1,4 @@
-// A rank's notes on itself, and how they are read together with its device's marks.
+// The rank updates its state under a lock. The watchdog reads it together with the device's marks.
 #include "runtime/support/watchdog_state.h"
 
 void watchdog_enter(WatchdogState *watchdog, Activity activity, int64_t step) {

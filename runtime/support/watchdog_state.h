@@ -19,7 +19,7 @@ typedef enum {
 // What a rank waits at, unless that is a task, which goes by its index in the stage.
 enum { WAIT_NONE = -1, WAIT_RESULTS = -2, WAIT_CONNECTION = -3 };
 
-// Two equal sightings mean that the rank has not moved in between.
+// A snapshot of the state. Two equal ones mean that the rank has not moved in between.
 typedef struct {
   int64_t step;
   int32_t activity, wait;
@@ -35,7 +35,7 @@ typedef struct {
   int task_count;
 } WatchdogState;
 
-// A rank that has no others has no whereabouts, so these four accept NULL.
+// A rank that has no others has no watchdog state, so these four accept NULL.
 void watchdog_enter(WatchdogState *watchdog, Activity activity, int64_t step);
 void watchdog_wait(WatchdogState *watchdog, int wait);
 void watchdog_resume(WatchdogState *watchdog);

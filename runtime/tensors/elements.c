@@ -30,7 +30,7 @@ int64_t element_integer(DType element, const unsigned char *data, int64_t index)
   return bits > INT64_MAX ? INT64_MAX : (int64_t)bits;
 }
 
-// Each format that the host converts gets loops of its own, with its conversion inline.
+// Each dtype that the host converts gets loops of its own, with its conversion inline.
 // clang-format off
 #define WIDEN(id, name, host, ...) WHEN_##host( \
   for (int64_t i = 0; element == DTYPE_##id && i < count; i++) \

@@ -23,7 +23,7 @@ void elements_to_floats(DType element, const unsigned char *data, int64_t first,
                         float *floats);
 // Of a float with at least 16 bits.
 bool elements_are_finite(DType element, const unsigned char *data, int64_t count);
-// Rounds to a format that the host converts. Returns false if a finite number became infinite.
+// Rounds to a dtype that the host converts. Returns false if a finite number became infinite.
 bool elements_from_floats(DType element, const float *floats, int64_t count, unsigned char *data);
 
 #endif

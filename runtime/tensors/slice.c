@@ -1,4 +1,5 @@
-// Maps a rank's elements to those of the whole tensor.
+// Maps a rank's elements to those of the whole tensor. The rank that holds columns 4 to 7 of a [2,
+// 8] tensor has two runs of 4: local 0 is whole 4, and local 4 is whole 12.
 #include "runtime/tensors/slice.h"
 
 #include "runtime/support/numbers.h"

@@ -1,4 +1,5 @@
-// A part passes through a window, as float32, which holds every 16-bit number exactly.
+// A rank's shard passes through an I/O buffer of fixed size, as float32, which holds every 16-bit
+// number exactly.
 #include "runtime/tensors/tensor_part.h"
 
 #include "runtime/support/numbers.h"
@@ -49,7 +50,7 @@ bool part_is_first_copy(const MlcTensor *tensor, const Place *place) {
   return true;
 }
 
-// `count` of the window's floats as `element`. NULL if one is too large for it.
+// `count` of the buffer's floats as `element`. NULL if one is too large for it.
 static const void *narrowed(const IoBuffer *io_buffer, int64_t first, int64_t count,
                             DType element) {
   const float *floats = io_buffer->floats + (first - io_buffer->begin);

@@ -65,7 +65,7 @@ Label span_label(const Report *report, int rank, const Span *span) {
   return label;
 }
 
-// The time that the roof allows; NaN where it says nothing.
+// The time that the roofline allows; NaN where it says nothing.
 static double min_seconds(const Roof *roof, const MlcTask *task) {
   double rate = task->dtype == DTYPE_F32 ? roof->flops_32_bit : roof->flops_16_bit;
   if (task->kind > MLC_TASK_ZERO || (task->flops > 0 && rate == 0) || roof->bytes_per_second == 0)

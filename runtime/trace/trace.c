@@ -1,4 +1,5 @@
-// Takes a rank's spans. Stamp 0 is the start of a step, and each of its spans has the next two.
+// Records a rank's spans with timing events. Event 0 is the start of a step, and each of the step's
+// spans has the next two.
 #include "runtime/trace/trace.h"
 
 #include "runtime/support/host.h"

@@ -86,7 +86,8 @@ static bool export_one(Rank *rank, bool is_adapter, int64_t step) {
   return ranks_agree(world, rank->failure);
 }
 
-// The adapter comes first, because the other export may replace the model that it is held against.
+// The adapter comes first, because the other export may replace the model that it is checked
+// against.
 bool weights_export(Rank *rank, int64_t step) {
   const TrainerOptions *options = &rank->job->options;
   if (options->export || options->export_adapter)

@@ -1,3 +1,6 @@
+// Checks that transformers would load an exported folder as the model that was trained. The origin
+// is the --init folder that gives the export its config.
+//
 // transformers starts a tensor that a folder lacks at random, and skips one that it does not know,
 // with a warning at most. So the folder must have the tensors that its config stands for, and no
 // others. Those are the origin's, but for what the model's own config statements change.

@@ -1,4 +1,6 @@
-// A folder is a model of the kind that it came from, so its names lose the prefix of that --init.
+// Chooses the parameters to export, their names, and their files and offsets. A folder is a model
+// of the kind that it came from, so its names lose the prefix of that --init: under --init
+// student.=DIR, "student.wte.weight" is written as "wte.weight".
 #include "runtime/weights/export_plan.h"
 
 #include "runtime/support/host.h"

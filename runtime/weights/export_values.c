@@ -1,3 +1,6 @@
+// Writes an export's values. A parameter with an `export` statement has a formula, such as W +
+// scale * B A, which merges a LoRA adapter.
+//
 // Most tensors are written in place by the ranks that hold their parts. A formula needs whole
 // tensors, so its operands first go to a file of their own, and the ranks then share out the
 // formulas. A frozen parameter is read from its --init, with all its bits, if that is still what
@@ -204,9 +207,9 @@ static bool write_operands(Writer *writer, const char *path, Safetensors *file) 
   return ranks_agree(rank->world, rank->failure);
 }
 
-// Weights that came in 16 bits and moved by less than half a gap would all round back to where they
-// began. Stochastic rounding keeps the change in expectation. It is not for weights that the
-// trainer itself multiplies in that format, rounded to the nearest.
+// Weights that came in 16 bits and moved by less than half an ulp would all round back to where
+// they began. Stochastic rounding keeps the change in expectation. It is not for weights that the
+// trainer itself multiplies in that dtype, rounded to the nearest.
 static bool needs_stochastic_rounding(const Writer *writer, const MlcTensor *tensor, int64_t step) {
   const MlcProgram *program = writer->rank->job->program;
   bool is_multiplied_so = false;

@@ -1,3 +1,5 @@
+// An interpreter, on the host, for the expression trees of `export` statements.
+//
 // Each node gives its values along the result's last loop, at the present positions of the others.
 // A node that does not depend on that loop gives a single value. Arithmetic is float32, as in a
 // step.
@@ -64,7 +66,8 @@ static void add_multiple(float *restrict sum, float factor, const float *restric
     sum[i] += factor * row[i];
 }
 
-// The term of a matrix product, which is most of the work of merging an adapter.
+// Fast path for a matmul's term, a scalar times a row, which is most of the work of merging an
+// adapter.
 static bool add_matmul(Evaluation *evaluation, const MlcFormulaNode *sum, int64_t count,
                        float *row) {
   const MlcFormulaNode *term = &evaluation->formula->nodes[sum->operands[0]];

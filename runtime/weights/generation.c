@@ -1,4 +1,5 @@
-// The model's own end tokens stay, since it may still write them.
+// Adds the data's end tokens and chat template to an exported folder. The model's own end tokens
+// stay, since it may still write them.
 #include "runtime/weights/generation.h"
 
 #include "runtime/weights/json_file.h"

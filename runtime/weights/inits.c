@@ -1,4 +1,5 @@
-// Names follow transformers: a tied embedding may be stored under either of its two names.
+// Finds and reads each parameter's tensor in the --init files. Names follow transformers: a tied
+// embedding may be stored under either of its two names.
 #include "runtime/weights/inits.h"
 
 #include "runtime/weights/model_config.h"

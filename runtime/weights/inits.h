@@ -28,7 +28,8 @@ void inits_close(Inits *inits);
 FoundTensor inits_find_in(const Inits *inits, int init, const char *name);
 // From the last --init that has it. A frozen call's copy that none has starts like its original.
 InitTensor inits_find(const Inits *inits, const MlcTensor *tensor);
-// Whether it has the parameter's shape, or is an embedding that grows to that, and a type of reals.
+// Whether it has the parameter's shape, or is an embedding that grows to that, and a floating
+// dtype.
 bool inits_check_fit(const Inits *inits, const MlcTensor *tensor, InitTensor source,
                      Failure *failure);
 bool inits_is_ignored(const Inits *inits, const char *tensor_or_key);

@@ -1,4 +1,5 @@
-// cli/import reads the same keys, and must agree with this on what they mean.
+// Compares and rewrites a config.json. cli/import reads the same keys, and must agree with this on
+// what they mean.
 #include "runtime/weights/model_config.h"
 
 #include "runtime/support/files.h"
@@ -99,7 +100,7 @@ static json_t *nested_value(const json_t *object, const char *key) {
   return dot ? nested_value(json_object_getn(object, key, dot - key), dot + 1) : given(object, key);
 }
 
-// The value in force, for the caller to release. NULL if the config does not settle it.
+// The value in force, for the caller to release. NULL if the config does not determine it.
 static json_t *value_in_force(const json_t *config, const char *key) {
   const char *layer = after_prefix(key, WINDOWS), *rope = after_prefix(key, ROPE);
   json_t *value = given(config, key);

@@ -1,6 +1,6 @@
-// All is first written to a staging folder, so that a full disk changes nothing. A new folder then
-// appears by one rename. An old one changes by a rename a file, the weights first. It never holds
-// a mix of old and new shards under an index.
+// Publishes an exported Hugging Face folder. All is first written to a staging folder, so that a
+// full disk changes nothing. A new folder then appears by one rename. An old one changes by a
+// rename a file, the weights first. It never holds a mix of old and new shards under an index.
 #include "runtime/weights/model_folder.h"
 
 #include "runtime/weights/generation.h"

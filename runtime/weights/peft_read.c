@@ -1,4 +1,5 @@
-// PEFT gains variants of LoRA often, so a key that is set and that is not known here is refused.
+// Checks the adapter_config.json of an --init. PEFT gains variants of LoRA often, so a key that is
+// set and that is not known here is refused.
 #include "runtime/weights/peft.h"
 
 #include "runtime/weights/model_config.h"
@@ -8,8 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-// Those that are read below; those that only choose which tensors the file has, so that loading the
-// tensors honours them; and those that do not bear on what a trained adapter computes.
+// The keys that are read below; those that only choose which tensors the file has, so that loading
+// the tensors honours them; and those that do not bear on what a trained adapter computes.
 static const char understood[] =
     "peft_type r lora_alpha use_rslora bias init_lora_weights "
     "target_modules exclude_modules layers_to_transform layers_pattern modules_to_save "

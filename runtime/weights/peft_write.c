@@ -1,5 +1,6 @@
-// PEFT loads the origin's weights and then the adapter, so the adapter must hold all that differs
-// from those: the low-rank pairs, and any other changed module whole, under `modules_to_save`.
+// Plans --export-adapter. PEFT loads the origin's weights and then the adapter, so the adapter must
+// hold all that differs from those: the low-rank pairs, and any other changed module whole, under
+// `modules_to_save`.
 #include "runtime/weights/peft.h"
 
 #include "runtime/weights/formula.h"

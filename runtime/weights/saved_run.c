@@ -1,4 +1,5 @@
-// This comes before the ranks verify a checkpoint, so nothing here may be taken on trust.
+// Reads a run's origin from its manifests. This comes before the ranks verify a checkpoint, so
+// nothing here may be taken on trust.
 #include "runtime/weights/saved_run.h"
 
 #include "runtime/checkpoint/folder.h"

@@ -1,5 +1,5 @@
-// An index comes from a download, so it may name only plain files of its own folder. Those may be
-// links, as they are in Hugging Face's cache.
+// Opens weights, and finds tensors in them by name. An index comes from a download, so it may name
+// only plain files of its own folder. Those may be links, as they are in Hugging Face's cache.
 #include "runtime/weights/weight_files.h"
 
 #include "runtime/weights/json_file.h"

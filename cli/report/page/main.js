@@ -33,7 +33,7 @@ function showOverview(header) {
   (best ? showAnswer : showRefusal)(header);
 }
 
-// The theme is the system's, until the reader turns it over.
+// The theme is the system's, until the reader toggles it.
 function followTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)"), {classList} = document.documentElement;
   const adopt = () => classList.toggle("dark", system.matches);

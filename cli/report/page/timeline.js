@@ -1,4 +1,4 @@
-// Each stage's turns along the predicted step.
+// Each stage's actions along the predicted step.
 
 const TURN_KINDS = [
   {label: "forward", color: "blue", parts: ["forward"]},
@@ -30,7 +30,7 @@ function describeTurn(turn, stage) {
   ];
 }
 
-// One path for each kind and shade, since there may be tens of thousands of turns. A block is
+// One path for each kind and shade, since there may be tens of thousands of actions. A block is
 // filled as high as the share of its time in which it computes.
 function turnShapes(stages, x, pitch, height) {
   const paths = new Map(TURN_KINDS.map((kind) => [kind, {even: "", odd: "", waiting: ""}]));

@@ -1,6 +1,6 @@
 // Preloaded into the mpirun that the trainer starts. Open MPI's launcher binds its port to every
-// interface: its settings choose only the addresses that it advertises. This `bind` stands in front
-// of libc's, and narrows "any address" to loopback.
+// interface: its settings choose only the addresses that it advertises. This `bind` interposes on
+// libc's, and restricts "any address" to loopback.
 #include <netinet/in.h>
 #include <sys/syscall.h>
 #include <unistd.h>

@@ -1,5 +1,5 @@
-// A team of ranks that mpirun or srun started. This is all of MPI that the runtime uses. An error
-// in any of these calls ends the whole job, which is MPI's default.
+// The process group of ranks that mpirun or srun started. This is all of MPI that the runtime uses.
+// An error in any of these calls ends the whole job, which is MPI's default.
 #include "runtime/support/process_group.h"
 
 #include "runtime/support/failure.h"
@@ -14,7 +14,7 @@ enum { LONGEST_MESSAGE = 1 << 30 }; // MPI counts with an int
 typedef struct {
   MPI_Request *requests;
   int count, capacity;
-  double patience; // how long a wait keeps its core
+  double patience; // how long a wait spins before it sleeps
 } Link;
 
 // MPI's own waits spin. Where ranks outnumber the cores, that takes the core from the very rank

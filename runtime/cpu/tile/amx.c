@@ -1,7 +1,7 @@
-// Multiplies a tile on AMX. For each run of terms, b is packed into panels of 32 columns that stay
-// in the second cache. Each panel of 32 rows of a passes by them, and each meeting gives a block of
-// sums. The unit outruns memory, so the next panel of a is fetched and packed a share at a time
-// between the blocks.
+// The GEMM microkernel for AMX, blocked as in tile.c. For each run of terms (a block of k), b is
+// packed into panels of 32 columns that stay in L2. Each panel of 32 rows of a is multiplied by
+// each of them, giving a block of 32 x 32 sums. The unit outruns memory, so the next panel of a is
+// prefetched and packed a share at a time between the blocks.
 //
 // A float32 is the sum of three bf16 parts, so a product of two is the sum of nine exact ones. The
 // three smallest come to no more than float32's own rounding, and are left out.
@@ -108,7 +108,7 @@ typedef struct {
   Vector *sums;
 } Work;
 
-// An infinity splits into NaNs, so sums that are not finite are made again with vectors.
+// An infinity splits into NaNs, so sums that are not finite are recomputed with AVX-512.
 static void redo_special_sums(const Work *work, int64_t row, int64_t column, Vector *sums) {
   Vector zeros = {0};
   UNROLL
@@ -168,7 +168,7 @@ static void pack_panel(const Work *work, Square *panel, const Lines *a) {
     pack_step(panel, a, 0, term, false);
 }
 
-// In the order of memory, which the processor foresees.
+// In the order of memory, which the hardware prefetcher follows.
 static void pack_b(const Work *work, const Lines *b) {
   const int64_t steps = divide_up(b->length, SIDE);
   const bool is_along = b->stride == 1;

@@ -76,7 +76,7 @@ INLINE void pack_bf16_along(Square *step, const Lines *from, bool is_b, bool is_
 }
 
 INLINE void pack_bf16_across(Square *step, const Lines *from, bool is_b, bool is_whole) {
-  // Unpacking works within each quarter of a vector, so the quarters are dealt out first.
+  // Unpacking works within each quarter of a vector, so the quarters are permuted first.
   const __m512i striped = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
   for (int cell = 0; cell < LANES; cell += LANES / 2) {
     Square terms;

@@ -35,11 +35,11 @@ INLINE void floats_to_half(void *restrict to, const float *restrict from, DType 
     round_run(dtype, from, to, count);
 }
 
-// Each form has these:
+// Both variants define these:
 //   fill_along    `width` cells from `count` adjacent terms, and zeros after them
 //   fill_across   a cell for each of `width` adjacent lines of `from`, and zeros where it has none
-//   add_matmuls  sums + a b, for the cell at `a`
-//   narrow        rounds sums to the result's format
+//   add_products  sums + a b, for the cell at `a`
+//   round_sums    rounds sums to the result's dtype
 #ifdef __AVX512BF16__
 #include <immintrin.h>
 

@@ -1,4 +1,4 @@
-// Brings a matrix into the second cache a line at a time, while other work goes on.
+// Software prefetch: brings a matrix into L2 a cache line at a time, while other work goes on.
 #ifndef MLC_RUNTIME_CPU_TILE_FETCHER_H
 #define MLC_RUNTIME_CPU_TILE_FETCHER_H
 

@@ -1,7 +1,8 @@
-// Multiplies a tile, with sums in float32. For each run of terms, b is packed into panels that stay
-// in the second cache, and the rows of a pass by them in small groups. A panel of each gives a
-// block of sums that fills the registers. While that is computed, the memory that is needed next is
-// fetched a line at a time, so packing rarely waits.
+// A cache-blocked GEMM for one tile, in the manner of GotoBLAS, with sums in float32. For each run
+// of terms (a block of k), b is packed into panels that stay in L2, and the rows of a are taken in
+// small groups. The microkernel multiplies a panel of each into a block of sums that fills the
+// registers: 6 x 64 with AVX-512. Meanwhile it prefetches what is needed next, a cache line at a
+// time, so packing rarely waits.
 //
 // A sum's order depends on its length alone, and a 16-bit result is rounded once.
 #include "runtime/cpu/tile/tile.h"
@@ -14,7 +15,7 @@ enum { ROWS = TILE_ROWS, COLUMNS = VECTORS * LANES, CELLS_AHEAD = 4, PACKED_AHEA
 // Narrower vectors make a smaller block, which has less to fetch and less work to hide it in.
 enum { CELLS_PER_FETCH = LANES == 16 ? 8 : 32 };
 
-// The rows of a that are packed across at a time. More would crowd the first cache.
+// The rows of a that are packed across at a time. More would crowd L1.
 enum { GROUP = 3 * LANES };
 _Static_assert(GROUP % ROWS == 0 && GROUP <= (int)TILE_GROUP, "a group is whole panels, and fits");
 
@@ -171,7 +172,7 @@ INLINE void store_rows(const Tile *tile, Lines to, int64_t column, Vector *sums)
   }
 }
 
-// The usual blocks get loops with a literal format and length.
+// The usual blocks get loops with a constant dtype and length.
 OUTLINE void store_block(const Tile *tile, const Lines *to, int64_t column, Vector *sums) {
   if (to->length != COLUMNS)
     store_rows(tile, *to, column, sums);

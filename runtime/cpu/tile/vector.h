@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
-// ZIP(i) lists the lanes of two vectors in turns, from lane i of each.
+// ZIP(i) lists the lanes of two vectors alternately, from lane i of each.
 #define ZIP_4(i) (i), (i) + LANES, (i) + 1, (i) + 1 + LANES
 #if defined(__AVX512F__)
 enum { LANES = 16, VECTORS = 4 };
