@@ -197,7 +197,7 @@ static bool time_probes(Bench *bench) {
   int width = find_width(bench), ranks = bench->ranks;
   if (!width)
     return false;
-  int narrow = (int)max(HEAD, width / 8), seq = (int)min(width, 2048);
+  int thin = (int)max(HEAD, width / 8), seq = (int)min(width, 2048);
   int table = (int)min(width * width / 8, 1 << 18); // by 256 rows: past any cache
   Arena *arena = &bench->arena;
   const Probe probes[] = {
@@ -209,7 +209,7 @@ static bool time_probes(Bench *bench) {
       {"reduction_efficiency", "--precision bf16", NORMS, 6, 4, seq, width, 1},
       {"random_cost", "--precision bf16", DROPOUT, 2, 4, seq, 2 * width, 1},
       {"launch_seconds", "--precision bf16", CHAIN, 100, 1, 2, HEAD, 8},
-      {"product_ramp", "--precision bf16", MATMULS, 8, 8, width, narrow, 2 * narrow},
+      {"product_ramp", "--precision bf16", MATMULS, 8, 8, width, thin, 2 * thin},
       {"host_bandwidth", "--precision fp32 --offload optimizer", WEIGHTS_ONLY, 0, 1, 1, table, 1},
       // These need several ranks.
       {"node_bandwidth", arena_printf(arena, "--precision fp32 --dp %d", ranks), WEIGHTS_ONLY, 0,

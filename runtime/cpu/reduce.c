@@ -7,13 +7,13 @@
 enum { TILE = 1024 };
 
 typedef union {
-  float reals[TILE];
+  float floats[TILE];
   int32_t integers[TILE];
 } Tile;
 
 static void load(Tile *tile, DType dtype, const void *part, int64_t first, int count) {
   if (dtype_is_half(dtype)) {
-    widen_run(dtype, (const uint16_t *)part + first, tile->reals, count);
+    widen_run(dtype, (const uint16_t *)part + first, tile->floats, count);
   } else if (dtype == DTYPE_BOOL) {
     for (int i = 0; i < count; i++)
       tile->integers[i] = ((const uint8_t *)part)[first + i];
@@ -24,7 +24,7 @@ static void load(Tile *tile, DType dtype, const void *part, int64_t first, int c
 
 static void store(const Tile *tile, DType dtype, void *result, int64_t first, int count) {
   if (dtype_is_half(dtype)) {
-    round_run(dtype, tile->reals, (uint16_t *)result + first, count);
+    round_run(dtype, tile->floats, (uint16_t *)result + first, count);
   } else if (dtype == DTYPE_BOOL) {
     for (int i = 0; i < count; i++)
       ((uint8_t *)result)[first + i] = tile->integers[i] != 0;
@@ -62,7 +62,7 @@ void reduce_parts(DType dtype, MlcReduction reduction, const void *const *parts,
     for (int part = 1; part < part_count; part++) {
       load(&next, dtype, parts[part], first, length);
       if (dtype == DTYPE_F32 || dtype_is_half(dtype))
-        fold_floats(total.reals, next.reals, reduction, length);
+        fold_floats(total.floats, next.floats, reduction, length);
       else
         fold_integers(total.integers, next.integers, reduction, length);
     }

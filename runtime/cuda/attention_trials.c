@@ -54,12 +54,12 @@ static bool write_segments(const AttentionTrial *trial, MlcAttentionRole role) {
 
 // cuDNN knows of no padding, and would add what lies there to dk and dv.
 static bool clear_padding(const AttentionTrial *trial, MlcAttentionRole role) {
-  const View *whole = &trial->noisy.views[role], real = attention_valid_part(&trial->noisy, role);
+  const View *whole = &trial->noisy.views[role], valid = attention_valid_part(&trial->noisy, role);
   bool ok = true;
   for (int i = 0; i < whole->rank && ok; i++) {
     View padding = *whole;
-    padding.offset += real.size[i] * whole->stride[i] * dtype_bytes(whole->dtype);
-    padding.size[i] -= real.size[i];
+    padding.offset += valid.size[i] * whole->stride[i] * dtype_bytes(whole->dtype);
+    padding.size[i] -= valid.size[i];
     ok = trial_clear(trial->device, &padding);
   }
   return ok;

@@ -15,7 +15,7 @@ static const double hidden_score = -0x1p30;
 typedef struct {
   CudnnGraph *graph;
   const MlcAttention *of;
-  cudnnDataType_t narrow;
+  cudnnDataType_t half;
   CudnnLayout scores, rows;
   CudnnTensor scale, bent; // the tanh of capped scores
 } Formula;
@@ -68,16 +68,16 @@ static CudnnTensor operand(const Formula *f, MlcAttentionRole role) {
   const int argument = f->of->tensors[role].argument;
   if (role == MLC_ATTENTION_LSE)
     return cudnn_buffer(f->graph, CUDNN_DATA_FLOAT, f->rows, argument);
-  return cudnn_buffer(f->graph, f->narrow, layout_of(f, role), argument);
+  return cudnn_buffer(f->graph, f->half, layout_of(f, role), argument);
 }
 
 static CudnnTensor transposed_operand(const Formula *f, MlcAttentionRole role) {
-  return cudnn_buffer(f->graph, f->narrow, cudnn_transposed(layout_of(f, role)),
+  return cudnn_buffer(f->graph, f->half, cudnn_transposed(layout_of(f, role)),
                       f->of->tensors[role].argument);
 }
 
 static CudnnTensor transpose(const Formula *f, CudnnTensor x) {
-  return cudnn_reshape(f->graph, x, cudnn_virtual(f->graph, f->narrow, cudnn_transposed(x.layout)));
+  return cudnn_reshape(f->graph, x, cudnn_virtual(f->graph, f->half, cudnn_transposed(x.layout)));
 }
 
 // An operation on each score, whose arithmetic and result have one type.
@@ -198,7 +198,7 @@ static void forward(Formula *f) {
   CudnnTensor total = cudnn_reduce(graph, CUDNN_REDUCE_TENSOR_ADD, powers, wide(f, f->rows));
   into(f, CUDNN_POINTWISE_ADD, highest, unary(f, CUDNN_POINTWISE_LOG, total), lse);
   CudnnTensor weights =
-      into(f, CUDNN_POINTWISE_DIV, powers, total, cudnn_virtual(graph, f->narrow, f->scores));
+      into(f, CUDNN_POINTWISE_DIV, powers, total, cudnn_virtual(graph, f->half, f->scores));
   cudnn_matmul(graph, weights, v, output);
 }
 
@@ -209,7 +209,7 @@ static void sum_over_queries(const Formula *f, CudnnTensor weights, CudnnTensor 
   CudnnTensor result = operand(f, role), each_head = result;
   if (a->heads != a->key_heads)
     each_head =
-        cudnn_virtual(f->graph, f->narrow,
+        cudnn_virtual(f->graph, f->half,
                       cudnn_dense(a->batch, a->heads, a->keys, rows.layout.sizes[COLUMN_AXIS]));
   cudnn_matmul(f->graph, transpose(f, weights), rows, each_head);
   if (a->heads != a->key_heads)
@@ -257,7 +257,7 @@ static void backward(Formula *f) {
 void cudnn_attention(CudnnGraph *graph, const MlcAttention *a) {
   Formula formula = {.graph = graph,
                      .of = a,
-                     .narrow = a->dtype == DTYPE_BF16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_HALF,
+                     .half = a->dtype == DTYPE_BF16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_HALF,
                      .scores = cudnn_dense(a->batch, a->heads, a->queries, a->keys),
                      .rows = cudnn_dense(a->batch, a->heads, a->queries, 1)};
   (a->backward ? backward : forward)(&formula);

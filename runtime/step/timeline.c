@@ -231,7 +231,7 @@ static bool fill_inbox(Timeline *timeline, int64_t step, unsigned due, bool only
 
 // Nothing has run when a capture fails, so the step can still be launched. A fault that is not the
 // capture's own will then show again.
-static void record_step(Timeline *timeline, int64_t step, unsigned due, int number) {
+static void capture_step(Timeline *timeline, int64_t step, unsigned due, int number) {
   const Rank *rank = timeline->rank;
   Replay *replay = &timeline->replay;
   Failure cause = {0};
@@ -249,7 +249,7 @@ static bool issue_step(Timeline *timeline, int64_t step, unsigned due) {
     return run_step_actions(timeline, step, due);
   int number = (int)(step % replay->period);
   if (!replay->is_recorded[number])
-    record_step(timeline, step, due, number);
+    capture_step(timeline, step, due, number);
   else if (!fill_inbox(timeline, step, due, true))
     return false;
   return replay->is_recorded[number] ? rank->job->backend->replay(rank->device, number)

@@ -14,7 +14,7 @@ typedef struct {
   Slice slice;
   int64_t begin, end;
   float *floats;
-  unsigned char *narrow; // room for the same in 16 bits
+  unsigned char *halves; // room for the same in 16 bits
 } IoBuffer;
 
 static IoBuffer io_buffer_make(const Rank *rank, const MlcTensor *tensor) {
@@ -22,12 +22,12 @@ static IoBuffer io_buffer_make(const Rank *rank, const MlcTensor *tensor) {
   int64_t count = min(slice_elements(&slice), IO_BUFFER_ELEMENTS);
   return (IoBuffer){.slice = slice,
                     .floats = allocate_zeroed(count, sizeof(float)),
-                    .narrow = allocate_zeroed(count, sizeof(uint16_t))};
+                    .halves = allocate_zeroed(count, sizeof(uint16_t))};
 }
 
 static void io_buffer_free(IoBuffer *io_buffer) {
   free(io_buffer->floats);
-  free(io_buffer->narrow);
+  free(io_buffer->halves);
 }
 
 static bool io_buffer_advance(IoBuffer *io_buffer) {
@@ -51,12 +51,12 @@ bool part_is_first_copy(const MlcTensor *tensor, const Place *place) {
 }
 
 // `count` of the buffer's floats as `element`. NULL if one is too large for it.
-static const void *narrowed(const IoBuffer *io_buffer, int64_t first, int64_t count,
-                            DType element) {
+static const void *converted(const IoBuffer *io_buffer, int64_t first, int64_t count,
+                             DType element) {
   const float *floats = io_buffer->floats + (first - io_buffer->begin);
   if (element == DTYPE_F32)
     return floats;
-  return elements_from_floats(element, floats, count, io_buffer->narrow) ? io_buffer->narrow : NULL;
+  return elements_from_floats(element, floats, count, io_buffer->halves) ? io_buffer->halves : NULL;
 }
 
 // Between steps the streams are idle, so what is on the host is simply read and written.
@@ -78,14 +78,14 @@ static bool upload(const Rank *rank, const MlcTensor *tensor, const IoBuffer *io
 static bool download(const Rank *rank, const MlcTensor *tensor, const IoBuffer *io_buffer) {
   int64_t bytes = dtype_bytes(tensor->dtype), count = io_buffer->end - io_buffer->begin;
   bool is_half = tensor->dtype != DTYPE_F32;
-  void *data = is_half ? (void *)io_buffer->narrow : io_buffer->floats;
+  void *data = is_half ? (void *)io_buffer->halves : io_buffer->floats;
   const char *address = io_buffer_address(rank, tensor, io_buffer);
   if (tensor->on_host)
     memcpy(data, address, count * bytes);
   else if (!rank->job->backend->download(rank->device, data, address, count * bytes))
     return false;
   if (is_half)
-    elements_to_floats(tensor->dtype, io_buffer->narrow, 0, count, io_buffer->floats);
+    elements_to_floats(tensor->dtype, io_buffer->halves, 0, count, io_buffer->floats);
   return true;
 }
 
@@ -98,7 +98,7 @@ static bool load_io_buffer(const Rank *rank, const MlcTensor *tensor, const Safe
        slice_next_run(&io_buffer->slice, io_buffer->end, &run);)
     read(context, run.whole, run.count, io_buffer->floats + (run.local - io_buffer->begin));
   file_release_pages(&file->file);
-  const void *data = narrowed(io_buffer, io_buffer->begin, count, tensor->dtype);
+  const void *data = converted(io_buffer, io_buffer->begin, count, tensor->dtype);
   if (!data)
     return FAIL(rank->failure,
                 "%s: tensor '%s' has a number too large for %s, in which the model keeps it; "
@@ -137,7 +137,7 @@ static bool visit_io_buffer(const Rank *rank, const MlcTensor *tensor, const IoB
                             DType element, PartVisitor *visitor, void *context) {
   for (SliceRun run = {.local = io_buffer->begin};
        slice_next_run(&io_buffer->slice, io_buffer->end, &run);) {
-    PartRun part = {run.whole, run.count, narrowed(io_buffer, run.local, run.count, element)};
+    PartRun part = {run.whole, run.count, converted(io_buffer, run.local, run.count, element)};
     if (!part.data)
       return FAIL(rank->failure, "'%s' has a number too large for %s; choose a wider type",
                   tensor->name, dtype_table[element].file_name);

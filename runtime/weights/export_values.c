@@ -38,7 +38,7 @@ typedef struct {
   int count;
   json_t *numbers; // of the operands, by name
   float *floats;
-  void *narrow;
+  void *halves;
 } Writer;
 
 // A tensor's place in an open file.
@@ -103,8 +103,8 @@ static bool compare_run(void *context, const PartRun *run, Failure *failure) {
     int64_t count = min(BUFFER_ELEMENTS, run->count - at);
     view_read(&comparison->operand->view, run->first + at, count, writer->floats);
     if (element != DTYPE_F32)
-      elements_from_floats(element, writer->floats, count, writer->narrow);
-    const void *expected = element == DTYPE_F32 ? (void *)writer->floats : writer->narrow;
+      elements_from_floats(element, writer->floats, count, writer->halves);
+    const void *expected = element == DTYPE_F32 ? (void *)writer->floats : writer->halves;
     comparison->differs |=
         memcmp(expected, (const char *)run->data + at * bytes, count * bytes) != 0;
   }
@@ -240,16 +240,16 @@ static bool write_floats(const Output *output, int64_t first, const float *float
       return FAIL(failure, "cannot export to %s: '%s' has a number that is not finite",
                   writer->plan->destination, output->name);
   bool is_half = output->element != DTYPE_F32;
-  if (is_half && !elements_from_floats(output->element, floats, count, writer->narrow))
+  if (is_half && !elements_from_floats(output->element, floats, count, writer->halves))
     return FAIL(failure, "'%s' has a number too large for %s; choose a wider type", output->name,
                 dtype_table[output->element].file_name);
-  uint16_t *rounded = writer->narrow;
+  uint16_t *rounded = writer->halves;
   for (int64_t i = 0; is_half && output->is_stochastic && i < count; i++)
     rounded[i] = round_stochastically(output, first + i, floats[i], rounded[i]);
   int64_t bytes = dtype_bytes(output->element);
   return file_write_at(output->descriptor, writer->plan->destination,
                        output->offset + first * bytes,
-                       is_half ? (const void *)writer->narrow : floats, count * bytes, failure);
+                       is_half ? (const void *)writer->halves : floats, count * bytes, failure);
 }
 
 static bool write_run(void *output, const PartRun *run, Failure *failure) {
@@ -328,7 +328,7 @@ bool export_write_values(const Rank *rank, const ExportPlan *plan, const char *s
                          int64_t step) {
   Writer writer = {rank, plan, .numbers = json_object(),
                    .floats = allocate_zeroed(BUFFER_ELEMENTS, sizeof(float)),
-                   .narrow = allocate_zeroed(BUFFER_ELEMENTS, sizeof(uint16_t))};
+                   .halves = allocate_zeroed(BUFFER_ELEMENTS, sizeof(uint16_t))};
   list_operands(&writer);
   find_originals(&writer);
   Safetensors operands = {0};
@@ -348,7 +348,7 @@ bool export_write_values(const Rank *rank, const ExportPlan *plan, const char *s
   free(operands_path);
   free(writer.operands);
   free(writer.floats);
-  free(writer.narrow);
+  free(writer.halves);
   json_decref(writer.numbers);
   return ok;
 }

@@ -68,8 +68,8 @@ static void add_multiple(float *restrict sum, float factor, const float *restric
 
 // Fast path for a matmul's term, a scalar times a row, which is most of the work of merging an
 // adapter.
-static bool add_matmul(Evaluation *evaluation, const MlcFormulaNode *sum, int64_t count,
-                       float *row) {
+static bool add_product(Evaluation *evaluation, const MlcFormulaNode *sum, int64_t count,
+                        float *row) {
   const MlcFormulaNode *term = &evaluation->formula->nodes[sum->operands[0]];
   if (sum->operation != MLC_DO_SUM || term->operation != MLC_DO_MUL ||
       varies(evaluation, term->operands[0]) == varies(evaluation, term->operands[1]))
@@ -87,7 +87,7 @@ static void reduce(Evaluation *evaluation, const MlcFormulaNode *node, int64_t c
                                              : INFINITY;
   for (int64_t at = 0; at < evaluation->formula->sizes[node->loop]; at++) {
     evaluation->positions[node->loop] = at;
-    if (add_matmul(evaluation, node, count, row))
+    if (add_product(evaluation, node, count, row))
       continue;
     const float *term = row_of(evaluation, node->operands[0]);
     for (int64_t i = 0; i < count; i++)

@@ -1,7 +1,7 @@
 // The candidates by time and memory, and why each but the first lost.
 
 const SPLIT_AXES = ["tp", "cp", "ep"];
-const MOST_LOSERS = {
+const MAX_LOSERS = {
   plans: 7,
   estimates: 5,
   tooLarge: 5
@@ -216,10 +216,10 @@ function showLosers(section) {
     table(columns, candidates.slice(0, most).map(row)),
   ];
   const groups = [
-    group("Compiled, and slower", plans.slice(1), MOST_LOSERS.plans),
-    group("The best estimates for other meshes", estimates, MOST_LOSERS.estimates),
+    group("Compiled, and slower", plans.slice(1), MAX_LOSERS.plans),
+    group("The best estimates for other meshes", estimates, MAX_LOSERS.estimates),
     group(best ? "Predicted to be faster, but too large" : "The nearest to fitting", tooLarge,
-      MOST_LOSERS.tooLarge),
+      MAX_LOSERS.tooLarge),
   ];
   const intro = !groups.some(Boolean) ? "No other candidate came close enough to be listed." :
     best ? "The choices that differ from the best plan's are in colour." :

@@ -1,6 +1,6 @@
 // Scales, axes and the frame that every chart is drawn in.
 
-const LEAST_TICK_GAP = 56;
+const MIN_TICK_GAP = 56;
 
 function linearScale(low, high, from, to) {
   const scale = (value) => from + ((value - low) / (high - low)) * (to - from);
@@ -42,7 +42,7 @@ function bottomAxis(x, top, bottom, ticks, format, title) {
       label(x(tick), bottom + 16, "middle", format(tick)),
   ];
   let latest = -Infinity;
-  const spaced = ticks.filter((tick) => x(tick) - latest > LEAST_TICK_GAP && (latest = x(tick)));
+  const spaced = ticks.filter((tick) => x(tick) - latest > MIN_TICK_GAP && (latest = x(tick)));
   return [spaced.map(mark), label((x.from + x.to) / 2, bottom + 33, "middle", title)];
 }
 

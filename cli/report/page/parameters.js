@@ -7,7 +7,7 @@ const AXIS_COLORS = {
   tp: "amber",
   tp_inner: "amber"
 };
-const MOST_CUTS_DRAWN = 8;
+const MAX_CUTS_DRAWN = 8;
 
 // Names that differ in their numbers alone, as "layers.{0–29}.weight".
 function namePattern(names) {
@@ -31,7 +31,7 @@ function splitGlyph(dims) {
   // Each axis cuts the first part of the one before.
   function cut(splits, length, line) {
     for (const [axis, size] of splits) {
-      const parts = Math.min(size, MOST_CUTS_DRAWN, Math.max(2, Math.floor(length / 3)));
+      const parts = Math.min(size, MAX_CUTS_DRAWN, Math.max(2, Math.floor(length / 3)));
       length /= parts;
       for (let i = 1; i < parts; i++)
         shapes.push(svg("line", {...line(i * length), stroke: paint(AXIS_COLORS[axis])}));

@@ -1,6 +1,6 @@
 // The model's text beside the IR after any pass: all of it, or what comes from one line.
 
-const MOST_VALUES_AT_ONCE = 300;
+const MAX_VALUES_AT_ONCE = 300;
 
 const sourceLines = (file) =>
   winner.files[file].text?.replace(/^\uFEFF|\r?\n$/g, "").split(/\r?\n/) ?? [];
@@ -56,10 +56,10 @@ function sourceRows(file, values, follow) {
   const used = new Set(values.filter((value) => value.file === file).map(({line}) => line));
   const costs = new Map(winner.lines.filter((each) => each.file === file)
                           .map((each) => [each.line, totalSeconds(each.seconds)]));
-  const dearest = largest(winner.lines.map((each) => totalSeconds(each.seconds)));
+  const maxCost = largest(winner.lines.map((each) => totalSeconds(each.seconds)));
   const numbers = lines.length ? lines.map((_, i) => i + 1) : [...used].sort((a, b) => a - b);
   return numbers.map((line) => {
-    const heat = Math.round((60 * (costs.get(line) ?? 0)) / dearest);
+    const heat = Math.round((60 * (costs.get(line) ?? 0)) / maxCost);
     const style = `background: color-mix(in srgb, ${paint("amber")} ${heat}%, transparent)`;
     const row = button("button.source-line", () => follow({file, line}),
       element("span", {style}, `${line} `), lines[line - 1]);
@@ -93,7 +93,7 @@ function showPasses(section) {
   }
 
   function listValues(values, isChanged, start) {
-    const end = start + MOST_VALUES_AT_ONCE;
+    const end = start + MAX_VALUES_AT_ONCE;
     const heading = (value) =>
       value && value.region + (value.stage >= 0 ? `, stage ${value.stage}` : "");
     const row = (value, i) => [heading(value) !== heading(values[start + i - 1]) &&

@@ -19,7 +19,7 @@ const TIME_KINDS = [
   {key: "copies", label: "host copies", phrase: "waiting for the host", color: "rose"},
   {key: "idle", label: "idle", phrase: "idle in the pipeline", color: "gray"},
 ];
-const MOST_COSTLY_LINES = 8;
+const MAX_COSTLY_LINES = 8;
 
 const totalSeconds = (byKind) => sum(Object.values(byKind));
 
@@ -44,12 +44,12 @@ function costlyLines() {
     seconds(totalSeconds(byKind)),
     percent(totalSeconds(byKind) / best.step_seconds),
   ];
-  const rest = lines.slice(MOST_COSTLY_LINES);
+  const rest = lines.slice(MAX_COSTLY_LINES);
   const restShare = sum(rest.map((line) => totalSeconds(line.seconds))) / best.step_seconds;
   return html("div.lines", html("h3", "Computation, by line of the model"),
     table(
       [["line", ".quote"], ["", ".gauge"], ["predicted", ".number"], ["of the step", ".number"]],
-      lines.slice(0, MOST_COSTLY_LINES).map(row)),
+      lines.slice(0, MAX_COSTLY_LINES).map(row)),
     html("p.note",
       "A line includes its gradients and its parameters' updates. What is fused counts for its first line.",
       rest.length > 0 && ` Left out: ${counted(rest.length, "line")} with ${percent(restShare)}.`));

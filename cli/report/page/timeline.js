@@ -1,52 +1,55 @@
 // Each stage's actions along the predicted step.
 
-const TURN_KINDS = [
-  {label: "forward", color: "blue", parts: ["forward"]},
-  {label: "backward", color: "teal", parts: ["backward"]},
-  {label: "weight gradients", color: "violet", parts: ["weights"]},
-  {label: "optimizer", color: "amber", parts: ["epilogue"]},
-  {label: "several turns", color: "sky", parts: ["several"]},
-  {label: "preparation", color: "gray", parts: []},
+const ACTION_KINDS = [
+  {label: "forward", color: "blue", phases: ["forward"]},
+  {label: "backward", color: "teal", phases: ["backward"]},
+  {label: "weight gradients", color: "violet", phases: ["weights"]},
+  {label: "optimizer", color: "amber", phases: ["epilogue"]},
+  {label: "several turns", color: "sky", phases: ["several"]},
+  {label: "preparation", color: "gray", phases: []},
 ];
 
-function readTurn([part, chunk, microbatch, ahead, start, end, busy]) {
-  const kind = TURN_KINDS.find(({parts}) => parts.includes(part)) ?? TURN_KINDS.at(-1);
-  return {kind, part, chunk, microbatch, ahead, start, end, busy};
+function readAction([phase, chunk, microbatch, ahead, start, end, busy]) {
+  const kind = ACTION_KINDS.find(({phases}) => phases.includes(phase)) ?? ACTION_KINDS.at(-1);
+  return {kind, phase, chunk, microbatch, ahead, start, end, busy};
 }
 
-const inBody = ({part, microbatch}) => microbatch >= 0 && part !== "several";
+const inBody = ({phase, microbatch}) => microbatch >= 0 && phase !== "several";
 const busyShare = ({start, end, busy}) => (end > start ? Math.min(busy / (end - start), 1) : 1);
 
-function describeTurn(turn, stage) {
+function describeAction(action, stage) {
   return [
-    html("b", labelled(turn.kind)),
+    html("b", labelled(action.kind)),
     facts([
-      ["stage", stage + (inBody(turn) && best.layout.chunks > 1 ? `, chunk ${turn.chunk}` : "")],
-      inBody(turn) && ["microbatch", turn.microbatch + (turn.ahead ? " of the next step" : "")],
-      ["predicted start", seconds(turn.start, 4)],
-      ["predicted length", seconds(turn.end - turn.start)],
-      ["computing for", percent(busyShare(turn))],
+      [
+        "stage", stage + (inBody(action) && best.layout.chunks > 1 ? `, chunk ${action.chunk}` : "")
+      ],
+      inBody(action) &&
+        ["microbatch", action.microbatch + (action.ahead ? " of the next step" : "")],
+      ["predicted start", seconds(action.start, 4)],
+      ["predicted length", seconds(action.end - action.start)],
+      ["computing for", percent(busyShare(action))],
     ]),
   ];
 }
 
 // One path for each kind and shade, since there may be tens of thousands of actions. A block is
 // filled as high as the share of its time in which it computes.
-function turnShapes(stages, x, pitch, height) {
-  const paths = new Map(TURN_KINDS.map((kind) => [kind, {even: "", odd: "", waiting: ""}]));
+function actionShapes(stages, x, pitch, height) {
+  const paths = new Map(ACTION_KINDS.map((kind) => [kind, {even: "", odd: "", waiting: ""}]));
   const numbers = [];
-  stages.forEach((turns, stage) => {
-    for (const turn of turns) {
-      const left = Math.max(x(turn.start), x.from), room = Math.min(x(turn.end), x.to) - left;
+  stages.forEach((actions, stage) => {
+    for (const action of actions) {
+      const left = Math.max(x(action.start), x.from), room = Math.min(x(action.end), x.to) - left;
       if (room <= 0) continue;
       const width = room > 5 ? room - 1 : room, top = stage * pitch;
-      const waiting = Math.round(height * (1 - busyShare(turn))), filled = height - waiting;
+      const waiting = Math.round(height * (1 - busyShare(action))), filled = height - waiting;
       const box = (y, tall) =>
         `M${left.toFixed(2)} ${y}h${width.toFixed(2)}v${tall}H${left.toFixed(2)}z`;
-      const shades = paths.get(turn.kind);
-      shades[turn.chunk % 2 ? "odd" : "even"] += box(top + waiting, filled);
+      const shades = paths.get(action.kind);
+      shades[action.chunk % 2 ? "odd" : "even"] += box(top + waiting, filled);
       if (waiting) shades.waiting += box(top, waiting);
-      const number = inBody(turn) ? String(turn.microbatch) : "";
+      const number = inBody(action) ? String(action.microbatch) : "";
       if (number && filled >= 11 && width > 6 * number.length + 2)
         numbers.push(label(left + width / 2, top + height - Math.min(filled / 2 - 3.5, 7), "middle",
           number, "inside"));
@@ -60,7 +63,7 @@ const stagesLeftOut = (shown) => shown < best.layout.pp &&
   ` Left out: ${whole(best.layout.pp - shown)} of the ${whole(best.layout.pp)} stages.`;
 
 function showTimeline(section) {
-  const stages = winner.timeline.stages.map(({blocks}) => blocks.map(readTurn));
+  const stages = winner.timeline.stages.map(({blocks}) => blocks.map(readAction));
   const numbers = winner.timeline.stages.map(({number}) => number);
   const step = best.step_seconds, pitch = clamp(Math.floor(360 / stages.length), 14, 34);
   const laneHeight = pitch - (pitch > 20 ? 3 : 2), bottom = pitch * stages.length;
@@ -78,7 +81,7 @@ function showTimeline(section) {
     return [
       bottomAxis(x, 0, bottom, ticks, (tick) => seconds(tick, 7), "predicted time"),
       stages.map(lane),
-      turnShapes(stages, x, pitch, laneHeight),
+      actionShapes(stages, x, pitch, laneHeight),
       brush,
     ];
   }
@@ -104,9 +107,9 @@ function showTimeline(section) {
       if (dragStart !== null)
         furnish(brush, {x: Math.min(at, dragStart), width: Math.abs(at - dragStart)}, []);
       const stage = Math.floor(y / pitch), time = x.invert(at);
-      const turn =
+      const action =
         at >= x.from && stages[stage]?.find(({start, end}) => start <= time && time <= end);
-      showTip(event, dragStart === null && turn && describeTurn(turn, numbers[stage]));
+      showTip(event, dragStart === null && action && describeAction(action, numbers[stage]));
     },
     pointerup(_, at) {
       if (dragStart !== null && Math.abs(at - dragStart) > 5)
@@ -121,8 +124,8 @@ function showTimeline(section) {
     control("Earlier", -0.5, 1), control("Later", 0.5, 1), control("Zoom in", 0, 0.5),
     control("Whole step", 0, Infinity)
   ];
-  const kinds =
-    TURN_KINDS.filter((kind) => stages.some((turns) => turns.some((turn) => turn.kind === kind)));
+  const kinds = ACTION_KINDS.filter(
+    (kind) => stages.some((actions) => actions.some((action) => action.kind === kind)));
   const {together} = winner.timeline, {pp, chunks} = best.layout;
   add(section,
     html("p",

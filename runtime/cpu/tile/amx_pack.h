@@ -77,14 +77,14 @@ INLINE void pack_bf16_along(Square *step, const Lines *from, bool is_b, bool is_
 
 INLINE void pack_bf16_across(Square *step, const Lines *from, bool is_b, bool is_whole) {
   // Unpacking works within each quarter of a vector, so the quarters are permuted first.
-  const __m512i striped = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+  const __m512i quarters = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
   for (int cell = 0; cell < LANES; cell += LANES / 2) {
     Square terms;
     load_square(terms, from, 0, 2 * cell, is_whole);
     UNROLL
     for (int i = 0; i < LANES / 2; i++) {
-      __m512i even = _mm512_permutexvar_epi64(striped, (__m512i)terms[2 * i]);
-      __m512i odd = _mm512_permutexvar_epi64(striped, (__m512i)terms[2 * i + 1]);
+      __m512i even = _mm512_permutexvar_epi64(quarters, (__m512i)terms[2 * i]);
+      __m512i odd = _mm512_permutexvar_epi64(quarters, (__m512i)terms[2 * i + 1]);
       step[0][cell + i] = (Vector)_mm512_unpacklo_epi16(even, odd);
       step[1][cell + i] = (Vector)_mm512_unpackhi_epi16(even, odd);
     }

@@ -76,11 +76,11 @@ INLINE void fill_across(float *to, const Lines *from, int64_t line, int64_t term
   }
 }
 
-INLINE Vector add_matmuls(Vector sums, const float *a, Vector b) {
+INLINE Vector add_products(Vector sums, const float *a, Vector b) {
   return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(*a), (__m512bh)b);
 }
 
-INLINE void narrow(void *restrict to, const Vector *restrict from, DType dtype, int64_t count) {
+INLINE void round_sums(void *restrict to, const Vector *restrict from, DType dtype, int64_t count) {
   if (dtype != DTYPE_BF16) {
     floats_to_half(to, (const float *)from, dtype, count);
     return;
@@ -104,11 +104,11 @@ INLINE void fill_across(float *to, const Lines *from, int64_t line, int64_t term
                from->dtype, from->lines - line, width);
 }
 
-INLINE Vector add_matmuls(Vector sums, const float *a, Vector b) {
+INLINE Vector add_products(Vector sums, const float *a, Vector b) {
   return sums + *a * b;
 }
 
-INLINE void narrow(void *restrict to, const Vector *restrict from, DType dtype, int64_t count) {
+INLINE void round_sums(void *restrict to, const Vector *restrict from, DType dtype, int64_t count) {
   floats_to_half(to, (const float *)from, dtype, count);
 }
 #endif

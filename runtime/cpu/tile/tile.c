@@ -103,7 +103,7 @@ INLINE void add_cell(Vector sums[VECTORS * ROWS], const float *a, int64_t row_st
                      const float *b) {
   UNROLL
   for (int i = 0; i < VECTORS * ROWS; i++)
-    sums[i] = add_matmuls(sums[i], a + i / VECTORS * row_stride, ((const Vector *)b)[i % VECTORS]);
+    sums[i] = add_products(sums[i], a + i / VECTORS * row_stride, ((const Vector *)b)[i % VECTORS]);
 }
 
 INLINE void multiply_panels(Block *block, int64_t row_stride, int cell_stride) {
@@ -168,7 +168,7 @@ INLINE void store_rows(const Tile *tile, Lines to, int64_t column, Vector *sums)
       add_row(sums, addend + (line - to.data), &to);
     if (bias)
       add_row(sums, bias, &to);
-    narrow(line, sums, to.dtype, to.length);
+    round_sums(line, sums, to.dtype, to.length);
   }
 }
 
