@@ -1,4 +1,6 @@
-// Describes a kernel of attention nodes as sizes and strides, and prints that for both targets.
+// Generates flash attention kernels. The algorithms are fixed text, in codegen/text/attention*.
+// This file describes one attention as sizes and strides, and prints a C and a CUDA function that
+// pass those, as literals, to the fixed text.
 #include "codegen/attention.h"
 #include "codegen/expression.h"
 

@@ -1,5 +1,5 @@
-// Restates an attention kernel in full for train.c, so that the trainer can work out what any
-// faster way to run it must give.
+// Prints an attention's full definition into train.c. From it the trainer computes reference
+// results, against which it checks the library's kernels and those for tensor cores.
 #include <inttypes.h>
 #include <math.h>
 
@@ -28,7 +28,7 @@ static void print_operand(FILE *out, const Problem *problem, Role role, int argu
   fprintf(out, "}}, // %s\n", attention_role_names[role]);
 }
 
-// No noise suits a scale that is not finite, and such a kernel has no right result.
+// No test input suits a scale that is not finite, and such a kernel has no right result.
 void attention_print_definition(FILE *out, const Problem *problem, Kernel *kernel) {
   if (!(kernel->attention || kernel->tensor_core_count) || !isfinite(problem->scale) ||
       !isfinite(problem->softcap))

@@ -1,5 +1,5 @@
-// Restates an attention kernel for a library, whose tensors are [batch, head, row, column], and
-// prints that for train.c.
+// Restates an attention kernel for a library (cuDNN), whose tensors are [batch, head, row, column],
+// and prints that for train.c.
 #include <inttypes.h>
 #include <math.h>
 

@@ -1,5 +1,15 @@
-// Chooses the tiles of an attention on tensor cores, and prints its launches. Their fixed text is
+// Chooses the tiles of a flash attention on tensor cores, and prints its launches. It takes the
+// largest tiles that fit the registers and shared memory. The fixed text is
 // codegen/text/attention_tensor_core.cu.
+//
+//   launch      a block owns                           matmuls a tile
+//   _mma        up to 128 queries of a head            2
+//   _mma_dq     likewise                               3
+//   _mma_dk_dv  up to 128 keys, for a group of heads   4
+//
+// `_mma_dq` also leaves two numbers a query in the workspace. Where dk and dv are found for each
+// head apart, `_groups` adds them up from float32. With segments, `_segments` first finds their
+// ranges.
 #include <assert.h>
 #include <inttypes.h>
 
@@ -119,7 +129,8 @@ static Work work_of(const Problem *problem, Pass pass) {
   return work;
 }
 
-// How many heads take turns in the grid: as many as have their columns' operands in L2 together.
+// How many heads are interleaved in the grid: as many as have their columns' operands in L2
+// together.
 static int64_t section_heads(const Problem *problem, const Work *work) {
   const int64_t bytes = max(1, work->columns * row_bytes(work->column_sizes));
   int64_t heads = work->pass == KEY_GRADIENTS ? SECTION_BYTES / bytes / work->iterations

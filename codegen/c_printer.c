@@ -1,8 +1,8 @@
-// Prints a nest as a C function over a range of work items.
+// The CPU's code generator: prints a loop nest (nest.h) as a C function over a range of work items.
 //
 // A work item is a fixed piece of the outer loops, so a result does not depend on how threads share
-// the items out. The loop along memory is innermost and marked `omp simd`, and whatever does not
-// vary with it is lifted out.
+// the items out. The loop along memory (the unit-stride one) is innermost and marked `omp simd`,
+// and whatever is invariant in it is hoisted.
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +15,7 @@
 enum {
   ITEM_POINTS = 4096,      // the least work for one item
   MAP_TILE = 4096,         // of a long loop along memory
-  COLUMN_TILE = 512,       // likewise; its running values stay in the first cache
+  COLUMN_TILE = 512,       // likewise; its running values stay in the L1 cache
   WIDE_COLUMN_TILE = 2048, // where that leaves ENOUGH_ROWS: short runs of memory are slow to read
   ENOUGH_ROWS = 16,
   SUMMED_BLOCK = 1024, // the longest run of a row that is summed in float32
@@ -171,7 +171,7 @@ static void print_column(Printer *printer) {
   print_some(printer, &nest->after, true);
 }
 
-// A long real sum is a total, in double precision, of short ones.
+// A long floating-point sum is a total, in double precision, of short ones.
 static bool has_total(const Nest *nest, const Value *reduce) {
   return !reduce_function(reduce) &&
          nest_points(nest, nest->outer_count, nest->loop_count) > SUMMED_BLOCK;

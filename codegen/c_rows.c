@@ -1,8 +1,11 @@
+// Chooses which values a CPU row kernel caches between its sweeps over a row, and does not
+// recompute. In a softmax, exp(x - max) is stored by the sweep that sums it, and read back by the
+// one that divides.
 #include "codegen/c_rows.h"
 
 #include <stdlib.h>
 
-// The arrays lie on a thread's stack, and should stay in its second cache.
+// The arrays lie on a thread's stack, and should stay in its L2 cache.
 enum { MAX_KEPT_ELEMENTS = 32768 };
 
 typedef struct {
@@ -10,7 +13,7 @@ typedef struct {
   int lane, sweep;
   int *first_sweep;   // by id: the first whose body has the value, plus one
   bool *is_expensive; // by id
-  bool *is_needed;    // by id, in the phase in hand
+  bool *is_needed;    // by id, in the current sweep
   int64_t room;
   KeptRows rows;
 } Keeper;

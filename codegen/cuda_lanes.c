@@ -1,4 +1,13 @@
-// Chooses a CUDA thread's lanes, and prints statements for all of them at once.
+// Vectorizes the loads and stores of CUDA kernels. A thread takes up to 8 neighbouring points, its
+// lanes, and moves them as one aligned pack of up to 16 bytes. (These are SIMD lanes within a
+// thread, and not a warp's.) For y = f(x), it prints in outline:
+//
+//   auto x_pack = load_pack<8>(&x[i]);
+//   for (int lane = 0; lane < 8; lane++) y_out.at[lane] = f(x_pack.at[lane]);
+//   store_pack(&y[i], y_out);
+//
+// A thread that transposes loads 16 bytes from each of several rows, usually 4 or 8, and transposes
+// them in registers.
 #include "codegen/cuda_lanes.h"
 
 #include <inttypes.h>

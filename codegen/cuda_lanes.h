@@ -14,12 +14,12 @@ typedef struct {
   // Where a map transposes, a thread takes a tile: its lanes, at `layers` neighbouring points of
   // the loop that a load's memory runs along. Otherwise `across` is -1.
   int across, layers;
-  // By value id. A row's loads that stay in registers, in an array `NAME_pack[turn]`, and those of
-  // them that have been made.
+  // By value id. A row's loads that stay in registers, in an array `NAME_pack[iteration]`, and
+  // those of them that have been made.
   bool *kept, *loaded;
   // By value id. For a longer row's loads, how many packs stay in shared memory, in `NAME_row[at]`.
   int *cached;
-  bool is_member; // of a bundle
+  bool is_member; // of a multi-tensor kernel
 } CudaPrinter;
 
 // Chooses the number of lanes, and the tile.

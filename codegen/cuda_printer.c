@@ -1,5 +1,12 @@
-// Prints kernels as CUDA: how each kind of nest is shared out among the threads of a 1-D grid.
-// Nothing is atomic, and every reduction has a fixed order, so a kernel always gives the same bits.
+// The GPU's code generator: maps each kind of loop nest (nest.h) to the threads of a 1-D grid.
+//
+//   map      elementwise: a thread for each pack of points
+//   row      as in softmax or a norm: up to a block of threads for each row, which reduce together
+//   column   a thread walks down each column, or several threads if the columns are few
+//
+// A row that is read more than once stays in registers. A long one keeps up to 98 KiB in shared
+// memory, and what exceeds that is read again. Nothing is atomic, and every reduction has a fixed
+// order, so a kernel always gives the same bits.
 #include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -11,7 +18,7 @@
 enum {
   WARP = 32,
   BLOCK = 256,
-  ITERATIONS_WANTED = 4, // a row gets more than a warp if each thread would have more turns
+  ITERATIONS_WANTED = 4, // a row gets more than a warp if each thread would have more iterations
   KEPT_ELEMENTS = 96,    // of a row, in one thread's registers
   LONG_ROW_BLOCK = 512,  // where shared memory leaves room for only a block or two
   // With a reduction's own, within the 99 KiB that a block can have on every GPU from sm_80 on.
@@ -105,8 +112,8 @@ static void print_signature(CudaPrinter *printer, const Kernel *kernel) {
 }
 
 // Opens the kernel, with `per_block` outer points in a block and `row_threads` threads for each,
-// and defines the outer variables. Sharers meet at barriers, so past the last point they stay, and
-// are not `active`. Returns whether there are such threads.
+// and defines the outer variables. The threads of a row synchronize at barriers, so past the last
+// point they stay, and are not `active`. Returns whether there are such threads.
 static bool print_opening(CudaPrinter *printer, Kernel *kernel, int per_block, int row_threads) {
   const int outer_count = printer->nest->outer_count;
   const int64_t points = steps_within(printer, 0, outer_count);
@@ -166,8 +173,8 @@ static void print_map(CudaPrinter *printer, Kernel *kernel) {
     cuda_print_tile(printer, &printer->nest->after);
 }
 
-// The loop in which `row_threads` threads take turns at the inner points. Unrolled, it numbers a
-// thread's turns with constants, so that an array with an element for each can be registers.
+// The loop in which `row_threads` threads stride over the inner points. Unrolled, it numbers a
+// thread's iterations with constants, so that an array with an element for each can be registers.
 static void print_inner_loop(CudaPrinter *printer, const ValueList *body, int row_threads,
                              bool ragged, bool unrolled) {
   const Nest *nest = printer->nest;
@@ -193,7 +200,7 @@ static void print_inner_loop(CudaPrinter *printer, const ValueList *body, int ro
   cuda_line(printer, "}");
 }
 
-// Joins the parts of a reduction that the sharers hold in `variable`.
+// Combines the partial reductions that a row's threads hold in `variable`.
 static void print_join(CudaPrinter *printer, const Value *reduce, const char *variable,
                        const char *helper) {
   const char *type = variable_type(reduce->dtype), *function = reduce_function(reduce);
@@ -201,7 +208,7 @@ static void print_join(CudaPrinter *printer, const Value *reduce, const char *va
             type, type, function ? function : "", function ? "(a, b)" : "a + b");
 }
 
-// Whether another sharer may still be about to read what the statement writes.
+// Whether another thread of the row may still be about to read what the statement writes.
 static bool overwrites_load(const Nest *nest, const Value *store) {
   for (int i = 0; store->kind == VALUE_STORE && i < nest->values.count; i++)
     if (nest->values.items[i]->kind == VALUE_LOAD &&
@@ -210,7 +217,7 @@ static bool overwrites_load(const Nest *nest, const Value *store) {
   return false;
 }
 
-// The loads that several phases make, in packs.
+// The loads that several sweeps make, in packs.
 static ValueList find_repeated_loads(const CudaPrinter *printer) {
   const Nest *nest = printer->nest;
   int *uses = ARENA_ARRAY(printer->arena, int, nest->values.count);
@@ -260,7 +267,8 @@ static void cache_row(CudaPrinter *printer, const ValueList *repeated, int64_t s
   }
 }
 
-// All sharers work out what belongs to the whole row, and the one for which `leader` holds stores.
+// All threads of a row work out what belongs to the whole row, and the one for which `leader` holds
+// stores.
 static void print_before(CudaPrinter *printer, const ValueList *before, const char *leader) {
   for (int i = 0; i < before->count; i++) {
     const Value *value = before->items[i];

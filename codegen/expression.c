@@ -1,3 +1,4 @@
+// Prints a nest's values as expressions and statements, in the subset that C and CUDA share.
 #include "codegen/expression.h"
 
 #include <assert.h>
@@ -6,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-// How tightly an expression binds. Compilers warn about mixing the loosest, so those never mix.
+// Operator precedence. Compilers warn about mixing the loosest, so those never mix.
 typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_MATMUL, BINDS_PREFIX, BINDS_WHOLE } Binding;
 
 // The build lists the functions that each prelude defines. A row of ir/ops.h or support/dtypes.h

@@ -15,7 +15,8 @@ void print_index(FILE *out, const Nest *nest, const Index *index);
 void print_use(FILE *out, const Nest *nest, const Value *value);
 // What a reduction starts from.
 const char *reduce_identity(const Value *reduce);
-// The prelude's function that joins two values of a reduction; NULL for a real sum, which is `+`.
+// The prelude's function that joins two values of a reduction; NULL for a floating-point sum, which
+// is `+`.
 const char *reduce_function(const Value *reduce);
 
 // One line, without indentation or line end. The caller declares the variable of a REDUCE, and a

@@ -1,4 +1,5 @@
-// Lowers each kernel of a module, and prints those that have not been seen before.
+// The driver of kernel generation. It lowers each fused kernel to loop nests, and prints each
+// distinct nest once, so that the layers of a model share their kernels.
 #include "codegen/kernels.h"
 
 #include <string.h>
@@ -111,7 +112,7 @@ static void add_nest(Generator *generator, Nest *nest, LaunchList *launches, Are
   LIST_PUSH(generator->arena, *launches, launch);
 }
 
-// One launch for all of these nests, which it sorts into lists of equals.
+// One multi-tensor launch for all of these nests, which it groups into lists of equal ones.
 static void add_multi_tensor(Generator *generator, const NestList *nests, LaunchList *launches,
                              Arena *scratch) {
   if (nests->count == 1) {

@@ -43,7 +43,8 @@ typedef LIST(Launch) LaunchList;
 
 typedef struct {
   LIST(Kernel) kernels;
-  // By entry point, and then by node->kernel. None for a matmul; a bundle's are with its first.
+  // By entry point, and then by node->kernel. A matmul has none, and a multi-tensor kernel's are
+  // with its first member.
   LIST(LaunchList *) launches;
 } KernelSet;
 

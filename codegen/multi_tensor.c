@@ -1,5 +1,7 @@
-// Prints a bundle: a function for each kind of member, and a kernel that hands each block, or each
-// range of work items, to the member that it belongs to.
+// Prints a multi-tensor kernel, like Apex's multi_tensor_apply: one launch that does the work of
+// many small independent ones, such as the optimizer's for each parameter. It has a function for
+// each kind of member, and a kernel that hands each block, or each range of work items, to the
+// member that it belongs to.
 #include <inttypes.h>
 #include <stdlib.h>
 

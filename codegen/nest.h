@@ -1,11 +1,12 @@
 // One launch of a generated kernel, as a nest of loops that suits either target:
 //
 //   for each point of the outer loops, in any order and in parallel:
-//     for each phase:
+//     for each sweep:
 //       its `before` statements
 //       for each point of the inner loops: its `body` statements
 //     the `after` statements
 //
+// A sweep is one pass over the inner loops. The loop "along memory" is the one with unit stride.
 // Extents and strides are literals. By the time a printer sees them, names are identifiers, unique
 // in the nest, that end in a digit.
 #ifndef MLC_CODEGEN_NEST_H
@@ -15,12 +16,12 @@
 #include "plan/indexed.h"
 
 typedef enum {
-  // No inner loops and no phases. The last outer loop is the one along memory.
+  // No inner loops and no sweeps. The last outer loop is the one along memory.
   NEST_MAP,
   // The last inner loop is the one along memory, and threads may share the inner points out. A
-  // REDUCE is complete when its phase has ended. What `before` defines stays in scope to the end.
+  // REDUCE is complete when its sweep has ended. What `before` defines stays in scope to the end.
   NEST_ROW,
-  // One phase, with nothing in `before`. The last outer loop is the one along memory. One thread
+  // One sweep, with nothing in `before`. The last outer loop is the one along memory. One thread
   // must run the inner points in order: a body may read a REDUCE's running value (cumsum), and add
   // to one address twice (scatter_add).
   NEST_COLUMN,
@@ -72,7 +73,7 @@ typedef enum {
   VALUE_COMPUTE,  // the pointwise `op` of the operands
   VALUE_REDUCE,   // as a statement, folds operands[0] into the value; `op` is sum, max or min
   // These have an effect, and no value.
-  VALUE_STORE,  // parameter[index] = operands[0], narrowed
+  VALUE_STORE,  // parameter[index] = operands[0], rounded to its dtype
   VALUE_ADD_TO, // parameter[index] += operands[0]
   VALUE_GUARD,  // unless operands[0] holds, the rest of this list is skipped; never in a row's body
 } ValueKind;

@@ -1,5 +1,6 @@
-// Elaboration runs a model's text once, at compile time. Numbers, loops, branches and calls are
-// worked out on the spot; whatever touches a tensor leaves nodes in the module.
+// Elaboration is partial evaluation: it runs a model's text once, at compile time, much as tracing
+// runs a PyTorch model. Numbers, loops, branches and calls are worked out on the spot; whatever
+// touches a tensor leaves nodes in the module.
 //
 // Every check comes before the builder sees a node, since the builder aborts on a misfit.
 #ifndef MLC_FRONTEND_ELABORATOR_H
@@ -13,7 +14,7 @@ enum {
   MAX_DIMS = MAX_RANK - 2, // the passes need room for dimensions of their own
   MAX_ELEMENTS_LOG2 = 50,
   MAX_NODES = 1000000,
-  MAX_WORK = 20000000, // expressions, statements and turns of loops
+  MAX_WORK = 20000000, // expressions, statements and loop iterations
   MAX_MEMORY_MIB = 1280,
   DEEPEST_NESTING = 2500, // of expressions, blocks and calls together: this bounds the C stack
   LONGEST_LABEL = 1000,
@@ -159,10 +160,10 @@ Shape declared_order(const Elaborator *e, const Shape *shape);
 Value as_numeric(Elaborator *e, Value value);
 DType dtype_of(Value numeric);
 DType wider_dtype(DType a, DType b);
-// A node in `at_least` or the value's own format, whichever is wider.
+// A node in `at_least` or the value's own dtype, whichever is wider.
 Node *as_node(Elaborator *e, Value value, DType at_least);
 Node *as_test(Elaborator *e, Value value, const char *what);
-// Real and with exactly the dimensions of `target`, a parameter or state.
+// Floating, and with exactly the dimensions of `target`, a parameter or state.
 Node *as_contents(Elaborator *e, Value value, const Node *target, const char *what);
 double as_float(Elaborator *e, Value value, const char *what);
 int64_t as_whole(Elaborator *e, Value value, const char *what);

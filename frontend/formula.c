@@ -1,5 +1,6 @@
 // Turns the value of an `export` statement into a formula over stored tensors, which the trainer
-// works out when it writes a file. So an export adds nothing to the step, or to its memory.
+// works out when it writes a file. So an export adds nothing to the step, or to its memory. For
+// example, it merges LoRA's adapters into a weight, as w + dot(a, b, rank).
 #include "frontend/elaborator.h"
 
 enum { MAX_FORMULA_NODES = 1000 };

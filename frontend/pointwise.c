@@ -9,7 +9,7 @@
 
 enum { MAX_OPERANDS = 3 };
 
-// The narrowest format that an operation computes in.
+// The lowest dtype that an operation computes in, in the order bool, i32, f32.
 static DType narrowest_dtype(Op op) {
   const OperandKinds takes = op_table[op].takes;
   if (takes == TAKES_ANY || takes == TAKES_BOOLEANS)

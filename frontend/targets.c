@@ -1,4 +1,6 @@
-// Follows targets to the terms of the loss, so that a term can leave out their gaps.
+// Masks missing targets out of the loss, as PyTorch's ignore_index does. A gap is a negative index
+// in the data, such as -100. This follows each target to the terms of the loss, so that a term's
+// sum and count can leave its gaps out.
 //
 // A target is an index from the data that picks from a prediction, or is compared with one. It
 // stays with whatever is computed from the outcome, place by place. It is dropped where the model

@@ -18,7 +18,7 @@ static Dim *dim_argument(Elaborator *e, const BuiltinCall *call, int place) {
 
 static Node *index_argument(Elaborator *e, const BuiltinCall *call, int place) {
   Value index = as_numeric(e, call->arguments[place]);
-  // A schedule's `step` is real only so that it can be stretched.
+  // A schedule's `step` is a float only so that it can be stretched.
   if (e->mode == MODE_SCHEDULE && index.kind == VALUE_TENSOR && dtype_of(index) == DTYPE_F32)
     return build_cast(&e->builder, build_unary(&e->builder, OP_FLOOR, index.node), DTYPE_I32);
   if (dtype_of(index) == DTYPE_F32)
@@ -29,7 +29,7 @@ static Node *index_argument(Elaborator *e, const BuiltinCall *call, int place) {
   return as_node(e, index, DTYPE_I32);
 }
 
-// The two operands of a product are better known by their sides than as `a` and `b`.
+// The two operands of a matmul are better known by their sides than as `a` and `b`.
 static const char *operand_name(const BuiltinCall *call, int place) {
   if (call->builtin->apply == builtin_dot)
     return place ? "right" : "left";

@@ -33,7 +33,8 @@ static void elaborate_lr(Elaborator *e) {
   e->builder.name = "lr";
   locate(e, peak->name.span);
   if (schedule) {
-    // The schedule has a real step of its own, which the trainer stretches under --epochs.
+    // The schedule has a floating-point step of its own, which the trainer stretches under
+    // --epochs.
     Node *step = e->step;
     Builder beside_step = builder_at(e->module, step);
     beside_step.name = "schedule_step";

@@ -1,3 +1,5 @@
+// Records each definition's tokens, by which a trainer tells whether a checkpoint is of its model.
+//
 // These names and texts are part of the checkpoint format: a later mlc must give the same ones for
 // the same model file. So they come from the tokens alone, and from nothing that mlc works out.
 #include "frontend/written.h"
@@ -19,7 +21,8 @@ static void take_until(Tokens *tokens, int offset) {
     LIST_PUSH(tokens->diagnostics->arena, tokens->text, *text);
 }
 
-// They change nothing that is trained, so a run resumes whether or not its model has gained them.
+// Config statements change nothing that is trained, so a run resumes whether or not its model has
+// gained them.
 static void skip_config_statements(Tokens *tokens, const Block *block) {
   for (int i = 0; i < block->count; i++) {
     const Statement *statement = block->items[i];

@@ -4,7 +4,7 @@
 
 #include "ir/ir.h"
 
-// Each element comes from one element of each operand, so a kernel computes it in passing.
+// Each element comes from one element of each operand, so a kernel can fuse it into its users.
 bool node_is_elementwise(const Node *node);
 // By id: the values that any rank can make on the spot, element by element, from positions, inputs
 // and the step's scalars. They are computed where they are needed, and never sent or kept.

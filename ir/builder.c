@@ -123,7 +123,7 @@ Node *build_cumsum(Builder *builder, Node *x, Dim *dim, bool reverse) {
   return build(builder, OP_CUMSUM, 1, &x, &(Attributes){.dim = dim, .reverse = reverse});
 }
 
-// `dim` itself, or the first of its stand-ins that `taken` lacks.
+// `dim` itself, or the first of its aliases that `taken` lacks.
 static Dim *free_dim(const Builder *builder, Dim *dim, const Shape *taken) {
   while (shape_has(taken, dim))
     dim = module_dim_alias(builder->module, dim);

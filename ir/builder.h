@@ -1,5 +1,5 @@
-// Appends nodes to a module. Each gets its dimensions and format by inference, and the rest from
-// the builder. Layouts start replicated. Operands that do not fit are the caller's bug, and assert;
+// Appends nodes to a module. Each gets its dimensions and dtype by inference, and the rest from the
+// builder. Layouts start replicated. Operands that do not fit are the caller's bug, and assert;
 // only a result with too many dimensions is left for the caller to see, as `shape.overflowed`.
 #ifndef MLC_IR_BUILDER_H
 #define MLC_IR_BUILDER_H
@@ -23,6 +23,7 @@ Builder builder_at(Module *module, const Node *node);
 Node *build(Builder *builder, Op op, int operand_count, Node *const *operands,
             const Attributes *attributes);
 
+// A scalar constant. The second form is for float32.
 Node *build_constant(Builder *builder, DType dtype, double number);
 Node *build_valid(Builder *builder, double number);
 Node *build_leaf(Builder *builder, Op op, DType dtype, const Shape *shape,

@@ -1,3 +1,4 @@
+// The fields of a cluster file, with their valid ranges, and the built-in GPU presets.
 #include "ir/cluster.h"
 
 #include <math.h>

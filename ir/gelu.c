@@ -1,3 +1,5 @@
+// Recognises GELU numerically, not by pattern: it evaluates the expression at several points, and
+// compares the results with the tanh formula's.
 #include "ir/gelu.h"
 
 #include <math.h>

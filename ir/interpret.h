@@ -1,8 +1,10 @@
-// Runs a module of any form in float64, all ranks in one process. It fixes what operations mean.
+// The reference interpreter. It runs a module of any form in float64, and so defines what
+// operations mean. All ranks and microbatches run in lock step, in one process.
 //
-// Integers and booleans are held as doubles too, and a cast between reals is the identity. Before
-// FORM_LOCAL only the microbatch axis is real and nothing is padded. From then on each rank holds
-// its own part, and padding starts out as NaN or as a wild integer.
+// Integers and booleans are held as doubles too, and a cast between floating dtypes is the
+// identity. Before `comm` (FORM_LOCAL) only the microbatch axis takes effect, and nothing is
+// padded: the last microbatches are shorter instead. From then on each rank holds its own shard,
+// and padding starts out as NaN or as a wild integer.
 #ifndef MLC_IR_INTERPRET_H
 #define MLC_IR_INTERPRET_H
 
@@ -31,7 +33,7 @@ typedef struct {
   // what it leaves, and the results have what was computed.
   bool (*intercepts)(void *context, const Node *node);
   // Sees each node that has a value, in order. The step is 0 while the initial values are computed.
-  // `value` lasts only for the call. What lies outside a window reads as NaN.
+  // `value` lasts only for the call. What lies outside a tile reads as NaN.
   void (*observe)(void *context, const Node *node, int step, const Tensor *value);
 } Experiment;
 

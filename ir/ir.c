@@ -1,3 +1,4 @@
+// Modules and nodes, and the dead-code elimination and renumbering that end each pass.
 #include "ir/ir.h"
 
 #include <assert.h>

@@ -1,5 +1,8 @@
-// A module is a training step, with the other entry points that share its parameters: a list of
-// nodes, each with one result, operands first.
+// The IR: a dataflow graph in SSA form, with every loop of the model unrolled. A module is a
+// training step, with the other entry points that share its parameters. It is a list of nodes, each
+// with one result, in which operands come before their users. As text:
+//
+//   %h = dot %x, %w over embed : bf16[batch@dp, seq, hidden@tp]
 //
 // The list is an order of execution. From `microbatch` on it is sorted by region, and from
 // `pipeline` on a stage runs its own nodes in that order. All ranks of a stage run the same nodes.
@@ -14,12 +17,12 @@
 #include "support/arena.h"
 #include "support/table.h"
 
-// Until `microbatch`, what `autodiff` derives from a forward node is BACKWARD, and all else
-// FORWARD. A node may use earlier regions' values, except that only parameters and state outlive
-// INIT, and only an accumulate carries a value out of a loop.
+// When a node runs. Until `microbatch`, what `autodiff` derives from a forward node is BACKWARD,
+// and all else FORWARD. A node may use earlier regions' values, except that only parameters and
+// state outlive INIT, and only an accumulate carries a value out of a loop.
 typedef enum {
   REGION_INIT,         // once, before the first step
-  REGION_WEIGHT_CACHE, // a prologue that only a first step needs: updates keep its values current
+  REGION_WEIGHT_CACHE, // half-precision weights: made before a first step, then kept by updates
   REGION_COUNT,        // a loop over the microbatches' inputs, for the losses' denominators
   REGION_PROLOGUE,     // once a step
   REGION_FORWARD,      // the body: these two run for each microbatch
@@ -79,7 +82,7 @@ typedef struct {
   // value.
   bool optional;
   bool delayed; // state by which the 2bw schedule reads the weights of one update earlier
-  // A parameter that no update writes, and that `precision` therefore stores only in the format of
+  // A parameter that no update writes, and that `precision` therefore stores only in the dtype of
   // the matmuls. Its padding is zero.
   bool frozen;
 } Stored;
@@ -114,8 +117,8 @@ typedef struct Node {
   struct Node **operands;
   Region region;
   int stage;
-  int chunk;            // which of its stage's runs of the body it is in; 0 outside the body
-  bool recomputed;      // a deliberate second copy, which nothing may merge with the first
+  int chunk;            // its model chunk, under interleaving; 0 outside the body
+  bool recomputed;      // rematerialized: a second copy, which CSE must not merge with the first
   struct Node *forward; // from `autodiff` to `pipeline`: the node that this one differentiates
   const char *name;     // from the model, for people: not unique, never NULL
   const Type *type;     // a sink has the type of the value that it takes
@@ -188,8 +191,8 @@ void module_set_options(Module *module, const Options *options);
 // Adds primes to a name that is taken.
 Dim *module_add_dim(Module *module, const char *name, int64_t size);
 Dim *module_find_dim(const Module *module, const char *name);
-// A second dimension of the same size that no model can name, the same at every call. It plays the
-// second role where one operation would use a dimension twice.
+// An alias: a second dimension of the same size that no model can name, the same at every call. It
+// takes the second role where one operation would use a dimension twice.
 Dim *module_dim_alias(Module *module, Dim *dim);
 
 // A node with no type or attributes, with a fresh id and room for its operands, or a copy with
@@ -212,9 +215,9 @@ const char *module_intern_text(Module *module, const char *text);
 // A pass takes the list, appends old and new nodes in the order that it wants, and finishes.
 // The taken list is valid until then.
 NodeList module_take_nodes(Module *module);
-// Drops what no sink depends on, inputs and parameters aside, and numbers the rest in order. An
-// input that is read elsewhere goes too. From FORM_MICROBATCHED on, it also sorts by region and
-// stop, stably, with the constants first.
+// Dead-code elimination: drops what no sink depends on, inputs and parameters aside, and numbers
+// the rest in order. An input that is read elsewhere goes too. From FORM_MICROBATCHED on, it also
+// sorts by region and virtual stage, stably, with the constants first.
 void module_finish(Module *module);
 
 // The users of each node, by id, in list order and once for each use.
@@ -237,7 +240,7 @@ static inline bool node_is_heavy(const Node *node) {
   return node_class(node) == CLASS_DOT || node_class(node) == CLASS_ATTENTION;
 }
 
-// From step to step.
+// Whether its value persists from step to step.
 static inline bool node_lasts(const Node *node) {
   return node->op == OP_PARAM || node->op == OP_STATE;
 }
@@ -252,7 +255,7 @@ static inline bool node_is_own_update(const Node *node) {
   return node->op == OP_UPDATE && !node->attr->entry;
 }
 
-// Its target is its first operand.
+// Whether it writes a parameter or state, which is its first operand.
 static inline bool node_writes_target(const Node *node) {
   return node->op == OP_INITIALIZE || node->op == OP_UPDATE;
 }
@@ -270,7 +273,8 @@ static inline bool node_is_frozen(const Node *node) {
 
 // Whether it is a value of REGION_WEIGHT_CACHE, or a flattened part of one.
 bool node_is_cached_weight(const Node *node);
-// A microbatch visits chunk 0 of every stage, then chunk 1, and so on. This counts those stops.
+// A microbatch visits chunk 0 of every stage, then chunk 1, and so on. Each visit is a virtual
+// stage, as in Megatron's interleaved schedule.
 static inline int node_virtual_stage(const Module *module, const Node *node) {
   return node->chunk * module->options.pp + node->stage;
 }
@@ -291,7 +295,7 @@ bool attention_is_backward(const Node *node);
 int attention_valid_operands(const Node *node);
 
 // Works out the dimensions (in no fixed order) and the kind of number that a node must have, from
-// its operands and attributes. Reals come out as float32. Returns what is wrong, or NULL.
+// its operands and attributes. Floating dtypes come out as float32. Returns what is wrong, or NULL.
 // Leaves and casts keep the type that they were given.
 const char *infer_type(const Node *node, DType *dtype, Shape *shape);
 

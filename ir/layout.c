@@ -1,3 +1,4 @@
+// Each operation's sharding rules, derived from the dimension roles in its row of ir/ops.h.
 #include "ir/layout.h"
 
 bool node_converts(const Node *node, Axis axis) {

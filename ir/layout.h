@@ -1,5 +1,8 @@
-// What splitting an operation means. A node's placement on an axis is also its strategy there:
-// it fixes the placement that each operand must have.
+// Sharding rules. A node's placement on a mesh axis is also its strategy there: it fixes the
+// placement that each operand must have. For y = dot(x, w) over embed:
+//
+//   y split along hidden     x replicated, w split along hidden (column parallel)
+//   y a partial sum(embed)   x and w both split along embed (row parallel)
 #ifndef MLC_IR_LAYOUT_H
 #define MLC_IR_LAYOUT_H
 
@@ -9,7 +12,7 @@
 DimRole node_dim_role(const Node *node, const Dim *dim);
 // Whether the operand only chooses among values: an index, a test, or an attention's segments.
 bool operand_chooses(const Node *node, int operand);
-// Whether its row and its format let it be a view of its operand's memory.
+// Whether its row and its dtype let it be a view of its operand's memory.
 bool node_can_alias(const Node *node);
 
 // Whether the node changes a layout, so that the rules below do not hold for it on `axis`: the
@@ -35,7 +38,7 @@ bool node_changes_overhang(const Node *node);
 // split along. NULL where there is none.
 Dim *collective_scattered_dim(const Node *node);
 Dim *collective_gathered_dim(const Node *node);
-// The dealt dimension that a collective gathers or scatters; NULL if it moves whole blocks.
+// The striped dimension that a collective gathers or scatters; NULL if it moves whole blocks.
 Dim *collective_striped_dim(const Node *node);
 Reduction collective_reduction(const Node *node); // of an all-reduce or a reduce-scatter
 

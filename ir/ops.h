@@ -49,7 +49,7 @@ typedef enum {
 enum {
   IS_BUILTIN = 1 << 0,   // a function or operator that models call by its name
   IS_LINEAR = 1 << 1,    // partial sums in, a partial sum out, with no all-reduce before it
-  IS_VIEW = 1 << 2,      // in its operand's format, it can be the same memory with other strides
+  IS_VIEW = 1 << 2,      // in its operand's dtype, it can be the same memory with other strides
   IS_STORED = 1 << 3,    // always written to memory, never recomputed inside its users' kernels
   IS_IN_PLACE = 1 << 4,  // it writes or sends the buffer of its first operand
   IS_SENSITIVE = 1 << 5, // it magnifies an operand's rounding error, so that is never compressed
@@ -169,7 +169,7 @@ enum { ANY_COUNT = 1 << 20 };
      0 if absent. The index is the row-major one in `over`, from global positions and sizes. \
      The cost model takes the cluster's random_cost in place of this one. */ \
   X(RANDOM, random, 0, INTEGERS_TO_FLOAT, 100, NONE, 0, GENERATOR, 1, ADDED, NONE, HAS_KEY) \
-  /* To the result's format. To integer: truncates and saturates, NaN gives 0. To boolean: != 0. */ \
+  /* To the result's dtype. To integer: truncates and saturates, NaN gives 0. To boolean: != 0. */ \
   X(CAST, cast, 1, ANY, 1, THROUGH, IS_VIEW, POINTWISE, 1, NONE, NONE, 0) \
   /* Identities. `copy` gives a buffer or an order of its own. `materialize` is read back by each \
      user, so that all of them see the same bits. */ \
@@ -190,18 +190,18 @@ enum { ANY_COUNT = 1 << 20 };
   X(STACK, stack, 1, ANY, 0, RULE, IS_LINEAR, MOVE, ANY_COUNT, NONE, ADDED_WHOLE, 0) \
   /* over[i] becomes onto[i]. The two have the same padded size. */ \
   X(RENAME, rename, 1, ANY, 0, RULE, IS_LINEAR | IS_VIEW, MOVE, 1, OWN, NONE, HAS_ONTO) \
-  /* The part of its operand that the result's type holds along `dim`: more splits, or a window. */ \
+  /* The part of its operand that the result's type holds along `dim`: more splits, or a tile. */ \
   X(NARROW, narrow, 1, ANY, 0, NONE, IS_LINEAR | IS_VIEW, MOVE, 1, NONE, KEPT, 0) \
-  /* Joins consecutive windows of `dim`. */ \
+  /* Joins consecutive tiles of `dim`. */ \
   X(CONCAT, concat, 1, ANY, 0, NONE, IS_LINEAR, MOVE, ANY_COUNT, NONE, KEPT, 0) \
-  /* A rank's parts of `over`, in that order and padding included, become a window of `dim`; and \
+  /* A rank's parts of `over`, in that order and padding included, become a tile of `dim`; and \
      back. The axes that split any of them split `dim`. Only a concat reads a flatten. */ \
   X(FLATTEN, flatten, 1, ANY, 0, NONE, IS_LINEAR, MOVE, 1, DROPPED, ADDED, 0) \
   X(UNFLATTEN, unflatten, 1, ANY, 0, NONE, IS_LINEAR | IS_VIEW, MOVE, 1, ADDED, DROPPED, 0) \
   X(SUM, sum, 1, NUMBERS, 1, THROUGH, IS_LINEAR | IS_STORED, REDUCE, 1, SUM, NONE, 0) \
   X(MAX, max, 1, NUMBERS, 1, RULE, IS_STORED, REDUCE, 1, MAX, NONE, 0) \
   X(MIN, min, 1, NUMBERS, 1, RULE, IS_STORED, REDUCE, 1, MIN, NONE, 0) \
-  /* A matmul. Both operands have `over` and the same format. The result's may be wider. The cost \
+  /* A matmul. Both operands have `over` and the same dtype. The result's may be wider. The cost \
      model counts its FLOPs, and an attention's. */ \
   X(DOT, dot, 2, FLOATS, 0, RULE, 0, DOT, 2, SUM, NONE, 0) \
   /* (q, k, v) to the output, and to the log of each row's sum of exponentials, which is 0 for a \
@@ -236,8 +236,8 @@ enum { ANY_COUNT = 1 << 20 };
   X(SEND, send, 1, ANY, 1, NONE, IS_LINEAR | IS_IN_PLACE, TRANSFER, 1, NONE, NONE, 0) \
   X(RECEIVE, receive, 1, ANY, 1, NONE, IS_LINEAR, TRANSFER, 1, NONE, NONE, 0) \
   /* (parameter or state, value with the same dimensions): before the first step, and in each. \
-     Every read of the old value stands before the update. An update may also give a derived \
-     value, or a view of one, what the next step would compute for it. */ \
+     Every read of the old value stands before the update. An update may also give a cached \
+     weight, or a view of one, what the next step would compute for it. */ \
   X(INITIALIZE, initialize, 2, FLOATS, 1, NONE, IS_STORED | IS_IN_PLACE, SINK, 2, NONE, NONE, 0) \
   X(UPDATE, update, 2, FLOATS, 1, NONE, IS_STORED | IS_IN_PLACE, SINK, 2, NONE, NONE, HAS_ENTRY) \
   /* A float32 scalar for the log. */ \

@@ -39,7 +39,7 @@ typedef enum {
   OVERLAP_NONE,
   OVERLAP_WEIGHTS,  // the collectives of weights and of their gradients
   OVERLAP_BACKWARD, // those of activations, where the backward pass has independent matmuls
-  OVERLAP_PAIRS,    // all of them: two microbatches share a turn
+  OVERLAP_PAIRS,    // all of them: two microbatches share an action
   OVERLAP_AUTO,     // one of the last two
   OVERLAP_COUNT
 } OverlapLevel;
@@ -75,11 +75,12 @@ typedef struct {
   OverlapLevel overlap;
   bool compress;    // activations
   unsigned offload; // a bit for each
-  // Under `auto`, for each stage: how many thousandths of the bytes that `none` keeps to give up.
+  // Under `auto`, for each stage: the share to rematerialize, in thousandths of the bytes that
+  // `none` keeps.
   const int *remat_permille;
-  int halvings;        // of the windows of `chunk`, where nothing else makes the plan fit
-  int64_t memory;      // bytes that a rank's arena may take
-  bool memory_is_open; // then `comm` chooses it, by the cluster: see cost/reserve.h
+  int halvings;                   // of the tiles of `chunk`, where nothing else makes the plan fit
+  int64_t memory;                 // bytes that a rank's arena may take
+  bool memory_is_open;            // then `comm` chooses it, by the cluster: see cost/reserve.h
   const char *shard[SHARD_COUNT]; // names of dimensions with commas between; NULL: chosen
   Cluster cluster;
 } Options;
@@ -89,10 +90,10 @@ Options default_options(void);
 Options options_copy(const Options *options, Arena *arena);
 // As --offload takes them, with commas between.
 void print_offload(unsigned offload, FILE *out);
-// The format of matmuls, stored activations and frozen weights.
+// The dtype of matmuls, stored activations and frozen weights.
 DType precision_dtype(Precision precision);
 
-// How many microbatches a turn of a loop takes.
+// How many microbatches an action of a loop takes.
 static inline int microbatches_per_action(const Options *options) {
   return options->overlap == OVERLAP_PAIRS ? 2 : 1;
 }

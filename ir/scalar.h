@@ -5,7 +5,7 @@
 #include "ir/ops.h"
 #include "ir/type.h"
 
-// `result` is the result's format. Reals are not rounded to it. Operations that only mark or move
+// `result` is the result's dtype. Floats are not rounded to it. Operations that only mark or move
 // their operand give it back.
 double scalar_apply(Op op, DType result, const double *operands);
 

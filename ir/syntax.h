@@ -28,7 +28,7 @@ typedef struct {
   const char *last; // where the latest word began; errors point here
   Module *module;
   int constants;
-  Table values;        // nodes by their text, and constants by their format and bits
+  Table values;        // nodes by their text, and constants by their dtype and bits
   bool nodes_complete; // no new constant may be made
   FILE *errors;
   jmp_buf failure;

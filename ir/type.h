@@ -1,8 +1,10 @@
-// What a value is: a number format, named dimensions, and a layout over the mesh.
+// A value's type: a dtype, named dimensions, and a layout over the device mesh. On each mesh axis a
+// value is replicated, split along a dimension, or partial, like a DTensor's placements. So
+// bf16[batch@dp, seq, hidden@tp] is split along `batch` over dp, and along `hidden` over tp.
 //
-// A dimension has one padded size, shared by every value that has it, and a multiple of the ways
-// it is ever split. So a local extent is always a plain quotient. Only ZeRO's shares may reach
-// further: see `overhang`. An element is real where its global position is below the dimension's
+// A dimension has one padded size, shared by every value that has it, and a multiple of the ways it
+// is ever split. So a local extent is always a plain quotient. Only ZeRO's shards may reach
+// further: see `overhang`. An element is valid where its global position is below the dimension's
 // size; padding may hold anything, NaN too.
 #ifndef MLC_IR_TYPE_H
 #define MLC_IR_TYPE_H
@@ -19,12 +21,12 @@ typedef struct Dim {
   int id;           // its place in the module's list
   int64_t size;
   int64_t padded;
-  // More padding, which only values that are split along it on ZERO_AXES have. It lets ZeRO share
-  // out a dimension that no activation is split along, and leaves the activations as they are.
+  // More padding, which only values that are split along it on ZERO_AXES have. It lets ZeRO shard a
+  // dimension that no activation is split along, and leaves the activations as they are.
   int64_t overhang;
   struct Dim *alias; // see module_dim_alias
-  // The ranks of `cp` take its positions in turn, and not in blocks, so that under a causal mask
-  // all of them have the same work.
+  // The ranks of `cp` take its positions round-robin, and not in blocks, so that under a causal
+  // mask all of them have the same work.
   bool striped;
 } Dim;
 
@@ -86,7 +88,7 @@ int mesh_ranks(const Mesh *mesh, AxisSet axes);
 typedef enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_COUNT } Reduction;
 
 extern const char *const reduction_names[REDUCE_COUNT];
-// The number that changes no result.
+// The reduction's identity element.
 double reduction_identity(Reduction reduction, DType dtype);
 
 typedef enum { PLACE_REPLICATED, PLACE_SPLIT, PLACE_PARTIAL } PlacementKind;
@@ -108,14 +110,14 @@ static inline bool placement_equal(Placement a, Placement b) {
   return a.kind == PLACE_REPLICATED || a.dim == b.dim;
 }
 
-// A run of one dimension's local extent; `chunk` makes these. No window has a NULL `dim`.
+// A range of one dimension's local extent, made by the pass `chunk`. `dim` is NULL for no tile.
 typedef struct {
   Dim *dim;
   int64_t start, length;
 } Tile;
 
-// From `pair` on, a turn of a loop may take two microbatches. The microbatch axis then counts
-// turns, and a value that belongs to one of the two has half of what that axis gives a turn.
+// From `pair` on, an action of a loop may take two microbatches. The microbatch axis then counts
+// actions, and a value that belongs to one of the two has half of an action's examples.
 typedef enum { HALF_NONE, HALF_FIRST, HALF_SECOND } Half;
 
 typedef struct {
@@ -138,7 +140,7 @@ bool type_same_layout(const Type *a, const Type *b);
 // The type of a node through which a value passes unchanged, with its partial sums still open.
 Type type_passed_on(const Type *type);
 
-// With `dim` in place of `over`, in its shape and its layout, and with no window.
+// With `dim` in place of `over`, in its shape and its layout, and with no tile.
 Type type_flattened(const Type *type, const Shape *over, Dim *dim);
 
 AxisSet type_axes_placed(const Type *type, PlacementKind kind); // of those between ranks
@@ -151,9 +153,9 @@ static inline int64_t type_span(const Type *type, const Dim *dim) {
   return dim->padded;
 }
 
-bool type_halves(const Type *type, const Dim *dim); // whether it has half of a turn's `dim`
+bool type_halves(const Type *type, const Dim *dim); // whether it has half of an action's `dim`
 // How much of `dim` a rank holds, padding included, the global position of its first element, and
-// the distance from each to the next, which is 1 unless they are dealt.
+// the distance from each to the next, which is 1 unless they are striped.
 int64_t type_extent(const Mesh *mesh, const Type *type, const Dim *dim);
 Position type_start(const Mesh *mesh, const Type *type, const Dim *dim);
 int type_stride(const Mesh *mesh, const Type *type, const Dim *dim);

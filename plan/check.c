@@ -1,5 +1,6 @@
-// Checks that a plan is well formed: each node has its task, each value its buffer, and each
-// microbatch its turns. Then it has the plan played, between the stages and on each arena.
+// The plan's verifier. It checks that each node has its task, each value its buffer, and each
+// microbatch its actions. Then it simulates the plan: between the stages, for deadlocks
+// (simulate.c), and on each stage's arena, for races and overwritten values (check_arena.c).
 #include <inttypes.h>
 
 #include "ir/layout.h"
@@ -178,12 +179,12 @@ static bool check_tasks(Checker *checker, const Stage *stage, bool *has_task) {
   return true;
 }
 
-// The parts of a step run in their order, but for those of the body, which alternate.
+// The phases of a step run in their order, but for those of the body, which alternate.
 static int order_in_step(Phase phase) {
   return phase_in_body(phase) ? PHASE_FORWARD : phase;
 }
 
-// The part whose turn a microbatch must have taken before its turn of this one, or PHASE_INIT.
+// The phase that a microbatch must have run before this one, or PHASE_INIT.
 static Phase phase_before(const Stage *stage, Phase phase) {
   bool may_follow_weights = phase_kind(phase) == PHASE_WEIGHTS;
   for (int place = phase_place(stage, phase) - 1; phase_in_body(phase) && place >= PHASE_FORWARD;
@@ -225,7 +226,7 @@ static bool check_timeline(Checker *checker, const Stage *stage) {
   return true;
 }
 
-// The arena is played with a few microbatches only, and this holds for all.
+// check_arena simulates only a few microbatches, so this checks that there are slots for all.
 static bool check_slots(Checker *checker) {
   const LiveRange *live_ranges =
       plan_live_ranges(checker->module, checker->storage, &checker->arena);

@@ -1,10 +1,12 @@
-// Plays a stage on its arena, with a clock for each stream in place of numbers. Every read must
-// find its own value, and two accesses to the same memory, one of them a write, must be in a known
-// order.
+// A race detector for a stage's memory plan. It simulates the tasks with vector clocks, one entry
+// for each stream, and computes no numbers. Every read must find its own value, and two accesses to
+// the same memory, one of them a write, must be ordered by a stream or an event (happens-before).
+// For example, a kernel that reuses the bytes of a buffer fails, unless it has waited for the
+// all-reduce that reads them.
 //
-// Microbatches differ only in their slots and in which turns meet theirs. So a few are played,
-// which between them show every kind of meeting, and the time does not grow with their number. That
-// no two share a slot is checked apart.
+// Microbatches differ only in their slots and in which actions run next to theirs. So it simulates
+// the first eight and the last, and those that show a new pair of neighbouring actions. The time
+// then does not grow with their number. check.c checks that no two share a slot.
 #include <stdlib.h>
 
 #include "plan/checks.h"
@@ -33,7 +35,7 @@ typedef struct Tenant {
   LIST(Copy) copies;
 } Tenant;
 
-// An access with all that playing it needs, since looking into its nodes each time is slow.
+// An access with all that simulating it needs, since looking into its nodes each time is slow.
 typedef struct {
   Access access;
   const Buffer *buffer;
@@ -48,9 +50,9 @@ typedef struct {
   Checker *checker;
   const Stage *stage;
   Arena arena;
-  Tenant *tenants;     // one for each buffer, then for their twins, then the workspace
+  Tenant *tenants;     // one for each buffer, then for their second copies, then the workspace
   Tenant **holders;    // by segment
-  TouchList **touches; // by part, then by task
+  TouchList **touches; // by phase, then by task
   ActionList run;
   int microbatches;
   bool *simulated; // by microbatch, in either step
@@ -185,7 +187,8 @@ static void choose(Simulator *simulator, int microbatch) {
   simulator->simulated[microbatch] = true;
 }
 
-// A meeting is two turns of the loops in a row, for one microbatch or for two.
+// Covers each kind of pair of consecutive actions: their phases, and whether they have the same
+// microbatch.
 static void choose_microbatches(Simulator *simulator) {
   enum { ALWAYS_SIMULATED = 8 };
   int phases = simulator->stage->phase_count;
@@ -235,6 +238,7 @@ static bool race(Simulator *simulator, const char *verb, const Tenant *tenant,
                     other == tenant ? "it" : tenant_name(simulator, other));
 }
 
+// Gives the tenant its segments, and evicts the buffers that overlap it.
 static bool move_in(Simulator *simulator, Tenant *tenant) {
   const Tenant *previous = tenant;
   for (int i = tenant->first_segment; !tenant->resident && i < tenant->end_segment; i++) {

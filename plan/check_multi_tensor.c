@@ -1,4 +1,5 @@
-// The kernels of a bundle run in any order, or all at once.
+// Checks that the members of a multi-tensor kernel are independent, since they run in any order, or
+// all at once.
 #include "plan/checks.h"
 
 typedef struct {

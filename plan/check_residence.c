@@ -1,5 +1,5 @@
-// The rules for buffers on the host. Only copies and generated kernels can reach one. Libraries,
-// and kernels that scatter or scan, need a staging buffer.
+// Checks offloading: the rules for buffers in host memory. Only copies and generated kernels can
+// reach one. Libraries, and kernels that scatter or scan, need a staging buffer.
 #include "plan/checks.h"
 
 static bool check_staged(Checker *checker, const Stage *stage, const Task *task) {

@@ -25,7 +25,7 @@ bool stage_is_placed(const Module *module, const Stage *stage);
 // Checks that the tasks of the stage in hand reach the host's buffers only in ways that they can.
 bool check_residence(Checker *checker);
 
-// Plays the stage in hand on its arena. Its tasks, buffers and timeline must be well formed.
+// Simulates the stage in hand on its arena. Its tasks, buffers and timeline must be well formed.
 bool check_arena(Checker *checker);
 
 // For a task of several kernels.

@@ -1,5 +1,6 @@
-// How scatter_add, cumsum and top_k are cut up, so that no thread has a long way to go whatever the
-// data. The workspace, the cost model and the generated kernels all follow from these plans.
+// Chooses the parallel algorithm for a scatter_add, a cumsum or a top_k, so that no thread has a
+// long serial loop whatever the data. The workspace, the cost model and the generated kernels all
+// follow from the choice. plan/storage/indexed.c has the thresholds.
 #ifndef MLC_PLAN_INDEXED_H
 #define MLC_PLAN_INDEXED_H
 
@@ -27,8 +28,8 @@ typedef struct {
 // How many entries a row has while its runs span so many keys.
 int64_t sort_row_entries(const Sort *sort, int64_t span);
 
-// Level 0 is the operand. Each further level has a sum for each chunk of the one below, for each of
-// `columns`, and the last is short enough for one thread.
+// The levels of a blocked scan. Level 0 is the operand. Each further level has a sum for each scan
+// block of the one below, for each of `columns`, and the last is short enough for one thread.
 typedef struct {
   int count;
   int64_t columns;
@@ -50,7 +51,7 @@ typedef struct {
   IndexedMethod method;
   Sort sort; // has no rows if nothing is sorted
   Levels levels;
-  bool in_order_on_cpu; // a cumsum in chunks that has columns enough for a CPU
+  bool in_order_on_cpu; // a blocked cumsum that has columns enough for a CPU
   int64_t workspace_bytes;
 } IndexedPlan;
 

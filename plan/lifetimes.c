@@ -1,5 +1,5 @@
-// Finds the buffers that live for a whole step, and follows events through any number of streams to
-// where a task's memory is free again.
+// Finds the buffers that are live for a whole step. For the others, it follows events through the
+// streams, to the point at which the compute stream may reuse a task's memory.
 #include "plan/lifetimes.h"
 
 // For each stream, the index below which its tasks have ended.
@@ -42,8 +42,8 @@ bool buffer_lasts(const Buffer *buffer) {
   return !buffer->is_staging && node_lasts(buffer->owner);
 }
 
-// Other microbatches' turns come after a bucket, and where two steps overlap, between the prologue
-// and what has moved out of it.
+// Other microbatches' actions run after a gradient bucket. Where two steps overlap, they also run
+// between the prologue and a task that has moved out of it. So such tasks' buffers must persist.
 static void keep_for_moved_tasks(const Module *module, const Storage *storage, const Stage *stage,
                                  bool *persistent, Arena *arena) {
   for (const TaskList *tasks = stage->phases; tasks < stage->phases + stage->phase_count; tasks++) {

@@ -1,8 +1,10 @@
-// How long the values of a microbatch stay, going by the timeline.
+// Liveness across microbatches: how many copies (slots) of each activation a stage's timeline needs
+// at once. For the timeline F0 F1 B0 F2 B1 B2, a value that the forward phase makes and the
+// backward phase reads needs two.
 #include "plan/plan.h"
 #include "support/numbers.h"
 
-// From each microbatch's turn of one part to its turn of another.
+// The live range from each microbatch's action of phase `first` to its action of `last`.
 static LiveRange measure(const Stage *stage, const ActionList *run, Phase first, Phase last) {
   LiveRange range = {.slots = 1};
   int from = phase_place(stage, first), to = phase_place(stage, last), waiting = 0;

@@ -1,7 +1,9 @@
-// Packs lifetimes: each in turn takes the lowest offset that is free for all of its time. A few
-// orders are tried, until one needs no more than what lives at the fullest moment.
+// Static memory allocation: gives each buffer an offset, so that those that are live at the same
+// time do not overlap. It is greedy first fit. Each lifetime takes the lowest offset that is free
+// for all of its time. Three orders are tried, until one needs no more than the peak of live bytes:
+// the largest area (bytes times length) first, the most bytes first, and the longest first.
 //
-// A binary tree over time says what is taken. Neighbouring ranges merge, so its lists stay short,
+// A segment tree over time says what is taken. Neighbouring ranges merge, so its lists stay short,
 // and placing one lifetime visits a logarithmic number of them.
 #include <stdlib.h>
 #include <string.h>

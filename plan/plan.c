@@ -225,8 +225,8 @@ static bool follows(Action earlier, Action later, int stride) {
          later.microbatch == earlier.microbatch + stride;
 }
 
-// A group of microbatches that goes through every chunk makes a long period. That is harder to read
-// than the short ones inside it, so it takes many repeats to be worth it.
+// Under interleaving, a group of microbatches that goes through every chunk makes a long period.
+// That is harder to read than the short ones inside it, so it takes many repeats to be worth it.
 Repeat timeline_repeat(const Stage *stage, int first) {
   enum { LONGEST_PERIOD = 1 << 12, FEWEST_GROUPS = 8 };
   const Action *actions = stage->timeline.items + first;

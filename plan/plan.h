@@ -1,8 +1,10 @@
-// What each stage does, in which order, and where it keeps its values.
+// The execution plan: what each pipeline stage runs, in which order, and where it keeps its values.
 //
-// A stage's tasks come in parts, each written once. Its timeline says which part runs for which
-// microbatch. Tasks go to streams, and only records and waits order one against another.
-// `schedule` makes all of this, `offload` adds what concerns the host, and `memory` the offsets.
+// A task is a kernel, a collective, a transfer, a copy or an event. A stage's tasks are grouped in
+// phases, such as its forward pass, each listed once. An action is one phase run for one
+// microbatch, and the timeline is a step's actions: forward 0, forward 1, backward 0, and so on.
+// Tasks go to streams, which only events (a record and a wait) order against each other. `schedule`
+// makes all of this, `offload` adds what concerns the host, and `memory` the offsets.
 #ifndef MLC_PLAN_PLAN_H
 #define MLC_PLAN_PLAN_H
 
@@ -27,11 +29,11 @@ typedef enum {
 } Stream;
 
 typedef enum {
-  TASK_KERNEL,     // the kernel that starts at its node; with several, a bundle of independent ones
+  TASK_KERNEL,     // the kernel that starts at its node; with several, a multi-tensor kernel
   TASK_LOAD,       // an input, or the step's number
   TASK_ZERO,       // its nodes' buffers, which are neighbours in the arena
   TASK_COLLECTIVE, // with several nodes, a bucket: one all-reduce over neighbouring buffers
-  TASK_SEND,       // consecutive sends and receives progress as one, across turns too
+  TASK_SEND,       // consecutive sends and receives progress as one, across actions too
   TASK_RECEIVE,    //
   TASK_FETCH,      // its node's buffer, from the host to its one staging buffer
   TASK_STORE,      // and back
@@ -53,10 +55,11 @@ typedef struct {
 
 typedef LIST(Task) TaskList;
 
-// A kind in a chunk: see part_of. In chunk 0 it is the kind itself, and only the body has others.
+// A PhaseKind in a model chunk: see phase_of. In chunk 0 it is the kind itself, and only the body
+// has others.
 typedef int Phase;
 
-// Where a pipeline stays full from step to step, a step ends with the first turns of the next.
+// Where a pipeline stays full from step to step, a step ends with the first actions of the next.
 typedef enum {
   TIMING_OWN,
   TIMING_FILL,  // this step's, and skipped if the step before has run it ahead
@@ -74,17 +77,17 @@ typedef LIST(Action) ActionList;
 
 typedef struct {
   Node *owner;          // see Storage
-  int slots;            // the microbatches take turns with this many copies
+  int slots;            // microbatch m uses copy m % slots
   bool double_buffered; // every other step uses a copy at `second_offset`
   int64_t offset, second_offset;
   bool on_host;    // then `offset` is in the host's arena
-  bool is_staging; // holds, for a few tasks of one part, a value that lives on the host
+  bool is_staging; // holds, for a few tasks of one phase, a value that lives on the host
 } Buffer;
 
 typedef struct {
   TaskList *phases;
   int phase_count;
-  ActionList timeline; // one step; parts with no tasks take no turn
+  ActionList timeline; // one step; a phase with no tasks has no action
   LIST(Buffer) buffers;
   int event_count;
   int64_t workspace_offset, workspace_bytes, arena_bytes, host_bytes;
@@ -93,7 +96,7 @@ typedef struct {
 struct Plan {
   int stage_count;
   Stage *stages;
-  bool runs_ahead; // a step ends with the first turns of the next
+  bool runs_ahead; // a step ends with the first actions of the next
 };
 
 extern const char *const stream_names[STREAM_COUNT];
@@ -109,7 +112,7 @@ static inline PhaseKind phase_kind(Phase phase) {
   return (PhaseKind)(phase % PHASE_KINDS);
 }
 
-// For a forward or a backward part.
+// For a forward or a backward phase.
 static inline PhaseKind sends_of(PhaseKind kind) {
   return (PhaseKind)(kind + 1);
 }
@@ -118,12 +121,12 @@ bool phase_is_loop(Phase phase);
 bool phase_in_body(Phase phase);
 bool phase_is_sends(Phase phase);
 bool phase_is_transfers(Phase phase);
-// The part that holds a node's task, unless the schedule has moved it.
+// The phase that holds a node's task, unless the schedule has moved it.
 Phase node_phase(const Node *node);
 // As "forward", or "forward_2" in chunk 2.
 const char *phase_name(Phase phase, Arena *arena);
 
-// The parts have places, from 0, in the order in which one microbatch meets them: up the chunks
+// The phases have places, from 0, in the order in which one microbatch meets them: up the chunks
 // forward, and down them backward.
 int stage_places(const Stage *stage);
 Phase phase_at(const Stage *stage, int place);
@@ -174,11 +177,13 @@ bool task_uses_workspace(const Module *module, const Task *task);
 // scatters nor scans.
 bool task_reaches_host(const Module *module, const Task *task);
 
-// The turns of a run that shows all that a timeline does: one step, or two if the plan runs ahead.
-// Microbatches count on from step to step, and a part outside the loops has its step's first.
+// The actions of a run that shows all that a timeline does: one step, or two if the plan runs
+// ahead. Microbatches count on from step to step, and a phase outside the loops has its step's
+// first.
 ActionList stage_run(const Module *module, const Stage *stage, Arena *arena);
 
-// Which of a step's microbatches a turn has, as bits. The only one is both the first and the last.
+// Which of a step's microbatches an action has, as bits. The only one is both the first and the
+// last.
 typedef enum {
   ACTION_MIDDLE,
   ACTION_FIRST,
@@ -202,40 +207,40 @@ bool is_microbatch_value(const Node *owner);
 
 typedef struct {
   int slots;        // how many microbatches need the value at once
-  bool interrupted; // it must outlast turns other than its own microbatch's, or be transferred
+  bool interrupted; // it must outlast actions other than its own microbatch's, or be transferred
 } LiveRange;
 
 // By the owner's id, for each microbatch value; zero for the rest.
 const LiveRange *plan_live_ranges(const Module *module, const Storage *storage, Arena *arena);
 
-// `period` turns that come `count` times over, each time `stride` microbatches further on.
+// `period` actions that come `count` times over, each time `stride` microbatches further on.
 typedef struct {
   int period, count, stride;
 } Repeat;
 
-// The longest that starts at this turn of the timeline; one turn once, if there is none.
+// The longest that starts at this action of the timeline; one action once, if there is none.
 Repeat timeline_repeat(const Stage *stage, int first);
 
-// Is told what happens while a plan is played, each stage's events in their order.
+// Callbacks for what happens while a plan is simulated, each stage's events in their order.
 typedef struct {
   void *context;
-  // The stage comes to these tasks of a turn, none of which is a transfer.
+  // The stage comes to these tasks of an action, none of which is a transfer.
   void (*work)(void *context, int stage, Action action, int first, int end);
   // It has come to a run of transfers.
   void (*post)(void *context, int stage);
-  // Task `send` of a part meets its receive. It may follow another between the same two runs.
+  // Task `send` of a phase meets its receive. It may follow another between the same two runs.
   void (*meet)(void *context, int from, int to, Phase phase, int send, bool follows);
 } Visitor;
 
-// Plays one rank of each stage against the others, with sends that block. For a spectator, which
-// may be NULL, it plays a step that finds the pipeline as the one before left it. False after
+// Simulates one rank of each stage against the others, with blocking sends. With a visitor, which
+// may be NULL, it simulates a step that finds the pipeline as the one before left it. False after
 // describing a deadlock, or a send that meets the wrong receive, on `errors`.
 bool plan_simulate(const Module *module, const Visitor *visitor, FILE *errors);
 
 typedef LIST(int) GroupList;
 
 // By stage, for each transfer that runs, in order: its send/receive group within its run, from 0.
-// `due` has TIMING_FILL and TIMING_AHEAD as bits, for the turns that run. The plan must be sound.
+// `due` has TIMING_FILL and TIMING_AHEAD as bits, for the actions that run. The plan must be sound.
 const GroupList *plan_groups(const Module *module, unsigned due, Arena *arena);
 
 // The plan is the last section of a module's text, from a line that starts with `plan`.

@@ -1,9 +1,13 @@
-// Plays one rank of each stage against the others. A stage works until it comes to a run of sends
-// and receives, and stays there until each of them has met its partner. Between two stages, sends
-// meet receives in the order in which they were posted.
+// Simulates the pipeline's sends and receives, with one rank for each stage, to prove that they
+// cannot deadlock. For example, two stages that each send to the other, and only later receive,
+// would wait for ever.
 //
-// Collectives need no playing: the ranks of a stage share one list of tasks. That list is also an
-// order in which both streams of communication could run as one, and so it is played.
+// A stage works until it comes to a run of sends and receives, and stays there until each of them
+// has met its partner. Between two stages, sends meet receives in the order in which they were
+// posted.
+//
+// Collectives need no simulation: the ranks of a stage share one list of tasks. That list is also
+// an order in which both streams of communication could run as one, and so it is simulated.
 //
 // The same simulation finds the send/receive groups, which become NCCL groups. NCCL may reorder a
 // group, so none may hold both a send and the answer to it. Think of all stages moving in rounds. A
@@ -17,7 +21,7 @@
 
 // A transfer, and the work between it and the one before.
 typedef struct {
-  const Task *transfer; // NULL for the work at the end of a part
+  const Task *transfer; // NULL for the work at the end of a phase
   int first, end;       // the tasks of the work; the transfer is at `end`
   bool after_work;      // which ends a run
 } Leg;
@@ -32,7 +36,7 @@ typedef struct {
 
 typedef struct {
   ActionList actions;
-  LegList (*legs)[ACTION_POSITIONS]; // by part
+  LegList (*legs)[ACTION_POSITIONS]; // by phase
   int action, leg;                   // the next to take
   LIST(Posting) run;                 // what it waits at; empty once it has ended
   int unmet;
@@ -197,7 +201,7 @@ static ActionList due_actions(const Stage *stage, unsigned due, Arena *arena) {
   return actions;
 }
 
-// With a spectator or for groups, one step with the turns that are `due`.
+// With a visitor or for groups, it simulates one step, with the actions that are `due`.
 static bool simulate(Game game, unsigned due) {
   const Module *module = game.module;
   game.ranks = ARENA_ARRAY(&game.arena, Rank, module->plan->stage_count);

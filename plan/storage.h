@@ -1,4 +1,5 @@
-// Where the values of a fused module live.
+// Bufferization: which buffer holds each value of a fused module, with what offset and strides, and
+// how much workspace each kernel needs.
 //
 // After `fuse`, a node is one of:
 //   - part of a kernel (node->kernel > 0): generated code, one `dot` with perhaps its accumulate
@@ -89,15 +90,16 @@ bool all_to_all_goes_straight(const Mesh *mesh, const Node *node, const Shape *o
 // Whether the node is a collective whose blocks a copy interleaves on their way.
 bool collective_needs_scratch(const Mesh *mesh, const Node *node);
 
-// Into how many parts a first launch cuts a reduction of `reduced` elements to each of `kept`, so
-// that a GPU has enough threads and no float32 sum runs long. 1 means a single launch.
+// A split reduction: into how many parts a first launch cuts a reduction of `reduced` elements to
+// each of `kept`, so that a GPU has enough threads and no float32 sum runs long. 1 means a single
+// launch.
 int64_t reduction_parts(int64_t kept, int64_t reduced, bool along_memory);
 
 // Whether several ranks compute the same attention. A library's backward pass adds in no fixed
 // order, so they would get different bits, and their copies of the parameters would drift apart.
 bool attention_is_repeated(const Mesh *mesh, const Node *node);
-// Whether it has a window, and some rank's queries start beyond the first key's. Its left bound
-// is then 0 or less, which NVIDIA's front end refuses in a backward pass.
+// Whether it has a sliding window, and some rank's queries start beyond the first key's. Its left
+// bound is then 0 or less, which NVIDIA's front end refuses in a backward pass.
 bool attention_window_is_shifted(const Mesh *mesh, const Node *node);
 // A kernel of rows may also sum its columns, as a norm's backward pass does for the weights. The
 // rows go in parts, each with sums of its own, which must fit in a GPU's shared memory.
@@ -108,7 +110,7 @@ bool reduces_columns(const Mesh *mesh, const Node *node);
 // Whether the kernel that starts at this node has reductions of both rows and columns.
 bool kernel_sums_columns_too(const Module *module, int first);
 
-// Whether an attention's formats and sizes are those of a library's flash kernels. Only then does
+// Whether an attention's dtypes and sizes are those of a library's flash kernels. Only then does
 // the workspace have room for them.
 bool attention_may_use_library(const Mesh *mesh, const Node *node);
 // Whether the compiler writes it kernels for a GPU's tensor cores, whatever a library makes of it.

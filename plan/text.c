@@ -188,7 +188,7 @@ static bool read_heading(Reader *reader, const char *name) {
   return false;
 }
 
-// The names of a stage's parts, by place.
+// The names of a stage's phases, by place.
 static const char **list_phase_names(const Stage *stage, Arena *arena) {
   const char **names = ARENA_ARRAY(arena, const char *, stage_places(stage));
   for (int place = 0; place < stage_places(stage); place++)

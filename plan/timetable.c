@@ -1,3 +1,10 @@
+// Builds the pipeline schedules: GPipe, 1F1B, interleaved 1F1B, zero-bubble and 2BW. Each stage
+// gets an order of actions: some forward ones to warm up, and then forward and backward in
+// alternation. Each action then gets the earliest tick that its dependences allow. 1F1B on two
+// stages gives:
+//
+//   stage 0   F0 F1 .  B0 F2 B1 .  B2
+//   stage 1   .  F0 B0 F1 B1 F2 B2 .
 #include "plan/timetable.h"
 
 #include <assert.h>
@@ -9,13 +16,15 @@
 #include "plan/plan.h"
 #include "support/numbers.h"
 
-// The chunks of all stages, in the order in which a microbatch visits them, are its stops.
+// The model chunks of all stages, in the order in which a microbatch visits them, are its virtual
+// stages.
 typedef struct {
   Schedule schedule;
   int stages, chunks, microbatches;
   bool runs_ahead;
   Arena *arena;
-  int *starts[2]; // of the backward and the forward turns, by stop and microbatch, from 1
+  int *
+      starts[2]; // of the backward and the forward actions, by virtual stage and microbatch, from 1
 } Timetable;
 
 bool schedule_may_run_ahead(const Module *module) {
@@ -67,7 +76,7 @@ static int group_count(const Timetable *table) {
   return table->schedule == SCHEDULE_GPIPE ? 1 : (int)max(table->microbatches / table->stages, 1);
 }
 
-// The turn of that kind that a stage takes after `taken` others.
+// The action of that kind that a stage takes after `taken` others.
 static Entry nth_action(const Timetable *table, PhaseKind kind, int taken) {
   int groups = group_count(table), size = table->microbatches / groups;
   int in_larger_groups = table->microbatches % groups * (size + 1), first = 0;
@@ -83,17 +92,18 @@ static Entry nth_action(const Timetable *table, PhaseKind kind, int taken) {
 }
 
 // With chunks the stages form a ring, and one that waits holds up all. So all take their forward
-// turns at the same ticks, and their backward turns too, which needs twice the lead on each other.
+// actions at the same ticks, and their backward actions too, which needs twice the lead on each
+// other.
 static bool in_lockstep(const Timetable *table) {
   return table->chunks > 1 && table->schedule != SCHEDULE_GPIPE;
 }
 
-// In lockstep, a round has a tick for each kind of turn.
+// In lockstep, a round has a tick for each kind of action.
 static int ticks_in_round(const Timetable *table) {
   return table->schedule == SCHEDULE_ZERO_BUBBLE ? 3 : 2;
 }
 
-// How many forward turns a stage takes before forward and backward turns alternate.
+// How many forward actions a stage takes before forward and backward actions alternate.
 static int warm_up_actions(const Timetable *table, int stage) {
   int actions = table->microbatches * table->chunks, later_stages = table->stages - 1 - stage;
   if (table->schedule == SCHEDULE_GPIPE)
@@ -102,7 +112,7 @@ static int warm_up_actions(const Timetable *table, int stage) {
   return (int)min(actions, (table->chunks - 1) * group + later_stages * (1 + in_lockstep(table)));
 }
 
-// Under zero-bubble, stage s would idle for s turns at the end, so its weight gradients lag by s.
+// Under zero-bubble, stage s would idle for s actions at the end, so its weight gradients lag by s.
 static EntryList order_actions(const Timetable *table, int stage) {
   int actions = table->microbatches * table->chunks, warm_up = warm_up_actions(table, stage);
   const struct {
@@ -123,7 +133,7 @@ static int ticks_taken(const Timetable *table, PhaseKind kind) {
   return table->runs_ahead && kind == PHASE_BACKWARD ? 2 : 1;
 }
 
-// Of the same turn `distance` stops further along its way. NULL beyond either end.
+// Of the same action `distance` virtual stages further along its way. NULL beyond either end.
 static int *start_along(const Timetable *table, const Entry *action, int stage, int distance) {
   bool forward = action->kind == PHASE_FORWARD;
   int virtual_stage = action->chunk * table->stages + stage + (forward ? distance : -distance);
@@ -134,7 +144,7 @@ static int *start_along(const Timetable *table, const Entry *action, int stage, 
                        [(size_t)virtual_stage * (size_t)table->microbatches + action->microbatch];
 }
 
-// False if the turn needs one that has no tick yet.
+// False if the action needs one that has no tick yet.
 static bool set_tick(const Timetable *table, Entry *action, int stage, int free_from) {
   const int *source = start_along(table, action, stage, -1);
   if (source && !*source)
@@ -148,7 +158,7 @@ static bool set_tick(const Timetable *table, Entry *action, int stage, int free_
   return true;
 }
 
-// Each turn starts as soon as its stage is free and the turn that feeds it has ended.
+// Each action starts as soon as its stage is free and the action that feeds it has ended.
 static void set_ticks(const Timetable *table, EntryList *lists) {
   int *next = ARENA_ARRAY(table->arena, int, table->stages);
   int *last_end = ARENA_ARRAY(table->arena, int, table->stages);
@@ -168,7 +178,7 @@ static void set_ticks(const Timetable *table, EntryList *lists) {
     assert(next[stage] == lists[stage].count);
 }
 
-// The transfers of a tick join the receives of its turn, and those between two stages match in
+// The transfers of a tick join the receives of its action, and those between two stages match in
 // order.
 static int by_tick(const void *left, const void *right) {
   static const int earliness[PHASE_KINDS] = {
@@ -177,7 +187,8 @@ static int by_tick(const void *left, const void *right) {
   return a->tick != b->tick ? a->tick - b->tick : earliness[b->kind] - earliness[a->kind];
 }
 
-// Stages in lockstep meet once a round, so that a long turn and a short one can even out.
+// Stages in lockstep have one send/receive group a round, so that a long action and a short one can
+// even out.
 static int transfer_group_before(const Timetable *table, int tick) {
   return in_lockstep(table) ? tick - (tick - 1) % ticks_in_round(table) : tick;
 }

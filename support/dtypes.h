@@ -1,8 +1,8 @@
 // The number formats (dtypes), with one row each, for the compiler, the runtime and train.c.
 // docs/internals/extending.md says how to add one.
 //
-// A format says how a value is stored. Arithmetic on reals is float32 whatever the operands'
-// formats, and a result is rounded to its format only where it is written to memory.
+// A dtype says how a value is stored. Floating-point arithmetic is float32 whatever the operands'
+// dtypes, and a result is rounded to its dtype only where it is written to memory.
 #ifndef MLC_SUPPORT_DTYPES_H
 #define MLC_SUPPORT_DTYPES_H
 
@@ -14,7 +14,7 @@ typedef enum {
   NUMBER_UNSIGNED,
   NUMBER_SIGNED,
   NUMBER_FLOAT,     // a sign, an exponent and a fraction
-  NUMBER_QUANTIZED, // a real in any other encoding
+  NUMBER_QUANTIZED, // a floating value in any other encoding
 } NumberKind;
 
 enum {
@@ -34,7 +34,7 @@ enum {
   X(BF16, bf16, YES, YES, FLOAT,     16,  8, 1, 2, "bf16",  "BF16", ON_TENSOR_CORES | IN_CUDNN) \
   X(F16,  f16,  YES, YES, FLOAT,     16,  5, 1, 2, "f16",   "F16",  ON_TENSOR_CORES | IN_CUDNN) \
   X(F32,  f32,  NO,  NO,  FLOAT,     32,  8, 1, 4, "float", "F32",  0) \
-  /* A real between -1 and 1, or an infinite one: a compressed activation. */ \
+  /* A number between -1 and 1, or an infinite one: a compressed activation. */ \
   X(Q8,   q8,   NO,  YES, QUANTIZED,  8,  0, 1, 1, "q8",    NULL,   0) \
   /* A packed mask. Only casts from and to bool touch it. */ \
   X(BIT,  bit,  NO,  NO,  BOOLEAN,    1,  0, 8, 1, "u8",    NULL,   0) \
@@ -61,7 +61,7 @@ typedef struct {
   // Elements that are stored together, and their bytes with any scale that they share. Four-bit
   // weights with a float32 scale for every 64 would have 64 and 36.
   int block, block_bytes;
-  const char *c_type;    // in kernels; NULL for a format that only files have
+  const char *c_type;    // in kernels; NULL for a dtype that only files have
   const char *file_name; // in safetensors; NULL for one that no file has
   unsigned flags;
 } DTypeInfo;

@@ -14,7 +14,7 @@ typedef struct {
 bool next_glob(const char **text, Glob *glob);
 bool glob_matches(Glob glob, const char *name);
 bool globs_select(const char *globs, const char *name);
-// A bound on the time of a match, in the units of an elaborated expression.
+// A bound on the cost of a match, in the units of the front end's work budget (MAX_WORK).
 int glob_work(const char *globs, const char *name);
 
 #endif

@@ -7,7 +7,8 @@
 
 enum { LONGEST = 64 };
 
-// How many letters must be added, dropped, changed or swapped with a neighbour. Case is free.
+// Damerau-Levenshtein distance: how many letters must be added, dropped, changed or swapped with a
+// neighbour. Case is ignored.
 static int edit_distance(const char *a, int a_length, const char *b, int b_length) {
   int cost[LONGEST + 1][LONGEST + 1];
   for (int i = 0; i <= a_length; i++) {

@@ -1,4 +1,4 @@
-// Prints what a stage does: its tasks, their arguments, and the timeline that plays them.
+// Prints what a stage does: its tasks, their arguments, and the timeline that runs them.
 #include <assert.h>
 #include <inttypes.h>
 #include <string.h>
@@ -430,7 +430,7 @@ static void print_timeline(HostPrinter *printer, int number, const int *starts) 
   fputs("}\n\n", out);
 }
 
-// Returns where each part's tasks start, and then where the last one's end.
+// Returns where each phase's tasks start, and then where the last one's end.
 static const int *print_phases(Body *body, HostPrinter *printer, int number) {
   const Stage *stage = body->stage = &printer->module->plan->stages[number];
   body->printer = printer;

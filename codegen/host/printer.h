@@ -37,7 +37,7 @@ typedef struct HostPrinter {
   LIST(const char *) files; // likewise
   Table input_numbers;
   RowSet matmuls, tensor_templates, task_templates, argument_templates;
-  const GroupList *groups[DUE_SETS]; // by the turns that are due, and then by stage
+  const GroupList *groups[DUE_SETS]; // by the actions that are due, and then by stage
   Meter meter;
   int64_t reserve;
   Arena arena;

@@ -1,7 +1,12 @@
-// Lowers cumsum. A long one is cut into chunks. On the way up, each level gets the sum of each
-// chunk of the level below. On the way down, each chunk becomes its own running sums, plus the
-// running sum that the level above has for the chunks before it. Levels count from where the sums
-// start, which in reverse is the operand's end.
+// Lowers cumsum. A long one is a blocked scan (reduce, then scan), in blocks of SCAN_BLOCK entries.
+// On the way up, each level gets the sum of each block of the level below. On the way down, each
+// block becomes its own running sums, plus the running sum that the level above has for the blocks
+// before it. Levels count from where the sums start, which in reverse is the operand's end. With
+// blocks of 2:
+//
+//   operand   1 2 | 3  4 |  5  6
+//   level 1     3      7      11    which becomes 3 10 21
+//   result    1 3 | 6 10 | 15 21
 #include "codegen/lower/indexed.h"
 
 typedef struct {
@@ -12,7 +17,7 @@ typedef struct {
   Array sums[MAX_LEVELS]; // from level 1
 } Scan;
 
-// Moves the point to the entries of a level in turn: those of the chunk that it stands at in the
+// Moves the point to the entries of a level in turn: those of the block that it stands at in the
 // level above, or all those of the last level.
 static Point loop_along(Lowering *lowering, const Scan *scan, int level, Point point) {
   const int64_t entries = scan->levels.entries[level];
@@ -40,7 +45,7 @@ static Value *running_sum(Lowering *lowering, const Scan *scan, int level, const
   return value_reduce(lowering, OP_SUM, x);
 }
 
-// A thread for each column, and for each chunk of the level if it has more than one.
+// A thread for each column, and for each block of the level if it has more than one.
 static Point loop_over_scan_blocks(Lowering *lowering, const Scan *scan, int level) {
   Point point = {0};
   if (level + 1 == scan->levels.count)

@@ -1,5 +1,6 @@
-// Turns a lowering's values into a finished nest: drops the dead, merges loops that walk memory as
-// one, and lists the statements of each phase.
+// Turns a lowering's values into a finished nest. It removes dead values, coalesces loops that walk
+// memory as one ([8][128] becomes [1024]), hoists what is invariant in a row, and lists the
+// statements of each sweep.
 #include <inttypes.h>
 #include <string.h>
 

@@ -28,7 +28,7 @@ void array_set_extent(Array *array, Dim *dim, int64_t extent);
 void array_add_dims(Array *array, const Strided *value, const Shape *dims);
 Value *array_load(Lowering *lowering, const Array *array, const Point *point);
 Value *array_store(Lowering *lowering, const Array *array, const Point *point, Value *x);
-// The array of a level's sums, for a node of this format. `dim` counts its entries.
+// The array of a level's sums, for a node of this dtype. `dim` counts its entries.
 Array level_array(const Levels *levels, int level, Array like, Dim *dim, DType dtype);
 
 // Sorts the keys that a launch has left at the sort's first offset. Returns the entries' offset.

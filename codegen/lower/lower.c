@@ -1,10 +1,15 @@
-// Lowers elementwise kernels and reductions.
+// Lowers a fused kernel of elementwise operations and reductions to loop nests. For example, a
+// softmax becomes one row nest with three sweeps: the maximum, the sum, and the division. A long
+// reduction with few results is split: one launch writes partial results, and a second combines
+// them.
 //
 // All the reductions of a kernel have the same loops, and each of its results has either all of
 // them or the outer ones. Short outer dimensions that a `stack` adds are unrolled, so that each
 // position computes its own operand and no other.
 //
-// Beside reductions of rows there may be sums of columns, which have an outline of their own.
+// Beside reductions of rows there may be sums of columns, as for a norm's weight gradient. They
+// have an outline of their own. Each part of 8 rows or more has its own sums, and a second launch
+// adds those up.
 #include "codegen/lower/lowering.h"
 #include "codegen/names.h"
 #include "support/numbers.h"
@@ -55,6 +60,7 @@ void add_launch(KernelNodes *kernel, Lowering *lowering) {
   LIST_PUSH(kernel->arena, kernel->nests, lowering_finish(lowering));
 }
 
+// A kernel's iteration space: which dimensions it keeps and reduces, and which results it stores.
 typedef struct Outline {
   KernelNodes *kernel;
   Strided whole, kept;    // the same in an elementwise kernel

@@ -1,5 +1,6 @@
-// The value of a node at a point. Moves and `take` run no code: they only change the point at which
-// their operand is asked for.
+// Lowers a node to a scalar value at a point of the loops, by inlining its operands back to loads.
+// Moves and `take` run no code: they only change the index at which their operand is asked for. So
+// slice(x, d, 3) at (i) is x at (i, 3).
 #include <assert.h>
 
 #include "codegen/lower/lowering.h"

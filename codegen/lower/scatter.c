@@ -1,14 +1,15 @@
-// Lowers scatter_add, which adds in a fixed order and with no atomics.
+// Lowers scatter_add, as in an embedding's gradient, to a sort and a segmented reduction. So it
+// adds in a fixed order, with no atomics.
 //
 // A stable sort brings equal indices together, as a segment. A segment can be of any length, so the
-// sorted list is cut into chunks, and no thread goes beyond one:
+// sorted list is cut into blocks, and no thread goes beyond one:
 //
 //   sorted indices   3 5 5 5 | 5 5 5 5 | 5 5 8 9
-//   level 1          3         5         5          a sum for the segment that opens each chunk
+//   level 1          3         5         5          a sum for the segment that opens each block
 //
 // Level 1 is a list with segments too, and is cut likewise. On the way up, each level gets these
 // sums. On the way down, the first entry of a segment, its head, gets the whole segment's: it adds
-// the entries before the next start of a chunk, and takes the rest from the head above. The heads
+// the entries before the next start of a block, and takes the rest from the head above. The heads
 // of level 0 add their sums to the table.
 #include "codegen/lower/indexed.h"
 #include "support/numbers.h"

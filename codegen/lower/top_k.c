@@ -1,4 +1,5 @@
-// Lowers top_k, by the method that its plan names.
+// Lowers top_k, by the method that plan/storage/indexed.c chooses: counting each element's rank, an
+// argmax for each pick, or a sort.
 #include <math.h>
 
 #include "codegen/lower/indexed.h"

@@ -1,4 +1,5 @@
-// Indices, parameters and values. Asking for the same one twice gives the same one.
+// Builds a nest's indices, parameters and values, with constant folding and value numbering: asking
+// for the same value twice gives the same one.
 #include <string.h>
 
 #include "codegen/lower/lowering.h"

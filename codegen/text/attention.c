@@ -1,5 +1,5 @@
-// Attention on the CPU. A block of queries meets one tile of keys at a time, and only the scores of
-// that meeting ever exist. Every sum runs in a fixed order on one thread.
+// Flash attention on the CPU. A block of queries takes one tile of keys at a time, with an online
+// softmax, so only that tile's scores ever exist. Every sum runs in a fixed order on one thread.
 
 // The kernel's work items count blocks of this many queries.
 enum { ATTENTION_BLOCK = 64, ATTENTION_MAX_RANK = 12 };
@@ -80,7 +80,8 @@ static AttentionSegments attention_segments(const Attention *a, i64 head, Attent
   return segments;
 }
 
-// Drops the keys at either end whose segments are below or above those of all the queries.
+// Drops the keys at either end whose segments are below or above those of all the queries. With
+// sorted segment numbers, that skips all other documents.
 static AttentionRange attention_trim(const AttentionSegments *segments, AttentionRange queries,
                                      AttentionRange keys) {
   int low = __INT_MAX__, high = -__INT_MAX__ - 1;

@@ -1,6 +1,7 @@
-// Attention on the GPU, for any sizes. A block of 16 x 16 threads owns a tile of rows (queries, or
-// keys for dk and dv) and up to 128 columns of their results, which stay in registers while tiles
-// of the other side pass through shared memory. Every sum runs in a fixed order.
+// Flash attention on the GPU, for any sizes, without tensor cores. A block of 16 x 16 threads owns
+// a tile of rows (queries, or keys for dk and dv) and up to 128 columns of their results, which
+// stay in registers while tiles of the other side pass through shared memory. Every sum runs in a
+// fixed order.
 
 // One head's matrix. Rows are STRIDE apart, and start at multiples of PACK elements, as does SIZE.
 template <typename T, int SIZE, i64 STRIDE, int PACK> struct AttentionMatrix {

@@ -1,5 +1,6 @@
-// Attention in 16 bits on tensor cores. The arguments are those of the plain kernels, and then a
-// head's part of the workspace. No two blocks add to one result, so every sum has a fixed order.
+// Flash attention in half precision on tensor cores. The arguments are those of the plain kernels,
+// and then a head's part of the workspace. No two blocks add to one result, so every sum has a
+// fixed order.
 namespace tensor_core {
 
 constexpr float LOG2_E = 1.44269504F, LN_2 = 0.693147181F;
@@ -80,8 +81,9 @@ struct Buffers {
   }
 };
 
-// Weights are taken relative to `highest`, which follows a row's greatest score only once that is
-// 8 ahead. So they stay below 2^8, and after the first tiles the sums are seldom scaled again.
+// The online softmax, with lazy rescaling. Weights are taken relative to `highest`, which follows a
+// row's greatest score only once that is 8 ahead. So they stay below 2^8, and after the first tiles
+// the sums are seldom scaled again.
 template <typename Scores, typename Result, int ROWS>
 INLINE void follow_maximum(Scores &scores, float factor, float (&highest)[ROWS],
                            float (&total)[ROWS], Result &sums) {

@@ -1,6 +1,6 @@
 // The arithmetic of attention on the CPU, on small float32 tiles that stay in cache.
 
-// A product keeps ATTENTION_ROWS x 2 vectors of its result in registers.
+// A matmul keeps ATTENTION_ROWS x 2 vectors of its result in registers.
 #if defined(__AVX512F__)
 enum { ATTENTION_LANES = 16, ATTENTION_ROWS = 8 };
 #elif defined(__AVX__)
@@ -29,7 +29,7 @@ INLINE AttentionVector attention_blend(AttentionMask c, AttentionVector a, Atten
   return (AttentionVector)(((AttentionMask)a & c) | ((AttentionMask)b & ~c));
 }
 
-// 2^x, for x up to about 0. Tiny weights become 0, because denormals would slow the products down.
+// 2^x, for x up to about 0. Tiny weights become 0, because denormals would slow the matmuls down.
 INLINE AttentionVector attention_exp2(AttentionVector x) {
   AttentionVector rounded = x + (ROUNDER + 127), r = x - (rounded - (ROUNDER + 127));
   AttentionVector p = 0.0555073358F + r * (0.00967151299F + r * 0.00132647238F);

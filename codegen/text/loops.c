@@ -3,8 +3,8 @@ INLINE i64 min_i64(i64 a, i64 b) {
   return a < b ? a : b;
 }
 
-// Runs those of the items [begin, end) that belong to `count` members of a bundle, which have
-// `arity` arguments and `items` items each.
+// Runs those of the items [begin, end) that belong to `count` members of a multi-tensor kernel,
+// which have `arity` arguments and `items` items each.
 INLINE void run_members(void (*member)(const MlcValue *, i64, i64), const MlcValue *arguments,
                         int arity, int count, i64 items, i64 begin, i64 end) {
   for (i64 at = begin > 0 ? begin : 0; at < min_i64(end, count * items); at += items - at % items)

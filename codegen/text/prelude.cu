@@ -141,7 +141,7 @@ INLINE float tanh_f32(float x) {
 
 } // namespace quick
 
-// The one parameter of a bundle, which has too many arguments for a list.
+// The one parameter of a multi-tensor kernel, which has too many arguments for a list.
 template <int N> struct Arguments {
   union {
     void *pointer;
@@ -192,8 +192,8 @@ INLINE Pack<T, N> load_again(const Pack<T, N> *row, u32 at, const T *from) {
   return load_pack<N>(from);
 }
 
-// Sums of columns, for a block that takes ROWS rows at a time with SHARERS threads each. Each of
-// those rows has sums of its own in shared memory, so nothing is atomic.
+// Sums of columns, for a block that takes ROWS rows at a time with ROW_THREADS threads each. Each
+// of those rows has sums of its own in shared memory, so nothing is atomic.
 template <int ROWS, int ROW_THREADS, int LENGTH> struct ColumnSums {
   float *all;
 

@@ -1,3 +1,4 @@
+// Strided copies and reductions between blocks, which are matched by global position.
 #include "ir/interpret/block.h"
 
 #include <math.h>

@@ -13,12 +13,12 @@ typedef struct {
   double *data;
 } Block;
 
-// What stands where nothing was written, chosen to spoil whatever reads it.
+// The value of memory that was never written, chosen to spoil whatever reads it.
 double poison(DType dtype);
 // The pointwise operation that carries out a reduction.
 Op reduction_op(Reduction reduction);
 
-// All real elements of these dimensions.
+// The frame of the whole tensor, without padding.
 Block whole_frame(DType dtype, const Shape *shape);
 // The global position of the element at `index` along the block's dimension number `place`.
 static inline int64_t block_position(const Block *block, int place, int64_t index) {

@@ -90,7 +90,7 @@ static bool add_result(Interpreter *self, ResultKind kind, const Node *node, con
   return true;
 }
 
-// Reals are uniform in (-1, 1). An eighth of all indices are negative.
+// Floats are uniform in (-1, 1). An eighth of all indices are negative.
 static void draw_input(const Interpreter *self, const Node *input, Block *whole) {
   const char *label = input->attr->label;
   uint64_t key = hash_bytes(label, strlen(label)) + self->experiment->seed;
@@ -145,7 +145,7 @@ static void run_leaf(Interpreter *self, const Node *node) {
 
 static void write_target(Interpreter *self, const Node *sink) {
   const Node *target = sink->operands[0];
-  // Every step here computes a derived value anew, and no other entry point's updates run.
+  // Every step here computes the weight cache anew, and no other entry point's updates run.
   if (!node_lasts(target) || sink->attr->entry)
     return;
   Value stored = value_stored(self->module, target, &self->values[sink->operands[1]->id]);

@@ -1,3 +1,5 @@
+// Simulates SPMD execution. A value has a block for each point of the mesh at which it can differ.
+// An ordinary node runs once for each block, and a collective combines the blocks of a group.
 #include "ir/interpret/value.h"
 
 #include <math.h>

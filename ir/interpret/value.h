@@ -12,7 +12,7 @@ typedef struct {
   Block *blocks; // NULL for no value
 } Value;
 
-// The axes that the module's form gives an effect, of those that have more than one point.
+// The axes of size above 1 that take effect in the module's form.
 AxisSet valid_axes(const Module *module);
 AxisSet axes_placed(const Module *module, const Type *type, PlacementKind kind);
 
@@ -20,12 +20,12 @@ AxisSet axes_placed(const Module *module, const Type *type, PlacementKind kind);
 Value value_compute(const Module *module, const Node *node, const Value *values);
 // A value of this type that is all poison.
 Value value_new(const Module *module, const Type *type, AxisSet varies);
-// What a parameter or state holds once `source` is written to it. Its padding is poison,
-// unless it is frozen in 16 bits.
+// What a parameter or state holds once `source` is written to it. Its padding is poison, unless it
+// is frozen in half precision.
 Value value_stored(const Module *module, const Node *target, const Value *source);
 void value_free(Value *value);
 
-// Overwrites the real elements with those of the whole.
+// Overwrites the valid elements with those of the whole.
 void value_scatter(const Module *module, const Type *type, Value *value, const Block *whole);
 // Fills `whole`, which has data. False if the copies along some axis differ; that is `at_fault`.
 bool value_assemble(const Module *module, const Type *type, const Value *value, Block *whole,

@@ -1,4 +1,5 @@
-// The rules for placements, padded sizes and windows.
+// Verifies sharding: each node's placement is one that its operation can produce, its operands are
+// placed as that requires, and padded sizes and tiles agree.
 #include <assert.h>
 #include <inttypes.h>
 
@@ -203,7 +204,7 @@ static bool check_padding(Checker *checker) {
   return true;
 }
 
-// The type's window along `dim`, which may be all that a rank holds.
+// The type's tile along `dim`, which may be all that a rank holds.
 static Tile tile_along(const Checker *checker, const Type *type, Dim *dim) {
   if (type->tile.dim == dim)
     return type->tile;
@@ -243,7 +244,7 @@ static bool same_tile(Tile a, Tile b) {
   return a.dim == b.dim && (!a.dim || (a.start == b.start && a.length == b.length));
 }
 
-// A node works on one window, its own or one that it reduces. Whatever has that dimension has it.
+// A node works on one tile, its own or one that it reduces. Whatever has that dimension has it.
 static bool check_shared_tile(Checker *checker) {
   const Node *node = checker->node;
   Tile tile = node->type->tile;
@@ -321,7 +322,7 @@ static bool check_copies(Checker *checker, bool writes) {
                 axis_names[__builtin_ctz(unequal)]);
 }
 
-// The halves of a turn meet only in their sums.
+// The halves of an action meet only in their sums.
 static bool check_half(Checker *checker) {
   const Node *node = checker->node;
   if (node->type->half && (checker->module->form < FORM_FUSED || !region_is_loop(node->region)))

@@ -1,4 +1,4 @@
-// The rules for one node: its operands, its attributes, its format and its dimensions.
+// The rules for one node: its operands, its attributes, its dtype and its dimensions.
 #include <math.h>
 
 #include "ir/verify/checker.h"

@@ -178,7 +178,7 @@ static bool check_effects(Walk *walk) {
     return true;
   }
   if (node->attr->entry)
-    return true; // its turn comes once its entry point has been extracted
+    return true; // it is checked once its entry point has been extracted
   for (int i = 0; i < node->operand_count; i++) {
     const Node *target = walk->target[node->operands[i]->id];
     if (target && walk->update[target->id])

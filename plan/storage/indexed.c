@@ -1,3 +1,5 @@
+// Chooses the algorithm for each scatter_add, cumsum and top_k, and lays out its workspace.
+// plan/indexed.h describes the methods.
 #include "plan/indexed.h"
 
 #include "plan/storage.h"
@@ -37,6 +39,7 @@ static void plan_levels(IndexedPlan *plan, bool in_scan_blocks, int64_t columns,
   }
 }
 
+// Up to SCAN_BLOCK (32) indices, one thread takes each column. More are sorted first.
 static IndexedPlan plan_scatter(const Mesh *mesh, const Node *node) {
   const Type *x = node->operands[0]->type;
   const Node *index = node->operands[1];
@@ -60,7 +63,9 @@ static IndexedPlan plan_scatter(const Mesh *mesh, const Node *node) {
   return plan;
 }
 
-// Chunks read the operand twice, which does not pay for a few of them.
+// One thread takes each column of up to 128 entries, since a blocked scan reads the operand twice,
+// which does not pay for a few blocks. With 512 columns or more, the CPU always goes along whole
+// columns.
 static IndexedPlan plan_cumsum(const Mesh *mesh, const Node *node) {
   enum { LONGEST_IN_ORDER = 4 * SCAN_BLOCK, CPU_COLUMNS = 512 };
   const int64_t length = type_extent(mesh, node->type, node->attr->dim);
@@ -71,8 +76,9 @@ static IndexedPlan plan_cumsum(const Mesh *mesh, const Node *node) {
   return plan;
 }
 
-// Ranks take a pass over the row for each element, and picks two for each pick, with at most a
-// block of threads to a row.
+// Rows of up to 64 are ranked, which takes a pass over the row for each element. Up to 4 picks get
+// a launch each, with two passes and at most a block of threads to a row. That suits rows of up to
+// 4,096, or 256 rows or more. Anything else is sorted.
 static IndexedPlan plan_top_k(const Mesh *mesh, const Node *node) {
   enum { LONGEST_RANKED = 64, MAX_PICKS = 4, LONGEST_LONE_ROW = 4096, MANY_ROWS = 256 };
   const int64_t length = node->attr->over.dims[0]->size, picks = node->attr->dim->size;

@@ -1,4 +1,7 @@
-// Sees strided values as the matrices that a library multiplies.
+// Maps a `dot` over named dimensions to a strided batched GEMM. The dimensions fall into the groups
+// batch, m, n and k, and each group must be walkable with one stride. For example,
+//
+//   x[batch, seq, embed] . w[embed, hidden]   is   m = batch * seq, n = hidden, k = embed
 #include <assert.h>
 #include <string.h>
 

@@ -1,4 +1,5 @@
-// Which buffer holds each value, and where in it.
+// Assigns each value a buffer, an offset and strides. Views and in-place operations alias their
+// operand's buffer, and a value that never leaves its kernel gets none.
 #include "plan/storage.h"
 
 #include "ir/layout.h"

@@ -123,6 +123,8 @@ int64_t attention_segment_ranges(int64_t queries, int64_t keys) {
   return (divide_up(queries, 128) + divide_up(keys, 128)) * (128 / 16);
 }
 
+// dk and dv are found for each head apart where a rank has under 32,768 keys in all, and a group at
+// least 4,096 queries.
 bool attention_splits_groups(const Mesh *mesh, const Node *node) {
   enum { KEYS_TO_FILL_A_GPU = 1 << 15, LONG_WALK = 4096 };
   const Attention *attention = &node->attr->attention;
@@ -161,7 +163,8 @@ static int64_t tensor_core_workspace_bytes(const Mesh *mesh, const Node *node) {
 
 // A bound on what cuDNN needs for the kernel of the attention nodes [first, end). It writes every
 // result, wanted or not. Its backward pass also sums dq in float32, twice over on Ampere, keeps a
-// number for each query, and finds dk and dv for each head before it adds up a group's.
+// number for each query, and finds dk and dv for each head before it adds up a group's. The sums of
+// dq take 8 bytes for each element of q.
 static int64_t attention_workspace_bytes(const Module *module, int first, int end) {
   enum { ENGINE_BYTES = 4096, QUERY_TILE = 64 };
   const Mesh *mesh = &module->mesh;

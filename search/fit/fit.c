@@ -93,7 +93,8 @@ static bool smaller_tiles_may_fit(const Module *module) {
   return false;
 }
 
-// Smaller tiles read the weight's gradient more often, so they are the last resort.
+// Smaller tiles read the weight's gradient more often, so they are the last resort. They are halved
+// up to MAX_HALVINGS (four) times.
 Module *shrink_tiles_to_fit(const Module *elaborated, const Options *asked, Module *module,
                             FILE *errors) {
   if (!module || fits_device(module) || !smaller_tiles_may_fit(module))
