@@ -82,8 +82,8 @@ static void find_operands(Problem *problem, const Module *module, const Storage 
   for (int i = first; i < end; i++) {
     const Node *node = module->nodes.items[i];
     assert(node_class(node) == CLASS_ATTENTION && problem->backward == attention_is_backward(node));
-    for (int j = 0, reals = attention_valid_operands(node); j < node->operand_count; j++)
-      problem->operands[j < reals ? j : QUERY_SEGMENTS + j - reals].node = node->operands[j];
+    for (int j = 0, floats = attention_valid_operands(node); j < node->operand_count; j++)
+      problem->operands[j < floats ? j : QUERY_SEGMENTS + j - floats].node = node->operands[j];
     Role role =
         problem->backward ? DQ + (node->op - OP_ATTENTION_DQ) : OUTPUT + (node->op - OP_ATTENTION);
     assert(!problem->operands[role].node);
@@ -142,9 +142,9 @@ static const char *element_of(const Operand *operand) {
   return element_type(operand->node->type->dtype);
 }
 
-static void print_valid(FILE *out, float valid) {
-  if (valid - valid == 0)
-    fprintf(out, "%#.9gF", valid);
+static void print_float(FILE *out, float number) {
+  if (number - number == 0)
+    fprintf(out, "%#.9gF", number);
   else
     fputs("NAN", out);
 }
@@ -203,10 +203,10 @@ static void print_c(FILE *out, const Problem *problem, Kernel *kernel) {
           "      .depth = %" PRId64 ", .value = %" PRId64 ", .scale = ",
           problem->queries, problem->positions, problem->keys, problem->valid_keys, argument,
           problem->stride, problem->before, problem->after, depth, value);
-  print_valid(out, problem->scale);
+  print_float(out, problem->scale);
   if (problem->softcap > 0) {
     fputs(", .softcap = ", out);
-    print_valid(out, problem->softcap);
+    print_float(out, problem->softcap);
   }
   if (held)
     fprintf(out, ", .held_keys = %" PRId64 "%s", held, one_pass ? ", .one_pass = true" : "");
@@ -295,9 +295,9 @@ void attention_print_cuda_launch(FILE *out, const Problem *problem, const MlcLau
           has_workspace ? ", char *workspace" : "", cuda_rows(problem), problem->queries,
           problem->keys, problem->valid_keys, problem->group, problem->stride, before,
           problem->causal ? "0" : before, problem->softcap > 0 ? "true" : "false");
-  print_valid(out, problem->scale);
+  print_float(out, problem->scale);
   fputs(", ", out);
-  print_valid(out, problem->softcap);
+  print_float(out, problem->softcap);
   fprintf(out, "};\n  %s(\n      shape", function);
   print_cuda_valid_queries(out, problem);
   for (Role role = 0; role < ROLES; role++)

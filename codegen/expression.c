@@ -8,7 +8,7 @@
 #include <string.h>
 
 // Operator precedence. Compilers warn about mixing the loosest, so those never mix.
-typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_MATMUL, BINDS_PREFIX, BINDS_WHOLE } Binding;
+typedef enum { BINDS_LOOSELY, BINDS_SUM, BINDS_PRODUCT, BINDS_PREFIX, BINDS_WHOLE } Binding;
 
 // The build lists the functions that each prelude defines. A row of ir/ops.h or support/dtypes.h
 // that needs one more fails to compile here, as in "prelude_cu_defines_erf_f32 undeclared".
@@ -87,7 +87,7 @@ static Binding operator_binding(Op op) {
   if (op_table[op].min_operands == 1)
     return BINDS_PREFIX;
   return op == OP_ADD || op == OP_SUB   ? BINDS_SUM
-         : op == OP_MUL || op == OP_DIV ? BINDS_MATMUL
+         : op == OP_MUL || op == OP_DIV ? BINDS_PRODUCT
                                         : BINDS_LOOSELY;
 }
 
@@ -217,21 +217,21 @@ void print_use(FILE *out, const Nest *nest, const Value *value) {
 }
 
 const char *reduce_identity(const Value *reduce) {
-  bool real = reduce->dtype == DTYPE_F32;
+  bool is_float = reduce->dtype == DTYPE_F32;
   switch (reduce->op) {
-  case OP_MAX: return real ? "-INFINITY" : "-2147483647 - 1";
-  case OP_MIN: return real ? "INFINITY" : "2147483647";
-  case OP_SUM: return real ? "0.0F" : "0";
+  case OP_MAX: return is_float ? "-INFINITY" : "-2147483647 - 1";
+  case OP_MIN: return is_float ? "INFINITY" : "2147483647";
+  case OP_SUM: return is_float ? "0.0F" : "0";
   default: unhandled_op(reduce->op);
   }
 }
 
 const char *reduce_function(const Value *reduce) {
-  bool real = reduce->dtype == DTYPE_F32;
+  bool is_float = reduce->dtype == DTYPE_F32;
   switch (reduce->op) {
-  case OP_MAX: return real ? "maximum_f32" : "maximum_i32";
-  case OP_MIN: return real ? "minimum_f32" : "minimum_i32";
-  case OP_SUM: return real ? NULL : "add_i32";
+  case OP_MAX: return is_float ? "maximum_f32" : "maximum_i32";
+  case OP_MIN: return is_float ? "minimum_f32" : "minimum_i32";
+  case OP_SUM: return is_float ? NULL : "add_i32";
   default: unhandled_op(reduce->op);
   }
 }
@@ -250,7 +250,7 @@ static void print_store(FILE *out, const Nest *nest, const Value *store, const c
     print_loaded(out, nest, store, element);
     fputs(dtype == DTYPE_I32 ? ", " : " + ", out);
   }
-  print_bound(out, nest, store->operands[0], function && adds ? BINDS_MATMUL : BINDS_LOOSELY);
+  print_bound(out, nest, store->operands[0], function && adds ? BINDS_PRODUCT : BINDS_LOOSELY);
   fputs(function ? ")" : "", out);
 }
 

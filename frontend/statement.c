@@ -31,13 +31,13 @@ static void assign(Elaborator *e, const Statement *statement) {
 static bool run_loop(Elaborator *e, const Statement *loop, Value *result) {
   int64_t first = as_whole(e, evaluate(e, loop->value), "the start of a loop");
   int64_t end = as_whole(e, evaluate(e, loop->extra), "the end of a loop");
-  uint64_t turns = first < end ? (uint64_t)end - (uint64_t)first : 0;
-  if (turns > LONGEST_LOOP)
+  uint64_t iterations = first < end ? (uint64_t)end - (uint64_t)first : 0;
+  if (iterations > LONGEST_LOOP)
     FAIL(e, loop->extra->span,
          "this loop would run %" PRIu64 " times\nloops are unrolled, and may run at most %d times",
-         turns, LONGEST_LOOP);
+         iterations, LONGEST_LOOP);
   Source *source = &e->builder.source;
-  bool is_recorded = !source->loop && turns >= MIN_LOOP_ITERATIONS, returned = false;
+  bool is_recorded = !source->loop && iterations >= MIN_LOOP_ITERATIONS, returned = false;
   if (is_recorded)
     source->loop = ++e->loop_count;
   for (int64_t i = first; i < end && !returned; i++) {

@@ -102,12 +102,12 @@ Module *module_clone(const Module *module) {
   }
   for (int i = 0; i < module->dims.count; i++) {
     const Dim *dim = module->dims.items[i];
-    Dim *twin = dim == module->batch ? copy->batch : module_add_dim(copy, dim->name, dim->size);
-    twin->size = dim->size;
-    twin->padded = dim->padded;
-    twin->overhang = dim->overhang;
-    twin->striped = dim->striped;
-    twin->alias = dim->alias;
+    Dim *copied = dim == module->batch ? copy->batch : module_add_dim(copy, dim->name, dim->size);
+    copied->size = dim->size;
+    copied->padded = dim->padded;
+    copied->overhang = dim->overhang;
+    copied->striped = dim->striped;
+    copied->alias = dim->alias;
   }
   for (int i = 0; i < copy->dims.count; i++)
     move_dim(copy, &copy->dims.items[i]->alias);

@@ -106,8 +106,8 @@ void node_set_placement(Node *node, Axis axis, Placement placement) {
   node_set_type(node, type);
 }
 
-void node_set_tile(Node *node, Tile window) {
+void node_set_tile(Node *node, Tile tile) {
   Type type = *node->type;
-  type.tile = window;
+  type.tile = tile;
   node_set_type(node, type);
 }

@@ -207,7 +207,7 @@ void node_set_type(Node *node, Type type);
 void node_set_dtype(Node *node, DType dtype);
 void node_set_shape(Node *node, Shape shape);
 void node_set_placement(Node *node, Axis axis, Placement placement);
-void node_set_tile(Node *node, Tile window);
+void node_set_tile(Node *node, Tile tile);
 void node_set_attributes(Node *node, Attributes attr);
 // The module's one copy of `text`, or NULL for NULL.
 const char *module_intern_text(Module *module, const char *text);

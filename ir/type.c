@@ -112,9 +112,9 @@ int mesh_ranks(const Mesh *mesh, AxisSet axes) {
 }
 
 double reduction_identity(Reduction reduction, DType dtype) {
-  static const double reals[REDUCE_COUNT] = {0, -INFINITY, INFINITY};
+  static const double floats[REDUCE_COUNT] = {0, -INFINITY, INFINITY};
   static const double integers[REDUCE_COUNT] = {0, INT32_MIN, INT32_MAX};
-  return dtype_is_floating(dtype) ? reals[reduction] : integers[reduction];
+  return dtype_is_floating(dtype) ? floats[reduction] : integers[reduction];
 }
 
 int64_t position_at(const Position *position, const int coordinates[AXIS_COUNT]) {

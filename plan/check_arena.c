@@ -199,13 +199,13 @@ static void choose_microbatches(Simulator *simulator) {
   bool *seen = ARENA_ARRAY(&simulator->arena, bool, 2 * phases * phases);
   for (int i = 1; i < simulator->run.count; i++) {
     const Action *action = &simulator->run.items[i], *previous = action - 1;
-    bool *transfer_group = &seen[2 * (previous->phase * phases + action->phase) +
-                                 (previous->microbatch == action->microbatch)];
-    if (!*transfer_group) {
+    bool *pair_seen = &seen[2 * (previous->phase * phases + action->phase) +
+                            (previous->microbatch == action->microbatch)];
+    if (!*pair_seen) {
       choose(simulator, previous->microbatch);
       choose(simulator, action->microbatch);
     }
-    *transfer_group = true;
+    *pair_seen = true;
   }
 }
 

@@ -51,7 +51,7 @@ typedef struct {
   LIST(int) newly_posted; // stages whose run has yet to look for its partners
   Arena arena, *result_arena;
   FILE *errors;
-} Game;
+} Simulator;
 
 static LegList find_legs(const TaskList *tasks, ActionPosition position, Arena *arena) {
   LegList legs = {0};
@@ -72,27 +72,27 @@ static LegList find_legs(const TaskList *tasks, ActionPosition position, Arena *
   return legs;
 }
 
-static void end_run(Game *game, int stage) {
-  Rank *rank = &game->ranks[stage];
+static void end_run(Simulator *simulator, int stage) {
+  Rank *rank = &simulator->ranks[stage];
   int first = INT_MAX;
   for (int i = 0; i < rank->run.count; i++) {
     first = (int)min(first, rank->run.items[i].round);
     rank->round = (int)max(rank->round, rank->run.items[i].round);
   }
-  for (int i = 0; game->groups && i < rank->run.count; i++)
-    LIST_PUSH(game->result_arena, game->groups[stage], rank->run.items[i].round - first);
+  for (int i = 0; simulator->groups && i < rank->run.count; i++)
+    LIST_PUSH(simulator->result_arena, simulator->groups[stage], rank->run.items[i].round - first);
   rank->round++;
   rank->run.count = 0;
 }
 
 // Works up to the next run, and posts all of it.
-static void advance(Game *game, int stage) {
-  const Visitor *visitor = game->visitor;
-  Rank *rank = &game->ranks[stage];
-  end_run(game, stage);
+static void advance(Simulator *simulator, int stage) {
+  const Visitor *visitor = simulator->visitor;
+  Rank *rank = &simulator->ranks[stage];
+  end_run(simulator, stage);
   while (rank->action < rank->actions.count) {
     Action action = rank->actions.items[rank->action];
-    const LegList *legs = &rank->legs[action.phase][action_position(game->module, action)];
+    const LegList *legs = &rank->legs[action.phase][action_position(simulator->module, action)];
     if (rank->leg == legs->count) {
       rank->action++;
       rank->leg = 0;
@@ -104,14 +104,14 @@ static void advance(Game *game, int stage) {
     if (visitor && leg->after_work)
       visitor->work(visitor->context, stage, action, leg->first, leg->end);
     if (leg->transfer)
-      LIST_PUSH(&game->arena, rank->run, (Posting){leg, action, 0});
+      LIST_PUSH(&simulator->arena, rank->run, (Posting){leg, action, 0});
     rank->leg++;
   }
   rank->unmet = rank->run.count;
   if (visitor && rank->unmet)
     visitor->post(visitor->context, stage);
   if (rank->unmet)
-    LIST_PUSH(&game->arena, game->newly_posted, stage);
+    LIST_PUSH(&simulator->arena, simulator->newly_posted, stage);
 }
 
 static Posting *first_unmet(const Rank *rank, TaskKind kind, int peer) {
@@ -124,19 +124,20 @@ static Posting *first_unmet(const Rank *rank, TaskKind kind, int peer) {
   return NULL;
 }
 
-static void describe(Game *game, int stage, const Posting *posting, const char *const *names) {
+static void describe(Simulator *simulator, int stage, const Posting *posting,
+                     const char *const *names) {
   const Task *task = posting->leg->transfer;
   bool sends = task->kind == TASK_SEND;
-  fprintf(game->errors, "  stage %d, in %s", stage,
-          phase_name(posting->action.phase, &game->arena));
+  fprintf(simulator->errors, "  stage %d, in %s", stage,
+          phase_name(posting->action.phase, &simulator->arena));
   if (phase_is_loop(posting->action.phase))
-    fprintf(game->errors, " %d", posting->action.microbatch);
-  fprintf(game->errors, ", %s %s %s stage %d\n", sends ? "sends" : "receives",
+    fprintf(simulator->errors, " %d", posting->action.microbatch);
+  fprintf(simulator->errors, ", %s %s %s stage %d\n", sends ? "sends" : "receives",
           names[task->nodes.items[0]->id], sends ? "to" : "from", task->peer);
 }
 
-static bool meet_sends(Game *game, int from, int to) {
-  Rank *sender = &game->ranks[from], *receiver = &game->ranks[to];
+static bool meet_sends(Simulator *simulator, int from, int to) {
+  Rank *sender = &simulator->ranks[from], *receiver = &simulator->ranks[to];
   bool follows = false;
   Posting *send, *receive;
   while ((send = first_unmet(sender, TASK_SEND, to)) &&
@@ -144,15 +145,15 @@ static bool meet_sends(Game *game, int from, int to) {
     const Node *expected = receive->leg->transfer->nodes.items[0]->operands[0];
     if (send->leg->transfer->nodes.items[0] != expected ||
         send->action.microbatch != receive->action.microbatch) {
-      const char *const *names = module_value_names(game->module, &game->arena);
-      fputs("error: in the plan, a send meets the wrong receive\n", game->errors);
-      describe(game, from, send, names);
-      describe(game, to, receive, names);
+      const char *const *names = module_value_names(simulator->module, &simulator->arena);
+      fputs("error: in the plan, a send meets the wrong receive\n", simulator->errors);
+      describe(simulator, from, send, names);
+      describe(simulator, to, receive, names);
       return false;
     }
-    if (game->visitor)
-      game->visitor->meet(game->visitor->context, from, to, send->action.phase, send->leg->end,
-                          follows);
+    if (simulator->visitor)
+      simulator->visitor->meet(simulator->visitor->context, from, to, send->action.phase,
+                               send->leg->end, follows);
     follows = true;
     send->round = receive->round = (int)max(sender->round, receiver->round);
     sender->unmet--;
@@ -161,34 +162,35 @@ static bool meet_sends(Game *game, int from, int to) {
   return true;
 }
 
-static bool find_partners(Game *game, int stage) {
-  Rank *rank = &game->ranks[stage];
+static bool find_partners(Simulator *simulator, int stage) {
+  Rank *rank = &simulator->ranks[stage];
   for (int i = 0; i < rank->run.count; i++) {
     const Task *task = rank->run.items[i].leg->transfer;
     int peer = task->peer;
     if (rank->run.items[i].round)
       continue;
-    if (!(task->kind == TASK_SEND ? meet_sends(game, stage, peer) : meet_sends(game, peer, stage)))
+    if (!(task->kind == TASK_SEND ? meet_sends(simulator, stage, peer)
+                                  : meet_sends(simulator, peer, stage)))
       return false;
-    if (peer != stage && !game->ranks[peer].unmet)
-      advance(game, peer);
+    if (peer != stage && !simulator->ranks[peer].unmet)
+      advance(simulator, peer);
   }
   if (!rank->unmet)
-    advance(game, stage);
+    advance(simulator, stage);
   return true;
 }
 
-static bool all_have_ended(Game *game) {
+static bool all_have_ended(Simulator *simulator) {
   const char *const *names = NULL;
-  for (int stage = 0; stage < game->module->plan->stage_count; stage++) {
-    const Rank *rank = &game->ranks[stage];
+  for (int stage = 0; stage < simulator->module->plan->stage_count; stage++) {
+    const Rank *rank = &simulator->ranks[stage];
     if (rank->unmet && !names) {
-      names = module_value_names(game->module, &game->arena);
-      fputs("error: the plan deadlocks, where\n", game->errors);
+      names = module_value_names(simulator->module, &simulator->arena);
+      fputs("error: the plan deadlocks, where\n", simulator->errors);
     }
     for (int i = 0; rank->unmet && i < rank->run.count; i++)
       if (!rank->run.items[i].round)
-        describe(game, stage, &rank->run.items[i], names);
+        describe(simulator, stage, &rank->run.items[i], names);
   }
   return !names;
 }
@@ -202,36 +204,38 @@ static ActionList due_actions(const Stage *stage, unsigned due, Arena *arena) {
 }
 
 // With a visitor or for groups, it simulates one step, with the actions that are `due`.
-static bool simulate(Game game, unsigned due) {
-  const Module *module = game.module;
-  game.ranks = ARENA_ARRAY(&game.arena, Rank, module->plan->stage_count);
+static bool simulate(Simulator simulator, unsigned due) {
+  const Module *module = simulator.module;
+  simulator.ranks = ARENA_ARRAY(&simulator.arena, Rank, module->plan->stage_count);
   for (int stage = 0; stage < module->plan->stage_count; stage++) {
-    Rank *rank = &game.ranks[stage];
+    Rank *rank = &simulator.ranks[stage];
     const Stage *plan = &module->plan->stages[stage];
-    rank->actions = game.visitor || game.groups ? due_actions(plan, due, &game.arena)
-                                                : stage_run(module, plan, &game.arena);
-    rank->legs = arena_alloc(&game.arena, sizeof *rank->legs * (size_t)plan->phase_count);
+    rank->actions = simulator.visitor || simulator.groups
+                        ? due_actions(plan, due, &simulator.arena)
+                        : stage_run(module, plan, &simulator.arena);
+    rank->legs = arena_alloc(&simulator.arena, sizeof *rank->legs * (size_t)plan->phase_count);
     for (Phase phase = 0; phase < plan->phase_count; phase++)
       for (ActionPosition position = 0; position < ACTION_POSITIONS; position++)
-        rank->legs[phase][position] = find_legs(&plan->phases[phase], position, &game.arena);
-    advance(&game, stage);
+        rank->legs[phase][position] = find_legs(&plan->phases[phase], position, &simulator.arena);
+    advance(&simulator, stage);
   }
   bool sound = true;
-  while (sound && game.newly_posted.count)
-    sound = find_partners(&game, game.newly_posted.items[--game.newly_posted.count]);
-  sound = sound && all_have_ended(&game);
-  arena_free(&game.arena);
+  while (sound && simulator.newly_posted.count)
+    sound = find_partners(&simulator, simulator.newly_posted.items[--simulator.newly_posted.count]);
+  sound = sound && all_have_ended(&simulator);
+  arena_free(&simulator.arena);
   return sound;
 }
 
 bool plan_simulate(const Module *module, const Visitor *visitor, FILE *errors) {
-  return simulate((Game){.module = module, .visitor = visitor, .errors = errors}, TIMING_AHEAD);
+  return simulate((Simulator){.module = module, .visitor = visitor, .errors = errors},
+                  TIMING_AHEAD);
 }
 
 const GroupList *plan_groups(const Module *module, unsigned due, Arena *arena) {
   GroupList *groups = ARENA_ARRAY(arena, GroupList, module->plan->stage_count);
   bool sound =
-      simulate((Game){module, .groups = groups, .result_arena = arena, .errors = stderr}, due);
+      simulate((Simulator){module, .groups = groups, .result_arena = arena, .errors = stderr}, due);
   assert(sound);
   return groups;
 }

@@ -272,8 +272,8 @@ static const char *describe(const Nest *nest, Arena *arena) {
       [NEST_MAP] = "Elementwise over", [NEST_ROW] = "Rows", [NEST_COLUMN] = "Columns"};
   const char *text = kinds[nest->kind];
   for (int i = 0; i < nest->loop_count; i++) {
-    const char *joint = i == nest->outer_count ? "], each along [" : i ? ", " : " [";
-    text = arena_printf(arena, "%s%s%" PRId64, text, joint, nest_points(nest, i, i + 1));
+    const char *separator = i == nest->outer_count ? "], each along [" : i ? ", " : " [";
+    text = arena_printf(arena, "%s%s%" PRId64, text, separator, nest_points(nest, i, i + 1));
   }
   return arena_printf(arena, "%s].", text);
 }

@@ -65,11 +65,11 @@ INLINE double fraction(double x) {
 // sin(a + quarters pi / 2), for a >= 0. Each 28-bit piece of 1 / (2 pi) times a float is exact in a
 // double, so whole turns drop out without error however large the angle is.
 INLINE float sin_turned(float a, u32 quarters) {
-  double iterations = fraction(a * 0xA2F9836p-30) + fraction(a * 0xE4E4415p-58) +
+  double turns = fraction(a * 0xA2F9836p-30) + fraction(a * 0xE4E4415p-58) +
                  fraction(a * 0x29FC275p-86) + fraction(a * 0x7D1F534p-114) +
                  fraction(a * 0xDDC0DB6p-142) + a * 0x295993C439042p-194;
-  double nearest = nearest_whole(4 * iterations);
-  float r = (float)((4 * iterations - nearest) * 1.5707963267948966), z = r * r;
+  double nearest = nearest_whole(4 * turns);
+  float r = (float)((4 * turns - nearest) * 1.5707963267948966), z = r * r;
   quarters += f32_bits((float)nearest + 0x1.8p23F); // leaves it in the low bits
   float sine = r + r * z * (-0.166666552F + z * (0.008332178F + z * -0.000195172193F));
   float cosine =

@@ -115,14 +115,14 @@ void run_attention(Work *work) {
                     rows,
                     shape_union(&rows, &dims.value)};
   const double *in[COUNT_OF(orders)];
-  const int reals = attention_valid_operands(node);
+  const int floats = attention_valid_operands(node);
   for (int i = 0; i < COUNT_OF(orders); i++)
-    in[i] = i < reals ? work_operand(work, i, &orders[i]) : NULL;
+    in[i] = i < floats ? work_operand(work, i, &orders[i]) : NULL;
   Shape key_rows = shape_union(&dims.shared, &keys);
   const double *query_segments = NULL, *key_segments = NULL;
-  if (node->operand_count > reals) {
-    query_segments = work_operand(work, reals, &rows);
-    key_segments = work_operand(work, reals + 1, &key_rows);
+  if (node->operand_count > floats) {
+    query_segments = work_operand(work, floats, &rows);
+    key_segments = work_operand(work, floats + 1, &key_rows);
   }
   bool forward = !attention_is_backward(node);
   int like = forward ? 3 + (node->op == OP_ATTENTION_LSE) : (int)(node->op - OP_ATTENTION_DQ);

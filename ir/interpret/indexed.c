@@ -99,13 +99,13 @@ void run_top_k(Work *work) {
   const double *x = work_operand(work, 0, &x_order);
   double *out = work_result(work, &order, poison(DTYPE_I32));
   int64_t length = work_count(work, &attr->over), pick_count = work_count(work, &picks);
-  int64_t real = length < attr->over.dims[0]->size ? length : attr->over.dims[0]->size;
-  Candidate *candidates = allocate_items(real, sizeof *candidates);
+  int64_t valid = length < attr->over.dims[0]->size ? length : attr->over.dims[0]->size;
+  Candidate *candidates = allocate_items(valid, sizeof *candidates);
   for (int64_t row = 0, count = work_count(work, &rows); row < count; row++) {
-    for (int64_t i = 0; i < real; i++)
+    for (int64_t i = 0; i < valid; i++)
       candidates[i] = (Candidate){x[row * length + i], i};
-    qsort(candidates, (size_t)real, sizeof *candidates, largest_first);
-    for (int64_t i = 0; i < pick_count && i < real && i < attr->dim->size; i++)
+    qsort(candidates, (size_t)valid, sizeof *candidates, largest_first);
+    for (int64_t i = 0; i < pick_count && i < valid && i < attr->dim->size; i++)
       out[row * pick_count + i] = (double)candidates[i].index;
   }
   free(candidates);

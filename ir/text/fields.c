@@ -307,13 +307,13 @@ static void place_on(Reader *reader, Type *type, AxisSet axes, Placement placeme
   }
 }
 
-static void read_window(Reader *reader, Dim *dim, Tile *window) {
-  if (window->dim)
+static void read_tile(Reader *reader, Dim *dim, Tile *tile) {
+  if (tile->dim)
     reader_fail(reader, "a type has at most one window");
-  window->dim = dim;
-  window->start = read_integer(reader, 0, dim->padded - 1);
+  tile->dim = dim;
+  tile->start = read_integer(reader, 0, dim->padded - 1);
   read_token(reader, ":");
-  window->length = read_integer(reader, window->start + 1, dim->padded) - window->start;
+  tile->length = read_integer(reader, tile->start + 1, dim->padded) - tile->start;
   read_token(reader, "}");
 }
 
@@ -337,7 +337,7 @@ Type read_type(Reader *reader) {
     Dim *dim = read_dim_into(reader, &type.shape);
     place_on(reader, &type, read_axes(reader), (Placement){.kind = PLACE_SPLIT, .dim = dim});
     if (read_if(reader, "{"))
-      read_window(reader, dim, &type.tile);
+      read_tile(reader, dim, &type.tile);
   }
   if (read_if(reader, "partial")) {
     do
