@@ -1,5 +1,5 @@
-// A disk that fails on cue, for LD_PRELOAD. It counts the calls of one process that write, sync or
-// rename within the folder $DISK_FOLDER, and spoils number $DISK_CALL:
+// A disk that fails on cue, for LD_PRELOAD. It counts the calls of all processes that write, sync
+// or rename within the folder $DISK_FOLDER, and spoils number $DISK_CALL:
 //
 //   DISK_FAULT=error   that call fails
 //   DISK_FAULT=full    that call and all later ones fail
@@ -21,15 +21,25 @@
 
 #define REAL(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
 
+// Each call appends a byte to a file beside the log, so no two get the same number.
+static long number_call(const char *log_path) {
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "%s.count", log_path);
+  int counter = open(path, O_WRONLY | O_CREAT | O_APPEND, 0666);
+  dprintf(counter, ".");
+  long number = lseek(counter, 0, SEEK_CUR);
+  close(counter);
+  return number;
+}
+
 static bool is_spoilt(const char *call, const char *path) {
-  static long calls;
   const char *folder = getenv("DISK_FOLDER"), *number = getenv("DISK_CALL");
   const char *fault = getenv("DISK_FAULT"), *log_path = getenv("DISK_LOG");
   if (!folder || !number || !fault || !log_path || strncmp(path, folder, strlen(folder)) != 0)
     return false;
-  long chosen = strtol(number, NULL, 10);
+  long chosen = strtol(number, NULL, 10), calls = number_call(log_path);
   bool cannot_sync = strcmp(fault, "nosync") == 0 && strcmp(call, "sync") == 0;
-  bool spoilt = ++calls == chosen || (calls > chosen && strcmp(fault, "full") == 0) || cannot_sync;
+  bool spoilt = calls == chosen || (calls > chosen && strcmp(fault, "full") == 0) || cannot_sync;
   int log = open(log_path, O_WRONLY | O_CREAT | O_APPEND, 0666);
   dprintf(log, "%s%s %s\n", spoilt ? "!" : "", call, path + strlen(folder));
   close(log);

@@ -50,7 +50,8 @@ def real_cudnns():
 
 def planned_passes(cudnn, trainer, architecture, *options, status=0):
     tables = trainer.folder / "train.so"
-    run("cc", "-shared", "-fPIC", "-I", ROOT / "runtime", trainer.folder / "train.c", "-o", tables)
+    includes = ["-I", ROOT, "-I", ROOT / "runtime"]
+    run("cc", "-shared", "-fPIC", *includes, trainer.folder / "train.c", "-o", tables)
     loader = {"LD_LIBRARY_PATH": f"{PROGRAMS / 'planner'}:{cudnn.parent}"}
     planner = PROGRAMS / "cudnn_planner"
     output = run(planner, architecture, tables, *options, status=status, env=loader).stdout

@@ -67,10 +67,10 @@ def test_data_is_synced_before_the_rename_and_the_old_one_goes_last(work, shared
     [
         *((ONE_RANK, "cpu", fault) for fault in ("error", "full", "kill")),
         *(
-            pytest.param("--tp 2 --pp 2 --microbatch 2", device, fault, marks=LONG)
-            for device, fault in (("cuda", "error"), ("cuda", "kill"))
+            pytest.param("--tp 2 --pp 2 --microbatch 2", "cuda", fault, marks=LONG(seconds=50))
+            for fault in ("error", "kill")
         ),
-        pytest.param(PAIR, "cpu", "full", marks=LONG),
+        pytest.param(PAIR, "cpu", "full", marks=LONG(seconds=40)),
     ],
 )
 def test_each_write_sync_and_rename_of_a_save_may_fail(work, shared_work, flags, device, fault):

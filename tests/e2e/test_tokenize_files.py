@@ -157,7 +157,7 @@ def test_the_command_needs_no_network_and_no_pytorch_and_feeds_a_trainer(work):
     assert trainer.train("out.safetensors").losses == pytest.approx([math.log(300)])
 
 
-@pytest.mark.long(seconds=120)
+@pytest.mark.long(seconds=240)
 def test_memory_does_not_grow_with_the_input():
     table = run(sys.executable, ROOT / "tools" / "bench-tokenize", "model", timeout=1800).stdout
     peaks = [line.split("|")[-3:-1] for line in table.splitlines()[2:]]
