@@ -23,6 +23,7 @@ typedef struct {
   unsigned unwanted; // a bit for each role
   char *memory;
   double *expected[ROLES];
+  size_t faulty_version; // of cuDNN, from which the back end must keep this attention
 } Example;
 
 static DType dtype_of(const Example *example, int role) {
@@ -202,6 +203,13 @@ static void check(Example example) {
   for (int role = 0; role < ROLES; role++)
     arguments[role].pointer = arena + offset_of(&example, role);
   EXPECT(attentions_open(gpu, &failure));
+  if (api->cudnnGetVersion() == example.faulty_version) {
+    Failure cause = {0};
+    EXPECT(!attention_find_engines(gpu, &example.of, &cause) &&
+           strstr(cause.message, "newer cuDNN"));
+    free(example.memory);
+    return;
+  }
   const bool has_backward = has_backward_engine(&example);
   for (int pass = 0; pass <= has_backward; pass++) {
     example.of.backward = pass;
@@ -242,7 +250,8 @@ static void grouped(void) {
 }
 
 static void windows(void) {
-  check((Example){.of = {.dtype = DTYPE_BF16, SIZES(1, 1, 1, 384, 384, 16, 16), .window = 70}});
+  check((Example){.of = {.dtype = DTYPE_BF16, SIZES(1, 1, 1, 384, 384, 16, 16), .window = 70},
+                  .faulty_version = 91400});
 }
 
 static void later_queries(void) {
