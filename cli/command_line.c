@@ -379,7 +379,7 @@ static const Option option_table[] = {
     {"--overlap", "NAME", FOR_MODELS, set_overlap,
      "none, weights, backward, pairs or auto (default: the fastest)"},
     {"--precision", "NAME", FOR_MODELS, set_precision,
-     "of products and activations: bf16 (default), fp16, fp32 or tf32"},
+     "of matmuls and activations: bf16 (default), fp16, fp32 or tf32"},
     {"--recompute", "NAME", FOR_MODELS, set_recompute,
      "none, selective, full or auto (default: the least that fits)"},
     {"--offload", "LIST", FOR_MODELS, set_offload,

@@ -73,7 +73,7 @@ static Slowness review_matmul(Review *review, const Node *dot) {
   const Module *module = review->module;
   const double seconds = arithmetic_seconds(module, dot, 1);
   if (module->options.precision == PRECISION_FP32)
-    return (Slowness){"this product runs in float32, without tensor cores; --precision tf32 or "
+    return (Slowness){"this matmul runs in float32, without tensor cores; --precision tf32 or "
                       "bf16 would use them",
                       lost_without_tensor_cores(module, seconds)};
   Matmul matmul;
@@ -84,7 +84,7 @@ static Slowness review_matmul(Review *review, const Node *dot) {
   for (int i = 0; i < COUNT_OF(matrices) && !advice; i++)
     if (!is_aligned(matrices[i], matmul.batch))
       advice = advise_on_rows(review, matrices[i]->node,
-                              "this product cannot use cuBLASLt's fast kernels");
+                              "this matmul cannot use cuBLASLt's fast kernels");
   return (Slowness){advice, seconds * (misaligned_slowdown - 1)};
 }
 

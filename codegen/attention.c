@@ -82,7 +82,7 @@ static void find_operands(Problem *problem, const Module *module, const Storage 
   for (int i = first; i < end; i++) {
     const Node *node = module->nodes.items[i];
     assert(node_class(node) == CLASS_ATTENTION && problem->backward == attention_is_backward(node));
-    for (int j = 0, floats = attention_valid_operands(node); j < node->operand_count; j++)
+    for (int j = 0, floats = attention_float_operands(node); j < node->operand_count; j++)
       problem->operands[j < floats ? j : QUERY_SEGMENTS + j - floats].node = node->operands[j];
     Role role =
         problem->backward ? DQ + (node->op - OP_ATTENTION_DQ) : OUTPUT + (node->op - OP_ATTENTION);

@@ -106,7 +106,7 @@ static bool library_attends(const Module *module, const Node *node) {
   enum { WIDEST_BEFORE_HOPPER = 128 };
   const Mesh *mesh = &module->mesh;
   const Node *q = node->operands[0];
-  const bool segmented = node->operand_count > attention_valid_operands(node);
+  const bool segmented = node->operand_count > attention_float_operands(node);
   if (!attention_may_use_library(mesh, node))
     return false;
   if (segmented && type_extent(mesh, q->type, node->attr->attention.positions) % 4 &&

@@ -53,7 +53,7 @@ Node *build_constant(Builder *builder, DType dtype, double number) {
   return build_leaf(builder, OP_CONST, dtype, &(Shape){0}, &(Attributes){.number = number});
 }
 
-Node *build_valid(Builder *builder, double number) {
+Node *build_float(Builder *builder, double number) {
   return build_constant(builder, DTYPE_F32, number);
 }
 

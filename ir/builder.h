@@ -25,7 +25,7 @@ Node *build(Builder *builder, Op op, int operand_count, Node *const *operands,
 
 // A scalar constant. The second form is for float32.
 Node *build_constant(Builder *builder, DType dtype, double number);
-Node *build_valid(Builder *builder, double number);
+Node *build_float(Builder *builder, double number);
 Node *build_leaf(Builder *builder, Op op, DType dtype, const Shape *shape,
                  const Attributes *attributes);
 Node *build_iota(Builder *builder, Dim *dim);

@@ -18,7 +18,7 @@ const ClusterField cluster_fields[] = {
     {FIELD(flops_32_bit), 1e7, 1e18, false, "operations a second"},
     {FIELD(product_ramp), 0, 1e4, false, "elements"},
     {FIELD(wave_elements), 0, 1e9, true, "elements"},
-    {FIELD(attention_efficiency), 1e-3, 100, false, "times the rate of products"},
+    {FIELD(attention_efficiency), 1e-3, 100, false, "times the rate of matmuls"},
     {FIELD(element_rate), 1e7, 1e18, false, "operations a second"},
     {FIELD(reduction_efficiency), 1e-3, 100, false, "times the element rate"},
     {FIELD(random_cost), 0, 1e6, false, "operations"},

@@ -108,7 +108,7 @@ static bool numbers_each(const Node *segments, Dim *along, const Shape *shared) 
 
 static const char *infer_segments(const Node *node, const Shape *shared) {
   const Attention *attention = &node->attr->attention;
-  int first = attention_valid_operands(node);
+  int first = attention_float_operands(node);
   if (node->operand_count == first ||
       (node->operand_count == first + 2 &&
        numbers_each(node->operands[first], attention->positions, shared) &&

@@ -252,6 +252,6 @@ bool attention_is_backward(const Node *node) {
   return node->op >= OP_ATTENTION_DQ;
 }
 
-int attention_valid_operands(const Node *node) {
+int attention_float_operands(const Node *node) {
   return op_table[node->op].min_operands;
 }

@@ -292,7 +292,7 @@ typedef struct {
 AttentionDims attention_dims(const Node *node);
 bool attention_is_backward(const Node *node);
 // How many operands stand before the two of the segments, which an attention need not have.
-int attention_valid_operands(const Node *node);
+int attention_float_operands(const Node *node);
 
 // Works out the dimensions (in no fixed order) and the kind of number that a node must have, from
 // its operands and attributes. Floating dtypes come out as float32. Returns what is wrong, or NULL.

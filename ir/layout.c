@@ -16,7 +16,7 @@ DimRole node_dim_role(const Node *node, const Dim *dim) {
 
 bool operand_chooses(const Node *node, int operand) {
   if (node_class(node) == CLASS_ATTENTION)
-    return operand >= attention_valid_operands(node);
+    return operand >= attention_float_operands(node);
   return operand ? op_table[node->op].dim & DIM_INDEXED : node->op == OP_SELECT;
 }
 

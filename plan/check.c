@@ -214,13 +214,13 @@ static bool check_timeline(Checker *checker, const Stage *stage) {
     reached[step] = order_in_step(action.phase);
     Phase before = phase_before(stage, action.phase);
     if (before != PHASE_INIT && taken[before] <= due)
-      return plan_fault(checker, "%s %d comes before its %s turn", phase_name(action.phase, arena),
-                        due, phase_name(before, arena));
+      return plan_fault(checker, "%s %d comes before its %s action",
+                        phase_name(action.phase, arena), due, phase_name(before, arena));
   }
   for (Phase phase = PHASE_ZERO; phase < stage->phase_count; phase++) {
     int due = stage->phases[phase].count ? steps * (phase_is_loop(phase) ? microbatches : 1) : 0;
     if (taken[phase] != due)
-      return plan_fault(checker, "'%s' takes %d turns, not %d", phase_name(phase, arena),
+      return plan_fault(checker, "'%s' has %d actions, not %d", phase_name(phase, arena),
                         taken[phase], due);
   }
   return true;

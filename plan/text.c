@@ -232,7 +232,7 @@ static Action read_action(Reader *reader, const Stage *stage, const char *const 
 
 static void add_action(Reader *reader, Stage *stage, Action action, int *actions_left) {
   if (--*actions_left < 0)
-    reader_fail(reader, "the timelines have more than %d turns", MAX_ACTIONS);
+    reader_fail(reader, "the timelines have more than %d actions", MAX_ACTIONS);
   LIST_PUSH(&reader->module->arena, stage->timeline, action);
 }
 

@@ -47,7 +47,7 @@ static void compute_until(Simulator *simulator, Clocks *clocks, Clock later) {
 static void note_span(Simulator *simulator, int stage, Action action, double start, double end) {
   int *number = &simulator->stages[stage].span;
   const Action *open = *number ? &simulator->spans->items[*number - 1].action : NULL;
-  if (!open || open->phase != action.phase || open->microbatch != action.microbatch ||
+  if (!*number || open->phase != action.phase || open->microbatch != action.microbatch ||
       open->timing != action.timing) {
     LIST_PUSH(simulator->arena, *simulator->spans, (ActionSpan){stage, action, start, end});
     *number = simulator->spans->count;

@@ -115,7 +115,7 @@ void run_attention(Work *work) {
                     rows,
                     shape_union(&rows, &dims.value)};
   const double *in[COUNT_OF(orders)];
-  const int floats = attention_valid_operands(node);
+  const int floats = attention_float_operands(node);
   for (int i = 0; i < COUNT_OF(orders); i++)
     in[i] = i < floats ? work_operand(work, i, &orders[i]) : NULL;
   Shape key_rows = shape_union(&dims.shared, &keys);

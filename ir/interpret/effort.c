@@ -10,7 +10,7 @@ static const double block_cost = 500, element_cost = 3, term_cost = 0.4;
 static double extent_of(const Module *module, const Type *type, const Dim *dim) {
   if (module->form >= FORM_LOCAL)
     return (double)type_extent(&module->mesh, type, dim);
-  bool split = type_axes_splitting(type, dim) & valid_axes(module);
+  bool split = type_axes_splitting(type, dim) & active_axes(module);
   return (double)dim->size / (split ? module->mesh.size[AXIS_MICRO] : 1);
 }
 
@@ -22,7 +22,7 @@ static double elements_of(const Module *module, const Type *type, const Shape *d
 }
 
 static double blocks_of(const Module *module, const Type *type) {
-  AxisSet varies = valid_axes(module) & ~axes_placed(module, type, PLACE_REPLICATED);
+  AxisSet varies = active_axes(module) & ~axes_placed(module, type, PLACE_REPLICATED);
   double blocks = 1;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     blocks *= varies & AXIS_BIT(axis) ? module->mesh.size[axis] : 1;

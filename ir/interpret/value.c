@@ -11,7 +11,7 @@ typedef struct {
   int on[AXIS_COUNT];
 } Point;
 
-AxisSet valid_axes(const Module *module) {
+AxisSet active_axes(const Module *module) {
   AxisSet axes = 0;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (module->mesh.size[axis] > 1 &&
@@ -25,7 +25,7 @@ AxisSet axes_placed(const Module *module, const Type *type, PlacementKind kind) 
   for (Axis axis = 0; axis < AXIS_COUNT; axis++)
     if (type->on[axis].kind == kind)
       axes |= AXIS_BIT(axis);
-  return axes & valid_axes(module);
+  return axes & active_axes(module);
 }
 
 // Steps through the coordinates on `axes`, in the order of a value's blocks. After the last it puts
@@ -58,7 +58,7 @@ static Block frame_at(const Module *module, const Type *type, const Point *point
       frame.start[i] = position_at(&start, point->on);
       frame.extent[i] = type_extent(&module->mesh, type, dim);
       frame.spacing[i] = type_stride(&module->mesh, type, dim);
-    } else if (type_axes_splitting(type, dim) & valid_axes(module)) {
+    } else if (type_axes_splitting(type, dim) & active_axes(module)) {
       int microbatches = module->mesh.size[AXIS_MICRO];
       int64_t share = (dim->padded + microbatches - 1) / microbatches;
       frame.start[i] = share * point->on[AXIS_MICRO];
@@ -165,7 +165,7 @@ Value value_compute(const Module *module, const Node *node, const Value *values)
   } while (next_point(module, value.varies, &point));
   free(operands);
   if (node->op == OP_APPORTION)
-    divide(&value, mesh_ranks(&module->mesh, node->attr->axes & valid_axes(module)));
+    divide(&value, mesh_ranks(&module->mesh, node->attr->axes & active_axes(module)));
   return value;
 }
 

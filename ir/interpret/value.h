@@ -13,7 +13,7 @@ typedef struct {
 } Value;
 
 // The axes of size above 1 that take effect in the module's form.
-AxisSet valid_axes(const Module *module);
+AxisSet active_axes(const Module *module);
 AxisSet axes_placed(const Module *module, const Type *type, PlacementKind kind);
 
 // Computes any node but a leaf or a sink. `values` is by id.

@@ -331,7 +331,7 @@ static bool check_half(Checker *checker) {
     const Type *type = node->operands[i]->type;
     bool is_shared = !type->half && type->on[AXIS_MICRO].kind == PLACE_REPLICATED;
     if (type->half != node->type->half && !is_shared && node->operands[i]->op != OP_ACCUMULATE)
-      return reject(checker, "%s is not of its half of the turn",
+      return reject(checker, "%s is not of its microbatch in the pair",
                     name_of(checker, node->operands[i]));
   }
   return true;

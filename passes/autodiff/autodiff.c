@@ -54,7 +54,7 @@ static Builder parameter_builder(Module *module, const Node *parameter, const ch
 static Node *mark_gradient(Module *module, const Node *parameter, Node *gradient) {
   Builder builder = parameter_builder(module, parameter, "grad");
   if (!gradient)
-    gradient = build_broadcast(&builder, build_valid(&builder, 0), &parameter->type->shape);
+    gradient = build_broadcast(&builder, build_float(&builder, 0), &parameter->type->shape);
   return build(&builder, OP_GRADIENT, 1, &gradient, &(Attributes){.label = parameter->attr->label});
 }
 
@@ -69,7 +69,7 @@ static Node *build_norm(Builder *builder, const NodeList *trained, Node *const *
     Node *square = build_binary(&own, OP_MUL, marker, marker);
     sums[i] = build_reduce(&own, OP_SUM, square, &square->type->shape);
   }
-  Node *total = trained->count ? sums[0] : build_valid(builder, 0);
+  Node *total = trained->count ? sums[0] : build_float(builder, 0);
   for (int i = 1; i < trained->count; i++)
     total = build_binary(builder, OP_ADD, total, sums[i]);
   return build_unary(builder, OP_SQRT, total);
@@ -89,10 +89,10 @@ static Node *report_norm(Module *module, const NodeList *trained, Node *const *m
 static Node *build_clip_factor(Module *module, Node *norm, Node *scale) {
   Builder builder = {.module = module, .name = "clip", .region = REGION_FORWARD};
   if (!(module->clip > 0))
-    return scale ? build_binary(&builder, OP_DIV, build_valid(&builder, 1), scale) : NULL;
-  Node *divisor = build_binary(&builder, OP_ADD, norm, build_valid(&builder, clip_epsilon));
-  Node *ratio = build_binary(&builder, OP_DIV, build_valid(&builder, module->clip), divisor);
-  Node *factor = build_binary(&builder, OP_MINIMUM, ratio, build_valid(&builder, 1));
+    return scale ? build_binary(&builder, OP_DIV, build_float(&builder, 1), scale) : NULL;
+  Node *divisor = build_binary(&builder, OP_ADD, norm, build_float(&builder, clip_epsilon));
+  Node *ratio = build_binary(&builder, OP_DIV, build_float(&builder, module->clip), divisor);
+  Node *factor = build_binary(&builder, OP_MINIMUM, ratio, build_float(&builder, 1));
   return scale ? build_binary(&builder, OP_DIV, factor, scale) : factor;
 }
 

@@ -45,7 +45,7 @@ static Builder backward_builder(Module *module, Node *forward) {
 static Node *apply_gate(Builder *builder, Gradient gradient) {
   if (!gradient.gate)
     return gradient.value;
-  return build_select(builder, gradient.gate, gradient.value, build_valid(builder, 0));
+  return build_select(builder, gradient.gate, gradient.value, build_float(builder, 0));
 }
 
 static Gradient fit_to_operand(Builder *builder, Gradient gradient, const Node *operand) {
@@ -112,7 +112,7 @@ Node **append_with_backward(Module *module, const NodeList *forward, const NodeL
 
   if (backward.varies[loss->id]) {
     Builder builder = backward_builder(module, loss);
-    backward.gradients[loss->id].value = seed ? seed : build_valid(&builder, 1);
+    backward.gradients[loss->id].value = seed ? seed : build_float(&builder, 1);
   }
   for (int i = forward->count - 1; i >= 0; i--) {
     Node *node = forward->items[i];

@@ -26,7 +26,7 @@ static Node *build_step_tag(Builder *builder, int steps_on) {
   step = build_binary(builder, OP_ADD, step, build_constant(builder, DTYPE_I32, steps_on));
   step = build_binary(builder, OP_MOD, step, build_constant(builder, DTYPE_I32, step_cycle));
   return build_binary(builder, OP_ADD, build_cast(builder, step, DTYPE_F32),
-                      build_valid(builder, 1));
+                      build_float(builder, 1));
 }
 
 // By id: the nodes that a report or a gradient needs, from the gradients' markers back. Some the

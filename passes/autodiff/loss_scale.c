@@ -24,7 +24,7 @@ static Node *build_counter(Module *module, const char *label) {
 }
 
 static Node *with_number(Builder *builder, Op op, Node *x, double number) {
-  return build_binary(builder, op, x, build_valid(builder, number));
+  return build_binary(builder, op, x, build_float(builder, number));
 }
 
 LossScale loss_scale_begin(Module *module) {
@@ -33,7 +33,7 @@ LossScale loss_scale_begin(Module *module) {
   Builder builder = scale_builder(module);
   Node *doublings = build_counter(module, "@loss_scale.doublings");
   Node *power = with_number(&builder, OP_ADD, doublings, FIRST_POWER);
-  return (LossScale){doublings, build_binary(&builder, OP_POW, build_valid(&builder, 2), power)};
+  return (LossScale){doublings, build_binary(&builder, OP_POW, build_float(&builder, 2), power)};
 }
 
 // Appends the node. Returns what it would be had the skipped steps never been counted, or NULL if
@@ -65,11 +65,11 @@ static void append_guarded(Module *module, Node *update, Node *const *unskipped,
 
 static void adjust_factor(Module *module, LossScale scale, Node *skips, Node *finite) {
   Builder builder = scale_builder(module);
-  Node *streak = build_counter(module, "@loss_scale.streak"), *zero = build_valid(&builder, 0);
+  Node *streak = build_counter(module, "@loss_scale.streak"), *zero = build_float(&builder, 0);
   Node *longer = with_number(&builder, OP_ADD, streak, 1);
   Node *too_short = with_number(&builder, OP_LT, longer, STEPS_TO_DOUBLE);
-  Node *growth = build_select(&builder, too_short, zero, build_valid(&builder, 1));
-  Node *change = build_select(&builder, finite, growth, build_valid(&builder, -1));
+  Node *growth = build_select(&builder, too_short, zero, build_float(&builder, 1));
+  Node *change = build_select(&builder, finite, growth, build_float(&builder, -1));
   Node *doublings = build_binary(&builder, OP_ADD, scale.doublings, change);
   doublings = with_number(&builder, OP_MINIMUM, doublings, MAX_POWER - FIRST_POWER);
   doublings = with_number(&builder, OP_MAXIMUM, doublings, MIN_POWER - FIRST_POWER);

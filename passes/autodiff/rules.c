@@ -14,7 +14,7 @@ static Gradient ungated(Node *value) {
 }
 
 static Node *real(const Derivation *at, double number) {
-  return build_valid(at->builder, number);
+  return build_float(at->builder, number);
 }
 
 static Node *unary(const Derivation *at, Op op, Node *x) {
@@ -200,7 +200,7 @@ static Gradient rule_attention(const Derivation *at, int operand) {
   Node *y = at->node;
   Node *operands[8] = {y->operands[0], y->operands[1], y->operands[2], y, at->lse, at->gradient};
   int count = op_table[OP_ATTENTION_DQ].min_operands;
-  for (int i = attention_valid_operands(y); i < y->operand_count; i++)
+  for (int i = attention_float_operands(y); i < y->operand_count; i++)
     operands[count++] = y->operands[i];
   return ungated(build(at->builder, OP_ATTENTION_DQ + operand, count, operands, y->attr));
 }

@@ -40,7 +40,7 @@ static int weights_occasion(Comm *comm, const Node *weights) {
 }
 
 // Whether ZeRO 3 has the user's action gather these weights for itself.
-static bool gathers_weights_in_turn(const Conversion *conversion, Op op, AxisSet axes) {
+static bool gathers_weights_per_action(const Conversion *conversion, Op op, AxisSet axes) {
   return conversion->comm->module->options.zero == ZERO_PARAMETERS && op == OP_ALL_GATHER &&
          axes & ZERO_AXES && node_in_body(conversion->user) && !node_in_body(conversion->value);
 }
@@ -49,7 +49,7 @@ static bool gathers_weights_in_turn(const Conversion *conversion, Op op, AxisSet
 static void apply(Conversion *conversion, Op op, AxisSet axes, Placement placement) {
   Node *value = conversion->value;
   Builder builder = builder_between(conversion->comm->module, value, conversion->user);
-  bool in_action = gathers_weights_in_turn(conversion, op, axes);
+  bool in_action = gathers_weights_per_action(conversion, op, axes);
   if (in_action)
     builder.region = conversion->user->region;
   // The backward pass gathers again, because a gathered value is larger. It keeps a reduced one.

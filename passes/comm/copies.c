@@ -36,7 +36,7 @@ static Node *take_in_copies(Copies *copies, Node *sum) {
   for (AxisSet unequal; (unequal = node_unequal_axes(mesh, sum, copies->unequal));)
     node_set_attributes(sum, (Attributes){.axes = sum->attr->axes | unequal});
   Builder builder = builder_at(copies->module, sum);
-  Node *count = build_valid(&builder, mesh_ranks(mesh, sum->attr->axes & ~own));
+  Node *count = build_float(&builder, mesh_ranks(mesh, sum->attr->axes & ~own));
   Node *mean = build_binary(&builder, OP_DIV, sum, count);
   mean->type = sum->type;
   return mean;

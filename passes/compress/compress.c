@@ -63,7 +63,7 @@ static Shape choose_row(const Module *module, const Node *value) {
 // The largest finite magnitude in each row, padding aside.
 static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
   Node *size = unary_like(builder, OP_ABS, value);
-  Node *counts = binary_like(builder, OP_LT, size, build_valid(builder, INFINITY));
+  Node *counts = binary_like(builder, OP_LT, size, build_float(builder, INFINITY));
   for (int i = 0; i < row->rank; i++) {
     Dim *dim = row->dims[i];
     if (dim->padded == dim->size)
@@ -72,7 +72,7 @@ static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
     Node *limit = build_constant(builder, DTYPE_I32, (double)dim->size);
     counts = binary_like(builder, OP_AND, counts, binary_like(builder, OP_LT, position, limit));
   }
-  size = laid_out_like(value, build_select(builder, counts, size, build_valid(builder, 0)));
+  size = laid_out_like(value, build_select(builder, counts, size, build_float(builder, 0)));
   Node *largest = laid_out_like(value, build_reduce(builder, OP_MAX, size, row));
   AxisSet open = 0;
   for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
@@ -92,11 +92,11 @@ static Node *build_largest(Builder *builder, Node *value, const Shape *row) {
 static Node *build_scale(Builder *builder, Node *largest) {
   enum { MAX_POWER = 126 };
   Node *power = unary_like(builder, OP_LOG, largest);
-  power = binary_like(builder, OP_MUL, power, build_valid(builder, M_LOG2E));
+  power = binary_like(builder, OP_MUL, power, build_float(builder, M_LOG2E));
   power = unary_like(builder, OP_CEIL, power);
-  power = binary_like(builder, OP_MAXIMUM, power, build_valid(builder, -MAX_POWER));
-  power = binary_like(builder, OP_MINIMUM, power, build_valid(builder, MAX_POWER));
-  return laid_out_like(power, build_binary(builder, OP_POW, build_valid(builder, 2), power));
+  power = binary_like(builder, OP_MAXIMUM, power, build_float(builder, -MAX_POWER));
+  power = binary_like(builder, OP_MINIMUM, power, build_float(builder, MAX_POWER));
+  return laid_out_like(power, build_binary(builder, OP_POW, build_float(builder, 2), power));
 }
 
 static Packed pack_activation(Module *module, Node *value) {
@@ -107,7 +107,7 @@ static Packed pack_activation(Module *module, Node *value) {
   builder.name = arena_printf(&module->arena, "%s.scale", value->name);
   Node *scale = build_scale(&builder, build_largest(&builder, value, &row));
   Node *inverse =
-      laid_out_like(scale, build_binary(&builder, OP_DIV, build_valid(&builder, 1), scale));
+      laid_out_like(scale, build_binary(&builder, OP_DIV, build_float(&builder, 1), scale));
   builder.name = arena_printf(&module->arena, "%s.q8", value->name);
   Node *small = unary_like(&builder, OP_MATERIALIZE, binary_like(&builder, OP_MUL, value, inverse));
   node_set_dtype(small, DTYPE_Q8);

@@ -123,7 +123,7 @@ static void assign_attention(Settler *settler, Node *node) {
   AttentionDims dims = attention_dims(node);
   Shape depth = shape_common(&node->operands[Q]->type->shape, &dims.depth);
   Shape value = shape_common(&node->operands[V]->type->shape, &dims.value);
-  for (int i = 0; i < attention_valid_operands(node); i++)
+  for (int i = 0; i < attention_float_operands(node); i++)
     if (i != LSE)
       require_innermost(settler, node, i, i <= K ? &depth : &value);
 

@@ -4,6 +4,7 @@
 //   2: each microbatch's gradient is scattered before it is added up;
 //   3: each action also gathers the copy just before its use, and frozen parameters are split too.
 // Where the dimension does not divide, only the shares are padded: see Dim.overhang.
+#include <assert.h>
 #include <stdlib.h>
 
 #include "passes/shard/axes.h"
@@ -100,6 +101,7 @@ static int merit_of(const Mesh *mesh, const Type *type, int place) {
 static void choose_dim(const Module *module, Split *split, Demand *const *demands) {
   const Type *type = split->parameter->type;
   int ranks = mesh_ranks(&module->mesh, split->axes);
+  assert(ranks > 0);
   double min_cost = max_growth;
   for (int i = type->shape.rank - 1; i >= 0; i--) {
     Dim *dim = type->shape.dims[i];

@@ -13,7 +13,7 @@ static void describe(Arena *arena, Description *description, uint64_t word) {
   LIST_PUSH(arena, *description, word);
 }
 
-static void describe_real(Arena *arena, Description *description, double number) {
+static void describe_float(Arena *arena, Description *description, double number) {
   uint64_t bits;
   memcpy(&bits, &number, sizeof bits);
   describe(arena, description, bits);
@@ -40,7 +40,7 @@ static void describe_attributes(Arena *arena, Description *description, const No
   if (has & HAS_DIM)
     describe_dim(arena, description, attr->dim);
   if (has & HAS_NUMBER)
-    describe_real(arena, description, attr->number);
+    describe_float(arena, description, attr->number);
   if (has & HAS_INDEX)
     describe(arena, description, (uint64_t)attr->index);
   if (has & HAS_KEY)
@@ -50,10 +50,10 @@ static void describe_attributes(Arena *arena, Description *description, const No
   if (has & HAS_ATTENTION) {
     describe_dim(arena, description, attr->attention.positions);
     describe_dim(arena, description, attr->attention.keys);
-    describe_real(arena, description, attr->attention.scale);
+    describe_float(arena, description, attr->attention.scale);
     describe(arena, description, attr->attention.causal);
     describe(arena, description, (uint64_t)attr->attention.window);
-    describe_real(arena, description, attr->attention.softcap);
+    describe_float(arena, description, attr->attention.softcap);
   }
   describe_over(arena, description, node);
 }

@@ -110,7 +110,7 @@ bool attention_has_tensor_cores(const Mesh *mesh, const Node *node) {
   const Attention *attention = &node->attr->attention;
   const AttentionDims dims = attention_dims(node);
   const DType dtype = node->operands[0]->type->dtype;
-  for (int i = 1; i < attention_valid_operands(node); i++)
+  for (int i = 1; i < attention_float_operands(node); i++)
     if (i != OUTPUT_OPERAND && i != LSE_OPERAND && node->operands[i]->type->dtype != dtype)
       return false;
   return dtype_is(dtype, ON_TENSOR_CORES) &&
@@ -144,7 +144,7 @@ int64_t attention_head_scratch_bytes(const Mesh *mesh, const Node *node) {
   const int64_t queries = type_extent(mesh, q->type, attention->positions);
   const int64_t keys = type_extent(mesh, v->type, attention->keys);
   int64_t words = attention_is_backward(node) ? 2 * divide_up(queries, 16) * 16 : 0;
-  if (node->operand_count > attention_valid_operands(node))
+  if (node->operand_count > attention_float_operands(node))
     words += 2 * attention_segment_ranges(queries, keys);
   if (attention_splits_groups(mesh, node))
     words += divide_up(keys, 4) * 4 *

@@ -201,7 +201,7 @@ bool matmul_adopt_verdict(Device *device, const MlcMatmul *matmul, const MatmulP
   if (chosen == NO_CANDIDATE && world->rank % stage_ranks == 0 &&
       matmul_multiplications(matmul) > NOTICEABLE_WORK)
     fprintf(stderr,
-            "warning: cuBLASLt has no algorithm for a product of %lld x %lld x %lld, so a slow "
+            "warning: cuBLASLt has no algorithm for a matmul of %lld x %lld x %lld, so a slow "
             "kernel runs it; %s\n",
             (long long)matmul->m, (long long)matmul->n, (long long)matmul->k,
             plan->method_count ? "another version of cuBLASLt may have one that works"

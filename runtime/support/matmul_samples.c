@@ -124,7 +124,7 @@ void matmul_samples(const MlcMatmul *matmul, const MatmulViews *views, double op
 char *matmul_subject(const MlcMatmul *matmul) {
   static const char *const terms[2][2] = {{"", " with an addend"},
                                           {" with a bias", " with a bias and an addend"}};
-  return allocate_text("product of %" PRId64 " x %" PRId64 " x %" PRId64 "%s%s", matmul->m,
+  return allocate_text("matmul of %" PRId64 " x %" PRId64 " x %" PRId64 "%s%s", matmul->m,
                        matmul->n, matmul->k, terms[matmul->has_bias][matmul->has_addend],
                        matmul->gelu_kernel ? ", and its GELU," : "");
 }

@@ -236,7 +236,7 @@ static void communication_hides_behind_computation(void **state) {
   module_free(module);
 }
 
-static void a_action_starts_after_the_one_that_feeds_it(void **state) {
+static void an_action_starts_after_the_one_that_feeds_it(void **state) {
   (void)state;
   Options options = default_options();
   options.pp = 2;
@@ -300,7 +300,7 @@ int main(void) {
       cmocka_unit_test(a_few_long_rows_leave_a_gpu_idle),
       cmocka_unit_test(a_cpu_gains_from_16_bits_only_in_matmuls_of_bf16),
       cmocka_unit_test(communication_hides_behind_computation),
-      cmocka_unit_test(a_action_starts_after_the_one_that_feeds_it),
+      cmocka_unit_test(an_action_starts_after_the_one_that_feeds_it),
       cmocka_unit_test(measuring_finds_the_cluster_that_gave_the_times),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

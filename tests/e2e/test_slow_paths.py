@@ -37,7 +37,7 @@ def warnings(work, flags, command="compile", status=0):
 
 
 def test_float32(work):
-    product, attention = f"this product {FLOAT32}tf32", f"this attention {FLOAT32}bf16"
+    product, attention = f"this matmul {FLOAT32}tf32", f"this attention {FLOAT32}bf16"
     found = warnings(work, "--cluster a100 --precision fp32")
     assert sorted(found) == [6, 7, 8, 10]
     for line, advice in found.items():
@@ -49,7 +49,7 @@ def test_float32(work):
 def test_rows_that_are_no_multiple_of_8(work):
     found = warnings(work, "--cluster h100 -D narrow=1001 -D seq=256 -D batch=1024")
     cure = "since 'narrow' is 1001; make that a multiple of 8"
-    product = f"this product cannot use cuBLASLt's fast kernels, {cure}"
+    product = f"this matmul cannot use cuBLASLt's fast kernels, {cure}"
     assert found == {8: product, 9: f"this line moves one element at a time, {cure}", 10: product}
 
 

@@ -76,8 +76,8 @@ def test_a_wrong_cublas_gets_a_warning_and_parity_holds(experiment, options):
 
     assert train("all").stderr == ""
     first, again = train("wrong"), train("wrong")
-    assert re.search(r"product of .* with a bias gave wrong .* in 5 of 6 ways", first.stderr)
-    assert re.search(r"product of [\dx ]+ gave wrong .* in 2 of 3 ways", first.stderr)
+    assert re.search(r"matmul of .* with a bias gave wrong .* in 5 of 6 ways", first.stderr)
+    assert re.search(r"matmul of [\dx ]+ gave wrong .* in 2 of 3 ways", first.stderr)
     assert re.search(r"with a bias and an addend gave wrong .* in 5 of 6 ways", first.stderr)
     assert again.stderr == first.stderr
     assert_parity(first, experiment)
@@ -144,7 +144,7 @@ def test_a_wrong_cudnn_gets_a_warning_and_is_not_used(attention):
 def test_a_candidate_that_faults_is_ruled_out_and_the_run_goes_on(experiment, flags, tmp_path):
     env = dict(MLC_STANDIN_BLAS="faulting", MLC_CACHE_DIR=str(tmp_path))
     first, again = (experiment.train(flags, device="cuda", env=env) for _ in range(2))
-    assert re.match(r"warning: .*bias epilogues for product .* faulted .*ing again\n", first.stderr)
+    assert re.match(r"warning: .*bias epilogues for matmul .* faulted .*ing again\n", first.stderr)
     assert "faulted" not in again.stderr and "in 1 of 6 ways" in again.stderr
     assert first.stderr.endswith(again.stderr)
     assert_parity(first, experiment)
@@ -220,7 +220,7 @@ def test_a_wrong_amx_gets_a_warning_and_parity_holds(experiment):
     )
     assert "AMX" in sound.stdout and sound.stderr == ""
     assert wrong_subjects(wrong) and all(
-        each.startswith("AMX's product") for each in wrong_subjects(wrong)
+        each.startswith("AMX's matmul") for each in wrong_subjects(wrong)
     )
     assert_parity(sound, experiment)
     assert_parity(wrong, experiment)

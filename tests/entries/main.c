@@ -18,8 +18,8 @@ static void update(Builder *builder, Node *target, Node *value) {
 static void count_calls(Builder *builder) {
   Node *calls =
       build_leaf(builder, OP_STATE, DTYPE_F32, &(Shape){0}, &(Attributes){.label = "calls"});
-  Node *one = build_valid(builder, 1);
-  build_binary(builder, OP_INITIALIZE, calls, build_valid(builder, 100));
+  Node *one = build_float(builder, 1);
+  build_binary(builder, OP_INITIALIZE, calls, build_float(builder, 100));
   Node *more = build_binary(builder, OP_ADD, calls, one);
   Attributes report = {.report = REPORT_LOSS, .label = "calls", .term = 1, .entry = entry};
   build(builder, OP_REPORT, 1, &more, &report);
@@ -29,7 +29,7 @@ static void count_calls(Builder *builder) {
 }
 
 static void halve(Builder *builder, Node *parameter) {
-  update(builder, parameter, build_binary(builder, OP_MUL, parameter, build_valid(builder, 0.5)));
+  update(builder, parameter, build_binary(builder, OP_MUL, parameter, build_float(builder, 0.5)));
 }
 
 // Its nodes stand before the optimizer, as every read of a parameter must.

@@ -41,7 +41,7 @@ static void test_operations(void **state) {
       {"mul %w, 0.5", "gradient %w \"v\"", "no parameter has its label"},
       {"form local", "form sharded", "%part: this form has no 'reduce_scatter'"},
       {"dp 1 ep 1 cp 1 tp 2 tp_inner", "dp 1 tp 3 tp_inner", "the mesh does not match the options"},
-      {"k' for k", "k for k'", "the stand-in for k' must be a later dimension"},
+      {"k' for k", "k for k'", "the twin of k' must be a later dimension"},
   };
   check_cases(sample_text, cases, COUNT_OF(cases));
 }

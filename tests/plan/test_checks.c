@@ -158,7 +158,7 @@ static void a_fault_deep_in_the_timeline_is_found(void **state) {
   (void)state;
   Module *module = planned(toy_module(pipeline));
   swap_with_next_action(&module->plan->stages[2], PHASE_FORWARD, 117);
-  assert_fault(module, "backward 117 comes before its forward turn");
+  assert_fault(module, "backward 117 comes before its forward action");
   module = planned(toy_module(pipeline));
   module->plan->stages[0]
       .timeline.items[find_action(module->plan->stages, PHASE_FORWARD, 117)]

@@ -476,7 +476,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   if (chosen)
     memcpy(&algorithm, chosen, sizeof algorithm);
   if (algorithm.magic != ALGORITHM_MAGIC || algorithm.problem_hash != problem_hash(&matmul.problem))
-    return UNSUPPORTED("the algorithm is not the heuristic's for this product");
+    return UNSUPPORTED("the algorithm is not the heuristic's for this matmul");
   if (algorithm.number == 0 && standin_setting_is("MLC_STANDIN_BLAS", "fickle"))
     return CUBLAS_STATUS_NOT_SUPPORTED;
   if (has_epilogue(&matmul.problem) && standin_setting_is("MLC_STANDIN_BLAS", "broken"))

@@ -1,7 +1,7 @@
 // The predicted step by kind of work, by line of the model, and by collective.
 
 const TIME_KINDS = [
-  {key: "products", label: "matrix products", phrase: "on matrix products", color: "blue"},
+  {key: "products", label: "matmuls", phrase: "on matmuls", color: "blue"},
   {key: "attention", label: "attention", phrase: "on attention", color: "teal"},
   {key: "kernels", label: "other kernels", phrase: "on other kernels", color: "violet"},
   {

@@ -5,7 +5,7 @@ const ACTION_KINDS = [
   {label: "backward", color: "teal", phases: ["backward"]},
   {label: "weight gradients", color: "violet", phases: ["weights"]},
   {label: "optimizer", color: "amber", phases: ["epilogue"]},
-  {label: "several turns", color: "sky", phases: ["several"]},
+  {label: "several actions", color: "sky", phases: ["several"]},
   {label: "preparation", color: "gray", phases: []},
 ];
 
@@ -98,7 +98,7 @@ function showTimeline(section) {
     brush.setAttribute("width", 0);
   }
 
-  const picture = chart("Each stage's turns in predicted time", bottom + 38, draw, {
+  const picture = chart("Each stage's actions in predicted time", bottom + 38, draw, {
     pointerdown(event, at) {
       dragStart = at;
       event.currentTarget.setPointerCapture(event.pointerId);
