@@ -210,7 +210,12 @@ double node_seconds(const Module *module, const Node *node, int ways) {
   case CLASS_TRANSFER: return bytes / ways / cluster_of(module)->network_bandwidth;
   case CLASS_REDUCE:
   case CLASS_INDEXED: bytes += (double)type_bytes(mesh, node->operands[0]->type); break;
-  default: break;
+  case CLASS_GENERATOR:
+  case CLASS_POINTWISE:
+  case CLASS_MOVE:
+  case CLASS_ACCUMULATE:
+  case CLASS_COLLECTIVE:
+  case CLASS_SINK: break;
   }
   return memory_seconds(module, unfused_traffic * bytes / ways);
 }

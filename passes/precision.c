@@ -45,8 +45,16 @@ static bool result_is_half(const HalfCaster *caster, const Node *node) {
   case CLASS_ATTENTION: return node->op != OP_ATTENTION_LSE;
   case CLASS_POINTWISE:
   case CLASS_MOVE: return any_operand_is_half(caster->module, node);
-  default: return node->op == OP_TAKE && lookup_is_half(caster, node);
+  case CLASS_LEAF:
+  case CLASS_GENERATOR:
+  case CLASS_REDUCE:
+  case CLASS_INDEXED:
+  case CLASS_ACCUMULATE:
+  case CLASS_COLLECTIVE:
+  case CLASS_TRANSFER:
+  case CLASS_SINK: return node->op == OP_TAKE && lookup_is_half(caster, node);
   }
+  unhandled_op(node->op);
 }
 
 static bool needs_half_operands(const Module *module, const Node *node) {

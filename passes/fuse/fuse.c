@@ -14,8 +14,15 @@ bool is_generated(const Node *node) {
   case CLASS_ATTENTION:
   case CLASS_COLLECTIVE:
   case CLASS_TRANSFER: return false;
-  default: return true;
+  case CLASS_GENERATOR:
+  case CLASS_POINTWISE:
+  case CLASS_MOVE:
+  case CLASS_REDUCE:
+  case CLASS_INDEXED:
+  case CLASS_ACCUMULATE:
+  case CLASS_SINK: return true;
   }
+  unhandled_op(node->op);
 }
 
 bool can_be_view(const Node *node) {

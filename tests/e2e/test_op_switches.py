@@ -6,7 +6,10 @@ from harness import ROOT
 
 FOLDERS = ["ir", "frontend", "plan", "cost", "passes", "search", "codegen", "cli"]
 # clang-format puts a switch's cases and its closing brace in the switch's own column.
-SWITCH = re.compile(r"^( *)switch \([^\n]*\bop\) \{$(.*?)^\1\}", re.MULTILINE | re.DOTALL)
+SWITCH = re.compile(
+    r"^( *)switch \([^\n]*\b(?:op|op_class|node_class\(\w+\))\) \{$(.*?)^\1\}",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 def test_a_switch_on_an_operation_lists_them_all_or_aborts():
