@@ -16,11 +16,11 @@ static const struct {
   const char *problem;
 } kind_rules[] = {
     [TAKES_ANY] = {~0, SAME, "its operands are different kinds of number"},
-    [TAKES_NUMBERS] = {INTEGERS | FLOATS, SAME, "its operands must be all real or all integer"},
-    [TAKES_FLOATS] = {FLOATS, SAME, "its operands must be real"},
+    [TAKES_NUMBERS] = {INTEGERS | FLOATS, SAME, "its operands must be all floating or all integer"},
+    [TAKES_FLOATS] = {FLOATS, SAME, "its operands must be floating"},
     [TAKES_BOOLEANS] = {BOOLEANS, SAME, "its operands must be boolean"},
     [TAKES_NUMBERS_TO_BOOLEAN] = {INTEGERS | FLOATS, DTYPE_BOOL,
-                                  "its operands must be all real or all integer"},
+                                  "its operands must be all floating or all integer"},
     [TAKES_NUMBERS_TO_INTEGER] = {INTEGERS | FLOATS, DTYPE_I32, "its operand must not be boolean"},
     [TAKES_INTEGERS_TO_FLOAT] = {INTEGERS, DTYPE_F32, "its operand must be integer"}};
 

@@ -85,7 +85,7 @@ static void print_timeline(const Stage *stage, Arena *arena, FILE *out) {
 static void print_buffer(const Module *module, const Stage *stage, const Buffer *buffer,
                          const char *const *names, FILE *out) {
   fprintf(out, "  buffer %s%s", names[buffer->owner->id],
-          buffer->double_buffered ? " twinned" : "");
+          buffer->double_buffered ? " double_buffered" : "");
   if (buffer->slots > 1)
     fprintf(out, " slots %d", buffer->slots);
   if (buffer->on_host)
@@ -277,7 +277,7 @@ static void read_stage_head(Reader *reader, Stage *stage, int number) {
   read_line_end(reader);
   while (read_if(reader, "buffer")) {
     Buffer buffer = {.owner = read_value(reader)};
-    buffer.double_buffered = read_if(reader, "twinned");
+    buffer.double_buffered = read_if(reader, "double_buffered");
     buffer.slots = read_if(reader, "slots") ? (int)read_integer(reader, 1, MAX_ACTIONS) : 1;
     read_residence(reader, &buffer, stage->buffers.count);
     if (placed)

@@ -77,7 +77,7 @@ static int group_count(const Timetable *table) {
 }
 
 // The action of that kind that a stage takes after `taken` others.
-static Entry nth_action(const Timetable *table, PhaseKind kind, int taken) {
+static TimetableSlot nth_action(const Timetable *table, PhaseKind kind, int taken) {
   int groups = group_count(table), size = table->microbatches / groups;
   int in_larger_groups = table->microbatches % groups * (size + 1), first = 0;
   if (taken < in_larger_groups * table->chunks)
@@ -86,9 +86,10 @@ static Entry nth_action(const Timetable *table, PhaseKind kind, int taken) {
     first = in_larger_groups;
   taken -= first * table->chunks;
   int visit = taken / size % table->chunks;
-  return (Entry){.kind = kind,
-                 .chunk = kind == PHASE_FORWARD ? visit : table->chunks - 1 - visit,
-                 .microbatch = first + taken / (size * table->chunks) * size + taken % size};
+  return (TimetableSlot){.kind = kind,
+                         .chunk = kind == PHASE_FORWARD ? visit : table->chunks - 1 - visit,
+                         .microbatch =
+                             first + taken / (size * table->chunks) * size + taken % size};
 }
 
 // With chunks the stages form a ring, and one that waits holds up all. So all take their forward
@@ -134,7 +135,8 @@ static int ticks_taken(const Timetable *table, PhaseKind kind) {
 }
 
 // Of the same action `distance` virtual stages further along its way. NULL beyond either end.
-static int *start_along(const Timetable *table, const Entry *action, int stage, int distance) {
+static int *start_along(const Timetable *table, const TimetableSlot *action, int stage,
+                        int distance) {
   bool forward = action->kind == PHASE_FORWARD;
   int virtual_stage = action->chunk * table->stages + stage + (forward ? distance : -distance);
   if (action->kind == PHASE_WEIGHTS || virtual_stage < 0 ||
@@ -145,7 +147,7 @@ static int *start_along(const Timetable *table, const Entry *action, int stage, 
 }
 
 // False if the action needs one that has no tick yet.
-static bool set_tick(const Timetable *table, Entry *action, int stage, int free_from) {
+static bool set_tick(const Timetable *table, TimetableSlot *action, int stage, int free_from) {
   const int *source = start_along(table, action, stage, -1);
   if (source && !*source)
     return false;
@@ -166,7 +168,7 @@ static void set_ticks(const Timetable *table, EntryList *lists) {
     moved = false;
     for (int stage = 0; stage < table->stages; stage++) {
       for (; next[stage] < lists[stage].count; next[stage]++, moved = true) {
-        Entry *action = &lists[stage].items[next[stage]];
+        TimetableSlot *action = &lists[stage].items[next[stage]];
         assert(action);
         if (!set_tick(table, action, stage, (int)max(last_end[stage], 1)))
           break;
@@ -183,7 +185,7 @@ static void set_ticks(const Timetable *table, EntryList *lists) {
 static int by_tick(const void *left, const void *right) {
   static const int earliness[PHASE_KINDS] = {
       [PHASE_BACKWARD_SENDS] = 3, [PHASE_FORWARD_SENDS] = 2, [PHASE_BACKWARD_RECEIVES] = 1};
-  const Entry *a = left, *b = right;
+  const TimetableSlot *a = left, *b = right;
   return a->tick != b->tick ? a->tick - b->tick : earliness[b->kind] - earliness[a->kind];
 }
 
@@ -195,17 +197,17 @@ static int transfer_group_before(const Timetable *table, int tick) {
 
 static void add_transfers(const Timetable *table, EntryList *list, int stage) {
   for (int i = 0, count = list->count; i < count; i++) {
-    Entry action = list->items[i];
+    TimetableSlot action = list->items[i];
     const int *needed = start_along(table, &action, stage, 1);
     if (needed)
       LIST_PUSH(table->arena, *list,
-                (Entry){sends_of(action.kind), action.chunk, action.microbatch,
-                        transfer_group_before(table, *needed)});
+                (TimetableSlot){sends_of(action.kind), action.chunk, action.microbatch,
+                                transfer_group_before(table, *needed)});
     if (transfer_group_before(table, action.tick) < action.tick &&
         start_along(table, &action, stage, -1))
       LIST_PUSH(table->arena, *list,
-                (Entry){PHASE_BACKWARD_RECEIVES, action.chunk, action.microbatch,
-                        transfer_group_before(table, action.tick)});
+                (TimetableSlot){PHASE_BACKWARD_RECEIVES, action.chunk, action.microbatch,
+                                transfer_group_before(table, action.tick)});
   }
   assert(list->items);
   qsort(list->items, (size_t)list->count, sizeof *list->items, by_tick);
@@ -220,7 +222,7 @@ EntryList *timetable_make(const Module *module, bool runs_ahead, Arena *arena) {
   for (int stage = 0; stage < table.stages; stage++)
     lists[stage] = order_actions(&table, stage);
   set_ticks(&table, lists);
-  Entry last = {.kind = PHASE_BACKWARD, .microbatch = module->mesh.size[AXIS_MICRO] - 1};
+  TimetableSlot last = {.kind = PHASE_BACKWARD, .microbatch = module->mesh.size[AXIS_MICRO] - 1};
   int end =
       runs_ahead ? *start_along(&table, &last, 0, 0) + ticks_taken(&table, last.kind) : INT_MAX;
   for (int stage = 0; stage < table.stages; stage++) {
@@ -237,7 +239,7 @@ int microbatches_between(const Module *module, int stage, int chunk, PhaseKind f
   Timetable table = new_table(module, false, &arena);
   EntryList order = order_actions(&table, stage);
   int now = 0, maximum = 0;
-  for (const Entry *action = order.items; action < order.items + order.count; action++) {
+  for (const TimetableSlot *action = order.items; action < order.items + order.count; action++) {
     if (action->chunk == chunk)
       now += (action->kind == from) - (action->kind == to);
     maximum = (int)max(maximum, now);
@@ -253,7 +255,7 @@ typedef const char *Row[MAX_TICKS_SHOWN];
 // Returns whether the row was cut short.
 static bool fill_row(const Module *module, const Timetable *table, const EntryList *list, Row row) {
   int microbatches = module->mesh.size[AXIS_MICRO];
-  for (const Entry *action = list->items; action < list->items + list->count; action++) {
+  for (const TimetableSlot *action = list->items; action < list->items + list->count; action++) {
     if (phase_is_transfers(action->kind))
       continue;
     if (action->tick + 1 >= MAX_TICKS_SHOWN)

@@ -33,9 +33,9 @@ typedef struct {
   int chunk;
   int microbatch; // those of the next step count on from this step's
   int tick;
-} Entry;
+} TimetableSlot;
 
-typedef LIST(Entry) EntryList;
+typedef LIST(TimetableSlot) EntryList;
 
 // Whether the options let a step begin before the one before it has ended.
 bool schedule_may_run_ahead(const Module *module);

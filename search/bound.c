@@ -1,5 +1,8 @@
-// A lower bound scales the sample of a coarser mesh, its "reference", as if the further splitting
-// cost nothing. If tp=2 takes 40 ms for 32 examples, tp=8 takes at least 40 / 4 / 32 ms for one.
+// Lower bounds on a candidate's step time and memory, with which the search prunes it uncompiled.
+//
+// A bound scales the sample (a compiled short copy of the model) of a coarser mesh, its
+// "reference", as if the further splitting cost nothing. If tp=2 takes 40 ms for 32 examples, tp=8
+// takes at least 40 / 4 / 32 ms for one.
 //
 // What a ZeRO stage or an offload does is not modelled here, but read from a sample of the unsplit
 // model that was compiled with it: which bytes are sharded, which are on the host, and how many

@@ -62,7 +62,7 @@ static void read_options(Reader *reader, Options *options) {
     options->offload |= 1U << read_choice(reader, offload_names, OFFLOAD_COUNT);
   if (read_if(reader, "chunks"))
     options->chunks = (int)read_integer(reader, 1, MAX_CHUNKS);
-  if (read_if(reader, "shed")) {
+  if (read_if(reader, "remat")) {
     int *remat_permille = ARENA_ARRAY(&reader->module->arena, int, options->pp);
     for (int stage = 0; stage < options->pp; stage++)
       remat_permille[stage] = (int)read_integer(reader, 0, REMAT_ALL);
@@ -143,10 +143,10 @@ static void read_dimensions(Reader *reader) {
       dim->padded = read_integer(reader, dim->size, max_size);
     if (read_if(reader, "overhang"))
       dim->overhang = read_integer(reader, 0, max_size);
-    dim->striped = read_if(reader, "dealt");
+    dim->striped = read_if(reader, "striped");
     read_line_end(reader);
   }
-  while (read_if(reader, "stand_in")) {
+  while (read_if(reader, "alias")) {
     Dim *alias = read_dim(reader);
     read_token(reader, "for");
     read_dim(reader)->alias = alias;

@@ -39,7 +39,7 @@ static void print_settings(const Module *module, Arena *scratch, FILE *out) {
   if (options->chunks > 1)
     fprintf(out, " chunks %d", options->chunks);
   for (int stage = 0; options->remat_permille && stage < options->pp; stage++)
-    fprintf(out, "%s %d", stage ? "" : " shed", options->remat_permille[stage]);
+    fprintf(out, "%s %d", stage ? "" : " remat", options->remat_permille[stage]);
   if (options->halvings)
     fprintf(out, " halvings %d", options->halvings);
   fputs(options->compress ? " compress" : "", out);
@@ -65,13 +65,13 @@ static void print_dimensions(const Module *module, FILE *out) {
       fprintf(out, " padded %" PRId64, dim->padded);
     if (dim->overhang)
       fprintf(out, " overhang %" PRId64, dim->overhang);
-    fputs(dim->striped ? " dealt\n" : "\n", out);
+    fputs(dim->striped ? " striped\n" : "\n", out);
   }
   for (int i = 0; i < module->dims.count; i++) {
     const Dim *dim = module->dims.items[i];
     if (!dim->alias)
       continue;
-    fputs("stand_in ", out);
+    fputs("alias ", out);
     print_name(dim->alias->name, out);
     fputs(" for ", out);
     print_name(dim->name, out);

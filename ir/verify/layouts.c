@@ -106,7 +106,7 @@ static bool check_collective(Checker *checker, Axis axis) {
     return true;
   if (collective_striped_dim(node) &&
       (node->op == OP_ALL_TO_ALL || node->attr->axes != AXIS_BIT(axis)))
-    return reject(checker, "a dealt dimension can only be gathered or scattered, on cp alone");
+    return reject(checker, "a striped dimension can only be gathered or scattered, on cp alone");
   for (int i = 0; i < COUNT_OF(collective_table); i++)
     if (collective_table[i].op == node->op &&
         (from.kind != collective_table[i].from || to.kind != collective_table[i].to ||
@@ -185,7 +185,7 @@ static bool check_padding(Checker *checker) {
     for (Axis axis = 0; axis < AXIS_COUNT; axis++)
       ways *= axes & AXIS_BIT(axis) ? checker->module->mesh.size[axis] : 1;
     if (node_class(node) == CLASS_LEAF && type_stride(&checker->module->mesh, node->type, dim) > 1)
-      return reject(checker, "what comes from a file cannot be dealt");
+      return reject(checker, "what comes from a file cannot be striped");
     if (type_span(node->type, dim) % ways)
       return reject(checker, "it splits %s %" PRId64 " ways, but that is padded to %" PRId64,
                     dim->name, ways, type_span(node->type, dim));
@@ -199,7 +199,7 @@ static bool check_padding(Checker *checker) {
     if (from->padded != to->padded || from->overhang != to->overhang ||
         from->striped != to->striped)
       return reject(checker, "%s and %s are %s differently", from->name, to->name,
-                    from->striped != to->striped ? "dealt" : "padded");
+                    from->striped != to->striped ? "striped" : "padded");
   }
   return true;
 }

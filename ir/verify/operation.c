@@ -73,7 +73,7 @@ static bool check_leaf(Checker *checker) {
   switch (node->op) {
   case OP_CONST:
     return (scalar && constant_fits(node)) ||
-           reject(checker, "a constant must be a scalar that its format can hold");
+           reject(checker, "a constant must be a scalar that its dtype can hold");
   case OP_STEP:
   case OP_EXAMPLES:
     return (scalar && dtype == DTYPE_I32) || reject(checker, "it must be an integer scalar");
@@ -83,10 +83,10 @@ static bool check_leaf(Checker *checker) {
     return (scalar && dtype == DTYPE_BOOL) || reject(checker, "it must be a boolean scalar");
   case OP_INPUT:
     return (node->attr->dim ? dtype == DTYPE_I32 : dtype_is_floating(dtype)) ||
-           reject(checker, "an input is real, or integer along a dimension");
+           reject(checker, "an input is floating, or integer along a dimension");
   case OP_PARAM:
   case OP_STATE:
-    return dtype_is_floating(dtype) || reject(checker, "parameters and state are real");
+    return dtype_is_floating(dtype) || reject(checker, "parameters and state are floating");
   default: unhandled_op(node->op);
   }
 }
@@ -113,7 +113,7 @@ static bool check_type(Checker *checker) {
                   shape_text(&node->type->shape, &checker->arena));
   if (dtype_is_floating(kind) ? !dtype_is_floating(dtype) : dtype != kind)
     return reject(checker, "expected %s, found %s",
-                  dtype_is_floating(kind) ? "a real format" : dtype_names[kind],
+                  dtype_is_floating(kind) ? "a floating dtype" : dtype_names[kind],
                   dtype_names[dtype]);
   return true;
 }
@@ -128,7 +128,7 @@ static bool check_dtypes(Checker *checker) {
     return reject(checker, "its operands have different formats");
   if ((op_class == CLASS_COLLECTIVE || op_class == CLASS_TRANSFER) &&
       node->type->dtype != node->operands[0]->type->dtype)
-    return reject(checker, "it only moves data, and cannot change the format");
+    return reject(checker, "it only moves data, and cannot change the dtype");
   if (node->type->dtype == DTYPE_BIT && (node->op != OP_CAST || node->operands[0]->op != OP_COPY ||
                                          node->operands[0]->type->dtype != DTYPE_BOOL))
     return reject(checker, "bits are a cast of a copy of booleans");

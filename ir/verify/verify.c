@@ -68,7 +68,7 @@ static bool check_dimensions(Checker *checker) {
       return reject(checker, "%s has size %" PRId64 ", padded to %" PRId64, dim->name, dim->size,
                     dim->padded);
     if (dim->alias && (dim->alias->id <= dim->id || dim->alias->size != dim->size))
-      return reject(checker, "the twin of %s must be a later dimension of its size", dim->name);
+      return reject(checker, "the alias of %s must be a later dimension of its size", dim->name);
   }
   return true;
 }

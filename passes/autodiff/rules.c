@@ -13,7 +13,7 @@ static Gradient ungated(Node *value) {
   return (Gradient){value, NULL};
 }
 
-static Node *real(const Derivation *at, double number) {
+static Node *constant(const Derivation *at, double number) {
   return build_float(at->builder, number);
 }
 
@@ -26,7 +26,7 @@ static Node *binary(const Derivation *at, Op op, Node *a, Node *b) {
 }
 
 static Node *scaled(const Derivation *at, Node *x, double factor) {
-  return binary(at, OP_MUL, x, real(at, factor));
+  return binary(at, OP_MUL, x, constant(at, factor));
 }
 
 static Gradient times_slope(const Derivation *at, Node *slope) {
@@ -75,20 +75,20 @@ static Gradient rule_pow(const Derivation *at, int operand) {
   Node *base = at->node->operands[0], *exponent = at->node->operands[1];
   Node *slope;
   if (operand == 0) {
-    Node *lower = binary(at, OP_SUB, exponent, real(at, 1));
+    Node *lower = binary(at, OP_SUB, exponent, constant(at, 1));
     slope = binary(at, OP_MUL, binary(at, OP_POW, base, lower), exponent);
   } else {
     slope = binary(at, OP_MUL, at->node, unary(at, OP_LOG, base));
   }
   Gradient gradient = times_slope(at, slope);
-  gradient.gate = binary(at, OP_NE, operand == 0 ? exponent : base, real(at, 0));
+  gradient.gate = binary(at, OP_NE, operand == 0 ? exponent : base, constant(at, 0));
   return gradient;
 }
 
 // It is 0 at NaN, so that a gradient of 0 from a masked element stays 0.
 static Node *slope_of_abs(const Derivation *at) {
   Node *x = at->node->operands[0];
-  return build_select(at->builder, binary(at, OP_EQ, x, x), unary(at, OP_SIGN, x), real(at, 0));
+  return build_select(at->builder, binary(at, OP_EQ, x, x), unary(at, OP_SIGN, x), constant(at, 0));
 }
 
 static Node *slope_of_exp(const Derivation *at) {
@@ -96,7 +96,7 @@ static Node *slope_of_exp(const Derivation *at) {
 }
 
 static Node *slope_of_sqrt(const Derivation *at) {
-  return binary(at, OP_DIV, real(at, 0.5), at->node);
+  return binary(at, OP_DIV, constant(at, 0.5), at->node);
 }
 
 static Node *slope_of_rsqrt(const Derivation *at) {
@@ -106,11 +106,11 @@ static Node *slope_of_rsqrt(const Derivation *at) {
 
 static Node *slope_of_tanh(const Derivation *at) {
   Node *square = binary(at, OP_MUL, at->node, at->node);
-  return binary(at, OP_SUB, real(at, 1), square);
+  return binary(at, OP_SUB, constant(at, 1), square);
 }
 
 static Node *slope_of_sigmoid(const Derivation *at) {
-  return binary(at, OP_MUL, at->node, binary(at, OP_SUB, real(at, 1), at->node));
+  return binary(at, OP_MUL, at->node, binary(at, OP_SUB, constant(at, 1), at->node));
 }
 
 static Node *slope_of_erf(const Derivation *at) {
@@ -173,7 +173,7 @@ static Gradient rule_slice(const Derivation *at, int operand) {
     return (Gradient){at->gradient, binary(at, OP_EQ, build_iota(at->builder, dim), position)};
   }
   Node **parts = ARENA_ARRAY(&at->builder->module->arena, Node *, dim->size);
-  Node *zero = real(at, 0);
+  Node *zero = constant(at, 0);
   for (int64_t i = 0; i < dim->size; i++)
     parts[i] = i == index ? at->gradient : zero;
   return ungated(build_stack(at->builder, dim, parts));

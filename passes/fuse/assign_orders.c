@@ -18,20 +18,20 @@ typedef struct {
   // ends up dense.
   Storage *storage;
   Table copies;
-} Settler;
+} Assigner;
 
-static Strided strided(const Settler *settler, const Node *node) {
-  return strided_of(settler->mesh, node->type, settler->storage[node->id].strides);
+static Strided strided(const Assigner *assigner, const Node *node) {
+  return strided_of(assigner->mesh, node->type, assigner->storage[node->id].strides);
 }
 
-static Strided dense_in(const Settler *settler, const Node *node, const Shape *order) {
+static Strided dense_in(const Assigner *assigner, const Node *node, const Shape *order) {
   Type type = *node->type;
   type.shape = *order;
-  return strided_of(settler->mesh, &type, NULL);
+  return strided_of(assigner->mesh, &type, NULL);
 }
 
-static Node *append_copy(Settler *settler, const Node *user, Node *value, const Shape *order) {
-  Node *copy = node_new(settler->module, OP_COPY, 1);
+static Node *append_copy(Assigner *assigner, const Node *user, Node *value, const Shape *order) {
+  Node *copy = node_new(assigner->module, OP_COPY, 1);
   copy->operands[0] = value;
   Type type = value->op == OP_CONST && user->op == OP_SEND ? *user->type : *value->type;
   type.shape = *order;
@@ -44,27 +44,27 @@ static Node *append_copy(Settler *settler, const Node *user, Node *value, const 
   copy->region = user->region;
   copy->stage = user->stage;
   copy->chunk = user->chunk;
-  module_append(settler->module, copy);
-  settler->storage[copy->id] = dense_storage(settler->mesh, copy);
+  module_append(assigner->module, copy);
+  assigner->storage[copy->id] = dense_storage(assigner->mesh, copy);
   return copy;
 }
 
 // Users in one region share a copy, and the backward pass shares the copy of an activation.
-static void copy_operand(Settler *settler, Node *user, int operand, const Shape *order) {
+static void copy_operand(Assigner *assigner, Node *user, int operand, const Shape *order) {
   Node *value = user->operands[operand];
   Region region = value->region == REGION_FORWARD ? REGION_FORWARD : user->region;
-  int key[3 + MAX_RANK] = {value->id, region, node_virtual_stage(settler->module, user)};
+  int key[3 + MAX_RANK] = {value->id, region, node_virtual_stage(assigner->module, user)};
   for (int i = 0; i < order->rank; i++)
     key[3 + i] = order->dims[i]->id;
-  void **copy = table_slot(&settler->copies, key, sizeof key);
+  void **copy = table_slot(&assigner->copies, key, sizeof key);
   if (!*copy || value->op == OP_CONST)
-    *copy = append_copy(settler, user, value, order);
+    *copy = append_copy(assigner, user, value, order);
   user->operands[operand] = *copy;
 }
 
 // Whether the dimensions `order` are the value's innermost, in that order and without gaps.
-static bool ends_with(const Settler *settler, const Node *value, const Shape *order) {
-  Strided layout = strided(settler, value);
+static bool ends_with(const Assigner *assigner, const Node *value, const Shape *order) {
+  Strided layout = strided(assigner, value);
   int64_t extent, stride;
   return value->op != OP_CONST && strided_run(&layout, order, &extent, &stride) && stride == 1;
 }
@@ -74,17 +74,17 @@ static Shape with_innermost(const Shape *shape, const Shape *innermost) {
   return shape_union(&outer, innermost);
 }
 
-static void require_innermost(Settler *settler, Node *user, int operand, const Shape *innermost) {
-  if (ends_with(settler, user->operands[operand], innermost))
+static void require_innermost(Assigner *assigner, Node *user, int operand, const Shape *innermost) {
+  if (ends_with(assigner, user->operands[operand], innermost))
     return;
   Shape order = with_innermost(&user->operands[operand]->type->shape, innermost);
-  copy_operand(settler, user, operand, &order);
+  copy_operand(assigner, user, operand, &order);
 }
 
 // Tries each choice of which of a, b and c stay as they are, and takes the one that moves least.
-static void assign_dot(Settler *settler, Node *dot) {
-  node_set_shape(dot, *settler->preferred[dot->id]);
-  settler->storage[dot->id] = dense_storage(settler->mesh, dot);
+static void assign_dot(Assigner *assigner, Node *dot) {
+  node_set_shape(dot, *assigner->preferred[dot->id]);
+  assigner->storage[dot->id] = dense_storage(assigner->mesh, dot);
   const Node *nodes[] = {dot->operands[0], dot->operands[1], dot};
   Shape best[3] = {0};
   unsigned best_changed = 0;
@@ -98,12 +98,12 @@ static void assign_dot(Settler *settler, Node *dot) {
       shapes[i] = nodes[i]->type->shape;
       assigned[i] = !(changed >> i & 1);
       possible &= !assigned[i] || nodes[i]->op != OP_CONST;
-      bytes += assigned[i] ? 0 : (double)type_bytes(settler->mesh, nodes[i]->type);
+      bytes += assigned[i] ? 0 : (double)type_bytes(assigner->mesh, nodes[i]->type);
     }
-    arrange_dot(settler->module, shapes, assigned);
+    arrange_dot(assigner->module, shapes, assigned);
     for (int i = 0; i < 3; i++)
       layouts[i] =
-          assigned[i] ? strided(settler, nodes[i]) : dense_in(settler, nodes[i], &shapes[i]);
+          assigned[i] ? strided(assigner, nodes[i]) : dense_in(assigner, nodes[i], &shapes[i]);
     if (!possible || (min_bytes >= 0 && bytes >= min_bytes) ||
         !strided_matmul(&layouts[0], &layouts[1], &layouts[2], &(Matmul){0}, &swapped))
       continue;
@@ -114,27 +114,27 @@ static void assign_dot(Settler *settler, Node *dot) {
   }
   for (int i = 0; i < 2; i++)
     if (best_changed >> i & 1)
-      copy_operand(settler, dot, i, &best[i]);
+      copy_operand(assigner, dot, i, &best[i]);
   node_set_shape(dot, best[2]);
 }
 
-static void assign_attention(Settler *settler, Node *node) {
+static void assign_attention(Assigner *assigner, Node *node) {
   enum { Q, K, V, OUTPUT, LSE, OUTPUT_GRADIENT };
   AttentionDims dims = attention_dims(node);
   Shape depth = shape_common(&node->operands[Q]->type->shape, &dims.depth);
   Shape value = shape_common(&node->operands[V]->type->shape, &dims.value);
   for (int i = 0; i < attention_float_operands(node); i++)
     if (i != LSE)
-      require_innermost(settler, node, i, i <= K ? &depth : &value);
+      require_innermost(assigner, node, i, i <= K ? &depth : &value);
 
   // Libraries want the statistics dense, head by head.
   Shape statistics = shape_union(&dims.shared, &dims.group);
   shape_add(&statistics, node->attr->attention.positions);
   if (attention_is_backward(node))
-    require_innermost(settler, node, LSE, &statistics);
+    require_innermost(assigner, node, LSE, &statistics);
 
   Shape rows = shape_minus(&node->operands[Q]->type->shape, &depth);
-  const Shape *preferred = settler->preferred[node->id];
+  const Shape *preferred = assigner->preferred[node->id];
   if (node->op == OP_ATTENTION)
     node_set_shape(node, with_innermost(preferred ? preferred : &rows, &value));
   else if (node->op == OP_ATTENTION_LSE)
@@ -144,21 +144,21 @@ static void assign_attention(Settler *settler, Node *node) {
 }
 
 // An all-reduce overwrites its operand, which must be made for it alone, and as often as it runs.
-static bool may_overwrite(const Settler *settler, const Node *node, const Node *value) {
-  return settler->users[value->id].count == 1 && node_class(value) != CLASS_LEAF &&
+static bool may_overwrite(const Assigner *assigner, const Node *node, const Node *value) {
+  return assigner->users[value->id].count == 1 && node_class(value) != CLASS_LEAF &&
          !can_be_view(value) && (value->region == node->region || value->op == OP_ACCUMULATE);
 }
 
-static void assign_communication(Settler *settler, Node *node) {
+static void assign_communication(Assigner *assigner, Node *node) {
   Node *value = node->operands[0];
-  Shape order = arrange_collective(settler->module, node, &value->type->shape);
+  Shape order = arrange_collective(assigner->module, node, &value->type->shape);
   node_set_shape(node, order);
-  if (node->op == OP_ALL_REDUCE && !may_overwrite(settler, node, value))
-    node->operands[0] = append_copy(settler, node, value, &order);
+  if (node->op == OP_ALL_REDUCE && !may_overwrite(assigner, node, value))
+    node->operands[0] = append_copy(assigner, node, value, &order);
   else if (node->op == OP_REDUCE_SCATTER && node_changes_overhang(node) && can_be_view(value))
-    copy_operand(settler, node, 0, &order); // only a buffer of its own has room for the overhang
+    copy_operand(assigner, node, 0, &order); // only a buffer of its own has room for the overhang
   else if (node->op != OP_RECEIVE)
-    require_innermost(settler, node, 0, &order);
+    require_innermost(assigner, node, 0, &order);
 }
 
 static Shape view_order(const Node *view) {
@@ -174,15 +174,15 @@ static Shape view_order(const Node *view) {
 }
 
 // Whether the prologue computes the value for gathers alone, and so can store it in their order.
-static bool is_made_for_gathers(const Settler *settler, const Node *value) {
-  const NodeList *users = &settler->users[value->id];
+static bool is_made_for_gathers(const Assigner *assigner, const Node *value) {
+  const NodeList *users = &assigner->users[value->id];
   for (int i = 0; i < users->count; i++)
     if (users->items[i]->op != OP_ALL_GATHER)
       return false;
   return value->region == REGION_PROLOGUE && users->count;
 }
 
-static Shape generated_order(const Settler *settler, const Node *node) {
+static Shape generated_order(const Assigner *assigner, const Node *node) {
   if (node->op == OP_UPDATE || node->op == OP_INITIALIZE || is_bit_cast(node))
     return node->operands[0]->type->shape;
   if (node->op == OP_ACCUMULATE && node->operand_count == 2)
@@ -191,11 +191,11 @@ static Shape generated_order(const Settler *settler, const Node *node) {
     return node->operands[0]->type->shape; // transposed once a step, not in each action
   if (can_be_view(node))
     return view_order(node);
-  if (settler->preferred[node->id] && is_made_for_gathers(settler, node))
-    return arrange_collective(settler->module, settler->users[node->id].items[0],
-                              settler->preferred[node->id]);
-  if (settler->preferred[node->id])
-    return *settler->preferred[node->id];
+  if (assigner->preferred[node->id] && is_made_for_gathers(assigner, node))
+    return arrange_collective(assigner->module, assigner->users[node->id].items[0],
+                              assigner->preferred[node->id]);
+  if (assigner->preferred[node->id])
+    return *assigner->preferred[node->id];
   for (int i = 0; i < node->operand_count; i++)
     if (shape_includes(&node->operands[i]->type->shape, &node->type->shape))
       return shape_common(&node->operands[i]->type->shape, &node->type->shape);
@@ -207,31 +207,37 @@ static Shape generated_order(const Settler *settler, const Node *node) {
 }
 
 void assign_orders(Module *module, const Shape *const *preferred, Arena *scratch) {
-  Settler settler = {.module = module,
-                     .mesh = &module->mesh,
-                     .preferred = preferred,
-                     .users = module_users(module, scratch),
-                     .copies = {.arena = scratch}};
+  Assigner assigner = {.module = module,
+                       .mesh = &module->mesh,
+                       .preferred = preferred,
+                       .users = module_users(module, scratch),
+                       .copies = {.arena = scratch}};
   NodeList nodes = module_take_nodes(module);
   int max_nodes = nodes.count;
   for (int i = 0; i < nodes.count; i++)
     max_nodes += is_generated(nodes.items[i]) ? 0 : nodes.items[i]->operand_count;
-  settler.storage = ARENA_ARRAY(scratch, Storage, max_nodes);
+  assigner.storage = ARENA_ARRAY(scratch, Storage, max_nodes);
 
   for (int i = 0; i < nodes.count; i++) {
     Node *node = nodes.items[i];
     switch (node_class(node)) {
     case CLASS_LEAF: break;
-    case CLASS_DOT: assign_dot(&settler, node); break;
-    case CLASS_ATTENTION: assign_attention(&settler, node); break;
+    case CLASS_DOT: assign_dot(&assigner, node); break;
+    case CLASS_ATTENTION: assign_attention(&assigner, node); break;
     case CLASS_COLLECTIVE:
-    case CLASS_TRANSFER: assign_communication(&settler, node); break;
-    default: node_set_shape(node, generated_order(&settler, node)); break;
+    case CLASS_TRANSFER: assign_communication(&assigner, node); break;
+    case CLASS_GENERATOR:
+    case CLASS_POINTWISE:
+    case CLASS_MOVE:
+    case CLASS_REDUCE:
+    case CLASS_INDEXED:
+    case CLASS_ACCUMULATE:
+    case CLASS_SINK: node_set_shape(node, generated_order(&assigner, node)); break;
     }
-    settler.storage[node->id] =
+    assigner.storage[node->id] =
         can_be_view(node)
-            ? storage_of_view(settler.mesh, node, &settler.storage[node->operands[0]->id])
-            : dense_storage(settler.mesh, node);
+            ? storage_of_view(assigner.mesh, node, &assigner.storage[node->operands[0]->id])
+            : dense_storage(assigner.mesh, node);
     module_append(module, node);
   }
 }

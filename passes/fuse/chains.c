@@ -16,18 +16,18 @@ typedef struct {
 } Sum;
 
 // False unless all terms are matmuls, which nothing else reads.
-static bool collect_terms(const Joiner *joiner, Node *node, const Node *total, Sum *sum) {
+static bool collect_terms(const Merger *merger, Node *node, const Node *total, Sum *sum) {
   const Shape none = {0};
   if ((node->op != OP_DOT && node->op != OP_ADD) || sum->term_count == MAX_TERMS ||
-      (node != total && joiner->users[node->id].count != 1) || !are_near(joiner, node, total) ||
+      (node != total && merger->users[node->id].count != 1) || !are_near(merger, node, total) ||
       !parts_fit(node, &none, total, &none))
     return false;
   if (node->op == OP_DOT) {
     sum->terms[sum->term_count++] = node;
     return true;
   }
-  if (!collect_terms(joiner, node->operands[0], total, sum) ||
-      !collect_terms(joiner, node->operands[1], total, sum))
+  if (!collect_terms(merger, node->operands[0], total, sum) ||
+      !collect_terms(merger, node->operands[1], total, sum))
     return false;
   sum->adds[sum->add_count++] = node;
   return true;
@@ -75,15 +75,15 @@ static void append_chain(Module *module, const Sum *sum) {
 }
 
 void chain_sums(Module *module, Arena *scratch) {
-  const Joiner joiner = joiner_start(module, scratch);
+  const Merger merger = merger_start(module, scratch);
   const Sum **sums =
-      ARENA_ARRAY(scratch, const Sum *, joiner.old_count); // by the id of each node in one
+      ARENA_ARRAY(scratch, const Sum *, merger.old_count); // by the id of each node in one
   bool any = false;
-  for (int id = joiner.old_count - 1; id >= 0; id--) {
+  for (int id = merger.old_count - 1; id >= 0; id--) {
     Node *total = module->nodes.items[id];
     Sum sum = {0};
     if (total->op != OP_ADD || !node_in_body(total) || sums[id] ||
-        !collect_terms(&joiner, total, total, &sum) || sum.term_count < 3 ||
+        !collect_terms(&merger, total, total, &sum) || sum.term_count < 3 ||
         !sort_terms(module, &sum) || spans_communication(module, &sum, total))
       continue;
     Sum *kept = ARENA_NEW(scratch, Sum);

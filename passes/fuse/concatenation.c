@@ -10,9 +10,9 @@
 // them. One attention reaches the limit alone.
 enum { MAX_HEAVY_BETWEEN = 16 };
 
-Joiner joiner_start(Module *module, Arena *scratch) {
+Merger merger_start(Module *module, Arena *scratch) {
   const int count = module->nodes.count;
-  Joiner joiner = {module,
+  Merger merger = {module,
                    scratch,
                    count,
                    module_users(module, scratch),
@@ -21,33 +21,33 @@ Joiner joiner_start(Module *module, Arena *scratch) {
   int *so_far = ARENA_ARRAY(scratch, int, module->options.pp);
   for (int id = 0; id < count; id++) {
     const Node *node = module->nodes.items[id];
-    joiner.heavy_before[id] = so_far[node->stage];
+    merger.heavy_before[id] = so_far[node->stage];
     so_far[node->stage] +=
         node_class(node) == CLASS_ATTENTION ? MAX_HEAVY_BETWEEN : node_is_heavy(node);
   }
-  return joiner;
+  return merger;
 }
 
-static Node *append_after_operands(const Joiner *joiner, bool *appended, Node *node) {
-  while (node->id < joiner->old_count && joiner->replacements[node->id])
-    node = joiner->replacements[node->id];
+static Node *append_after_operands(const Merger *merger, bool *appended, Node *node) {
+  while (node->id < merger->old_count && merger->replacements[node->id])
+    node = merger->replacements[node->id];
   if (appended[node->id])
     return node;
   appended[node->id] = true;
   for (int i = 0; i < node->operand_count; i++)
-    node->operands[i] = append_after_operands(joiner, appended, node->operands[i]);
-  module_append(joiner->module, node);
+    node->operands[i] = append_after_operands(merger, appended, node->operands[i]);
+  module_append(merger->module, node);
   return node;
 }
 
-void joiner_finish(Joiner *joiner) {
-  if (joiner->module->nodes.count == joiner->old_count)
+void merger_finish(Merger *merger) {
+  if (merger->module->nodes.count == merger->old_count)
     return;
-  bool *appended = ARENA_ARRAY(joiner->scratch, bool, joiner->module->id_limit);
-  NodeList nodes = module_take_nodes(joiner->module);
-  for (int id = 0; id < joiner->old_count; id++)
-    append_after_operands(joiner, appended, nodes.items[id]);
-  module_finish(joiner->module);
+  bool *appended = ARENA_ARRAY(merger->scratch, bool, merger->module->id_limit);
+  NodeList nodes = module_take_nodes(merger->module);
+  for (int id = 0; id < merger->old_count; id++)
+    append_after_operands(merger, appended, nodes.items[id]);
+  module_finish(merger->module);
 }
 
 bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_own) {
@@ -60,16 +60,16 @@ bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_
          !a->type->tile.dim && !b->type->tile.dim;
 }
 
-bool are_near(const Joiner *joiner, const Node *a, const Node *b) {
-  int between = joiner->heavy_before[a->id] - joiner->heavy_before[b->id];
+bool are_near(const Merger *merger, const Node *a, const Node *b) {
+  int between = merger->heavy_before[a->id] - merger->heavy_before[b->id];
   return a->region == b->region && a->stage == b->stage && a->chunk == b->chunk &&
          a->recomputed == b->recomputed && between > -MAX_HEAVY_BETWEEN &&
          between < MAX_HEAVY_BETWEEN;
 }
 
-bool all_fit(const Joiner *joiner, const Boundaries *boundaries, Node *const *nodes) {
+bool all_fit(const Merger *merger, const Boundaries *boundaries, Node *const *nodes) {
   for (int i = 0; i < boundaries->count; i++)
-    if (!nodes[i] || !are_near(joiner, nodes[0], nodes[i]) ||
+    if (!nodes[i] || !are_near(merger, nodes[0], nodes[i]) ||
         !parts_fit(nodes[0], &boundaries->own[0], nodes[i], &boundaries->own[i]))
       return false;
   return true;
@@ -98,10 +98,10 @@ void boundaries_measure(Module *module, Boundaries *boundaries, Node *const *par
     boundaries->tiles[i].dim = boundaries->dim;
 }
 
-void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Node *place) {
+void concatenation_build(Merger *merger, Concatenation *concatenation, const Node *place) {
   const Boundaries *boundaries = concatenation->boundaries;
   Node *flat[MAX_PARTS];
-  Builder builder = builder_at(joiner->module, place);
+  Builder builder = builder_at(merger->module, place);
   for (int i = 0; i < boundaries->count; i++) {
     flat[i] = build(&builder, OP_FLATTEN, 1, &concatenation->parts[i],
                     &(Attributes){.over = boundaries->own[i], .dim = boundaries->dim});
@@ -115,9 +115,9 @@ void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Nod
   node_set_tile(concatenation->whole, (Tile){0});
 }
 
-Node *build_concatenated(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
+Node *build_concatenated(Merger *merger, const Boundaries *boundaries, Node *const *parts,
                          Node *const *operands) {
-  Node *concatenated = node_copy(joiner->module, parts[0]);
+  Node *concatenated = node_copy(merger->module, parts[0]);
   Shape flat = shape_of(boundaries->dim);
   for (int i = 0; i < concatenated->operand_count; i++)
     concatenated->operands[i] = operands[i];
@@ -126,7 +126,7 @@ Node *build_concatenated(Joiner *joiner, const Boundaries *boundaries, Node *con
   Attributes attr = *concatenated->attr;
   attr.over = shape_replace(&attr.over, &boundaries->own[0], &flat);
   node_set_attributes(concatenated, attr);
-  module_append(joiner->module, concatenated);
+  module_append(merger->module, concatenated);
   return concatenated;
 }
 

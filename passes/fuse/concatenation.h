@@ -21,7 +21,7 @@ typedef struct {
   Node *whole;
 } Concatenation;
 
-// New nodes wait at the end of the list until joiner_finish puts each before its first user.
+// New nodes wait at the end of the list until merger_finish puts each before its first user.
 typedef struct {
   Module *module;
   Arena *scratch;
@@ -29,24 +29,24 @@ typedef struct {
   const NodeList *users; // by id, as are these two; all three hold old nodes only
   int *heavy_before;     // matmuls and attention, on the node's stage
   Node **replacements;
-} Joiner;
+} Merger;
 
-Joiner joiner_start(Module *module, Arena *scratch);
-void joiner_finish(Joiner *joiner);
+Merger merger_start(Module *module, Arena *scratch);
+void merger_finish(Merger *merger);
 
 // Whether two values differ only in these dimensions of theirs, which the same axes split.
 bool parts_fit(const Node *a, const Shape *a_own, const Node *b, const Shape *b_own);
 // Whether they are of one action, with few matmuls between.
-bool are_near(const Joiner *joiner, const Node *a, const Node *b);
+bool are_near(const Merger *merger, const Node *a, const Node *b);
 // Whether each of the nodes fits the first, and is near it.
-bool all_fit(const Joiner *joiner, const Boundaries *boundaries, Node *const *nodes);
+bool all_fit(const Merger *merger, const Boundaries *boundaries, Node *const *nodes);
 
 // Chooses `dim` and `tiles`.
 void boundaries_measure(Module *module, Boundaries *boundaries, Node *const *parts);
 // Makes `whole`, which belongs with `place`.
-void concatenation_build(Joiner *joiner, Concatenation *concatenation, const Node *place);
+void concatenation_build(Merger *merger, Concatenation *concatenation, const Node *place);
 // One node like the first of `parts`, which does the work of them all on these operands.
-Node *build_concatenated(Joiner *joiner, const Boundaries *boundaries, Node *const *parts,
+Node *build_concatenated(Merger *merger, const Boundaries *boundaries, Node *const *parts,
                          Node *const *operands);
 
 #endif

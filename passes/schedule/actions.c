@@ -38,7 +38,7 @@ bool can_run_ahead(Scheduler *scheduler) {
 // Whether the sends that each action of a phase ends with are due before the stage's next action.
 static bool sends_at_once(const EntryList *entries, PhaseKind kind, int chunk) {
   for (int i = 1; i < entries->count; i++) {
-    const Entry *entry = &entries->items[i], *before = entry - 1;
+    const TimetableSlot *entry = &entries->items[i], *before = entry - 1;
     if (entry->kind == sends_of(kind) && entry->chunk == chunk &&
         (before->kind != kind || before->chunk != chunk || before->microbatch != entry->microbatch))
       return false;
@@ -99,11 +99,13 @@ void make_timeline(Module *module, Stage *stage, const EntryList *entries) {
 
   if (runs_ahead)
     open_step(module, stage, TIMING_FILL);
-  for (const Entry *entry = entries->items; entry < entries->items + entries->count; entry++)
+  for (const TimetableSlot *entry = entries->items; entry < entries->items + entries->count;
+       entry++)
     if (entry->microbatch < ahead[entry->kind])
       add_action(module, stage, (Action){entry->kind, entry->microbatch, TIMING_FILL});
   open_step(module, stage, runs_ahead ? TIMING_AHEAD : TIMING_OWN);
-  for (const Entry *entry = entries->items; entry < entries->items + entries->count; entry++)
+  for (const TimetableSlot *entry = entries->items; entry < entries->items + entries->count;
+       entry++)
     if (entry->microbatch >= ahead[entry->kind])
       add_action(module, stage,
                  (Action){phase_of(entry->kind, entry->chunk), entry->microbatch % microbatches,

@@ -13,7 +13,7 @@ enum { MAX_CANDIDATES = 64, NO_CANDIDATE = -1 };
 
 // Zero-initialised, it allows no candidate.
 typedef struct {
-  char *subject;                      // from malloc, as "product of 8 x 8 x 8" for a matmul
+  char *subject;                      // from malloc, as "matmul of 8 x 8 x 8" for a matmul
   uint64_t right, wrong;              // a bit for each candidate; neither if it would not launch
   uint64_t faulted;                   // those of the wrong ones that took the device down
   float milliseconds[MAX_CANDIDATES]; // 0 where nothing was timed

@@ -119,7 +119,7 @@ static void attention_takes_the_time_of_the_kernel_that_will_run(void **state) {
                   library,
               9.0 / 7 * options.cluster.flops_16_bit / options.cluster.flops_32_bit * (520 + 32) /
                   (64 + 32));
-  // cuDNN would compute every score of dealt queries, which takes longer still.
+  // cuDNN would compute every score of striped queries, which takes longer still.
   options.cp = 4;
   assert_near(attention_time(PROBE(options, "kind=2", "seq=32768", "heads=16")) / library,
               own_over_library / 4);

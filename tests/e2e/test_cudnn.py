@@ -151,7 +151,7 @@ def test_ranks_that_repeat_an_attention_keep_its_backward_pass_from_cudnn(work):
     ],
 )
 def test_cudnn_gets_no_backward_pass_whose_left_bound_is_not_positive(work, flags, window, passes):
-    """The second rank's queries start at 32, or at 1 where they are dealt."""
+    """The second rank's queries start at 32, or at 1 where they are striped."""
     model = work.model(f"""
         dim seq = 64  dim depth = 16
         model near {{

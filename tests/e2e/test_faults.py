@@ -263,4 +263,4 @@ def test_the_docs_name_tests_that_exist():
 def test_rotary_positions_are_global_under_context_parallelism(small):
     experiment = small("llama")
     experiment.assert_parity("--cp 2")
-    assert re.search(r"dim seq = 7 padded 8 dealt", experiment.trainer("--cp 2").ir("shard"))
+    assert re.search(r"dim seq = 7 padded 8 striped", experiment.trainer("--cp 2").ir("shard"))

@@ -60,7 +60,7 @@ CROSSINGS = {
         lambda: model("x = f(x)", "fn f(y) { return f(y) }"),
         "nest too deeply",
     ),
-    "Turns of one loop": (lambda: model("for i in 0..1000001 {}"), "{}"),
+    "Iterations of one loop": (lambda: model("for i in 0..1000001 {}"), "{}"),
     "Expressions and statements evaluated while unrolling": (
         lambda: model("for i in 0..21 { for j in 0..1000000 {} }"),
         "too large to unroll",

@@ -40,7 +40,7 @@ VARIANTS = {
     "64 grouped fp16": "-D depth=64 -D value=64 -D group=4 -D heads=16 --precision fp16",
     "128 packed": "-D group=4 -D packed=true -D heads=16",
     "128 few keys": "-D group=4",
-    "128 dealt": "-D group=4 -D heads=16 --cp 2 --shard cp=seq",
+    "128 striped": "-D group=4 -D heads=16 --cp 2 --shard cp=seq",
     "100 by 65": "-D depth=100 -D value=65 -D seq=1023",
     "80": "-D depth=80 -D value=80",
     "96": "-D depth=96 -D value=96 -D seq=2000 -D causal=false",
@@ -48,7 +48,7 @@ VARIANTS = {
     "256 capped": "-D depth=256 -D value=256 -D group=2 -D softcap=50 -D window=512",
     "512": "-D depth=512 -D value=512",
 }
-QUICK = list(zip(["64", "128 dealt", "128", "128 packed"], ARCHITECTURES, strict=True))
+QUICK = list(zip(["64", "128 striped", "128", "128 packed"], ARCHITECTURES, strict=True))
 PLAIN_KERNEL = re.compile(r'^extern "C" __global__ [^\n]*?\) (?!\w+_mma)\w+\(.*?^}$', re.M | re.S)
 
 

@@ -63,7 +63,7 @@ const char sample_text[] =
     "dim n = 5 padded 6\n"
     "dim k = 4\n"
     "dim k' = 4\n"
-    "stand_in k' for k\n"
+    "alias k' for k\n"
     "\n"
     "init, stage 0:\n"
     "  %w = param \"w\" stored (2) : f32[n@tp, k]  # model.dsl:3\n"

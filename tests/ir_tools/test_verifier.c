@@ -26,22 +26,22 @@ static void check_cases(const char *valid, const Case *cases, int count) {
 static void test_operations(void **state) {
   (void)state;
   static const Case cases[] = {
-      {"lt %i, 5", "lt %i, 5.0", "%real: its operands must be all real or all integer"},
-      {"lt %i, 5", "lt %i, 5000000000", "a constant must be a scalar that its format can hold"},
+      {"lt %i, 5", "lt %i, 5.0", "%real: its operands must be all floating or all integer"},
+      {"lt %i, 5", "lt %i, 5000000000", "a constant must be a scalar that its dtype can hold"},
       {"bool[n@tp]", "i32[n@tp]", "%real: expected bool, found i32"},
       {"bool[n@tp]", "bool[n@tp, k]", "expected the dimensions [n], found [n, k]"},
       {"iota along n", "iota", "%i: it needs a dimension to work along"},
       {"input \"x\"", "input", "%x: it needs a label"},
-      {"input \"x\"", "input \"x\" along k", "an input is real, or integer along a dimension"},
+      {"input \"x\"", "input \"x\" along k", "an input is floating, or integer along a dimension"},
       {"stored (2)", "stored (1)", "its stored axes hold 1 dimensions, and it has 2"},
       {"%w, 0.0 : f32", "%w, 0.0 : bf16", "%h: its operands have different formats"},
-      {"send %part : f32", "send %part : bf16", "cannot change the format"},
+      {"send %part : f32", "send %part : bf16", "cannot change the dtype"},
       {"mul %w, 0.5", "mul %w~3, 0.5", "its operand %w~3 has no value"},
       {"mul %w, 0.5", "gradient_of %w", "this form has no 'gradient_of'"},
       {"mul %w, 0.5", "gradient %w \"v\"", "no parameter has its label"},
       {"form local", "form sharded", "%part: this form has no 'reduce_scatter'"},
       {"dp 1 ep 1 cp 1 tp 2 tp_inner", "dp 1 tp 3 tp_inner", "the mesh does not match the options"},
-      {"k' for k", "k for k'", "the twin of k' must be a later dimension"},
+      {"k' for k", "k for k'", "the alias of k' must be a later dimension"},
   };
   check_cases(sample_text, cases, COUNT_OF(cases));
 }

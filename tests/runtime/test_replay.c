@@ -25,7 +25,7 @@ static void gather(const ProcessGroup *world, const void *mine, void *all, size_
   ((bool *)all)[1] = ((const Sketch *)world->context)->other_rank_objects;
 }
 
-// Each microbatch loads an input into its slot. Then the step's number goes to a twinned buffer.
+// Each microbatch loads an input into its slot. Then the step's number goes to a double buffer.
 static Replay plan(Sketch sketch) {
   const MlcTask tasks[] = {{MLC_TASK_INPUT, .argument_count = 1},
                            {MLC_TASK_SCALAR, .first_argument = 1, .argument_count = 1}};

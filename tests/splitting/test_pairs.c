@@ -239,7 +239,7 @@ static void the_verifier_notices_a_half_that_reads_the_other(void **state) {
   (void)state;
   Module *module = lower("llama.dsl", SMALL_LLAMA "batch=4", paired(1, 2, 1, 1), "pair");
   first_gather(module, HALF_SECOND)->operands[0] = first_gather(module, HALF_FIRST)->operands[0];
-  assert_true(says(module_verify, module, "is not of its half"));
+  assert_true(says(module_verify, module, "is not of its microbatch"));
   module_free(module);
 }
 

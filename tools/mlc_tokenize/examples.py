@@ -27,7 +27,7 @@ TENSORS = ["tokens", "targets", "positions", "segments"]
 TEXT_SEQ = 1024  # where texts are cut, unless --seq says
 SEQ_MULTIPLE = 64
 FULL_ENOUGH = 0.96
-MOST_RECORDS = 8  # in an example, on average. More would leave a small file few steps.
+MAX_RECORDS = 8  # in an example, on average. More would leave a small file few steps.
 
 
 class Spool:
@@ -95,7 +95,7 @@ def choose_seq(longest: int, context: int | None, packable: Iterable[Record]) ->
     """The shortest that the records pack well into, since padding costs as much as a token."""
     least = -(-longest // SEQ_MULTIPLE) * SEQ_MULTIPLE
     lengths = [array.shape[1] for (array,) in islice(packable, WINDOW)]
-    most = min(TEXT_SEQ, context or TEXT_SEQ, MOST_RECORDS * sum(lengths) // max(len(lengths), 1))
+    most = min(TEXT_SEQ, context or TEXT_SEQ, MAX_RECORDS * sum(lengths) // max(len(lengths), 1))
     if least >= most:
         return min(least, context or least)
 
