@@ -139,5 +139,6 @@ function showTimeline(section) {
       chunks > 1 && ", and odd chunks are fainter",
       ". A block is filled as high as the share of it that computes, and waits for the rest.",
       stagesLeftOut(stages.length),
-      together > 1 && ` There are too many actions to list, so each block stands for ${together}.`));
+      together > 1 &&
+        ` There are too many actions to list, so each block stands for ${together}.`));
 }
