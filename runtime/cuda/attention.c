@@ -7,7 +7,7 @@
 // right for whole tiles of keys.
 enum { OLDEST_VERSION = 91002, LAST_WITH_WHOLE_TILES = 91500, KEY_TILE = 128 };
 enum { FIRST_WITH_192_BY_128 = 91100, FIRST_WITH_ANY_WIDTHS = 91300 };
-enum { WINDOW_FAULT_VERSION = 91400, FIRST_WITH_ORDERED_ENGINE = 92500 };
+enum { FAULTY_MASKS_VERSION = 91400, FIRST_WITH_ORDERED_ENGINE = 92500 };
 enum { HOPPER = 9, BLACKWELL = 10 };
 enum { LONGEST_GRID_SIDE = 65535 };
 
@@ -40,8 +40,10 @@ static const char *known_limit(const Device *device, const MlcAttention *a) {
   if (a->queries == 1 || a->keys == 1 || (a->window && a->queries > a->keys))
     return "cuDNN does not take its numbers of queries and keys";
   if ((a->backward && version <= LAST_WITH_WHOLE_TILES && a->keys % KEY_TILE) ||
-      (version == WINDOW_FAULT_VERSION && a->window && !a->causal))
+      (version == FAULTY_MASKS_VERSION && a->window && !a->causal))
     return "it needs a newer cuDNN";
+  if (version == FAULTY_MASKS_VERSION && a->tensors[MLC_ATTENTION_KEY_SEGMENTS].argument)
+    return "it needs another cuDNN than 9.14.0, which got segments wrong on an H200";
   if (a->backward && device->setup.deterministic &&
       (generation != HOPPER || version < FIRST_WITH_ORDERED_ENGINE))
     return "under --deterministic, cuDNN takes it only on sm_90, from version 9.25";

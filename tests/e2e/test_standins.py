@@ -62,6 +62,8 @@ def test_conformance(group, priority):
 def test_cudnn_conformance():
     assert "FAIL" not in conformance("attention")
     assert "1 of 1" in conformance("attention", "deterministic", MLC_STANDIN_CUDNN="ordered")
+    for case in ("segments", "on both sides"):  # these expect a refusal from that version
+        assert "1 of 1" in conformance("attention", case, MLC_STANDIN_CUDNN="9.14")
     assert "no engine" in conformance("attention", "capped", status=1, MLC_STANDIN_CUDNN="none")
 
 

@@ -205,8 +205,7 @@ static void check(Example example) {
   EXPECT(attentions_open(gpu, &failure));
   if (api->cudnnGetVersion() == example.faulty_version) {
     Failure cause = {0};
-    EXPECT(!attention_find_engines(gpu, &example.of, &cause) &&
-           strstr(cause.message, "newer cuDNN"));
+    EXPECT(!attention_find_engines(gpu, &example.of, &cause) && strstr(cause.message, "it needs"));
     free(example.memory);
     return;
   }
@@ -271,7 +270,8 @@ static void striped_queries(void) {
 
 static void packed(void) {
   check((Example){{.dtype = DTYPE_BF16, SIZES(2, 1, 1, 256, 256, 16, 16), .causal = true},
-                  .has_segments = true});
+                  .has_segments = true,
+                  .faulty_version = 91400});
 }
 
 static void capped(void) {

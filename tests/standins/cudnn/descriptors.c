@@ -110,7 +110,8 @@ static Element first_of(const Attribute *attribute) {
 }
 
 size_t cudnnGetVersion(void) {
-  return standin_setting_is("MLC_STANDIN_CUDNN", "old") ? 90800
+  return standin_setting_is("MLC_STANDIN_CUDNN", "old")    ? 90800
+         : standin_setting_is("MLC_STANDIN_CUDNN", "9.14") ? 91400
          : standin_setting_is("MLC_STANDIN_CUDNN", "ordered")
              ? 92500
              : 91900 + standin_patch_level("MLC_STANDIN_CUDNN");
