@@ -116,7 +116,7 @@ def test_state_of_8_times_the_device_trains_with_parity(work, monkeypatch):
 
 def test_a_host_that_is_too_small_is_named_at_start_up(work):
     huge = dict(layers=1, vocab=2**28, embed=2**12, seq=1, batch=1)
-    trainer = work.compile("llama", f"{EVERYTHING} --memory 100TiB", **huge)
+    trainer = work.compile("llama", f"{EVERYTHING} --memory 100TiB --host-memory 100TiB", **huge)
     data = work.tokens(examples=1, length=1, vocab=2)
     device = {"MLC_STANDIN_MEMORY": str(100 * 2**40)}
     error = trainer.train(

@@ -137,7 +137,8 @@ def test_the_rows_of_the_ir_are_lines_of_the_dumps(dense, tmp_path):
     ir = dense.data["winner"]["ir"]
     for dump, after in zip(sorted((tmp_path / "ir").iterdir()), ir["passes"], strict=True):
         assert dump.stem.endswith(after["name"])
-        lines = {re.sub(r"  # .*:", " ", line.strip()) for line in dump.read_text().splitlines()}
+        source = re.compile(r"( loop \d+\[\d+\])?  # .*:")
+        lines = {source.sub(" ", line.strip()) for line in dump.read_text().splitlines()}
         for text, _, file, line, *_ in after["rows"]:
             assert ir["texts"][text] + (f" {line}" if file >= 0 else "") in lines
 

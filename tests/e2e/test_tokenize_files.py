@@ -154,7 +154,8 @@ def test_the_command_needs_no_network_and_no_pytorch_and_feeds_a_trainer(work):
     (line,) = result.stdout.splitlines()
     assert line.startswith("out.safetensors: 20 records") and not result.stderr
     trainer = work.compile(work.model(COUNTER), "--precision fp32", batch=2, steps=1)
-    assert trainer.train("out.safetensors").losses == pytest.approx([math.log(300)])
+    trained = trainer.train("out.safetensors", "--data-ignore", "positions segments")
+    assert trained.losses == pytest.approx([math.log(300)])
 
 
 @pytest.mark.long(seconds=240)
