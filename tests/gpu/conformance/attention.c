@@ -197,18 +197,17 @@ static void check(Example example) {
   open_gpu();
   gpu->setup.deterministic = example.is_deterministic;
   lay_out(&example);
+  EXPECT(attentions_open(gpu, &failure));
+  if (api->cudnnGetVersion() == example.faulty_version) {
+    Failure cause = {0};
+    EXPECT(!attention_find_engines(gpu, &example.of, &cause) && strstr(cause.message, "it needs"));
+    return;
+  }
   fill(&example);
   put(0, example.memory, (size_t)ROLES * REGION_BYTES);
   MlcValue arguments[ROLES + 1] = {[ROLES].number = example.start};
   for (int role = 0; role < ROLES; role++)
     arguments[role].pointer = arena + offset_of(&example, role);
-  EXPECT(attentions_open(gpu, &failure));
-  if (api->cudnnGetVersion() == example.faulty_version) {
-    Failure cause = {0};
-    EXPECT(!attention_find_engines(gpu, &example.of, &cause) && strstr(cause.message, "it needs"));
-    free(example.memory);
-    return;
-  }
   const bool has_backward = has_backward_engine(&example);
   for (int pass = 0; pass <= has_backward; pass++) {
     example.of.backward = pass;
